@@ -1,0 +1,1 @@
+"""Gaussian process priors for Bayesian neural networks in Pyro."""
