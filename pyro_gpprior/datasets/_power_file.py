@@ -1,0 +1,142 @@
+"""Finding and interpreting the UCI household power file."""
+
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ._text_table import read_text_table
+
+MEASUREMENTS = (
+    "Global_active_power",
+    "Global_reactive_power",
+    "Voltage",
+    "Global_intensity",
+    "Sub_metering_1",
+    "Sub_metering_2",
+    "Sub_metering_3",
+)
+MISSING = {"", "?", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
+# Tried after every separator has become a slash.
+DATE_FORMATS = (
+    *("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%Y/%m/%d", "%Y%m%d"),
+    *("%d/%b/%Y", "%d/%b/%y", "%b/%d/%Y", "%d/%B/%Y", "%B/%d/%Y"),
+)
+TIME_FORMATS = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M:%S %p", "%I:%M %p")
+RECORD_YEARS = range(2006, 2011)
+SPREADSHEET_ROWS = 2**20
+
+
+def read_power_file(path: Path) -> dict[str, np.ndarray]:
+    """The complete rows, by column. `Date` is the day of the year, `Time` the minute of the day."""
+    if path.is_dir():
+        path = _find_in_folder(path)
+    try:
+        cells = _complete_rows(read_text_table(path, ("Date", "Time", *MEASUREMENTS)))
+        return {
+            "Date": _day_of_year(cells["Date"]),
+            "Time": _minute_of_day(cells["Time"]),
+            **{name: _numbers(cells[name]) for name in MEASUREMENTS},
+        }
+    except ValueError as error:
+        raise ValueError(f"Cannot read {path}: {error}") from error
+
+
+def _find_in_folder(folder: Path) -> Path:
+    # The zip comes first because it is the least likely to have been edited.
+    for suffix in ("zip", "txt", "csv", "tsv"):
+        for file in sorted(folder.iterdir(), key=lambda file: (len(file.name), file.name)):
+            if re.fullmatch(rf"(?!\.).*household.*power.*\.{suffix}", file.name.lower()):
+                return file
+    raise FileNotFoundError(
+        f"{folder} holds no household_power_consumption.zip or .txt. Pass the file as `path`."
+    )
+
+
+def _complete_rows(cells: pd.DataFrame) -> pd.DataFrame:
+    if len(cells) and cells.index[-1] == SPREADSHEET_ROWS:
+        warnings.warn(
+            f"The file ends at line {SPREADSHEET_ROWS:,}, where spreadsheets cut off longer ones. "
+            "Use the original file to get the whole data set.",
+            stacklevel=4,
+        )
+    complete = np.ones(len(cells), dtype=bool)
+    for name, column in cells.items():
+        missing = _by_row(column, _distinct(column).str.lower().isin(MISSING))
+        if len(missing) and missing.all():
+            raise ValueError(f"column {name} has no values. Use the original file.")
+        complete &= ~missing
+    if complete.sum() < 3:
+        raise ValueError(
+            f"it has {complete.sum()} complete rows, too few to split. Use more of the record."
+        )
+    # In the record a row has every measurement or none.
+    last = cells.iloc[-1]
+    if last["Time"] and last[MEASUREMENTS[0]].lower() not in MISSING and not last[MEASUREMENTS[-1]]:
+        raise ValueError(f"line {last.name} ends early, so the file is cut. Fetch it again.")
+    return cells[complete].apply(lambda column: column.cat.remove_unused_categories())
+
+
+def _numbers(column: pd.Series) -> np.ndarray:
+    # No measurement reaches 1000, so a comma is never a thousands separator.
+    values = pd.to_numeric(_distinct(column).str.replace(",", "."), errors="coerce").astype(float)
+    _reject(
+        column, ~np.isfinite(values), "is not a number. Correct it, or write ? if it is missing"
+    )
+    _reject(column, abs(values) >= 1000, "is too large. Restore its decimal point")
+    return _by_row(column, values)
+
+
+def _minute_of_day(column: pd.Series) -> np.ndarray:
+    text = _distinct(column)
+    readings = [pd.to_datetime(text, format=form, errors="coerce") for form in TIME_FORMATS]
+    minutes = np.fmax.reduce([60.0 * times.hour + times.minute for times in readings])
+    _reject(column, np.isnan(minutes), "is not a time. Write it as HH:MM:SS")
+    return _by_row(column, minutes)
+
+
+def _day_of_year(column: pd.Series) -> np.ndarray:
+    text = _distinct(column).str.replace(r"[ T]0?0:00(:00)?$", "", regex=True)
+    text = text.str.replace(r"[-./, ]+", "/", regex=True)
+    # One format must fit the whole file: a choice for each row would swap days up to the 12th.
+    readings = [_read_dates(text, form) for form in DATE_FORMATS]
+    dates, *others = sorted(readings, key=lambda dates: dates.isna().sum())
+    fix = "Write every date as YYYY-MM-DD, or use the whole original file"
+    _reject(column, dates.isna(), f"is not a date, or differs in form from the others. {fix}")
+    for other in others:
+        if not other.hasnans:
+            _reject(column, other != dates, f"could be day-first or month-first. {fix}")
+
+    # A program that guessed row by row leaves valid dates; only their order gives it away.
+    swapped = pd.to_datetime(dates.strftime("%Y-%d-%m"), format="%Y-%m-%d", errors="coerce")
+    swapped = swapped.where(swapped.notna(), dates)
+    file_order = column.cat.codes.unique()
+    if swapped[file_order].is_monotonic_increasing and not (
+        dates[file_order].is_monotonic_increasing or dates[file_order].is_monotonic_decreasing
+    ):
+        problem = "has its day and month swapped, going by the rows' order. Use the original file"
+        _reject(column, swapped != dates, problem)
+    return _by_row(column, dates.day_of_year)
+
+
+def _read_dates(text: pd.Index, form: str) -> pd.DatetimeIndex:
+    dates = pd.to_datetime(text, format=form, errors="coerce")
+    # Otherwise a year-first 06-12-16 would pass as 6 December 2016.
+    return dates.where(dates.year.isin(RECORD_YEARS)) if "%y" in form else dates
+
+
+def _distinct(column: pd.Series) -> pd.Index:
+    return column.cat.categories.astype(str).str.strip()
+
+
+def _by_row(column: pd.Series, distinct_values: pd.Index | np.ndarray) -> np.ndarray:
+    return np.asarray(distinct_values)[column.cat.codes]
+
+
+def _reject(column: pd.Series, is_bad: np.ndarray, problem: str) -> None:
+    """Raise at the first line that holds one of the distinct values marked bad."""
+    if is_bad.any():
+        line = column.index[_by_row(column, is_bad).argmax()]
+        raise ValueError(f"line {line}: {column.name} {column[line]!r} {problem}.")
