@@ -1,0 +1,102 @@
+"""Turn what users hold into tensors, or say what is wrong with it."""
+
+import inspect
+import math
+import numbers
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_LARGEST_EXACT_FLOAT32_INTEGER = 2**24
+_LIBRARIES = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
+
+
+def warn(message: str) -> None:
+    """Warn from the first frame that is the user's, however deep the call."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    """Numbers in any common container as a floating-point tensor. Python floats stay double."""
+    if not isinstance(value, Tensor):
+        try:
+            array = np.array(value)
+            if array.dtype.kind not in "fiubO" or value is None:
+                raise TypeError(array.dtype)
+            value = torch.from_numpy(array.astype(float) if array.dtype == object else array)
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"{name} must be numeric (a number, tensor or array), got {type(value).__name__}. "
+                "Convert dates and categories to numbers first."
+            ) from error
+    if value.is_complex():
+        raise TypeError(f"{name} must be real, got {value.dtype}.")
+    if value.is_floating_point():
+        return value
+    exact = value.numel() == 0 or value.double().abs().max() <= _LARGEST_EXACT_FLOAT32_INTEGER
+    return value.to(torch.get_default_dtype() if exact else torch.float64)
+
+
+def check_finite(value: Tensor, name: str) -> None:
+    if not torch.isfinite(value).all():
+        first = (~torch.isfinite(value)).nonzero()[0].tolist()
+        raise ValueError(
+            f"{name} holds NaN or infinity, first at index {first}. Drop or fill those entries."
+        )
+
+
+def as_rows(x: Any, input_dim: int | None, name: str = "x") -> Tensor:
+    """Inputs as ``(..., rows, input_dim)``. A vector is one column."""
+    x = as_tensor(x, name)
+    if x.ndim == 1 and input_dim in (1, None):
+        x = x.unsqueeze(-1)
+    if x.ndim < 2 or input_dim not in (x.shape[-1], None):
+        expected = "(rows,) or (rows, 1)" if input_dim == 1 else f"(rows, {input_dim or 'columns'})"
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)}; expected {expected}: "
+            "one row for each point and one column for each input."
+        )
+    if x.numel() == 0:
+        raise ValueError(f"{name} is empty (shape {tuple(x.shape)}). Pass at least one row.")
+    # A computed input may overflow on a divergent trajectory, which the sampler must get to see.
+    if not x.requires_grad:
+        check_finite(x, name)
+    return x
+
+
+def check_count(value: Any, name: str, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}.")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}.")
+    return int(value)
+
+
+def check_positive(value: Any, name: str, *, or_zero: bool = False) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a number, got {value!r}.") from error
+    if not math.isfinite(number) or number < 0 or (number == 0 and not or_zero):
+        kind = "zero or positive" if or_zero else "positive"
+        raise ValueError(f"{name} must be {kind} and finite, got {value!r}.")
+    return number
+
+
+def check_choice(value: Any, name: str, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+    return value
+
+
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    """Whether ``shape`` fits ``target`` on the dimensions that they share, from the right."""
+    return all(n in (1, m) for n, m in zip(reversed(shape), reversed(target), strict=False))

@@ -1,0 +1,116 @@
+"""Every use of a private Pyro name. tests/test_pyro_compat.py fails clearly if one changes."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any
+
+import pyro
+import torch
+from pyro.infer import NUTS
+from pyro.infer.autoguide import AutoContinuous
+from pyro.nn import PyroModule
+from pyro.poutine import runtime
+from pyro.poutine.condition_messenger import ConditionMessenger
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+PREDICTIVE_PLATE = "_num_predictive_samples"
+VECTORISING_PLATES = (PREDICTIVE_PLATE, "num_particles_vectorized")
+
+# The parameters of this library's live modules. Weak, and never affects a module's own values.
+_CLAIMED = WeakIdKeyDictionary()
+
+
+def site_name(module: PyroModule, attribute: str = "") -> str:
+    return ".".join(filter(None, (module._pyro_name, attribute)))
+
+
+def is_deterministic(site: Mapping[str, Any]) -> bool:
+    return bool(site["infer"].get("_deterministic"))
+
+
+def is_conditioned() -> bool:
+    return any(isinstance(h, ConditionMessenger) and h.data for h in runtime._PYRO_STACK)
+
+
+@contextmanager
+def private_param_store() -> Iterator[None]:
+    """As ``ParamStoreDict.scope``, which strips attributes from the parameters it sets aside."""
+    store = pyro.get_param_store()
+    saved = store._params, store._param_to_name, store._constraints
+    store.clear()
+    try:
+        yield
+    finally:
+        store._params, store._param_to_name, store._constraints = saved
+
+
+def claim_parameters(parameters: Iterable[tuple[str, nn.Parameter]]) -> None:
+    """Stop another module of the same name from lending these its values through the store.
+
+    Values that the user put there, as ``get_param_store().load`` does, are taken over.
+    """
+    store = pyro.get_param_store()
+    for name, parameter in parameters:
+        _CLAIMED[parameter] = True
+        stored = store._params.get(name)
+        if stored is None or stored is parameter:
+            continue
+        if stored not in _CLAIMED and stored.shape == parameter.shape:
+            parameter.data.copy_(stored)
+        del store[name]
+
+
+class FlatGuide(AutoContinuous):
+    """``AutoContinuous`` with public hooks, and copies that leave the original whole."""
+
+    def build(self, start: Tensor) -> None:
+        raise NotImplementedError
+
+    def unpack(self, latent: Tensor) -> dict[str, Tensor]:
+        return {
+            site["name"]: torch.distributions.biject_to(site["fn"].support)(value)
+            for site, value in self._unpack_latent(latent)
+        }
+
+    def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
+        super()._setup_prototype(*args, **kwargs)
+        self.build(self._init_loc())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return PyroModule.__getstate__(self) | {"_model": None, "master": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FlatGuide":
+        clone = memo[id(self)] = type(self).__new__(type(self))
+        memo[id(self.prototype_trace)] = self.prototype_trace
+        clone.__setstate__(deepcopy(self.__getstate__(), memo) | {"_model": self._model})
+        return clone
+
+
+class RecordingNUTS(NUTS):
+    """Pyro's NUTS, which after each transition leaves Stan's statistics in ``statistics``."""
+
+    statistics: dict[str, float]
+
+    def sample(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
+        self._leaves: list[tuple[float, bool]] = []
+        step_size = self.step_size
+        params = super().sample(params)
+        acceptance, diverging = zip(*self._leaves, strict=True)
+        self.statistics = {
+            "diverging": any(diverging),
+            "energy": self._energy,
+            "tree_depth": len(acceptance).bit_length(),
+            "n_steps": len(acceptance),
+            "step_size": step_size,
+            "acceptance_rate": sum(acceptance) / len(acceptance),
+            "lp": -float(self._fetch_from_cache()[1]),
+        }
+        return params
+
+    def _build_basetree(self, *args: Any) -> Any:
+        tree = super()._build_basetree(*args)
+        self._energy = float(args[-1])
+        self._leaves.append((float(tree.sum_accept_probs), bool(tree.diverging)))
+        return tree

@@ -1,0 +1,51 @@
+"""Seeded randomness that leaves the caller's streams alone."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._checks import check_count
+
+
+@contextmanager
+def seeded(seed: int | None, stream: int = 0) -> Iterator[None]:
+    """Seed every global generator that a user's model might draw from, and restore them after.
+
+    Each ``stream`` of one seed is independent of the others. ``None`` takes fresh entropy.
+    """
+    entropy = None if seed is None else check_count(seed, "seed", minimum=0)
+    derived = int(np.random.SeedSequence(entropy, spawn_key=(stream,)).generate_state(1)[0])
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            torch.default_generator.manual_seed(derived)
+            if gpus:
+                torch.cuda.manual_seed_all(derived)
+            random.seed(derived)
+            np.random.seed(derived)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def fresh_seed() -> int:
+    return int(torch.randint(2**31, ()))
+
+
+def sobol_uniform(count: int, dim: int, seed: int) -> Tensor:
+    """Scrambled Sobol points strictly inside the unit cube, as float64 ``(count, dim)``."""
+    if dim == 0:
+        return torch.empty(count, 0, dtype=torch.float64)
+    engine = torch.quasirandom.SobolEngine(dim, scramble=True, seed=seed)
+    # The engine makes its first point in the default dtype; rounding hides which that was.
+    return engine.draw(count, dtype=torch.float64).float().double().clamp(1e-7, 1 - 1e-7)
+
+
+def sobol_normal(count: int, dim: int, seed: int) -> Tensor:
+    return torch.special.ndtri(sobol_uniform(count, dim, seed))

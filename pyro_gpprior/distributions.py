@@ -1,0 +1,232 @@
+"""Distributions over function values."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn
+
+import torch
+from pyro.distributions import TorchDistribution, constraints
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ._checks import as_rows, check_count
+
+__all__ = ["FunctionDistribution", "HierarchicalGP", "MarginalNormal"]
+
+_ELEMENTS_AT_ONCE = 2**22
+
+
+class FunctionDistribution(TorchDistribution):
+    """The values of a random network at fixed inputs. It can be sampled, but has no density.
+
+    Get one from :meth:`~pyro_gpprior.LearnedPrior.function_dist`.
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    has_rsample = True
+
+    def __init__(
+        self,
+        weight_dist: TorchDistribution,
+        evaluate: Callable[[Tensor], Tensor],
+        event_shape: tuple[int, ...],
+    ) -> None:
+        self._weight_dist, self._evaluate = weight_dist, evaluate
+        super().__init__(weight_dist.batch_shape, torch.Size(event_shape), validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        return constraints.independent(constraints.real, self.event_dim)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "FunctionDistribution":
+        weight_dist = self._weight_dist.expand(batch_shape)
+        return FunctionDistribution(weight_dist, self._evaluate, self.event_shape)
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self._evaluate(self._weight_dist.rsample(torch.Size(sample_shape)))
+
+    def log_prob(self, value: Tensor) -> NoReturn:
+        raise NotImplementedError(
+            "A network's function values have no density. For inference, sample the weights from "
+            "prior.weight_dist(width) and pass them to prior.evaluate, or use GPPriorBNN."
+        )
+
+
+class MarginalNormal(TorchDistribution):
+    r"""Gaussian observations of a linear model, with its standard normal weights integrated out.
+
+    .. math:: y \sim N(m, \Phi \Phi^\top + \mathrm{diag}(\sigma^2))
+
+    ``features`` is ``(..., rows, weights)``; ``noise_scale`` and ``loc`` broadcast to
+    ``(..., rows)``. The work is done in float64, on the smaller of the rows-by-rows and
+    weights-by-weights systems, without jitter.
+
+    >>> MarginalNormal(torch.ones(1, 3), torch.tensor(1.0)).variance
+    tensor([4.])
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {  # type: ignore[misc]
+        "noise_scale": constraints.independent(constraints.positive, 1),
+        "loc": constraints.real_vector,
+    }
+    support = constraints.real_vector
+    has_rsample = True
+
+    def __init__(
+        self,
+        features: Tensor,
+        noise_scale: Tensor | float,
+        loc: Tensor | float = 0.0,
+        *,
+        validate_args: bool | None = None,
+    ) -> None:
+        self.features = features
+        like: dict[str, Any] = {"dtype": features.dtype, "device": features.device}
+        self.noise_scale, self.loc, _ = torch.broadcast_tensors(
+            torch.as_tensor(noise_scale, **like), torch.as_tensor(loc, **like), features[..., 0]
+        )
+        super().__init__(self.loc.shape[:-1], self.loc.shape[-1:], validate_args=validate_args)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "MarginalNormal":
+        loc = self.loc.expand(*batch_shape, -1)
+        return MarginalNormal(self.features, self.noise_scale, loc, validate_args=False)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc
+
+    @property
+    def variance(self) -> Tensor:
+        return self.features.square().sum(-1) + self.noise_scale.square()
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        shape = self._extended_shape(torch.Size(sample_shape))
+        weights = self.loc.new_empty(*shape[:-1], self.features.shape[-1]).normal_()
+        noise = self.noise_scale * self.loc.new_empty(shape).normal_()
+        return self.loc + torch.einsum("...nk,...k->...n", self.features, weights) + noise
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        system = _WhitenedSystem(self, value)
+        log_det = system.log_det + 2 * self.noise_scale.double().log().sum(-1)
+        constant = self.event_shape[0] * math.log(2 * math.pi)
+        return (-0.5 * (system.quadratic() + log_det + constant)).to(self.loc.dtype)
+
+    def sample_weights(self, value: Tensor) -> Tensor:
+        """An exact draw of the weights given the observations, ``(..., weights)``."""
+        system = _WhitenedSystem(self, value)
+        prior = system.residual.new_empty(*system.residual.shape[:-2], self.features.shape[-1], 1)
+        prior.normal_()
+        # Matheron's rule: correct a prior draw by the fit to what it leaves unexplained.
+        unexplained = system.residual - system.design @ prior - torch.randn_like(system.residual)
+        return (prior + system.fit(unexplained)).squeeze(-1).to(self.loc.dtype)
+
+    def leave_one_out_log_prob(self, value: Tensor) -> Tensor:
+        """Each row's log density given all the others, ``(..., rows)``."""
+        system = _WhitenedSystem(self, value)
+        precision, solved = system.precision_diagonal(), system.solve().squeeze(-1)
+        log_prob = 0.5 * ((precision / (2 * math.pi)).log() - solved.square() / precision)
+        return (log_prob - self.noise_scale.log()).to(self.loc.dtype)
+
+
+class _WhitenedSystem:
+    """Solves with ``I + A A^T``, where ``A`` is the features in units of the noise."""
+
+    def __init__(self, marginal: MarginalNormal, value: Tensor) -> None:
+        if value.shape[-1:] != marginal.event_shape:
+            raise ValueError(
+                f"The observations have shape {tuple(value.shape)}, but the last dimension must "
+                f"hold the {marginal.event_shape[0]} rows. Squeeze a (rows, 1) column."
+            )
+        if marginal.batch_shape[-1:] == (1,) < value.shape[-2:-1] and len(marginal.batch_shape) > 1:
+            raise ValueError(
+                f"The observations have shape {tuple(value.shape)}, which would broadcast against "
+                f"the plates' shape {tuple(marginal.batch_shape)}. Pass y.unsqueeze(-2)."
+            )
+        if marginal._validate_args:
+            marginal._validate_sample(value)
+        noise = marginal.noise_scale.double().unsqueeze(-1)
+        self.design = design = marginal.features.double() / noise
+        self.residual = (value.double() - marginal.loc.double()).unsqueeze(-1) / noise
+        self.by_rows = design.shape[-2] <= design.shape[-1]
+        gram = design @ design.mT if self.by_rows else design.mT @ design
+        identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
+        # Pyro's samplers count the error that this raises as a divergence.
+        self.root = torch.linalg.cholesky(gram + identity)
+        self.log_det = 2 * self.root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+    def fit(self, residual: Tensor) -> Tensor:
+        """The posterior mean of the weights."""
+        if self.by_rows:
+            return self.design.mT @ torch.cholesky_solve(residual, self.root)
+        return torch.cholesky_solve(self.design.mT @ residual, self.root)
+
+    def solve(self) -> Tensor:
+        if self.by_rows:
+            return torch.cholesky_solve(self.residual, self.root)
+        return self.residual - self.design @ self.fit(self.residual)
+
+    def quadratic(self) -> Tensor:
+        # As a sum of squares it loses no digits when the noise is small.
+        weights = self.fit(self.residual)
+        misfit = self.residual - self.design @ weights
+        return misfit.square().sum((-2, -1)) + weights.square().sum((-2, -1))
+
+    def precision_diagonal(self) -> Tensor:
+        if self.by_rows:
+            return torch.cholesky_inverse(self.root).diagonal(dim1=-2, dim2=-1)
+        half = torch.linalg.solve_triangular(self.root, self.design.mT, upper=False)
+        return 1 - half.square().sum(-2)
+
+
+class HierarchicalGP:
+    """A target for ``transfer_prior``: a GP whose hyperparameters are redrawn for each function.
+
+    Each keyword names a hyperparameter of exactly one part of the GPyTorch ``kernel`` and gives
+    its distribution. A scalar one is drawn independently for each ARD dimension.
+
+    >>> from gpytorch.kernels import RBFKernel
+    >>> from pyro.distributions import LogNormal
+    >>> target = HierarchicalGP(RBFKernel(), lengthscale=LogNormal(0.0, 1.0))
+    >>> target(torch.linspace(0, 1, 5), 3).shape
+    torch.Size([3, 5])
+    """
+
+    def __init__(self, kernel: Any, **priors: Distribution) -> None:
+        self._kernel = copy.deepcopy(kernel).cpu().double().requires_grad_(False)
+        self._priors = priors
+        for name, prior in priors.items():
+            _owner(self._kernel, name)
+            if not isinstance(prior, Distribution):
+                raise TypeError(f"{name} must be a distribution; set fixed values on the kernel.")
+
+    def __call__(self, x: Any, num_samples: int) -> Tensor:
+        """Function draws, ``(num_samples, rows)``."""
+        x = as_rows(x, None)
+        draws = torch.arange(check_count(num_samples, "num_samples"))
+        batches = draws.split(max(1, _ELEMENTS_AT_ONCE // len(x) ** 2))
+        return torch.cat([self._draw(x.cpu().double(), len(batch)) for batch in batches]).to(x)
+
+    def _draw(self, x: Tensor, count: int) -> Tensor:
+        kernel = self._kernel.expand_batch(torch.Size([count]))
+        for name, prior in self._priors.items():
+            owner = _owner(kernel, name)
+            raw = getattr(owner, f"raw_{name}")
+            raw.data = raw.data.clone()  # The expanded parameter is a view of one value.
+            shape = raw.shape[: raw.ndim - len(prior.event_shape)]
+            setattr(owner, name, prior.expand(shape).sample().to(raw))
+        covariance = kernel(x).to_dense()
+        diagonal = covariance.diagonal(dim1=-2, dim2=-1)
+        jitter = torch.diag_embed(1e-8 * diagonal.amax(-1, keepdim=True).expand_as(diagonal))
+        root = torch.linalg.cholesky(covariance + jitter)
+        return (root @ torch.randn(count, len(x), 1, dtype=x.dtype)).squeeze(-1)
+
+
+def _owner(kernel: torch.nn.Module, name: str) -> torch.nn.Module:
+    owners = [part for part in kernel.modules() if hasattr(part, f"raw_{name}")]
+    if len(owners) != 1:
+        raise ValueError(
+            f"{len(owners)} parts of the kernel have a hyperparameter {name!r}; exactly one must. "
+            "For anything else, write a function target(x, num_samples)."
+        )
+    return owners[0]

@@ -1,0 +1,1 @@
+"""Guides, runners and their result. Knows models and layers, but no kernels."""

@@ -1,0 +1,93 @@
+"""A model's arguments, and the rows within them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _files
+
+Model = Callable[..., Any]
+Key = int | str
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """Positional arguments by index and keyword arguments by name."""
+
+    values: Mapping[Key, Any]
+
+    @classmethod
+    def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> "Arguments":
+        values: dict[Key, Any] = {**dict(enumerate(args)), **(kwargs or {})}  # type: ignore[dict-item]
+        return cls({key: _as_tensor_if_array(value) for key, value in values.items()})
+
+    def call(self, function: Model) -> Any:
+        return function(*self.args, **self.kwargs)
+
+    @property
+    def args(self) -> list[Any]:
+        return [value for key, value in self.values.items() if isinstance(key, int)]
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return {key: value for key, value in self.values.items() if isinstance(key, str)}
+
+    @property
+    def tensors(self) -> dict[Key, Tensor]:
+        return {k: v for k, v in self.values.items() if isinstance(v, Tensor) and v.ndim}
+
+    def row_keys(self, row_args: Sequence[Key] | None) -> list[Key]:
+        """The arguments that have one entry a row: by default, those as long as the first."""
+        tensors = self.tensors
+        if row_args is None:
+            rows = len(next(iter(tensors.values()), ()))
+            row_args = [key for key, tensor in tensors.items() if len(tensor) == rows]
+        if not row_args or not set(row_args) <= set(tensors):
+            raise ValueError(
+                f"batch_size needs tensors of rows among the model's arguments. row_args may name "
+                f"{list(tensors)}, by position or keyword; got {row_args!r}."
+            )
+        lengths = {key: len(tensors[key]) for key in row_args}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"The row_args must have the same length, got {lengths}.")
+        return list(row_args)
+
+    def take(self, keys: Sequence[Key], rows: Tensor | slice) -> "Arguments":
+        return Arguments({k: v[rows] if k in keys else v for k, v in self.values.items()})
+
+    def inputs_digest(self) -> str:
+        """Identifies the first tensor, which by convention holds the inputs."""
+        return _files.digest(None, {"": v for v in list(self.tensors.values())[:1]})
+
+    def skeleton(self) -> list[list[Any]]:
+        """The arguments' shapes and plain options, without the data."""
+
+        def describe(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return {"shape": list(value.shape), "dtype": str(value.dtype).split(".")[1]}
+            return value if isinstance(value, bool | int | float | str) else None
+
+        return [[key, describe(value)] for key, value in self.values.items()]
+
+    @classmethod
+    def from_skeleton(cls, skeleton: list[list[Any]]) -> "Arguments":
+        def zeros(entry: dict[str, Any]) -> Tensor:
+            return torch.zeros((), dtype=getattr(torch, entry["dtype"])).expand(entry["shape"])
+
+        return cls({key: zeros(v) if isinstance(v, dict) else v for key, v in skeleton})
+
+
+def _as_tensor_if_array(value: Any) -> Any:
+    if not isinstance(value, np.ndarray) and not hasattr(value, "to_numpy"):
+        return value
+    array = np.array(value)
+    if array.dtype == object:  # A frame whose columns differ in type.
+        try:
+            array = array.astype(float)
+        except (TypeError, ValueError):
+            return value
+    return torch.from_numpy(array) if array.dtype.kind in "fiub" else value

@@ -1,0 +1,170 @@
+"""Choose a guide that is sound for the amount of data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from pyro import poutine
+from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
+
+from .._checks import warn
+from .arguments import Arguments, Model
+from .conditional import ConditionalLaplace
+from .linearised import Linearisation, OutputWeights
+from .sites import FreezeLayers, Run, init_for_networks, is_likelihood, is_subsampled
+
+# With fewer observations for each weight, a guide over sampled hidden weights ignores the data.
+ROWS_PER_WEIGHT = 20
+_MOST_FOR_FULL_RANK = 64
+_MOST_OUTPUT_WEIGHTS = 2048
+_MOST_WORK = 2e10
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    guide: Any
+    description: str
+    num_steps: int
+    learning_rate: float = 0.01
+    frozen: Sequence[str] = ()
+
+
+def count_observations(run: Run) -> float:
+    return sum(
+        max(torch.as_tensor(site["value"]).numel(), site["fn"].batch_shape.numel())
+        * float(torch.as_tensor(site["scale"], dtype=torch.float64).mean())
+        for site in run.where(is_likelihood).values()
+    )
+
+
+def starved_layers(run: Run) -> list[str]:
+    """The layers with sampled hidden weights, if the data is too small to learn those."""
+    layers = [name for name, used in run.layers.used.items() if not used.freeze_hidden]
+    prefixes = tuple(f"{name}." for name in layers)
+    weights = sum(s["value"].numel() for n, s in run.latents.items() if n.startswith(prefixes))
+    return layers if count_observations(run) < ROWS_PER_WEIGHT * weights else []
+
+
+def default_steps(run: Run, rows_per_step: float | None) -> int:
+    """Ten passes over the data, within limits."""
+    passes = 10 * count_observations(run) / rows_per_step if rows_per_step else 0
+    return int(min(max(passes, 2000), 12_000))
+
+
+def plan_for_guide(model: Model, guide: Any, run: Run, num_steps: int) -> Plan:
+    if not callable(guide) or isinstance(guide, type):
+        raise TypeError(f"guide must be a guide instance, such as AutoRealNVP(model); got {guide}.")
+    evaluated = {event.name for event in run.layers.evaluated}
+    if starved := [name for name in starved_layers(run) if name in evaluated]:
+        _warn_starved(starved, "Leave out guide= so that run_svi chooses one, or use run_nuts.")
+    return Plan(model, guide, getattr(guide, "__name__", type(guide).__name__), num_steps)
+
+
+def choose_plan(
+    model: Model,
+    data: Arguments,
+    run: Run,
+    *,
+    beta: float,
+    is_batched: bool,
+    num_steps: int | None,
+    usual_steps: int,
+) -> Plan:
+    """``data`` is what one step sees, and ``run`` is the model's run on it."""
+    run.check_continuous("Sum it out, for example with MixtureSameFamily, or pass a guide.")
+    is_batched = is_batched or any(map(is_subsampled, run.where(is_likelihood).values()))
+    starved = starved_layers(run)
+    frozen = [name for name in starved if run.layers.used[name].freeze_hidden is None]
+    if frozen:
+        model = FreezeLayers(frozen)(model)
+        run = Run.at_start(model, data)
+    note = f", with the hidden layer of {_listed(frozen)} frozen" if frozen else ""
+    evaluated = list(dict.fromkeys(event.name for event in run.layers.evaluated))
+    linear = [n for n in evaluated if n in starved or run.layers.used[n].freeze_hidden]
+    steps = num_steps or (usual_steps if is_batched else 600)
+    if linear and beta > 0:
+        guide = _conditional_guide(model, data, run, linear, beta, steps if is_batched else None)
+        if guide is not None:
+            _warn_if_not_conditional(run, linear, frozen, is_batched)
+            description = f"Laplace for the output weights given the other latents{note}"
+            return Plan(model, guide, description, steps, 0.02 if is_batched else 0.05, frozen)
+    if unserved := [name for name in starved if name in evaluated]:
+        warn(
+            f"No sound guide fits {_listed(unserved)} on this little data: the model is too large "
+            "for a Laplace approximation, or its likelihood has no curvature. A mean-field guide "
+            "is used, whose uncertainty can be far off. Lower the width, or use run_nuts."
+        )
+    if not run.latents:
+        return Plan(model, _no_latents, f"maximum likelihood{note}", steps, 0.05, frozen)
+    guide, name = _gaussian_guide(model, run, hidden=())
+    if run.layers.marginalised and not isinstance(guide, AutoNormal):
+        usual_steps = steps  # A few well-determined values, and a costly step.
+    learning_rate = 0.01 if isinstance(guide, AutoNormal) else 0.05
+    return Plan(model, guide, name + note, num_steps or usual_steps, learning_rate, frozen)
+
+
+def _gaussian_guide(model: Model, run: Run, hidden: Sequence[str]) -> tuple[Any, str]:
+    size = sum(site["value"].numel() for name, site in run.latents.items() if name not in hidden)
+    if size == 0:
+        return None, ""
+    model = poutine.block(model, hide=list(hidden)) if hidden else model
+    if size <= _MOST_FOR_FULL_RANK:
+        return AutoMultivariateNormal(model, init_for_networks, 0.05), "a full-rank Gaussian"
+    scale = 0.001 if count_observations(run) >= ROWS_PER_WEIGHT * size else 0.1
+    return AutoNormal(
+        model, init_loc_fn=init_for_networks, init_scale=scale
+    ), "a mean-field Gaussian"
+
+
+def _conditional_guide(
+    model: Model, data: Arguments, run: Run, layers: list[str], beta: float, batches: int | None
+) -> ConditionalLaplace | None:
+    weights = OutputWeights(run, layers)
+    values = sum(p.numel() for e in run.layers.evaluated if e.name in layers for p in e.parts)
+    if not 0 < weights.size <= _MOST_OUTPUT_WEIGHTS or values * weights.size**2 > _MOST_WORK:
+        return None
+    start = {name: site["value"] for name, site in run.latents.items() if name not in weights.sites}
+    if len(run.layers.evaluated) > 1:
+        trial = 0.1 * torch.randn(weights.size).to(next(iter(weights.sites.values()))["value"])
+        if feeding := Linearisation(model, data, weights, start, trial).feeding_layers():
+            warn(
+                f"The result of {_listed(sorted(feeding))} feeds another layer. SVI tends to be "
+                "overconfident about such a layer; check the fit with run_nuts."
+            )
+            layers = [name for name in layers if name not in feeding]
+            return _conditional_guide(model, data, run, layers, beta, batches)
+    others, _ = _gaussian_guide(model, run, hidden=list(weights.sites))
+    guide = ConditionalLaplace(model, data, weights, others, start, beta, batches)
+    return guide if guide.has_curvature else None
+
+
+def _warn_if_not_conditional(
+    run: Run, layers: Sequence[str], frozen: Sequence[str], is_batched: bool
+) -> None:
+    if not is_batched:
+        return
+    used = run.layers.used
+    if sampled := [name for name in layers if not used[name].freeze_hidden and name not in frozen]:
+        _warn_starved(sampled, "Drop batch_size or freeze_hidden=False, or use run_nuts.")
+    elif learned := [name for name in layers if used[name].learns_inputs]:
+        warn(
+            f"On minibatches, the posterior of the lengthscales of {_listed(learned)} comes out "
+            "too narrow and stays near its start. If it matters, drop batch_size."
+        )
+
+
+def _warn_starved(layers: Sequence[str], remedy: str) -> None:
+    warn(
+        f"There are fewer than {ROWS_PER_WEIGHT} observations for each weight of {_listed(layers)}. "
+        f"On so little data, SVI over sampled hidden weights tends to ignore the data. {remedy}"
+    )
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names))
+
+
+def _no_latents(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    return {}

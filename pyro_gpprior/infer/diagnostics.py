@@ -1,0 +1,114 @@
+"""Draws as ArviZ data, and the table that judges them."""
+
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+
+from .._checks import warn
+from .record import Record
+
+if TYPE_CHECKING:
+    import pandas
+    import xarray
+
+_HIGHEST_R_HAT = 1.05
+_LOWEST_ESS = 100
+_LARGEST_SITE_IN_FULL = 16
+
+
+def to_dataset(values: Mapping[str, Tensor], num_chains: int | None) -> "xarray.Dataset":
+    """``num_chains=None`` is for data, which has no draws."""
+    import xarray
+
+    variables, coords = {}, {}
+    for name, value in values.items():
+        array, dims = value.detach().cpu().numpy(), []
+        if num_chains is not None:
+            array, dims = array.reshape(num_chains, -1, *array.shape[1:]), ["chain", "draw"]
+        dims += [f"{name}_dim_{axis}" for axis in range(array.ndim - len(dims))]
+        variables[name] = dims, array
+        coords |= {dim: np.arange(size) for dim, size in zip(dims, array.shape, strict=True)}
+    return xarray.Dataset(variables, coords)
+
+
+def wrap_groups(groups: Mapping[str, "xarray.Dataset"]) -> Any:
+    """An ``InferenceData`` for ArviZ 0.x, and a ``DataTree`` from 1.0 on."""
+    import xarray
+
+    arviz = _import_arviz()
+    groups = {name: group for name, group in groups.items() if group.data_vars}
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(**groups)
+    return xarray.DataTree.from_dict(groups)
+
+
+def summarise(values: Mapping[str, Tensor], record: Record) -> "pandas.DataFrame":
+    import pandas
+
+    is_mcmc, rows = bool(record.statistics), {}
+    for name, value in values.items():
+        draws = value.detach().cpu().double().reshape(len(value), -1)
+        low, high = np.quantile(draws.numpy(), [0.05, 0.95], axis=0)
+        table = pandas.DataFrame({"mean": draws.mean(0), "sd": draws.numpy().std(0), "5%": low})
+        table["95%"] = high
+        if is_mcmc:
+            table = table.assign(**_convergence(draws, record.num_chains))
+        if len(table) > _LARGEST_SITE_IN_FULL:
+            worst = {"ess_bulk": "min", "ess_tail": "min", "r_hat": "max"}
+            rows[f"{name} ({len(table)} values)"] = table.agg(
+                {c: worst.get(c, "mean") for c in table}
+            )
+        else:
+            for index, (_, row) in zip(np.ndindex(value.shape[1:]), table.iterrows(), strict=True):
+                rows[f"{name}{list(index) if index else ''}"] = row
+    return pandas.DataFrame.from_dict(rows, orient="index")
+
+
+def warn_about_sampling(table: "pandas.DataFrame", record: Record) -> None:
+    if not record.statistics:
+        return
+    if divergences := int(record.statistics["diverging"].sum()):
+        warn(
+            f"{divergences} of {record.num_draws} draws diverged, so the posterior may be biased. "
+            "Raise target_accept_prob, or tighten the priors of the noise and the lengthscales."
+        )
+    saturated = int((record.statistics["tree_depth"] == record.max_tree_depth).sum())
+    if saturated > 0.1 * record.num_draws:
+        warn(
+            f"{saturated} of {record.num_draws} draws reached the largest tree, so the sampler is "
+            "moving slowly. Use f.marginal or freeze_hidden=True, or raise max_tree_depth."
+        )
+    if table["r_hat"].max() > _HIGHEST_R_HAT:
+        warn(
+            f"R-hat is {table['r_hat'].max():.2f} for {table['r_hat'].idxmax()}: the chains "
+            "disagree, so do not trust these draws yet. Raise warmup_steps and num_samples."
+        )
+    ess = table[["ess_bulk", "ess_tail"]].min(axis=1)
+    if ess.min() < _LOWEST_ESS:
+        warn(
+            f"The effective sample size (ESS) is only {ess.min():.0f} for {ess.idxmin()}, so its "
+            "mean and intervals are rough. Raise num_samples."
+        )
+
+
+def _convergence(draws: Tensor, num_chains: int) -> dict[str, np.ndarray]:
+    arviz = _import_arviz()
+    # R-hat needs two chains. The halves of one still show whether it drifts.
+    compared = draws if num_chains > 1 else draws[: len(draws) // 2 * 2]
+    dataset = to_dataset({"x": draws}, num_chains)
+    with np.errstate(all="ignore"):
+        return {
+            "ess_bulk": arviz.ess(dataset, method="bulk")["x"].values,
+            "ess_tail": arviz.ess(dataset, method="tail", prob=(0.05, 0.95))["x"].values,
+            "r_hat": arviz.rhat(to_dataset({"x": compared}, max(num_chains, 2)))["x"].values,
+        }
+
+
+def _import_arviz() -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # 0.23 announces 1.0 on import.
+        import arviz
+    return arviz

@@ -1,0 +1,187 @@
+"""A model's log density to second order in its layers' output weights."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from ..nn.events import LayerEvaluated, LayerListener
+from ..prior.network import OUTPUT_SITES
+from .arguments import Arguments, Model
+from .sites import Run, is_latent, is_likelihood, layer_site, log_density
+
+
+class OutputWeights:
+    """The output weights and biases of some layers, as one vector."""
+
+    def __init__(self, run: Run, layers: Sequence[str]) -> None:
+        self.sites, self.slices, self._layers = {}, {}, {}
+        self.size = 0
+        for layer in layers:
+            names = [n for s in OUTPUT_SITES if (n := layer_site(layer, s)) in run.latents]
+            sites = {name: run.sites[name] for name in names}
+            count = sum(site["value"].numel() for site in sites.values())
+            self.slices[layer] = slice(self.size, self.size + count)
+            self._layers[layer] = sites
+            self.sites |= sites
+            self.size += count
+
+    def unflatten(self, vector: Tensor) -> dict[str, Tensor]:
+        """Each layer's part is laid out as ``(group, column of its features, output)``."""
+        values = {}
+        for layer, sites in self._layers.items():
+            columns = [site["fn"].event_shape[0] for site in sites.values()]
+            groups = self.groups(layer).numel()
+            parts = vector[self.slices[layer]].view(groups, sum(columns), -1).split(columns, 1)
+            for (name, site), part in zip(sites.items(), parts, strict=True):
+                values[name] = part.reshape(site["value"].shape).to(site["value"].dtype)
+        return values
+
+    def groups(self, layer: str) -> torch.Size:
+        """The batch shape of a layer's weights, without the slot for the rows."""
+        return next(iter(self._layers[layer].values()))["fn"].batch_shape[:-1]
+
+
+@dataclass(frozen=True)
+class Channels:
+    """One result of a layer, as a vector of rows for each group and output."""
+
+    layer: str
+    leaf: Tensor
+    # (channels, rows, the layer's weights)
+    design: Tensor
+    has_outputs: bool
+
+    def split(self, value: Tensor) -> Tensor:
+        return (value.mT if self.has_outputs else value).reshape(self.design.shape[:2])
+
+    def join(self, channels: Tensor) -> Tensor:
+        if self.has_outputs:
+            return channels.reshape(self.leaf.mT.shape).mT.to(self.leaf.dtype)
+        return channels.reshape(self.leaf.shape).to(self.leaf.dtype)
+
+
+class Linearisation:
+    """Runs the model with chosen function values in place of its layers' results.
+
+    The values are ``at``, one tensor for each result, or else those that the weights ``vector``
+    give. Everything stays differentiable in the other latents and the parameters.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        data: Arguments,
+        weights: OutputWeights,
+        others: Mapping[str, Tensor],
+        vector: Tensor,
+        at: Sequence[Tensor] | None = None,
+    ) -> None:
+        self.weights = weights
+        listener = _Substitute(weights, at)
+        given = {**others, **weights.unflatten(vector)}
+        with torch.enable_grad():
+            run = Run.of(poutine.condition(model, given), data, listener)
+            sites = run.where(lambda site: is_latent(site) or is_likelihood(site))
+            terms = [log_density(site) for name, site in sites.items() if name not in weights.sites]
+            self.log_density = sum(terms[1:], terms[0])
+        self.results = listener.results
+
+    def function_values(self, vector: Tensor) -> list[Tensor]:
+        slices = self.weights.slices
+        return [r.join(r.design.detach() @ vector[slices[r.layer]]) for r in self.results]
+
+    def quadratic(self) -> tuple[Tensor, Tensor]:
+        """``(P, h)`` such that the log density is about ``h . v - v P v / 2``."""
+        keep_graph, size = torch.is_grad_enabled(), self.weights.size
+        precision = self.results[0].design.new_zeros(size, size)
+        shift = precision.new_zeros(size)
+        by_rows = sorted(self.results, key=lambda result: result.design.shape[1])
+        for _, group in groupby(by_rows, lambda result: result.design.shape[1]):
+            results = list(group)
+            with torch.enable_grad():
+                slope = _gradient(self.log_density, results, create_graph=True)
+                # The rows are independent, so one pass for each channel gives its whole curvature.
+                rows = [_gradient(row.sum(), results, create_graph=keep_graph) for row in slope]
+            curvature = _positive_part(-torch.stack(rows).permute(2, 0, 1))
+            design = torch.cat([self._padded(result) for result in results])
+            at = torch.cat([r.split(r.leaf.detach()) for r in results]).double()
+            weighted = torch.einsum("nab,bnk->ank", curvature, design).flatten(0, 1)
+            design = design.flatten(0, 1)
+            precision = precision + design.T @ weighted
+            shift = shift + design.T @ slope.flatten() + weighted.T @ at.flatten()
+        return precision, shift
+
+    def feeding_layers(self) -> set[str]:
+        """The layers whose results reach another layer's inputs, where they are not linear."""
+        leaves = [result.leaf for result in self.results]
+        with torch.enable_grad():
+            total = sum((result.design.sum() for result in self.results), 0 * leaves[0].sum())
+            grads = torch.autograd.grad(total, leaves, allow_unused=True, retain_graph=True)
+        pairs = zip(self.results, grads, strict=True)
+        return {result.layer for result, grad in pairs if grad is not None and grad.any()}
+
+    def _padded(self, result: Channels) -> Tensor:
+        part = self.weights.slices[result.layer]
+        if part.stop - part.start == self.weights.size:
+            return result.design
+        return torch.nn.functional.pad(result.design, (part.start, self.weights.size - part.stop))
+
+
+class _Substitute(LayerListener):
+    def __init__(self, weights: OutputWeights, at: Sequence[Tensor] | None) -> None:
+        super().__init__()
+        self.weights, self.at = weights, at
+        self.results: list[Channels] = []
+
+    def on_evaluated(self, event: LayerEvaluated) -> None:
+        if event.name not in self.weights.slices:
+            return
+        leaves = []
+        for part, features in zip(event.parts, event.features(), strict=True):
+            value = part if self.at is None else self.at[len(self.results)]
+            leaves.append(value.detach().requires_grad_())
+            design = self._design(event, features.double())
+            has_outputs = event.network.output_dim is not None
+            self.results.append(Channels(event.name, leaves[-1], design, has_outputs))
+        event.parts = leaves
+
+    def _design(self, event: LayerEvaluated, features: Tensor) -> Tensor:
+        groups, outputs = self.weights.groups(event.name), event.network.output_dim or 1
+        batch = torch.broadcast_shapes(groups, features.shape[:-2])
+        rows, columns = features.shape[-2:]
+        features = features.expand(*batch, rows, columns).reshape(-1, rows, columns)
+        if math.prod(groups) * outputs == 1 and event.network.architecture.task_root is None:
+            return features
+        membership = torch.eye(groups.numel()).view(*groups, -1).expand(*batch, -1)
+        mixing = event.network.architecture.task_root
+        mixing = torch.eye(outputs) if mixing is None else mixing
+        operands = membership.reshape(len(features), -1).to(features), mixing.to(features)
+        design = torch.einsum("bnh,bg,ts->btnghs", features, *operands)
+        return design.reshape(len(features) * outputs, rows, -1)
+
+
+def _gradient(scalar: Tensor, results: Sequence[Channels], *, create_graph: bool) -> Tensor:
+    """``(channels, rows)``, with zeros where ``scalar`` does not depend on a result."""
+    leaves = [result.leaf for result in results]
+    grads = [torch.zeros_like(leaf) for leaf in leaves]
+    if scalar.requires_grad:
+        grads = list(
+            torch.autograd.grad(
+                scalar, leaves, retain_graph=True, create_graph=create_graph, materialize_grads=True
+            )
+        )
+    return torch.cat([r.split(grad) for r, grad in zip(results, grads, strict=True)]).double()
+
+
+def _positive_part(curvature: Tensor) -> Tensor:
+    """Drop each row's negative curvature, which a likelihood such as Student's t has."""
+    if curvature.shape[-1] == 1:
+        return curvature.clamp_min(0)
+    curvature = (curvature + curvature.mT) / 2
+    eigenvalues, vectors = torch.linalg.eigh(curvature.detach().nan_to_num())
+    return curvature - (vectors * eigenvalues.clamp_max(0).unsqueeze(-2)) @ vectors.mT

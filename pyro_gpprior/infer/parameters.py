@@ -1,0 +1,83 @@
+"""Optimised values: kept out of the user's modules and store, and put back for prediction."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.poutine.messenger import Messenger
+from torch import Tensor, nn
+
+from .._pyro_compat import private_param_store
+from .arguments import Model
+from .sites import Site
+
+
+def leaf_of(site: Site) -> Tensor:
+    """The unconstrained tensor that an optimiser moves."""
+    store = pyro.get_param_store()
+    value = store[site["name"]] if site["name"] in store else site["value"]
+    return value.unconstrained() if hasattr(value, "unconstrained") else value
+
+
+def whole_value(site: Site) -> Tensor:
+    """A copy of a parameter's value, of which a subsampling plate shows the site only a part."""
+    store = pyro.get_param_store()
+    return (store[site["name"]] if site["name"] in store else site["value"]).detach().clone()
+
+
+@contextmanager
+def restored(leaves: Iterable[Tensor]) -> Iterator[None]:
+    """Undo any training of ``leaves``, so that the next fit starts where this one did."""
+    saved = [(leaf, leaf.detach().clone(), leaf.grad) for leaf in leaves]
+    try:
+        yield
+    finally:
+        for leaf, value, grad in saved:
+            leaf.data.copy_(value)
+            leaf.grad = grad
+
+
+class ReplayParams(Messenger):
+    def __init__(self, params: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.params = params
+        self._swapped: dict[nn.Parameter, Tensor] = {}
+
+    def __exit__(self, *exception: Any) -> None:
+        while self._swapped:
+            parameter, data = self._swapped.popitem()
+            parameter.data = data
+        super().__exit__(*exception)
+
+    def _pyro_param(self, msg: Site) -> None:
+        value = self.params.get(msg["name"])
+        if value is None:
+            return
+        msg["value"] = value
+        # A module uses its plain parameters directly, whatever pyro.param returns.
+        for parameter in msg["args"][1:2]:
+            if isinstance(parameter, nn.Parameter):
+                self._swapped.setdefault(parameter, parameter.data)
+                parameter.data = value.to(parameter)
+
+
+class FittedGuide:
+    """A guide that runs on a snapshot of the parameters, and passes on which layers are frozen."""
+
+    def __init__(
+        self, guide: Model, params: Mapping[str, Tensor], empty: Sequence[str], description: str
+    ) -> None:
+        self._guide, self._params = guide, params
+        self._empty, self._description = empty, description
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for name in self._empty:
+            pyro.sample(name, dist.Delta(torch.empty(0), event_dim=1))
+        with private_param_store(), ReplayParams(self._params):
+            return self._guide(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"FittedGuide({self._description})"

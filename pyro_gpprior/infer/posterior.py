@@ -1,0 +1,335 @@
+"""``Posterior``."""
+
+import contextlib
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .. import _files
+from .._checks import check_count, warn
+from .._pyro_compat import is_deterministic, private_param_store
+from .._random import seeded
+from ..nn.events import LayerListener
+from ..prior.network import OUTPUT_SITES
+from . import diagnostics
+from .arguments import Arguments, Model
+from .likelihood import pointwise_log_likelihood
+from .record import Record, stack
+from .replay import Reader, Replay, function_values
+from .sites import Run, check_observations, is_observation, layer_site
+
+if TYPE_CHECKING:
+    import pandas
+
+_MOST_POINTWISE_VALUES = 50_000_000
+_PREDICTION_STREAM = 2**16
+
+Keywords = Mapping[str, Any] | None
+
+
+class Posterior:
+    """The result of :func:`~pyro_gpprior.run_nuts` or :func:`~pyro_gpprior.run_svi`.
+
+    The methods that run the model take its arguments, and share these options:
+
+    - ``num_samples``: how many draws to use, evenly spaced; by default all. Beyond the number
+      held, draws repeat with fresh noise.
+    - ``batch_size``: states that the rows are independent, and runs that many at a time.
+    - ``model_kwargs``: keyword arguments for the model.
+    - ``seed``: ``None`` takes a fresh one.
+
+    A latent with one value for each training row is reused for the training inputs, and drawn from
+    its prior for any others.
+    """
+
+    def __init__(
+        self, model: Model, record: Record, data: Arguments | None = None, guide: Any = None
+    ) -> None:
+        self._model, self._record, self._data, self._guide = model, record, data, guide
+
+    @property
+    def samples(self) -> dict[str, Tensor]:
+        """The latent sites' draws as ``(draws, ...)``, one chain after another."""
+        return dict(self._record.samples)
+
+    @property
+    def params(self) -> dict[str, Tensor]:
+        """A snapshot of the optimised values, which prediction replays."""
+        return dict(self._record.params)
+
+    @property
+    def method(self) -> str:
+        """How the posterior was fitted, with the guide that ``run_svi`` chose."""
+        return self._record.method
+
+    @property
+    def guide(self) -> Any:
+        """The fitted guide, after SVI. It is not saved."""
+        return self._guide
+
+    @property
+    def losses(self) -> Tensor | None:
+        """The negative ELBO at each step, after SVI."""
+        return self._record.losses
+
+    def predict(
+        self,
+        *args: Any,
+        num_samples: int | None = None,
+        return_sites: Sequence[str] | None = None,
+        batch_size: int | None = None,
+        model_kwargs: Keywords = None,
+        seed: int | None = 0,
+        disable_progbar: bool = False,
+    ) -> dict[str, Tensor]:
+        """Draws of the observed and deterministic sites, as ``(draws, ...)``.
+
+        Observed sites are redrawn even if their values are passed. ``return_sites`` may also name
+        latents, and ``<name>.value`` for a layer's result.
+        """
+        data, read = Arguments.of(args, model_kwargs), self._site_reader(return_sites)
+        with self._draws(data, read, num_samples, batch_size, seed, disable_progbar) as draws:
+            return _collect(draws, len(self._indices(num_samples)))
+
+    def predict_moments(
+        self,
+        *args: Any,
+        num_samples: int | None = None,
+        return_sites: Sequence[str] | None = None,
+        batch_size: int | None = None,
+        model_kwargs: Keywords = None,
+        seed: int | None = 0,
+        disable_progbar: bool = False,
+    ) -> dict[str, tuple[Tensor, Tensor]]:
+        """The ``(mean, sd)`` of what :meth:`predict` returns, without holding the draws."""
+        data, read = Arguments.of(args, model_kwargs), self._site_reader(return_sites)
+        moments: dict[str, _Moments] = {}
+        with self._draws(data, read, num_samples, batch_size, seed, disable_progbar) as draws:
+            for values in draws:
+                for name, value in values.items():
+                    moments.setdefault(name, _Moments()).add(value)
+        return {name: one.result() for name, one in moments.items()}
+
+    def log_predictive(
+        self,
+        *args: Any,
+        num_samples: int | None = None,
+        sites: Sequence[str] | None = None,
+        batch_size: int | None = None,
+        model_kwargs: Keywords = None,
+        seed: int | None = 0,
+        disable_progbar: bool = False,
+    ) -> Tensor:
+        """For each row, the log of its mean density over the draws. Pass the targets too.
+
+        The density is the joint one of the observed ``sites``, by default all of them.
+        """
+
+        def read(run: Run) -> dict[str, Tensor]:
+            check_observations(run)
+            chosen = list(_chosen(pointwise_log_likelihood(run), sites, "sites").values())
+            if len({value.shape for value in chosen}) != 1:
+                raise ValueError(
+                    "log_predictive needs the targets, as in log_predictive(x, y), and observed "
+                    "sites of one shape. If the model has others, choose among them with sites=."
+                )
+            return {"": sum(chosen[1:], chosen[0])}
+
+        data, total = Arguments.of(args, model_kwargs), torch.tensor(-math.inf)
+        options = num_samples, batch_size, seed, disable_progbar
+        with self._draws(data, read, *options, redraw=False) as draws:
+            for values in draws:
+                total = torch.logaddexp(values[""].double(), total.to(values[""].device))
+        return (total - math.log(len(self._indices(num_samples)))).to(values[""].dtype)
+
+    def summary(self, *, weights: bool = False) -> "pandas.DataFrame":
+        """A table of the function values and your own sites, and the weights on request.
+
+        A large site takes one row, with its average statistics and its worst diagnostics. After
+        NUTS, anything that makes the draws untrustworthy gets a warning with the remedy.
+        """
+        table = diagnostics.summarise(self._diagnosed(weights=False), self._record)
+        diagnostics.warn_about_sampling(table, self._record)
+        return diagnostics.summarise(self._diagnosed(True), self._record) if weights else table
+
+    def to_arviz(self, *args: Any, weights: bool = False, model_kwargs: Keywords = None) -> Any:
+        """The fit as ArviZ data: an ``InferenceData``, or a ``DataTree`` from ArviZ 1.0 on.
+
+        The log-likelihood, observed data and predictive draws need the training data, which a
+        saved posterior does not hold: pass the model's arguments again after :meth:`load`.
+        """
+        record = self._record
+        groups = {"posterior": self._diagnosed(weights), "sample_stats": record.statistics}
+        data = Arguments.of(args, model_kwargs) if args or model_kwargs else self._data
+        observed = {}
+        if data is not None:
+            size = max(map(len, data.tensors.values()), default=1)
+            if size * record.num_draws > _MOST_POINTWISE_VALUES:
+                warn(
+                    f"{size} rows are too many for the log-likelihood and predictive groups, which "
+                    "are left out. Pass a subset of the rows: posterior.to_arviz(x[:n], y[:n])."
+                )
+            else:
+                observed, pointwise = self._pointwise_groups(data)
+                groups |= pointwise
+        datasets = {k: diagnostics.to_dataset(v, record.num_chains) for k, v in groups.items()}
+        return diagnostics.wrap_groups(
+            datasets | {"observed_data": diagnostics.to_dataset(observed, None)}
+        )
+
+    def save(self, path: _files.PathLike) -> None:
+        """Write the draws, parameters, diagnostics and each layer's fingerprint, without pickle."""
+        self._record.save(path)
+
+    @classmethod
+    def load(
+        cls, path: _files.PathLike, model: Model, *, device: torch.device | str = "cpu"
+    ) -> "Posterior":
+        """Read a saved posterior for ``model``, whose layers must be as they were in the fit."""
+        if not callable(model):
+            raise TypeError(f"model must be the Pyro model of the fit, got {type(model).__name__}.")
+        record, layers = Record.load(path, device), LayerListener()
+        # Running the model on zeros shows its layers. If it fails first, prediction checks them.
+        with seeded(0), private_param_store(), torch.no_grad(), contextlib.suppress(Exception):
+            Run.of(model, Arguments.from_skeleton(record.skeleton), layers)
+        record.check_layers(Run({}, layers))
+        return cls(model, record)
+
+    def __repr__(self) -> str:
+        record = self._record
+        own = [name for name in record.samples if name not in record.weight_sites]
+        return (
+            f"Posterior({record.method}; {record.num_draws} draws; "
+            f"layers {list(record.fingerprints)}; sites {own})"
+        )
+
+    def _diagnosed(self, weights: bool) -> dict[str, Tensor]:
+        hidden = set() if weights else self._record.weight_sites
+        values = self._record.samples | self._record.tracked
+        return {name: v for name, v in values.items() if name not in hidden and v.numel()}
+
+    def _indices(self, num_samples: int | None) -> list[int]:
+        held = self._record.num_draws
+        count = held if num_samples is None else check_count(num_samples, "num_samples")
+        return [index * held // count for index in range(count)]
+
+    def _site_reader(self, return_sites: Sequence[str] | None) -> Reader:
+        record = self._record
+        internal = record.weight_sites
+
+        def read(run: Run) -> dict[str, Tensor]:
+            sites = run.where(lambda site: site["type"] == "sample")
+            if return_sites is not None:
+                values = {name: site["value"] for name, site in sites.items()}
+                return _chosen(function_values(run) | values, return_sites, "return_sites")
+            return {
+                name: site["value"]
+                for name, site in sites.items()
+                if name in record.observed
+                or is_observation(site)
+                or (is_deterministic(site) and name not in internal)
+            }
+
+        return read
+
+    @contextlib.contextmanager
+    def _draws(
+        self,
+        data: Arguments,
+        read: Reader,
+        num_samples: int | None = None,
+        batch_size: int | None = None,
+        seed: int | None = 0,
+        disable_progbar: bool = False,
+        *,
+        redraw: bool = True,
+        without: Collection[str] = (),
+    ) -> Iterator[Iterator[dict[str, Tensor]]]:
+        record, indices = self._record, self._indices(num_samples)
+        samples = {name: value for name, value in record.samples.items() if name not in without}
+        if record.local_latents and data.inputs_digest() != record.inputs_digest:
+            samples = {k: v for k, v in samples.items() if k not in record.local_latents}
+        elif record.local_latents:
+            batch_size = None  # The draws of those latents cover all the rows at once.
+        is_checked = False
+
+        def checked_read(run: Run) -> dict[str, Tensor]:
+            nonlocal is_checked
+            if not is_checked:
+                record.check_layers(run)
+                is_checked = True
+            return read(run)
+
+        replay = Replay(self._model, samples, record.params, redraw)
+        row_args = record.row_args and [key for key in record.row_args if key in data.tensors]
+        values = replay.values(data, indices, checked_read, batch_size, row_args)
+        bar = tqdm(values, "Predicting", len(indices), False, disable=disable_progbar, delay=2)
+        with seeded(seed, _PREDICTION_STREAM), private_param_store(), torch.no_grad(), bar:
+            yield iter(bar)
+
+    def _pointwise_groups(
+        self, data: Arguments
+    ) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
+        def observations(run: Run) -> dict[str, Tensor]:
+            return {k: torch.as_tensor(s["value"]) for k, s in run.where(is_observation).items()}
+
+        with self._draws(data, observations, 1, redraw=False) as draws:
+            observed = next(draws)
+        with self._draws(data, observations) as draws:
+            predictive = stack(list(draws))
+        # Without its output weights, a marginal gives the leave-one-out density.
+        layers = self._record.marginalised
+        drawn_exactly = {layer_site(layer, site) for layer in layers for site in OUTPUT_SITES}
+        read = pointwise_log_likelihood
+        with self._draws(data, read, redraw=False, without=drawn_exactly) as draws:
+            return observed, {
+                "log_likelihood": stack(list(draws)),
+                "posterior_predictive": predictive,
+            }
+
+
+class _Moments:
+    """Welford's running mean and variance."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.mean = self.squares = torch.zeros((), dtype=torch.float64)
+        self.dtype = torch.get_default_dtype()
+
+    def add(self, value: Tensor) -> None:
+        if value.is_floating_point():
+            self.dtype = value.dtype
+        self.count += 1
+        change = value.double() - self.mean
+        self.mean = self.mean + change / self.count
+        self.squares = self.squares + change * (value - self.mean)
+
+    def result(self) -> tuple[Tensor, Tensor]:
+        sd = (self.squares / max(self.count - 1, 1)).sqrt()
+        return self.mean.to(self.dtype), sd.to(self.dtype)
+
+
+def _collect(draws: Iterator[dict[str, Tensor]], count: int) -> dict[str, Tensor]:
+    """As ``stack``, without holding every draw twice."""
+    result: dict[str, Tensor] = {}
+    for index, values in enumerate(draws):
+        if index == 0:
+            result = {name: value.new_empty(count, *value.shape) for name, value in values.items()}
+        for name, value in values.items():
+            result[name][index] = value
+    return result
+
+
+def _chosen(
+    values: dict[str, Tensor], names: Sequence[str] | None, option: str
+) -> dict[str, Tensor]:
+    if names is None:
+        return values
+    names = [names] if isinstance(names, str) else names
+    if unknown := [name for name in names if name not in values]:
+        raise ValueError(f"{option} names {unknown}, but the choices here are {list(values)}.")
+    return {name: values[name] for name in names}

@@ -1,0 +1,169 @@
+"""``AutoRealNVP``."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import pyro.distributions as dist
+import torch
+import zuko
+from pyro.params import param_with_module_name
+from torch import Tensor, nn
+
+from .._checks import check_count, check_positive
+from .._pyro_compat import FlatGuide, claim_parameters, site_name
+from .._random import seeded
+from .arguments import Model
+from .sites import init_for_networks
+
+_DRAWS_FOR_QUANTILES = 2001
+
+
+class AutoRealNVP(FlatGuide):
+    r"""A guide for any model with continuous latents, on Zuko's RealNVP.
+
+    .. math:: z = \mu + \sigma \odot T(\epsilon), \quad \epsilon \sim N(0, I)
+
+    The flow :math:`T` starts as the identity, so the guide starts as a mean-field one.
+
+    Args:
+        model: A Pyro model.
+        num_transforms: The number of coupling layers.
+        hidden_dim: The width of the two hidden layers of each coupling's network.
+        init_loc_fn: Gives each site's starting value. The default is the prior's median, but a
+            draw from the prior for a layer's hidden weights.
+        init_scale: The starting standard deviation of every unconstrained latent.
+
+    >>> import pyro
+    >>> guide = AutoRealNVP(lambda: pyro.sample("z", dist.Normal(torch.zeros(3), 1.0).to_event(1)))
+    >>> guide()["z"].shape
+    torch.Size([3])
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        num_transforms: int = 4,
+        hidden_dim: int = 32,
+        init_loc_fn: Callable[..., Any] = init_for_networks,
+        init_scale: float = 0.1,
+    ) -> None:
+        super().__init__(model, init_loc_fn)
+        self._num_transforms = check_count(num_transforms, "num_transforms")
+        self._hidden_dim = check_count(hidden_dim, "hidden_dim")
+        self._init_scale = check_positive(init_scale, "init_scale")
+        self._size: int | None = None
+
+    def build(self, start: Tensor) -> None:
+        if self._size is not None:
+            if self._size != len(start):
+                raise ValueError(
+                    f"The loaded guide has {self._size} latent values, but the model has "
+                    f"{len(start)}. Load it for the model that it was trained on."
+                )
+            return
+        self._size = len(start)
+        # Without a context these are created directly, and never read from the parameter store.
+        self._parameters["loc"] = nn.Parameter(start.clone())
+        self._parameters["log_scale"] = nn.Parameter(torch.full_like(start, self._init_scale).log())
+        flow = _identity_flow(len(start), self._num_transforms, self._hidden_dim)
+        self.flow = flow.to(start)
+
+    def get_base_dist(self) -> dist.TorchDistribution:
+        return dist.Normal(torch.zeros_like(self._parameters["loc"]), 1.0).to_event(1)
+
+    def get_transform(self, *args: Any, **kwargs: Any) -> torch.distributions.Transform:
+        claim_parameters(
+            (site_name(self, name), parameter)
+            if "." not in name
+            else (param_with_module_name(site_name(self, "flow"), name[len("flow.") :]), parameter)
+            for name, parameter in self.named_parameters()
+        )
+        outer = torch.distributions.AffineTransform(self.loc, self.log_scale.exp(), event_dim=1)
+        return zuko.transforms.ComposedTransform(*(coupling() for coupling in self.flow), outer)
+
+    def get_posterior(self, *args: Any, **kwargs: Any) -> dist.TorchDistribution:
+        return _FlowDistribution(self.get_base_dist(), self.get_transform())
+
+    def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """Each latent's marginal median, from seeded draws."""
+        return {name: value[0] for name, value in self.quantiles([0.5], *args, **kwargs).items()}
+
+    @torch.no_grad()
+    def quantiles(self, quantiles: Sequence[float], *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """Each latent's marginal quantiles, ``(len(quantiles), ...)``, from seeded draws."""
+        with seeded(0):
+            if self.prototype_trace is None:
+                self(*args, **kwargs)
+            draws = self.get_posterior().sample((_DRAWS_FOR_QUANTILES,)).sort(0).values
+        ranks = [round(float(q) * (_DRAWS_FOR_QUANTILES - 1)) for q in quantiles]
+        values = [self.unpack(draws[rank]) for rank in ranks]
+        return {name: torch.stack([value[name] for value in values]) for name in values[0]}
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        if self._size is None and prefix + "loc" in state:
+            with seeded(0):
+                self.build(state[prefix + "loc"])
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+class _FlowDistribution(dist.TorchDistribution):
+    """Keeps the density of its last draw, which the ELBO then needs no inverse pass for."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    support = dist.constraints.real_vector
+    has_rsample = True
+
+    def __init__(self, base: dist.TorchDistribution, transform: Any) -> None:
+        self._base, self._transform = base, transform
+        self._last: tuple[Tensor, Tensor] | None = None
+        super().__init__(base.batch_shape, base.event_shape, validate_args=False)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "_FlowDistribution":
+        return _FlowDistribution(self._base.expand(batch_shape), self._transform)
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        noise = self._base.sample(sample_shape)
+        value, log_det = self._transform.call_and_ladj(noise)
+        self._last = value, self._base.log_prob(noise) - log_det
+        return value
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        with torch.no_grad():
+            return self._transform(self._base.sample(sample_shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if self._last is not None and value is self._last[0]:
+            return self._last[1]
+        noise, log_det = self._transform.inv.call_and_ladj(value)
+        return self._base.log_prob(noise) + log_det
+
+
+class _Rescale(nn.Module):
+    def __init__(self, factor: float) -> None:
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.factor
+
+
+def _identity_flow(size: int, num_transforms: int, hidden_dim: int) -> nn.ModuleList:
+    if size == 1:
+        return nn.ModuleList()  # A coupling needs two values. The location and scale remain.
+    flow = zuko.flows.RealNVP(
+        size, transforms=num_transforms, hidden_features=(hidden_dim,) * 2, activation=nn.ELU
+    )
+    for coupling in flow.transform.transforms:
+        layers: list[nn.Module] = []
+        for layer in coupling.hyper:
+            if isinstance(layer, zuko.nn.Linear):
+                # Adam moves every weight alike. Weights of order one behind a fixed factor let one
+                # learning rate serve ten latents or ten thousand.
+                layers.append(_Rescale(layer.in_features**-0.5))
+                nn.init.normal_(layer.weight)
+            layers.append(layer)
+        for parameter in layers[-1].parameters():
+            nn.init.zeros_(parameter)
+        coupling.hyper = nn.Sequential(*layers)
+    return flow.transform.transforms

@@ -1,0 +1,166 @@
+"""Run a model once for each posterior draw, on every row and in order."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+
+from .._checks import check_count
+from .arguments import Arguments, Key, Model
+from .parameters import ReplayParams
+from .sites import Run, Site, is_observation, layer_site
+
+# Takes the wanted values from one run.
+Reader = Callable[[Run], dict[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One run of the model. A plate that subsamples itself gets ``indices``; ``keep`` are new."""
+
+    data: Arguments
+    indices: Mapping[str, Tensor]
+    keep: int
+
+
+class _UseDraw(Messenger):
+    def __init__(self, values: Mapping[str, Tensor], redraw: bool) -> None:
+        super().__init__()
+        self.values, self.redraw = values, redraw
+
+    def _pyro_sample(self, msg: Site) -> None:
+        if msg["name"] in self.values:
+            msg["value"] = self.values[msg["name"]]
+        elif self.redraw and is_observation(msg):
+            fn, shape = msg["fn"], torch.as_tensor(msg["value"]).shape
+            extra = shape[: max(0, len(shape) - len(fn.shape()))]
+            msg["value"] = fn.sample(extra)
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Call it inside a private parameter store, without gradients."""
+
+    model: Model
+    samples: Mapping[str, Tensor]
+    params: Mapping[str, Tensor]
+    redraw: bool
+
+    def run(self, data: Arguments, draw: int, indices: Mapping[str, Tensor] | None = None) -> Run:
+        values = {name: value[draw] for name, value in self.samples.items()} | dict(indices or {})
+        handlers = ReplayParams(self.params), _UseDraw(values, self.redraw)
+        return Run.of(handlers[0](handlers[1](self.model)), data)
+
+    def values(
+        self,
+        data: Arguments,
+        draws: Sequence[int],
+        read: Reader,
+        batch_size: int | None = None,
+        row_args: Sequence[Key] | None = None,
+        most_rows: int | None = None,
+    ) -> Iterator[dict[str, Tensor]]:
+        """What ``read`` takes from each draw's run, joined over the passes that cover the rows."""
+        if batch_size is None:
+            passes, axes = self._by_plate(data, read, most_rows)
+        else:
+            passes, axes = self._by_batch(
+                data, read, check_count(batch_size, "batch_size"), row_args
+            )
+        for draw in draws:
+            parts = [read(self.run(one.data, draw, one.indices)) for one in passes]
+            joined = parts[0]
+            for name, axis in axes.items():
+                pairs = zip(parts, passes, strict=True)
+                joined[name] = torch.cat([p[name].narrow(axis, 0, o.keep) for p, o in pairs], axis)
+            yield joined
+
+    def _by_batch(
+        self, data: Arguments, read: Reader, size: int, row_args: Sequence[Key] | None
+    ) -> tuple[list[_Pass], dict[str, int]]:
+        keys = data.row_keys(row_args)
+        rows = len(data.values[keys[0]])
+        if rows <= size:
+            return self._by_plate(data, read, None)
+        runs = [self.run(data.take(keys, slice(count)), 0) for count in (size, size + 1)]
+        if runs[0].where(_draws_a_subsample):
+            raise ValueError("The model subsamples its own rows. Leave out batch_size.")
+        small, large = map(read, runs)
+        axes = {}
+        for name, value in small.items():
+            changed = [a for a in range(value.ndim) if value.shape[a] != large[name].shape[a]]
+            if len(changed) > 1:
+                raise ValueError(
+                    f"The site {name!r} relates rows to each other, so batch_size cannot split it."
+                )
+            if changed:
+                axes[name] = changed[0]
+        starts = range(0, rows, size)
+        parts = [(data.take(keys, slice(s, s + size)), min(size, rows - s)) for s in starts]
+        return [_Pass(part, {}, keep) for part, keep in parts], axes
+
+    def _by_plate(
+        self, data: Arguments, read: Reader, most_rows: int | None
+    ) -> tuple[list[_Pass], dict[str, int]]:
+        """A plate's ``subsample_size`` cannot be overridden, so step it through all its rows."""
+        probe = _WrapSubsample()
+        run = Replay(probe(self.model), self.samples, self.params, self.redraw).run(data, 0)
+        if not probe.plates:
+            return [_Pass(data, {}, 0)], {}
+        if len(probe.plates) > 1:
+            raise ValueError(
+                f"The plates {list(probe.plates)} both subsample; prediction can cover only one. "
+                "Give the model an argument that turns the subsampling off."
+            )
+        ((plate, (rows, size)),) = probe.plates.items()
+        axes = {}
+        for name, value in read(run).items():
+            axis = _row_axis(run.sites.get(name), value, plate, size)
+            if axis is not None:
+                axes[name] = axis
+        starts = range(0, min(rows, most_rows or rows), size)
+        indices = [torch.arange(start, start + size) % rows for start in starts]
+        pairs = zip(starts, indices, strict=True)
+        return [_Pass(data, {plate: i}, min(size, rows - s)) for s, i in pairs], axes
+
+
+class _WrapSubsample(Messenger):
+    """Finds the plates that subsample, even when they have fewer rows than they ask for."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.plates: dict[str, tuple[int, int]] = {}
+
+    def _pyro_sample(self, msg: Site) -> None:
+        if _draws_a_subsample(msg) and msg["value"] is None:
+            rows, size = msg["fn"].size, msg["fn"].subsample_size
+            self.plates[msg["name"]] = rows, size
+            msg["value"] = torch.arange(size) % rows
+
+
+def function_values(run: Run) -> dict[str, Tensor]:
+    """Each layer's first result, as ``<name>.value``."""
+    return {
+        layer_site(event.name, "value"): sum(event.parts[1:], event.parts[0])
+        for event in reversed(run.layers.evaluated)
+    }
+
+
+def _draws_a_subsample(site: Site) -> bool:
+    if site["type"] != "sample" or not site_is_subsample(site):  # type: ignore[arg-type]
+        return False
+    return site["fn"].subsample_size not in (None, site["fn"].size)
+
+
+def _row_axis(site: Site | None, value: Tensor, plate: str, size: int) -> int | None:
+    candidates = [axis for axis in range(value.ndim) if value.shape[axis] == size]
+    frames = site["cond_indep_stack"] if site else ()
+    for frame, axis in itertools.product(frames, candidates):
+        if site and frame.name == plate and axis == value.ndim + frame.dim - site["fn"].event_dim:
+            return axis
+    is_latent_elsewhere = site and not site["is_observed"] and plate not in {f.name for f in frames}
+    return candidates[-1] if candidates and not is_latent_elsewhere else None

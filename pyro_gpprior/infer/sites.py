@@ -1,0 +1,179 @@
+"""What one run of a model shows about its sites and layers."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.distributions.util import scale_and_mask
+from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_factor, site_is_subsample
+from torch import Tensor
+from torch.distributions import Independent
+
+from .._checks import check_finite
+from .._pyro_compat import is_deterministic
+from ..distributions import MarginalNormal
+from ..nn.events import LayerListener, LayerMarginalised
+from ..prior.network import HIDDEN_SITES, OUTPUT_SITES
+from .arguments import Arguments, Model
+
+Site = dict[str, Any]
+
+
+def is_latent(site: Site) -> bool:
+    return site["type"] == "sample" and not site["is_observed"] and not site_is_subsample(site)
+
+
+def is_likelihood(site: Site) -> bool:
+    """An observation or a factor."""
+    return site["type"] == "sample" and site["is_observed"] and not is_deterministic(site)
+
+
+def is_observation(site: Site) -> bool:
+    return is_likelihood(site) and not site_is_factor(site)
+
+
+def log_density(site: Site) -> Tensor:
+    log_prob = site["fn"].log_prob(site["value"])
+    return scale_and_mask(log_prob, site["scale"], site["mask"]).sum()
+
+
+def is_subsampled(site: Site) -> bool:
+    return any(frame.full_size not in (None, frame.size) for frame in site["cond_indep_stack"])
+
+
+def init_for_networks(site: Site | None = None) -> Any:
+    """Hidden units start as a draw from the prior, since at its median they would all be alike."""
+    if site is None:
+        return init_for_networks
+    kind = site["name"].rpartition(".")[2]
+    if kind in HIDDEN_SITES + OUTPUT_SITES:
+        return site["fn"].sample() * (1.0 if kind in HIDDEN_SITES else 0.1)
+    return init_to_median(site, num_samples=101)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One traced run of a model."""
+
+    sites: Mapping[str, Site]
+    layers: LayerListener
+
+    @classmethod
+    def of(cls, model: Model, arguments: Arguments, layers: LayerListener | None = None) -> "Run":
+        layers = layers or LayerListener()
+        with poutine.block(), layers, poutine.trace() as tracer:
+            arguments.call(model)
+        return cls(tracer.trace.nodes, layers)  # type: ignore[arg-type]
+
+    @classmethod
+    def at_start(cls, model: Model, arguments: Arguments) -> "Run":
+        """A run at the latents' initial values, checked for mistakes that would be silent."""
+        if not callable(model):
+            raise TypeError(f"model must be a Pyro model, a callable; got {type(model).__name__}.")
+        with torch.no_grad():
+            run = cls.of(InitMessenger(_init_if_continuous)(model), arguments)
+        check_observations(run)
+        if not run.where(is_likelihood):
+            raise ValueError(
+                "The model observes nothing with these arguments, so the posterior would be the "
+                "prior. Pass the targets too, as in run_nuts(model, x, y)."
+            )
+        for event in run.layers.marginalised:
+            run.marginal_site(event)
+        return run
+
+    def where(self, test: Any) -> dict[str, Site]:
+        return {name: site for name, site in self.sites.items() if test(site)}
+
+    @property
+    def latents(self) -> dict[str, Site]:
+        return self.where(is_latent)
+
+    @property
+    def params(self) -> dict[str, Site]:
+        return self.where(lambda site: site["type"] == "param")
+
+    @property
+    def local_latents(self) -> list[str]:
+        """Latents with one value for each row of the data."""
+        plates = {
+            frame.name
+            for site in self.where(is_likelihood).values()
+            for frame in site["cond_indep_stack"]
+            if frame.dim == -1
+        }
+        return [
+            name
+            for name, site in self.latents.items()
+            if isinstance(site["fn"], MarginalNormal)
+            or any(frame.name in plates for frame in site["cond_indep_stack"])
+        ]
+
+    def marginal_site(self, event: LayerMarginalised) -> tuple[MarginalNormal, Tensor]:
+        """The distribution and value of the site that a layer's ``marginal`` went to."""
+        for site in self.where(lambda site: site["type"] == "sample").values():
+            fn = site["fn"].base_dist if isinstance(site["fn"], Independent) else site["fn"]
+            untouched = site["mask"] is None and (torch.as_tensor(site["scale"]) == 1).all()
+            if isinstance(fn, MarginalNormal) and fn.features is event.features and untouched:
+                return fn, site["value"]
+        raise ValueError(
+            f"The marginal of {event.name!r} must go straight into pyro.sample, with no mask, scale or "
+            "transform, or its output weights cannot be drawn. Drop or transform the rows beforehand."
+        )
+
+    def check_continuous(self, advice: str) -> None:
+        for name, site in self.latents.items():
+            if site["fn"].support.is_discrete:
+                raise ValueError(f"The latent site {name!r} is discrete. {advice}")
+
+
+class FreezeLayers(Messenger):
+    """Freezes layers by making their hidden sites empty."""
+
+    def __init__(self, layers: Iterable[str]) -> None:
+        super().__init__()
+        self.names = hidden_sites(layers)
+
+    def _pyro_sample(self, msg: Site) -> None:
+        if msg["name"] in self.names:
+            msg.update(value=torch.empty(0), stop=True)
+
+
+def hidden_sites(layers: Iterable[str]) -> list[str]:
+    return [layer_site(layer, site) for layer in layers for site in HIDDEN_SITES]
+
+
+def layer_site(layer: str, site: str) -> str:
+    return f"{layer}.{site}" if layer else site
+
+
+def _init_if_continuous(site: Site) -> Tensor | None:
+    return None if site["fn"].support.is_discrete else init_for_networks(site)
+
+
+def check_observations(run: Run) -> None:
+    for site in run.where(is_observation).values():
+        _check_observation(site)
+
+
+def _check_observation(site: Site) -> None:
+    name, value, fn = site["name"], site["value"], site["fn"]
+    if not isinstance(value, Tensor):
+        return
+    if site["mask"] is None and not isinstance(fn, dist.MaskedDistribution):
+        check_finite(value, f"The observed site {name!r}")
+    try:
+        size = torch.broadcast_shapes(value.shape, fn.shape()).numel()
+    except RuntimeError:
+        size = -1
+    if size != value.numel():
+        raise ValueError(
+            f"The site {name!r} observes a value of shape {tuple(value.shape)}, but its "
+            f"distribution has shape {tuple(fn.shape())}. Give the inputs and targets the same "
+            "number of rows, and squeeze a (rows, 1) column to (rows,)."
+        )

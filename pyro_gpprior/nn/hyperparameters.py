@@ -1,0 +1,81 @@
+"""The forms in which a layer takes a hyperparameter: fixed, sampled or optimised."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pyro.distributions import TorchDistribution, constraints
+from pyro.nn import PyroParam
+from torch import Tensor
+from torch.distributions import Distribution, Transform
+
+from .._checks import as_tensor
+from ..prior.architecture import Architecture
+from .plates import Plates, warn_ambiguous
+
+
+def as_site_prior(architecture: Architecture, name: str, prior: Any) -> TorchDistribution:
+    """The distribution of the whole hyperparameter as one event."""
+    if not hasattr(prior, "to_event"):
+        raise TypeError(f"{name} must come from pyro.distributions, not torch.distributions.")
+    event, shape = architecture.defaults[name].shape, prior.shape()
+    if prior.event_dim == 0 and shape.numel() == 1 and len(shape) <= len(event):
+        prior = prior.expand(event)
+    elif [n for n in shape if n != 1] != [n for n in event if n != 1]:
+        raise architecture.shape_error(name, shape)
+    if not architecture.is_conditioned_on(name) and not _is_positive(prior.support):
+        raise ValueError(
+            f"{name} must be positive, but its distribution has support {prior.support}. "
+            "Use one such as LogNormal or Gamma."
+        )
+    return prior.to_event()
+
+
+def as_param(architecture: Architecture, name: str, param: PyroParam) -> PyroParam:
+    """A fresh parameter of the hyperparameter's shape, which cannot leave its valid values."""
+    start = param.init_value() if callable(param.init_value) else param.init_value
+    value = architecture.single_values({name: as_tensor(start, name).detach()})[name].clone()
+    if not isinstance(start, Tensor):
+        value = value.to(torch.get_default_dtype())
+    constraint = param.constraint
+    if constraint is constraints.real:
+        constraint = constraints.positive
+        if architecture.hypernetwork is not None and architecture.is_conditioned_on(name):
+            constraint = constraints.interval(*architecture.hypernetwork.ranges[name])
+    if not constraint.check(value).all():
+        raise ValueError(f"{name} starts at {value.tolist()}, outside its {constraint}.")
+    return PyroParam(value, constraint)
+
+
+def from_call(architecture: Architecture, name: str, given: Any, plates: Plates) -> Tensor:
+    """A value that the model computed, which the plates may have batched."""
+    given = as_tensor(given, name)
+    value, batch = architecture.hyperparameter(name, given)
+    if not plates.has_row_slot and not batch and given.shape == plates.shape != (1,):
+        warn_ambiguous(name, len(given), "one value an input")
+    aligned = plates.align(value, value.ndim - len(batch), name)
+    if aligned is None:
+        raise architecture.shape_error(name, given.shape)
+    return aligned
+
+
+def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of a distribution with ``function`` applied to its tensors, as ``.to()`` needs."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(item, function) for item in value)
+    if not isinstance(value, Distribution | Transform):
+        return value
+    clone = copy.copy(value)
+    vars(clone).update({name: map_tensors(item, function) for name, item in vars(clone).items()})
+    return clone
+
+
+def _is_positive(support: Any) -> bool:
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    if support is constraints.simplex:
+        return True
+    return bool((torch.as_tensor(getattr(support, "lower_bound", -1.0)) >= 0).all())

@@ -1,0 +1,1 @@
+"""What a transfer produces: the network's structure, its covariance, report and file."""

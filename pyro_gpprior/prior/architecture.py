@@ -1,0 +1,118 @@
+"""Everything that defines a prior's network except its width."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._checks import as_tensor, warn
+from .blocks import Block, Values
+from .hypernetwork import Hypernetwork
+from .unit import Unit
+
+
+class Setting(NamedTuple):
+    """The hyperparameters and units at one choice of the former, perhaps batched."""
+
+    values: Values
+    units: Sequence[Unit]
+
+
+@dataclass(frozen=True, eq=False)
+class Architecture:
+    input_dim: int
+    blocks: tuple[Block, ...]
+    units: tuple[Unit, ...]
+    defaults: Values
+    hypernetwork: Hypernetwork | None = None
+    # A square root of the covariance between the outputs of a multitask kernel.
+    task_root: Tensor | None = None
+
+    @property
+    def num_tasks(self) -> int | None:
+        return None if self.task_root is None else len(self.task_root)
+
+    def setting(self, overrides: Values) -> Setting:
+        values = {**self.defaults, **overrides}
+        if self.hypernetwork is None:
+            return Setting(values, self.units)
+        return Setting(*self.hypernetwork.apply(values, self.units))
+
+    def covariance(self, x1: Tensor, x2: Tensor, setting: Setting) -> Tensor:
+        """The covariance of one output of the infinitely wide network."""
+        return sum((block.covariance(x1, x2, *setting) for block in self.blocks), x1.new_zeros(()))
+
+    def across_tasks(self, covariance: Tensor) -> Tensor:
+        """Interleave the tasks within each row, as GPyTorch does."""
+        if self.task_root is None:
+            return covariance
+        tasks = (self.task_root @ self.task_root.T).to(covariance)
+        return torch.kron(covariance.contiguous(), tasks)
+
+    def check_names(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.defaults:
+                raise ValueError(
+                    f"Unknown hyperparameter {name!r}. This prior has {', '.join(self.defaults)}. "
+                    "To vary a shape such as nu or alpha, use transfer_prior(condition_on=...)."
+                )
+
+    def is_conditioned_on(self, name: str) -> bool:
+        return self.hypernetwork is not None and name in self.hypernetwork.ranges
+
+    def hyperparameter(self, name: str, value: Any) -> tuple[Tensor, torch.Size]:
+        """A user's value as ``batch_shape + event_shape``, and that batch shape."""
+        self.check_names([name])
+        value, event = as_tensor(value, name), self.defaults[name].shape
+        # Inference may try an extreme value, and must see a bad density there, not an error.
+        if not value.requires_grad:
+            self._check_value(name, value)
+        if len(event) == 2 and value.shape == (event[0], 1, event[1]):
+            value = value.squeeze(-2)  # The shape in which SpectralMixtureKernel keeps them.
+        if value.shape[max(value.ndim - len(event), 0) :] != event:
+            value = value.reshape(value.shape + (1,) * len(event)).expand(value.shape + event)
+        return value, value.shape[: value.ndim - len(event)]
+
+    def single_values(self, given: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Users' hyperparameters where a batch of them has no meaning."""
+        values = {}
+        for name, raw in given.items():
+            value, batch = self.hyperparameter(name, raw)
+            if batch.numel() != 1:
+                raise self.shape_error(name, as_tensor(raw, name).shape)
+            values[name] = value.reshape(self.defaults[name].shape)
+        return values
+
+    def shape_error(self, name: str, shape: Sequence[int]) -> ValueError:
+        event = tuple(self.defaults[name].shape)
+        expected = f"a number or have shape {event}" if event else "a single number"
+        return ValueError(
+            f"{name} must be {expected}, got shape {tuple(shape)}. "
+            "For one value an input, build the kernel with ard_num_dims."
+        )
+
+    def warn_if_rescaled_beyond_fit(self, names: Iterable[str]) -> None:
+        local = {
+            reference.name
+            for block in self.blocks
+            for factor in block.factors
+            for reference in factor.roles.values()
+            if not self.units[factor.unit].is_global
+        }
+        for name in sorted(local.intersection(names)):
+            warn(
+                f"This prior is not stationary: it matches its kernel only on the fitted domain, "
+                f"and changing {name} can move the inputs off it. Use activation='periodic', or "
+                f"transfer it again with the {name} that you need."
+            )
+
+    def _check_value(self, name: str, value: Tensor) -> None:
+        # A zero variance switches a block off; every other hyperparameter divides the inputs.
+        divides = name.startswith(("lengthscale", "period_length"))
+        valid = value.isfinite()
+        if not self.is_conditioned_on(name):
+            valid = valid & (value > 0 if divides else value >= 0)
+        if not valid.all():
+            raise ValueError(f"{name} must be positive and finite, got {value[~valid][0]:g}.")

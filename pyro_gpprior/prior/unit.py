@@ -1,0 +1,134 @@
+"""One kind of hidden unit: its learned scales and its activation."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._cosine_sum import cosine_sum
+from ..activations import Periodic
+
+SCALES = ("hidden_weight", "hidden_bias", "output_weight", "output_bias")
+_STATE = "activation."
+
+
+class Points(NamedTuple):
+    """Inputs as a unit sees them: ``z`` is ``(..., rows, size)``, ``mean`` is ``(..., rows)``."""
+
+    z: Tensor
+    mean: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """``s_w phi(mean + w . (s_w0 z) + s_b0 b)`` for standard normal ``w`` and ``b``.
+
+    ``values`` holds the scales (``output_bias`` only if there is one) and the activation's state,
+    in float64; ``activation`` gives only the form. A hypernetwork can add batch dimensions.
+    """
+
+    activation: nn.Module
+    values: Mapping[str, Tensor]
+    # Whether the covariance matches the target's everywhere, not only on the fitted domain.
+    is_global: bool = False
+    batch_shape: tuple[int, ...] = ()
+
+    @classmethod
+    def build(
+        cls, activation: nn.Module, *, is_global: bool = False, **scales: Tensor | float
+    ) -> "Unit":
+        values = {"hidden_weight": 1.0, "hidden_bias": 1.0, "output_weight": 1.0, **scales}
+        tensors = {name: torch.as_tensor(v, dtype=torch.float64) for name, v in values.items()}
+        tensors["hidden_weight"] = tensors["hidden_weight"].reshape(-1)
+        for name, value in activation.double().state_dict().items():
+            tensors[_STATE + name] = value.clone()
+        return cls(activation, tensors, is_global)
+
+    @property
+    def is_periodic(self) -> bool:
+        return type(self.activation) is Periodic
+
+    @property
+    def has_bias(self) -> bool:
+        return "output_bias" in self.values
+
+    @property
+    def scales(self) -> dict[str, Tensor]:
+        return {name: self.values[name] for name in SCALES if name in self.values}
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        return {k.removeprefix(_STATE): v for k, v in self.values.items() if k not in SCALES}
+
+    @property
+    def terms(self) -> tuple[Tensor, Tensor, Tensor]:
+        """A periodic activation's amplitudes, frequencies and phases."""
+        state = self.state
+        return state["amplitude"], state["frequency"], state["phase"]
+
+    def trainable(self, learn: tuple[str, ...]) -> tuple[str, ...]:
+        """The names in ``values`` that ``learn`` covers."""
+        parameters = [_STATE + k for k, v in self.activation.named_parameters() if v.requires_grad]
+        scales = self.scales if "scales" in learn else ()
+        return (*scales, *(parameters if "activation" in learn else ()))
+
+    def size(self, names: tuple[str, ...]) -> int:
+        return sum(self.values[name].numel() for name in names)
+
+    def replace(self, values: Mapping[str, Tensor]) -> "Unit":
+        return dataclasses.replace(self, values={**self.values, **values})
+
+    def with_terms(self, amplitude: Tensor, frequency: Tensor, phase: Tensor) -> "Unit":
+        terms = {"amplitude": amplitude, "frequency": frequency, "phase": phase}
+        return self.replace({_STATE + name: value for name, value in terms.items()})
+
+    def moved(self, names: tuple[str, ...], step: Tensor) -> "Unit":
+        """Move ``names`` by the flat ``step``: in logarithms where a value is a magnitude."""
+        magnitudes = set(SCALES)
+        if self.is_periodic:
+            magnitudes |= {_STATE + "amplitude", _STATE + "frequency"}
+        batch = step.shape[:-1]
+        values = {k: v.to(step.device).expand(batch + v.shape) for k, v in self.values.items()}
+        sizes = [self.values[name].numel() for name in names]
+        for name, part in zip(names, step.split(sizes, -1), strict=True):
+            part = part.reshape(values[name].shape)
+            values[name] = values[name] * part.exp() if name in magnitudes else values[name] + part
+        return Unit(self.activation, values, self.is_global, tuple(batch))
+
+    def scale(self, name: str, like: Tensor) -> Tensor:
+        """A scale, shaped to multiply ``(..., rows, columns)``."""
+        return self.values[name].to(like).reshape(*self.batch_shape, 1, -1)
+
+    def activate(self, u: Tensor) -> Tensor:
+        if self.is_periodic:
+            return cosine_sum(u, *self.terms)
+        state = {k: v.to(u if v.is_floating_point() else u.device) for k, v in self.state.items()}
+        if not self.batch_shape:
+            return torch.func.functional_call(self.activation, state, (u,))
+        batch = torch.broadcast_shapes(self.batch_shape, u.shape[:-2])
+
+        def members(tensor: Tensor, batch_dims: int) -> Tensor:
+            event = tensor.shape[batch_dims:]
+            return tensor.expand(batch + event).reshape(math.prod(batch), *event)
+
+        state = {name: members(value, len(self.batch_shape)) for name, value in state.items()}
+        results = [
+            torch.func.functional_call(self.activation, {k: v[i] for k, v in state.items()}, (one,))
+            for i, one in enumerate(members(u, u.ndim - 2))
+        ]
+        return torch.stack(results).reshape(batch + u.shape[-2:])
+
+    def hidden(self, points: Points, weight: Tensor, bias: Tensor) -> Tensor:
+        """``phi`` for weights ``(..., size, width)`` and biases ``(..., 1, width)``."""
+        z = points.z
+        weight = weight * self.scale("hidden_weight", z).mT
+        bias = bias * self.scale("hidden_bias", z)
+        if z.ndim == weight.ndim == bias.ndim == 2:
+            u = torch.addmm(bias, z, weight)
+        else:
+            u = z @ weight + bias
+        return self.activate(u if points.mean is None else u + points.mean.unsqueeze(-1))

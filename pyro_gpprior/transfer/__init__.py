@@ -1,0 +1,1 @@
+"""Fitting a prior to a target: reading kernels, losses and optimisers."""

@@ -1,0 +1,128 @@
+"""Score a fitted network against its target, on fresh points."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._checks import warn
+from ..prior.architecture import Architecture, Setting
+from ..prior.blocks import Factor
+from ..prior.registry import class_name
+from ..prior.report import BlockReport, Report
+from ..prior.unit import Unit
+from .domain import Domain
+from .losses import kl_per_row, relative_error, squared_wasserstein
+from .targets import Target
+
+_NUM_POINTS = 256
+_POOR_FIT = 0.05
+_SHIFTS = (1, 4, 16)
+
+Case = tuple[Target, Setting]
+
+
+def score(
+    architecture: Architecture, cases: Sequence[Case], domain: Domain, losses: Sequence[float]
+) -> Report:
+    """The worst of each score over ``cases``. The first gives the labels and variances."""
+    x = domain.sample(max(16, _NUM_POINTS // (architecture.num_tasks or 1)))
+    first_target, first_setting = cases[0]
+    by_case = [[b.covariance(x, x, *setting) for b in architecture.blocks] for _, setting in cases]
+    variances = [block.diagonal().mean().item() for block in by_case[0]]
+    if not 0 < sum(variances) < math.inf:
+        raise ValueError(
+            f"The fitted network has variance {sum(variances)}. Check that the target is not "
+            "zero on the domain and that the activation is finite and not constant."
+        )
+    noise_scales = math.sqrt(sum(variances)) * torch.logspace(-5, 3, 81, dtype=torch.float64)
+    totals, block_errors, divergences = [], [], []
+    for (target, _), blocks in zip(cases, by_case, strict=True):
+        wanted, got = target.covariance(x), architecture.across_tasks(torch.stack(blocks).sum(0))
+        totals.append([relative_error(wanted, got).item(), squared_wasserstein(wanted, got)])
+        divergences.append(kl_per_row(wanted, got, noise_scales).clamp_min(1e-300))
+        if len(blocks) == 1:
+            block_errors.append(totals[-1][:1])
+        else:
+            pairs = zip(target.terms, blocks, strict=True)
+            block_errors.append(
+                [relative_error(target.term_covariance(t, x), b).item() for t, b in pairs]
+            )
+    reports = tuple(
+        BlockReport(
+            block.label,
+            variance,
+            error,
+            " * ".join(_describe(first_setting.units[f.unit]) for f in block.factors),
+        )
+        for block, variance, error in zip(
+            architecture.blocks, variances, _worst(block_errors), strict=True
+        )
+    )
+    factors = [factor for block in architecture.blocks for factor in block.factors]
+    error, wasserstein = _worst(totals)
+    return Report(
+        relative_error=error,
+        squared_wasserstein=wasserstein,
+        blocks=reports,
+        stationary=all(_is_stationary(f, architecture.units[f.unit]) for f in factors),
+        shifted_error=_shifted_error(architecture, cases, x[:64], domain),
+        sampling_floor=first_target.leaves[0].sampling_floor(x),
+        losses=tuple(losses),
+        _values_read=_values_read(architecture),
+        _noise_scales=tuple(noise_scales.tolist()),
+        _divergences=tuple(torch.stack(divergences).amax(0).tolist()),
+    )
+
+
+def warn_if_poor(report: Report) -> None:
+    errors = {f"the block {block.label}": block.relative_error for block in report.blocks}
+    errors["the whole kernel"] = report.relative_error
+    where = max(errors, key=errors.__getitem__)
+    if not errors[where] <= _POOR_FIT + 2 * report.sampling_floor:
+        warn(
+            f"The fit is poor: the network's covariance is {errors[where]:.1%} off for {where}. "
+            "Try activation='auto', a larger activation, more restarts or a smaller domain, or "
+            "write the target as a sum or product of GPyTorch's kernels."
+        )
+
+
+def _worst(rows: list[list[float]]) -> list[float]:
+    return [max(column) for column in zip(*rows, strict=True)]
+
+
+def _is_stationary(factor: Factor, unit: Unit) -> bool:
+    if factor.kind in ("linear", "polynomial"):
+        return False
+    return unit.is_global or factor.kind == "circle"
+
+
+def _shifted_error(
+    architecture: Architecture, cases: Sequence[Case], x: Tensor, domain: Domain
+) -> float | None:
+    if cases[0][0].sampler is not None:
+        return None
+    errors = [
+        relative_error(target.term_covariance(term, at), block.covariance(at, at, *setting))
+        for at in (x + shift * domain.extent for shift in _SHIFTS)
+        for target, setting in cases
+        for term, block in zip(target.terms, architecture.blocks, strict=True)
+    ]
+    worst = torch.stack(errors).max().item()
+    return worst if math.isfinite(worst) else None
+
+
+def _describe(unit: Unit) -> str:
+    name = class_name(unit.activation)
+    return f"{name}({len(unit.terms[0])})" if unit.is_periodic else name
+
+
+def _values_read(architecture: Architecture) -> str:
+    def show(name: str, value: Tensor) -> str:
+        if architecture.hypernetwork is not None and architecture.is_conditioned_on(name):
+            return "{}={:g} to {:g}".format(name, *architecture.hypernetwork.ranges[name])
+        numbers = ", ".join(f"{number:.4g}" for number in value.flatten().tolist())
+        return f"{name}=[{numbers}]" if value.ndim else f"{name}={numbers}"
+
+    return ", ".join(show(name, value) for name, value in architecture.defaults.items())
