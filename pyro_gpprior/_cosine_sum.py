@@ -1,14 +1,19 @@
-"""The periodic activation's hot loop: value and slope in one pass over cache-sized chunks."""
+"""The periodic activation's hot loop: value and slope in one pass over cache-sized chunks.
 
+One tangent of the half angle gives both the cosine and the sine, at half the cost of the two.
+"""
+
+import math
+import sys
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-# Four float32 buffers of this length fit the L2 caches of two cores.
 _CHUNK = 2**17
-
-Terms = list[tuple[float, float, float]]
+# Only there does NumPy vectorise its tangent, which is then several times faster than PyTorch's.
+_NUMPY_IS_FASTER = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def cosine_sum(u: Tensor, amplitude: Tensor, frequency: Tensor, phase: Tensor) -> Tensor:
@@ -22,42 +27,88 @@ def cosine_sum(u: Tensor, amplitude: Tensor, frequency: Tensor, phase: Tensor) -
         padded = [c.to(u) if c.ndim == 1 else c.to(u)[..., None, None, :] for c in coefficients]
         terms = zip(*(c.unbind(-1) for c in padded), strict=True)
         return sum((c * torch.cos(o * u - t) for c, o, t in terms), u.new_zeros(()))
-    numbers = list(zip(*(c.tolist() for c in coefficients), strict=True))
     if torch.is_grad_enabled() and u.requires_grad:
-        return _CosineSum.apply(u, numbers)
-    return _one_pass(u, numbers, with_slope=False)[0]
+        return _CosineSum.apply(u, *coefficients)
+    return _one_pass(u.detach(), *(c.detach() for c in coefficients), False)[0]
 
 
-def _one_pass(u: Tensor, terms: Terms, *, with_slope: bool) -> tuple[Tensor, Tensor]:
-    flat = u.detach().reshape(-1)
-    value = torch.zeros_like(flat)
-    slope = torch.zeros_like(flat) if with_slope else value
-    size = _CHUNK if u.device.type == "cpu" else max(len(flat), 1)
-    scratch = flat.new_empty(2, min(size, len(flat)))
-    shifts = flat.new_tensor([-t for _, _, t in terms]).unbind()
-    for part, values, slopes in zip(*(a.split(size) for a in (flat, value, slope)), strict=True):
-        angle, wave = scratch[:, : len(part)]
-        for (amplitude, frequency, _), shift in zip(terms, shifts, strict=True):
-            torch.add(shift, part, alpha=frequency, out=angle)
-            values.add_(torch.cos(angle, out=wave), alpha=amplitude)
+def cos_and_sin(u: Tensor) -> tuple[Tensor, Tensor]:
+    return _CosAndSin.apply(u)
+
+
+# As an operator the loop is opaque to tracers, which cannot see what NumPy does.
+torch.library.define(
+    "pyro_gpprior::cosine_sum",
+    "(Tensor u, Tensor amplitude, Tensor frequency, Tensor phase, bool slope) -> (Tensor, Tensor)",
+)
+_one_pass = torch.ops.pyro_gpprior.cosine_sum.default
+
+
+@torch.library.impl("pyro_gpprior::cosine_sum", "CompositeExplicitAutograd")
+def _value_and_slope(
+    u: Tensor, amplitude: Tensor, frequency: Tensor, phase: Tensor, with_slope: bool
+) -> tuple[Tensor, Tensor]:
+    # Half precision cannot hold the square of a large tangent.
+    flat = u.detach().reshape(-1).to(torch.promote_types(u.dtype, torch.float32))
+    amplitudes, on_cpu = amplitude.tolist(), u.device.type == "cpu"
+    shifts = (phase.detach() / -2).to(flat).unbind()
+    terms = list(zip(amplitudes, frequency.tolist(), shifts, strict=True))
+    value = torch.full_like(flat, -sum(amplitudes))
+    slope = torch.zeros_like(flat) if with_slope else flat.new_empty(0)
+    size = _CHUNK if on_cpu else max(len(flat), 1)
+    scratch, one = flat.new_empty(2, min(size, len(flat))), flat.new_ones(())
+    for start in range(0, len(flat), size):
+        part, values, slopes = (a[start : start + size] for a in (flat, value, slope))
+        tangent, secant_squared = scratch[:, : len(part)]
+        for c, o, shift in terms:
+            torch.add(shift, part, alpha=o / 2, out=tangent)
+            if on_cpu and _NUMPY_IS_FASTER:
+                with np.errstate(invalid="ignore"):
+                    np.tan(tangent.numpy(), out=tangent.numpy())
+            else:
+                tangent.tan_()
+            torch.addcmul(one, tangent, tangent, out=secant_squared)
+            values.addcdiv_(one, secant_squared, value=2 * c)
             if with_slope:
-                slopes.add_(angle.sin_(), alpha=-amplitude * frequency)
-    return value.view(u.shape), slope.view(u.shape)
+                slopes.addcdiv_(tangent, secant_squared, value=-2 * c * o)
+    return value.view(u.shape).to(u.dtype), slope.view(u.shape if with_slope else 0).to(u.dtype)
+
+
+@torch.library.register_fake("pyro_gpprior::cosine_sum")
+def _shapes(
+    u: Tensor, amplitude: Tensor, frequency: Tensor, phase: Tensor, with_slope: bool
+) -> tuple[Tensor, Tensor]:
+    return u.new_empty(u.shape), u.new_empty(u.shape if with_slope else 0)
 
 
 class _CosineSum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, u: Tensor, terms: Terms) -> Tensor:
-        value, slope = _one_pass(u, terms, with_slope=True)
-        ctx.terms = terms
-        ctx.save_for_backward(u, slope)
+    def forward(ctx: Any, u: Tensor, *coefficients: Tensor) -> Tensor:
+        value, slope = _one_pass(u, *coefficients, True)
+        ctx.save_for_backward(u, slope, *coefficients)
         return value
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        u, slope = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        u, slope, amplitude, frequency, phase = ctx.saved_tensors
         if torch.is_grad_enabled():
             # A second derivative is wanted. The slope is itself a sum of cosines.
-            derivative = [(c * o, o, t - torch.pi / 2) for c, o, t in ctx.terms]
-            slope = _CosineSum.apply(u, derivative)
-        return grad * slope, None
+            slope = _CosineSum.apply(u, amplitude * frequency, frequency, phase - math.pi / 2)
+        return grad * slope, None, None, None
+
+
+class _CosAndSin(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, u: Tensor) -> tuple[Tensor, Tensor]:
+        cos, slope = _one_pass(u, *_ONE_COSINE, True)
+        sin = slope.neg_()
+        ctx.save_for_backward(cos, sin)
+        return cos, sin
+
+    @staticmethod
+    def backward(ctx: Any, cos_grad: Tensor, sin_grad: Tensor) -> Tensor:
+        cos, sin = ctx.saved_tensors
+        return torch.addcmul(sin_grad * cos, cos_grad, sin, value=-1)
+
+
+_ONE_COSINE = torch.tensor([[1.0], [1.0], [0.0]], device="cpu").unbind()

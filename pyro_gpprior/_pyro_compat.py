@@ -93,6 +93,15 @@ class RecordingNUTS(NUTS):
 
     statistics: dict[str, float]
 
+    def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
+        adapter = self._adapter
+        if warmup_steps < 150:
+            # Pyro would leave a tenth of a short warm-up for the step size, which is too little.
+            adapter._adapt_start_buffer = max(1, warmup_steps // 5)
+            adapter._adapt_initial_window = max(2, warmup_steps // 5)
+            adapter._adapt_end_buffer = warmup_steps // 2
+        super().setup(warmup_steps, *args, **kwargs)
+
     def sample(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
         self._leaves: list[tuple[float, bool]] = []
         step_size = self.step_size

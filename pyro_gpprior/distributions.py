@@ -118,7 +118,7 @@ class MarginalNormal(TorchDistribution):
         prior = system.residual.new_empty(*system.residual.shape[:-2], self.features.shape[-1], 1)
         prior.normal_()
         # Matheron's rule: correct a prior draw by the fit to what it leaves unexplained.
-        unexplained = system.residual - system.design @ prior - torch.randn_like(system.residual)
+        unexplained = system.residual - system.predict(prior) - torch.randn_like(system.residual)
         return (prior + system.fit(unexplained)).squeeze(-1).to(self.loc.dtype)
 
     def leave_one_out_log_prob(self, value: Tensor) -> Tensor:
@@ -146,36 +146,51 @@ class _WhitenedSystem:
         if marginal._validate_args:
             marginal._validate_sample(value)
         noise = marginal.noise_scale.double().unsqueeze(-1)
-        self.design = design = marginal.features.double() / noise
+        features = marginal.features.double()
+        self.features, self.noise = features, noise
         self.residual = (value.double() - marginal.loc.double()).unsqueeze(-1) / noise
-        self.by_rows = design.shape[-2] <= design.shape[-1]
-        gram = design @ design.mT if self.by_rows else design.mT @ design
+        self.by_rows = features.shape[-2] <= features.shape[-1]
+        # Scaling after the product keeps it out of the gradient when only the noise is unknown.
+        if self.by_rows:
+            gram = features @ features.mT / (noise * noise.mT)
+        elif marginal.noise_scale.stride(-1) == 0:
+            gram = features.mT @ features / noise[..., :1, :].square()
+        else:
+            gram = (features / noise.square()).mT @ features
         identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
         # Pyro's samplers count the error that this raises as a divergence.
         self.root = torch.linalg.cholesky(gram + identity)
         self.log_det = 2 * self.root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
+    def predict(self, weights: Tensor) -> Tensor:
+        return self.features @ weights / self.noise
+
     def fit(self, residual: Tensor) -> Tensor:
         """The posterior mean of the weights."""
         if self.by_rows:
-            return self.design.mT @ torch.cholesky_solve(residual, self.root)
-        return torch.cholesky_solve(self.design.mT @ residual, self.root)
+            return self.features.mT @ (torch.cholesky_solve(residual, self.root) / self.noise)
+        return torch.cholesky_solve(self.features.mT @ (residual / self.noise), self.root)
 
     def solve(self) -> Tensor:
         if self.by_rows:
             return torch.cholesky_solve(self.residual, self.root)
-        return self.residual - self.design @ self.fit(self.residual)
+        return self.residual - self.predict(self.fit(self.residual))
 
     def quadratic(self) -> Tensor:
+        if self.by_rows:
+            half = torch.linalg.solve_triangular(self.root, self.residual, upper=False)
+            return half.square().sum((-2, -1))
         # As a sum of squares it loses no digits when the noise is small.
         weights = self.fit(self.residual)
-        misfit = self.residual - self.design @ weights
+        misfit = self.residual - self.predict(weights)
         return misfit.square().sum((-2, -1)) + weights.square().sum((-2, -1))
 
     def precision_diagonal(self) -> Tensor:
         if self.by_rows:
             return torch.cholesky_inverse(self.root).diagonal(dim1=-2, dim2=-1)
-        half = torch.linalg.solve_triangular(self.root, self.design.mT, upper=False)
+        half = torch.linalg.solve_triangular(
+            self.root, (self.features / self.noise).mT, upper=False
+        )
         return 1 - half.square().sum(-2)
 
 

@@ -11,14 +11,12 @@ from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
 from .._checks import warn
 from .arguments import Arguments, Model
 from .conditional import ConditionalLaplace
-from .linearised import Linearisation, OutputWeights
+from .laplace import find_mode
 from .sites import FreezeLayers, Run, init_for_networks, is_likelihood, is_subsampled
 
 # With fewer observations for each weight, a guide over sampled hidden weights ignores the data.
 ROWS_PER_WEIGHT = 20
 _MOST_FOR_FULL_RANK = 64
-_MOST_OUTPUT_WEIGHTS = 2048
-_MOST_WORK = 2e10
 
 
 @dataclass(frozen=True)
@@ -84,17 +82,23 @@ def choose_plan(
     evaluated = list(dict.fromkeys(event.name for event in run.layers.evaluated))
     linear = [n for n in evaluated if n in starved or run.layers.used[n].freeze_hidden]
     steps = num_steps or (usual_steps if is_batched else 600)
-    if linear and beta > 0:
-        guide = _conditional_guide(model, data, run, linear, beta, steps if is_batched else None)
-        if guide is not None:
-            _warn_if_not_conditional(run, linear, frozen, is_batched)
-            description = f"Laplace for the output weights given the other latents{note}"
-            return Plan(model, guide, description, steps, 0.02 if is_batched else 0.05, frozen)
+    if beta > 0 and (mode := find_mode(model, data, run, linear, beta)) is not None:
+        if mode.feeding:
+            warn(
+                f"The result of {_listed(mode.feeding)} feeds another layer. SVI tends to be "
+                "overconfident about such a layer; check the fit with run_nuts."
+            )
+        if is_batched:
+            _warn_about_minibatches(run, linear, frozen)
+        others, _ = _gaussian_guide(model, run, hidden=list(mode.weights.sites))
+        guide = ConditionalLaplace(model, data, mode, others, beta, steps if is_batched else None)
+        description = f"Laplace for the output weights given the other latents{note}"
+        return Plan(model, guide, description, steps, 0.02 if is_batched else 0.05, frozen)
     if unserved := [name for name in starved if name in evaluated]:
         warn(
             f"No sound guide fits {_listed(unserved)} on this little data: the model is too large "
-            "for a Laplace approximation, or its likelihood has no curvature. A mean-field guide "
-            "is used, whose uncertainty can be far off. Lower the width, or use run_nuts."
+            "for a Laplace approximation, couples its rows or has no curvature. A plain Gaussian "
+            "guide is used, whose uncertainty can be far off. Lower the width, or use run_nuts."
         )
     if not run.latents:
         return Plan(model, _no_latents, f"maximum likelihood{note}", steps, 0.05, frozen)
@@ -118,33 +122,7 @@ def _gaussian_guide(model: Model, run: Run, hidden: Sequence[str]) -> tuple[Any,
     ), "a mean-field Gaussian"
 
 
-def _conditional_guide(
-    model: Model, data: Arguments, run: Run, layers: list[str], beta: float, batches: int | None
-) -> ConditionalLaplace | None:
-    weights = OutputWeights(run, layers)
-    values = sum(p.numel() for e in run.layers.evaluated if e.name in layers for p in e.parts)
-    if not 0 < weights.size <= _MOST_OUTPUT_WEIGHTS or values * weights.size**2 > _MOST_WORK:
-        return None
-    start = {name: site["value"] for name, site in run.latents.items() if name not in weights.sites}
-    if len(run.layers.evaluated) > 1:
-        trial = 0.1 * torch.randn(weights.size).to(next(iter(weights.sites.values()))["value"])
-        if feeding := Linearisation(model, data, weights, start, trial).feeding_layers():
-            warn(
-                f"The result of {_listed(sorted(feeding))} feeds another layer. SVI tends to be "
-                "overconfident about such a layer; check the fit with run_nuts."
-            )
-            layers = [name for name in layers if name not in feeding]
-            return _conditional_guide(model, data, run, layers, beta, batches)
-    others, _ = _gaussian_guide(model, run, hidden=list(weights.sites))
-    guide = ConditionalLaplace(model, data, weights, others, start, beta, batches)
-    return guide if guide.has_curvature else None
-
-
-def _warn_if_not_conditional(
-    run: Run, layers: Sequence[str], frozen: Sequence[str], is_batched: bool
-) -> None:
-    if not is_batched:
-        return
+def _warn_about_minibatches(run: Run, layers: Sequence[str], frozen: Sequence[str]) -> None:
     used = run.layers.used
     if sampled := [name for name in layers if not used[name].freeze_hidden and name not in frozen]:
         _warn_starved(sampled, "Drop batch_size or freeze_hidden=False, or use run_nuts.")

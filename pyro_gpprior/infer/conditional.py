@@ -16,9 +16,9 @@ from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
 
 from .arguments import Arguments, Model
-from .linearised import Linearisation, OutputWeights
+from .laplace import Mode, colour, gaussian
+from .linearised import Linearisation
 
-_NEWTON_STEPS = 50
 _MEMORY = 20
 
 
@@ -33,21 +33,17 @@ class ConditionalLaplace(nn.Module):
         self,
         model: Model,
         data: Arguments,
-        weights: OutputWeights,
+        mode: Mode,
         others: nn.Module | None,
-        start: Mapping[str, Tensor],
         beta: float,
         num_batches: int | None,
     ) -> None:
         super().__init__()
         self.others = others
-        self._problem = model, data, weights
+        self._problem = model, data, mode.weights
         self._beta, self._num_batches, self._step = beta, num_batches, 0
-        self._settle(start)
-
-    @property
-    def has_curvature(self) -> bool:
-        return bool(self._precision.any() and self._precision.isfinite().all())
+        self._precision, self._shift, self._at = mode.precision, mode.shift, mode.function_values
+        self._mean, self._root = gaussian(mode.precision, mode.shift, beta)
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         if get_plates():
@@ -59,7 +55,7 @@ class ConditionalLaplace(nn.Module):
         others = {} if self.others is None else data.call(self.others)
         if self._num_batches is None:
             near = Linearisation(model, data, weights, others, self._mean, self._at)
-            mean, root = self._gaussian(*near.quadratic())
+            mean, root = gaussian(*near.quadratic(), self._beta)
             if self.training:
                 targets = near.function_values(mean.detach())
                 self._at = [a.lerp(b, 0.2) for a, b in zip(self._at, targets, strict=True)]
@@ -68,7 +64,7 @@ class ConditionalLaplace(nn.Module):
             if self.training:
                 self._average_in(Arguments.of(args, kwargs), others)
         noise = torch.randn_like(mean)
-        vector = mean + torch.linalg.solve_triangular(root.T, noise[:, None], upper=True)[:, 0]
+        vector = colour(mean, root, noise)
         log_q = root.diagonal().log().sum() - (noise @ noise + len(mean) * math.log(math.tau)) / 2
         return others | self._emit(weights.unflatten(vector), log_q)
 
@@ -84,12 +80,6 @@ class ConditionalLaplace(nn.Module):
                 pyro.sample(name, dist.Delta(value, share, site["fn"].event_dim))
         return values
 
-    def _gaussian(self, precision: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and the precision's Cholesky factor, once the prior is added."""
-        identity = torch.eye(len(shift), dtype=shift.dtype, device=shift.device)
-        root = torch.linalg.cholesky_ex(precision / self._beta + identity).L
-        return torch.cholesky_solve(shift[:, None] / self._beta, root)[:, 0], root
-
     @torch.no_grad()
     def _average_in(self, batch: Arguments, others: Mapping[str, Tensor]) -> None:
         model, _, weights = self._problem
@@ -101,33 +91,4 @@ class ConditionalLaplace(nn.Module):
         rate = 1 / (min(self._step + 1, _MEMORY) + settled_for)
         self._precision = self._precision.lerp(precision, rate)
         self._shift = self._shift.lerp(shift, rate)
-        self._mean, self._root = self._gaussian(self._precision, self._shift)
-
-    @torch.no_grad()
-    def _settle(self, others: Mapping[str, Tensor]) -> None:
-        """Newton's method with backtracking, since a full first step can overflow a link."""
-        model, data, weights = self._problem
-
-        def at(vector: Tensor) -> tuple[Linearisation, Tensor]:
-            with pyro.validation_enabled(False):
-                near = Linearisation(model, data, weights, others, vector)
-            return near, near.log_density / self._beta - vector @ vector / 2
-
-        like = next(iter(weights.sites.values()))["value"]
-        vector = like.new_zeros(weights.size, dtype=torch.float64)
-        near, objective = at(vector)
-        for _ in range(_NEWTON_STEPS):
-            self._precision, self._shift = near.quadratic()
-            target, self._root = self._gaussian(self._precision, self._shift)
-            for halvings in range(20):
-                trial = vector.lerp(target, 0.5**halvings)
-                trial_near, trial_objective = at(trial)
-                if trial_objective >= objective - 1e-3:
-                    break
-            else:
-                break
-            gain = trial_objective - objective
-            vector, near, objective = trial, trial_near, trial_objective
-            if gain < 1e-2:
-                break
-        self._mean, self._at = vector, near.function_values(vector)
+        self._mean, self._root = gaussian(self._precision, self._shift, self._beta)

@@ -48,7 +48,7 @@ def wrap_groups(groups: Mapping[str, "xarray.Dataset"]) -> Any:
 def summarise(values: Mapping[str, Tensor], record: Record) -> "pandas.DataFrame":
     import pandas
 
-    is_mcmc, rows = bool(record.statistics), {}
+    is_mcmc, rows = record.losses is None, {}
     for name, value in values.items():
         draws = value.detach().cpu().double().reshape(len(value), -1)
         low, high = np.quantile(draws.numpy(), [0.05, 0.95], axis=0)

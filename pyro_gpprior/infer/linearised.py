@@ -116,6 +116,18 @@ class Linearisation:
             shift = shift + design.T @ slope.flatten() + weighted.T @ at.flatten()
         return precision, shift
 
+    def rows_are_independent(self) -> bool:
+        """Whether no row's slope depends on another row, which ``quadratic`` assumes."""
+        for result in self.results:
+            with torch.enable_grad():
+                slope = _gradient(self.log_density, [result], create_graph=True)
+                first_half = slope[:, : slope.shape[1] // 2]
+                pushed = (first_half * torch.randn_like(first_half)).sum()
+                change = _gradient(pushed, [result], create_graph=False).abs()
+            if change[:, first_half.shape[1] :].sum() > 1e-6 * change.sum():
+                return False
+        return True
+
     def feeding_layers(self) -> set[str]:
         """The layers whose results reach another layer's inputs, where they are not linear."""
         leaves = [result.leaf for result in self.results]

@@ -1,26 +1,28 @@
 """``run_nuts``."""
 
 import dataclasses
-from collections.abc import Mapping
+import time
+from collections.abc import Generator, Mapping
+from contextlib import closing
 from typing import Any
 
-import pyro
 import torch
-from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
-from torch import Tensor
+from torch.distributions import Independent, Normal
 from tqdm.auto import tqdm
 
 from .._checks import check_count, check_positive, warn
-from .._pyro_compat import RecordingNUTS, private_param_store
-from .._random import seeded
+from .._pyro_compat import private_param_store
+from .._random import fresh_seed, seeded
 from .arguments import Arguments, Model
+from .chain import Sampler, Transition
 from .parameters import ReplayParams, whole_value
 from .posterior import Posterior
 from .potential import Potential
 from .record import make_record, stack, weight_sites
-from .sites import Run, Site, is_subsampled
+from .sites import Run, is_observation, is_subsampled, log_density
+from .workers import CannotSend, available_cores, run_in_workers
 
-_START_ATTEMPTS = 100
+_SECONDS_BEFORE_ADVICE = 30.0
 
 
 def run_nuts(
@@ -31,6 +33,8 @@ def run_nuts(
     num_chains: int = 2,
     target_accept_prob: float = 0.8,
     max_tree_depth: int = 10,
+    parallel: bool = True,
+    jit_compile: bool = True,
     model_kwargs: Mapping[str, Any] | None = None,
     seed: int | None = 0,
     disable_progbar: bool = False,
@@ -38,7 +42,7 @@ def run_nuts(
     """Sample the posterior of ``model(*args)`` with Pyro's No-U-Turn sampler.
 
     Check ``posterior.summary()`` before trusting the draws. Parameters such as a ``PyroParam`` are
-    held fixed, with a warning.
+    held fixed, with a warning. An interrupt returns the draws so far.
 
     Args:
         num_samples: The draws to keep from each chain.
@@ -46,9 +50,11 @@ def run_nuts(
         num_chains: Each has its own start and random stream.
         target_accept_prob: A higher one takes smaller steps, and diverges less.
         max_tree_depth: A draw takes fewer than ``2**max_tree_depth`` steps.
+        parallel: Run the chains in a process for each core, if the model can be sent there.
+        jit_compile: Trace the log density, if the trace proves equal to the model.
         model_kwargs: Keyword arguments for the model.
         seed: Seeds the run. ``None`` takes a fresh one.
-        disable_progbar: Hides the progress bars.
+        disable_progbar: Hides the progress bar.
     """
     check_count(num_samples, "num_samples")
     check_count(warmup_steps, "warmup_steps", minimum=0)
@@ -57,39 +63,100 @@ def run_nuts(
     if check_positive(target_accept_prob, "target_accept_prob") >= 1:
         raise ValueError(f"target_accept_prob must be below 1, got {target_accept_prob}.")
     data = Arguments.of(args, model_kwargs)
-    with seeded(seed), private_param_store(), torch.enable_grad():
+    with seeded(seed), private_param_store():
         run = Run.at_start(model, data)
         _check_model(run)
         params = {name: whole_value(site) for name, site in run.params.items()}
-        potential = Potential(ReplayParams(params)(model) if params else model, data, run)
-        draws, statistics = [], []
-        for chain in range(num_chains):
-            kernel = RecordingNUTS(
-                potential_fn=lambda state: potential(state["latents"]),
-                target_accept_prob=target_accept_prob,
-                max_tree_depth=max_tree_depth,
-            )
-            label = f"NUTS chain {chain + 1}/{num_chains}"
-            steps = tqdm(range(-warmup_steps, num_samples), label, disable=disable_progbar)
-            with seeded(seed, stream=chain + 1), steps:
-                state = kernel.initial_params = {"latents": _start(potential, run)}
-                # A trajectory may leave a support by rounding. That is a divergence, not an error.
-                with pyro.validation_enabled(False):
-                    kernel.setup(warmup_steps)
-                    for step in steps:
-                        state = kernel.sample(state)
-                        steps.set_postfix_str(f"steps={kernel.statistics['n_steps']}", False)
-                        if step >= 0:
-                            draws.append(potential.constrain(state["latents"].detach()))
-                            statistics.append(kernel.statistics)
-        record = make_record(model, data, data, run, stack(draws), len(draws), params, "NUTS")
+        if not run.latents:  # The output weights are all there is, and their draws are exact.
+            count, method = num_chains * num_samples, "exact draws of the output weights"
+            record = make_record(model, data, data, run, {}, count, params, method)
+            return Posterior(model, dataclasses.replace(record, num_chains=num_chains), data)
+        sampler = Sampler(
+            Potential(ReplayParams(params)(model) if params else model, data, run),
+            frozenset(weight_sites(list(run.layers.used))),
+            num_samples,
+            warmup_steps,
+            target_accept_prob,
+            max_tree_depth,
+            jit_compile,
+            fresh_seed(),
+        )
+        on_cpu = all(site["value"].device.type == "cpu" for site in run.latents.values())
+        parallel = parallel and on_cpu and min(num_chains, available_cores()) > 1
+        chains = _collect(sampler, num_chains, parallel, _advice(run), disable_progbar)
+        draws = [transition for chain in chains for transition in chain]
+        samples = stack([draw.values for draw in draws])
+        record = make_record(model, data, data, run, samples, len(draws), params, "NUTS")
+    statistics = {
+        name: torch.tensor([draw.statistics[name] for draw in draws])
+        for name in draws[0].statistics
+    }
     record = dataclasses.replace(
-        record,
-        num_chains=num_chains,
-        max_tree_depth=max_tree_depth,
-        statistics={name: torch.tensor([s[name] for s in statistics]) for name in statistics[0]},
+        record, num_chains=len(chains), max_tree_depth=max_tree_depth, statistics=statistics
     )
     return Posterior(model, record, data)
+
+
+def _transitions(
+    sampler: Sampler, num_chains: int, parallel: bool
+) -> Generator[tuple[int, Transition]]:
+    if parallel:
+        try:
+            yield from run_in_workers(sampler, num_chains)
+            return
+        except CannotSend as error:
+            warn(
+                f"The chains run one after another, because the model does not work in another "
+                f"process ({error}). Pass parallel=False to accept that."
+            )
+    for index in range(num_chains):
+        with closing(sampler.chain(index)) as chain:
+            yield from ((index, transition) for transition in chain)
+
+
+def _collect(
+    sampler: Sampler, num_chains: int, parallel: bool, advice: str | None, disable_progbar: bool
+) -> list[list[Transition]]:
+    chains: list[list[Transition]] = [[] for _ in range(num_chains)]
+    done, began = [0] * num_chains, time.monotonic()
+    total = num_chains * (sampler.warmup_steps + sampler.num_samples)
+    bar = tqdm(total=total, desc=f"NUTS, {num_chains} chain(s)", disable=disable_progbar)
+    try:
+        with bar, closing(_transitions(sampler, num_chains, parallel)) as transitions:
+            for index, transition in transitions:
+                chains[index][max(transition.step, 0) :] = [transition] * (transition.step >= 0)
+                done[index] = sampler.warmup_steps + transition.step + 1
+                bar.set_postfix_str(f"steps={transition.statistics['n_steps']}", refresh=False)
+                bar.update(sum(done) - bar.n)
+                if advice and time.monotonic() - began > _SECONDS_BEFORE_ADVICE:
+                    warn(advice)
+                    advice = None
+    except KeyboardInterrupt:
+        if not any(chains):
+            raise
+        # Diagnostics need chains of one length: keep the largest such block.
+        chains.sort(key=len, reverse=True)
+        count = max(range(1, num_chains + 1), key=lambda n: n * len(chains[n - 1]))
+        chains = [chain[: len(chains[count - 1])] for chain in chains[:count]]
+        warn(f"Interrupted: keeping {len(chains[0])} draws from each of {count} chain(s).")
+    return chains
+
+
+def _advice(run: Run) -> str | None:
+    """What a slow run should say, if a layer's result is the mean of Gaussian observations."""
+    for site in run.where(is_observation).values():
+        fn = site["fn"].base_dist if isinstance(site["fn"], Independent) else site["fn"]
+        for event in run.layers.evaluated:
+            value = event.parts[0]
+            if isinstance(fn, Normal) and fn.loc.shape == value.shape and value.ndim == 1:
+                offset = fn.loc - value
+                if torch.allclose(offset, offset[0], atol=1e-5):
+                    return (
+                        f"This model would sample several times faster with the output weights of "
+                        f"{event.name!r} integrated out. Outside the row plate, write "
+                        f"pyro.sample({site['name']!r}, layer.marginal(x, noise), obs=y)."
+                    )
+    return None
 
 
 def _check_model(run: Run) -> None:
@@ -100,31 +167,12 @@ def _check_model(run: Run) -> None:
                 f"The plate around {name!r} subsamples, but NUTS needs every row at every step. "
                 "Remove the subsampling, or use run_svi."
             )
-    if not run.latents:
+    for site in run.where(is_observation).values():
+        log_density(site)  # The chains skip validation, so check the data's support once here.
+    if not run.latents and not run.layers.marginalised:
         raise ValueError("The model has no latent sites to sample. Use run_svi, which needs none.")
     if run.params:
         warn(
             f"NUTS holds the parameters {list(run.params)} fixed at their current values. Give "
             "them a prior distribution to infer them, or use run_svi to optimise them."
         )
-
-
-@torch.no_grad()
-def _start(potential: Potential, run: Run) -> Tensor:
-    """A different start for each chain, on the prior's own scale, with a finite density."""
-    weights = weight_sites(list(run.layers.used))
-
-    def initial_value(site: Site) -> Tensor:
-        return site["fn"].sample() if site["name"] in weights else init_to_median(site)
-
-    for _ in range(_START_ATTEMPTS):
-        start = potential.flatten(
-            Run.of(InitMessenger(initial_value)(potential.model), potential.data)
-        )
-        start = start + 0.1 * torch.randn_like(start)
-        if potential(start).isfinite():
-            return start
-    raise ValueError(
-        "The model's density is zero or NaN at every start tried. Check that the data is in the "
-        "likelihood's support and on the scale of the priors."
-    )

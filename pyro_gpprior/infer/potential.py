@@ -7,10 +7,21 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from .arguments import Arguments, Model
+from .laplace import colour, find_mode, gaussian
+from .linearised import Linearisation
 from .sites import Run, Site, is_latent, is_likelihood, log_density
+
+_MOST_WORK_AT_EACH_STEP = 1e9
+_MOST_WEIGHTS_AT_EACH_STEP = 600
 
 
 class Potential:
+    """The output weights of frozen layers are whitened by their Laplace approximation.
+
+    That is only a change of variables, so it alters the speed and never the posterior. Where a
+    lengthscale is sampled, no one whitening serves, and it is made anew at every evaluation.
+    """
+
     def __init__(self, model: Model, data: Arguments, run: Run) -> None:
         self.model, self.data = model, data
         self.templates = {name: _unconstrained(site) for name, site in run.latents.items()}
@@ -19,54 +30,82 @@ class Potential:
         is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
         self.dtype = torch.float64 if is_double else torch.float32
 
+        used, evaluated = run.layers.used, dict.fromkeys(e.name for e in run.layers.evaluated)
+        frozen = [name for name in evaluated if used[name].freeze_hidden]
+        self.mode = mode = find_mode(model, data, run, frozen)
+        self.basis = None
+        if mode is not None and not (
+            any(used[name].learns_inputs for name in frozen)
+            and mode.work <= _MOST_WORK_AT_EACH_STEP
+            and mode.weights.size <= _MOST_WEIGHTS_AT_EACH_STEP
+        ):
+            # In the eigenbasis, a diagonal mass matrix can still correct for another noise level.
+            eigenvalues, vectors = torch.linalg.eigh(mode.precision)
+            self.basis = vectors * (1 + eigenvalues.clamp_min(0)).rsqrt()
+
     def flatten(self, run: Run) -> Tensor:
         parts = [_unconstrained(run.sites[name]).flatten() for name in self.templates]
         return torch.cat([part.to(self.dtype) for part in parts])
 
     def __call__(self, vector: Tensor) -> Tensor:
-        return -self._run(vector).total.to(self.dtype)
+        return self.evaluate(vector)[0]
 
-    def constrain(self, vector: Tensor) -> dict[str, Tensor]:
-        return self._run(vector, score=False).values
-
-    def _run(self, vector: Tensor, score: bool = True) -> "_Score":
+    def evaluate(self, vector: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The potential, and the latents' values in the model's own terms."""
         parts = vector.split([template.numel() for template in self.templates.values()])
         pairs = zip(self.templates.items(), parts, strict=True)
-        handler = _Score({name: part.view_as(t).to(t.dtype) for (name, t), part in pairs}, score)
+        free = {name: part.view_as(template).to(template.dtype) for (name, template), part in pairs}
+        weights, log_det = self._unwhiten(free)
+        handler = _Score(free | weights)
         with poutine.block(), handler:
             self.data.call(self.model)
-        return handler
+        return -(handler.total + log_det).to(self.dtype), handler.values
+
+    def _unwhiten(self, free: dict[str, Tensor]) -> tuple[dict[str, Tensor], Tensor | float]:
+        if (mode := self.mode) is None:
+            return {}, 0.0
+        white = torch.cat([free[name].flatten() for name in mode.weights.sites]).double()
+        if self.basis is not None:
+            return mode.weights.unflatten(mode.vector + self.basis @ white), 0.0
+        model = _Constrain(free)(self.model)
+        near = Linearisation(model, self.data, mode.weights, {}, mode.vector, mode.function_values)
+        mean, root = gaussian(*near.quadratic())
+        return mode.weights.unflatten(colour(mean, root, white)), -root.diagonal().log().sum()
 
 
-class _Score(Messenger):
+class _Constrain(Messenger):
     """Constrains each latent at its site, so that its support may depend on the others."""
 
-    def __init__(self, unconstrained: dict[str, Tensor], score: bool) -> None:
+    def __init__(self, free: dict[str, Tensor]) -> None:
         super().__init__()
-        self.unconstrained, self.score = unconstrained, score
-        self.values: dict[str, Tensor] = {}
-        self.total = torch.zeros((), dtype=torch.float64)
+        self.free = free
 
     def _pyro_sample(self, msg: Site) -> None:
         if not is_latent(msg):
             return
-        name = msg["name"]
-        if name not in self.unconstrained:
+        if msg["name"] not in self.free:
             raise ValueError(
-                f"The model samples {name!r} only in some runs. NUTS needs the same latent sites "
-                "in every run."
+                f"The model samples {msg['name']!r} only in some runs. NUTS needs the same latent "
+                "sites in every run."
             )
-        free, transform = self.unconstrained[name], biject_to(msg["fn"].support)
-        self.values[name] = msg["value"] = transform(free)
-        if msg["value"] is not free:
-            self._add(transform.log_abs_det_jacobian(free, msg["value"]).sum())
+        msg["value"] = biject_to(msg["fn"].support)(self.free[msg["name"]])
+
+
+class _Score(_Constrain):
+    def __init__(self, free: dict[str, Tensor]) -> None:
+        super().__init__(free)
+        self.values: dict[str, Tensor] = {}
+        self.total = torch.zeros((), dtype=torch.float64)
 
     def _pyro_post_sample(self, msg: Site) -> None:
-        if self.score and (is_latent(msg) or is_likelihood(msg)):
-            self._add(log_density(msg))
-
-    def _add(self, term: Tensor) -> None:
-        self.total = self.total + term.double()
+        if is_latent(msg):
+            free, value = self.free[msg["name"]], msg["value"]
+            self.values[msg["name"]] = value
+            if value is not free:
+                jacobian = biject_to(msg["fn"].support).log_abs_det_jacobian(free, value)
+                self.total = self.total + jacobian.sum().double()
+        if is_latent(msg) or is_likelihood(msg):
+            self.total = self.total + log_density(msg).double()
 
 
 def _unconstrained(site: Site) -> Tensor:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._cosine_sum import cos_and_sin
 from .._random import sobol_normal, sobol_uniform
 from .blocks import Block, Factor, Values, factor_hidden
 from .unit import Unit
@@ -64,7 +65,7 @@ class FrozenBlock:
             share = share * variances[..., term]
             variance = variance * variances.sum(-1, keepdim=True)
         gain = gain * (variance * share / share.sum(-1, keepdim=True)).sqrt()
-        waves = [math.prod(parts, start=wave) for wave in (angle.cos(), angle.sin())]
+        waves = [math.prod(parts, start=wave) for wave in cos_and_sin(angle)]
         idle = self.width % 2
         hidden = torch.cat([*waves, waves[0][..., :idle]], -1)
         return hidden, torch.cat([gain, gain, torch.zeros_like(gain[..., :idle])], -1)
@@ -107,7 +108,7 @@ class FrozenBlock:
             uniform = sobol_uniform(size, dim + direct_dim, seed * 2**20 + stream)
             # An even grid on one axis is a far better quadrature. A shift near a quarter keeps a
             # frequency from meeting its negative, which would repeat its pair of units.
-            uniform[:, 0] = (torch.arange(size) + 0.2 + 0.1 * uniform[0, 0]) / size
+            uniform[:, 0] = (torch.arange(size) + 0.24 + 0.02 * uniform[0, 0]) / size
             draw = torch.special.ndtri(uniform)
             spread = widening if size >= 8 else 1.0
             importance.append(((1 - spread**2) / 2 * draw[:, :dim].square().sum(1)).softmax(0))

@@ -14,7 +14,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from .. import _files
-from .._checks import as_rows, as_tensor, broadcasts_to
+from .._checks import as_rows, as_tensor, broadcasts_to, check_count, check_positive
 from ..distributions import FunctionDistribution
 from . import file
 from .architecture import Architecture, Setting
@@ -25,6 +25,8 @@ from .report import Report
 from .unit import Unit
 
 Width = int | Sequence[int]
+
+_MOST_ROWS_FOR_FREEDOM = 1500
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -117,6 +119,24 @@ class LearnedPrior:
         evaluate = partial(self.evaluate, x, width=width, **values)
         event_shape = (len(x), *network.shapes["output_weight"][1:])
         return FunctionDistribution(_standard_normal(network, x), evaluate, event_shape)
+
+    def split_width(self, width: int, x: Any, noise_scale: float) -> list[int]:
+        """Share ``width`` among a sum's blocks by what each needs to fit data at ``x``.
+
+        A block's share follows the root of its degrees of freedom under that noise. Pass the
+        result as a layer's ``width``.
+        """
+        x, blocks = as_rows(x, self.input_dim).detach().cpu().double(), self._architecture.blocks
+        spare_pairs = check_count(width, "width", minimum=2 * len(blocks)) // 2 - len(blocks)
+        stride = -(-len(x) // _MOST_ROWS_FOR_FREEDOM)
+        x, noise = x[::stride], check_positive(noise_scale, "noise_scale") ** 2 / stride
+        covariances = [block.covariance(x, x, *self._setting({})) for block in blocks]
+        spectra = torch.linalg.eigvalsh(torch.stack(covariances)).clamp_min(0)
+        needs = (spectra / (spectra + noise)).sum(1).sqrt()
+        edges = (spare_pairs * needs.cumsum(0) / needs.sum()).round().long()
+        widths = (2 + 2 * edges.diff(prepend=edges.new_zeros(1))).tolist()
+        widths[-1] += width % 2
+        return widths
 
     def as_kernel(self, **hyperparameters: Any) -> Kernel:
         """The network's covariance as a GPyTorch kernel."""

@@ -63,7 +63,8 @@ class Report:
         return math.exp(np.interp(math.log(noise), *logs)) * min(1, highest / noise) ** 4
 
     def __repr__(self) -> str:
-        signal = math.sqrt(sum(block.variance for block in self.blocks))
+        smallest = math.sqrt(min(block.variance for block in self.blocks))
+        signal = max(smallest, 200 * self._noise_scales[0])
         noises = [float(f"{signal * share:.1g}") for share in (0.1, 0.01)]
         error = f"{self.relative_error:.3%}"
         if self.sampling_floor:

@@ -128,14 +128,14 @@ class Fitter:
             factor, activation = candidates[0]
             points = factor.points(x, values)
             return factor, free.starting_unit(activation, leaf, points, wanted, options, 0)
-        checked = leaf.covariance(check)
+        checked, floor = leaf.estimate(check)
 
         def scored(factor: Factor, unit: Unit) -> tuple[float, Factor, Unit]:
             points = factor.points(check, values)
             error = relative_error(checked, unit_covariance(unit, points, points))
             return error.nan_to_num(torch.inf).item(), factor, unit
 
-        good_enough = _GOOD_ENOUGH + 1.5 * leaf.sampling_floor(check)
+        good_enough = _GOOD_ENOUGH + 1.5 * floor
         fits = [] if radial is None else [scored(factor, radial)]
         for candidate, activation in candidates:
             if fits and fits[-1][0] < good_enough:
@@ -148,8 +148,7 @@ class Fitter:
     def _candidates(self, leaf: Leaf, factor: Factor) -> list[tuple[Factor, str | nn.Module]]:
         activations = [self.options.activation]
         if self.options.activation == "auto":
-            might_be_stationary = leaf.is_stationary or leaf.sampler is not None
-            activations = ["periodic", "mlp"] if might_be_stationary else ["mlp", "periodic"]
+            activations = ["periodic", "mlp"] if leaf.may_be_stationary else ["mlp", "periodic"]
         factors = [factor]
         # A network's covariance is symmetric about its centre. A kernel's is often so about zero.
         offsets = [abs(c) / s for c, s in zip(factor.centre, factor.spread, strict=True)]

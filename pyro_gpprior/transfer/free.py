@@ -23,6 +23,7 @@ _TRIAL_STEPS = 30
 _TRIAL_UNITS = 1024
 _FINAL_UNITS = 4096
 _STALLED_ABOVE = 0.02
+_COMFORTABLE_BIAS = 6.0
 
 
 def covariance_objective(
@@ -38,10 +39,17 @@ def covariance_objective(
         covariance = unit_covariance(unit, at, at, nodes).double()
         loss = wasserstein(covariance) + 4 * relative_error(target, covariance).square()
         if stationary and unit.is_periodic:
-            loss = loss + non_stationary_share(unit).square()
-        return loss
+            loss = loss + non_stationary_penalty(unit)
+        # Larger scales gain ever less, and leave ever fewer units that do anything.
+        excess = (unit.values["hidden_bias"] / _COMFORTABLE_BIAS).log().relu()
+        return loss * (1 + 0.1 * excess.square())
 
     return objective
+
+
+def non_stationary_penalty(unit: Unit) -> Tensor:
+    """Stands for measurement sets at every shift of the domain."""
+    return 10 * non_stationary_share(unit).square()
 
 
 def starting_unit(
@@ -89,7 +97,7 @@ def fit_free(
     progress: Progress,
 ) -> Unit:
     """Try a few starts briefly and finish the best; if it stalls, go on to the next best."""
-    stationary = leaf.is_stationary
+    stationary = leaf.may_be_stationary
     trial = covariance_objective(points, target, stationary=stationary, num_units=_TRIAL_UNITS)
     final = covariance_objective(points, target, stationary=stationary)
     num_steps = options.num_steps or _NUM_STEPS

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..prior.expectation import unit_covariance
 from ..prior.unit import Points, Unit
-from .free import NUM_POINTS
+from .free import NUM_POINTS, non_stationary_penalty
 from .losses import WassersteinLoss, moment_penalty
 from .optimise import Objective, Options, Progress
 from .targets import Leaf, sample_covariance
@@ -61,7 +61,10 @@ def fit_by_sampling(
     objective = estimator(leaf, measure, options)
     for _ in range(num_steps):
         optimiser.zero_grad()
-        loss = objective(unit.moved(names, step))
+        moved = unit.moved(names, step)
+        loss = objective(moved)
+        if unit.is_periodic and leaf.may_be_stationary:
+            loss = loss + non_stationary_penalty(moved)
         (step.grad,) = torch.autograd.grad(loss, step)
         if not torch.nn.utils.clip_grad_norm_(step, 1.0).isfinite():
             step.grad.zero_()

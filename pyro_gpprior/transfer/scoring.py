@@ -27,8 +27,9 @@ def score(
     architecture: Architecture, cases: Sequence[Case], domain: Domain, losses: Sequence[float]
 ) -> Report:
     """The worst of each score over ``cases``. The first gives the labels and variances."""
-    x = domain.sample(max(16, _NUM_POINTS // (architecture.num_tasks or 1)))
     first_target, first_setting = cases[0]
+    cost = 2 if first_target.sampler else architecture.num_tasks or 1
+    x, floor = domain.sample(max(16, _NUM_POINTS // cost)), 0.0
     by_case = [[b.covariance(x, x, *setting) for b in architecture.blocks] for _, setting in cases]
     variances = [block.diagonal().mean().item() for block in by_case[0]]
     if not 0 < sum(variances) < math.inf:
@@ -39,7 +40,10 @@ def score(
     noise_scales = math.sqrt(sum(variances)) * torch.logspace(-5, 3, 81, dtype=torch.float64)
     totals, block_errors, divergences = [], [], []
     for (target, _), blocks in zip(cases, by_case, strict=True):
-        wanted, got = target.covariance(x), architecture.across_tasks(torch.stack(blocks).sum(0))
+        wanted, floor = (
+            target.leaves[0].estimate(x) if target.sampler else (target.covariance(x), 0.0)
+        )
+        got = architecture.across_tasks(torch.stack(blocks).sum(0))
         totals.append([relative_error(wanted, got).item(), squared_wasserstein(wanted, got)])
         divergences.append(kl_per_row(wanted, got, noise_scales).clamp_min(1e-300))
         if len(blocks) == 1:
@@ -68,7 +72,7 @@ def score(
         blocks=reports,
         stationary=all(_is_stationary(f, architecture.units[f.unit]) for f in factors),
         shifted_error=_shifted_error(architecture, cases, x[:64], domain),
-        sampling_floor=first_target.leaves[0].sampling_floor(x),
+        sampling_floor=floor,
         losses=tuple(losses),
         _values_read=_values_read(architecture),
         _noise_scales=tuple(noise_scales.tolist()),

@@ -39,6 +39,7 @@ class Leaf:
     # The kernel as a function of two sets of its own columns, if its form is unknown.
     cross: Callable[[Tensor, Tensor], Tensor] | None = None
     sampler: Sampler | None = None
+    num_draws: int = 0
     nu: float | None = None
 
     def draws(self, x: Tensor, count: int) -> Tensor:
@@ -46,12 +47,16 @@ class Leaf:
             return self.sampler(x, count)
         return torch.randn(count, len(x), dtype=x.dtype) @ matrix_root(self.covariance(x)).T
 
-    def sampling_floor(self, x: Tensor) -> float:
-        """The relative error of one estimate of the covariance, judged from two of them."""
+    def estimate(self, x: Tensor) -> tuple[Tensor, float]:
+        """The covariance, and the relative error that sampling causes, judged from two halves."""
         if self.sampler is None:
-            return 0.0
-        first, second = self.covariance(x), self.covariance(x)
-        return float((first - second).norm() / first.norm()) / math.sqrt(2)
+            return self.covariance(x), 0.0
+        first, second = map(sample_covariance, self.sampler(x, self.num_draws).chunk(2))
+        return (first + second) / 2, float((first - second).norm() / (first + second).norm())
+
+    @property
+    def may_be_stationary(self) -> bool:
+        return self.is_stationary or self.sampler is not None
 
 
 @dataclass(frozen=True)
@@ -107,7 +112,15 @@ def read_draws(function: Callable[..., Any], domain: Domain, num_functions: int)
 
     _check_moments(sampler(domain.sample(32), 2048))
     columns = tuple(range(domain.input_dim))
-    leaf = Leaf("draws", "scaled", columns, covariance, is_stationary=False, sampler=sampler)
+    leaf = Leaf(
+        "draws",
+        "scaled",
+        columns,
+        covariance,
+        is_stationary=False,
+        sampler=sampler,
+        num_draws=num_functions,
+    )
     term = Term((Reference("outputscale"),), (leaf,))
     return Target((term,), {"outputscale": torch.ones((), dtype=torch.float64)}, covariance)
 

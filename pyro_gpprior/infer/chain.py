@@ -1,0 +1,126 @@
+"""One chain of NUTS."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pyro
+import torch
+from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
+from pyro.infer.mcmc.adaptation import BlockMassMatrix
+from torch import Tensor
+
+from .._pyro_compat import RecordingNUTS, private_param_store
+from .._random import seeded
+from .compiling import Function, agree, traced
+from .potential import Potential
+from .sites import Run, Site
+
+_START_ATTEMPTS = 100
+_KEY = "latents"
+
+
+class Transition(NamedTuple):
+    """``step`` is negative during warm-up, and starts again if the chain has to."""
+
+    step: int
+    values: dict[str, Tensor]
+    statistics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Sampler:
+    potential: Potential
+    weight_sites: frozenset[str]
+    num_samples: int
+    warmup_steps: int
+    target_accept_prob: float
+    max_tree_depth: int
+    jit_compile: bool
+    seed: int
+
+    def chain(self, index: int) -> Generator[Transition]:
+        with private_param_store(), pyro.validation_enabled(False), torch.enable_grad():
+            with seeded(self.seed, stream=2 * index):
+                starts = [self.start() for _ in range(4)]
+                compiled = traced(self.potential, starts) if self.jit_compile else None
+            for function in filter(None, (compiled, self.potential)):
+                with seeded(self.seed, stream=2 * index + 1):
+                    if (yield from self._transitions(function, starts[0])):
+                        return
+
+    @torch.no_grad()
+    def start(self) -> Tensor:
+        """A random start on the prior's own scale, with a finite density."""
+        potential = self.potential
+
+        def initial_value(site: Site) -> Tensor:
+            is_weight = site["name"] in self.weight_sites
+            return site["fn"].sample() if is_weight else init_to_median(site)
+
+        for _ in range(_START_ATTEMPTS):
+            run = Run.of(InitMessenger(initial_value)(potential.model), potential.data)
+            start = potential.flatten(run)
+            start = start + 0.1 * torch.randn_like(start)
+            if potential(start).isfinite():
+                return start
+        raise ValueError(
+            "The model's density is zero or NaN at every start tried. Check that the data is in "
+            "the likelihood's support and on the scale of the priors."
+        )
+
+    def _transitions(self, function: Function, start: Tensor) -> Generator[Transition, None, bool]:
+        """Returns false at once if a traced potential ever differs from the model's."""
+        kernel = RecordingNUTS(
+            potential_fn=lambda state: function(state[_KEY]),
+            target_accept_prob=self.target_accept_prob,
+            max_tree_depth=self.max_tree_depth,
+        )
+        kernel.mass_matrix_adapter = _MassMatrix(self._exchangeable())
+        state = kernel.initial_params = {_KEY: start.clone()}
+        kernel.setup(self.warmup_steps)
+        for step in range(-self.warmup_steps, self.num_samples):
+            state = kernel.sample(state)
+            with torch.no_grad():
+                energy, values = self.potential.evaluate(state[_KEY].detach())
+            if function is not self.potential and not agree(energy, -kernel.statistics["lp"]):
+                return False
+            kept = {name: value.clone() for name, value in values.items() if step >= 0}
+            yield Transition(step, kept, kernel.statistics)
+        return True
+
+    def _exchangeable(self) -> list[slice]:
+        """The weights of layers whose hidden units can trade places."""
+        templates, slices, end = self.potential.templates, [], 0
+        for name, template in templates.items():
+            start, end = end, end + template.numel()
+            hidden = name.removesuffix(name.rpartition(".")[2]) + "hidden_bias"
+            if name in self.weight_sites and hidden in templates:
+                slices.append(slice(start, end))
+        return slices
+
+
+class _MassMatrix(BlockMassMatrix):
+    """Starts at the prior's scale, and adapts to the spread of the draws over the gradients'.
+
+    That ratio is exact for an independent Gaussian from a few draws. Units that can trade places
+    share one value, as what is narrow now will be wide later.
+    """
+
+    def __init__(self, exchangeable: list[slice]) -> None:
+        super().__init__()
+        self.exchangeable = exchangeable
+        self.window: list[Tensor] = []
+
+    def update(self, z: dict[str, Tensor], z_grad: dict[str, Tensor]) -> None:
+        self.window.append(torch.stack([z[_KEY], z_grad[_KEY]]).detach())
+
+    def end_adaptation(self) -> None:
+        window, self.window = torch.stack(self.window), []
+        draws, slopes = window.var(0)
+        for part in self.exchangeable:
+            draws[part], slopes[part] = window[:, 0, part].square().mean(), slopes[part].mean()
+        estimate = (draws / slopes).sqrt()
+        previous = self.inverse_mass_matrix[(_KEY,)]
+        usable = estimate.isfinite() & (estimate > 0)
+        self.inverse_mass_matrix = {(_KEY,): torch.where(usable, estimate, previous)}

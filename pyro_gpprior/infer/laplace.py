@@ -1,0 +1,107 @@
+"""The Laplace approximation of the output weights, given a model's other latents."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import pyro
+import torch
+from torch import Tensor
+
+from .arguments import Arguments, Model
+from .linearised import Linearisation, OutputWeights
+from .sites import Run
+
+_NEWTON_STEPS = 50
+_MOST_WEIGHTS = 2048
+_MOST_WORK = 2e10
+
+
+@dataclass(frozen=True)
+class Mode:
+    weights: OutputWeights
+    vector: Tensor
+    function_values: list[Tensor]
+    # The likelihood's quadratic there, as Linearisation.quadratic gives it.
+    precision: Tensor
+    shift: Tensor
+    # About how many multiplications it takes to compute them.
+    work: float
+    # Layers that were left out because they feed another.
+    feeding: Sequence[str]
+
+
+def gaussian(precision: Tensor, shift: Tensor, beta: float = 1.0) -> tuple[Tensor, Tensor]:
+    """The mean and the precision's Cholesky factor, once the standard normal prior is added."""
+    identity = torch.eye(len(shift), dtype=shift.dtype, device=shift.device)
+    root = torch.linalg.cholesky_ex(precision / beta + identity).L
+    return torch.cholesky_solve(shift[:, None] / beta, root)[:, 0], root
+
+
+def colour(mean: Tensor, root: Tensor, white: Tensor) -> Tensor:
+    return mean + torch.linalg.solve_triangular(root.T, white[:, None], upper=True)[:, 0]
+
+
+@torch.no_grad()
+def find_mode(
+    model: Model,
+    data: Arguments,
+    run: Run,
+    layers: Sequence[str],
+    beta: float = 1.0,
+    feeding: Sequence[str] = (),
+) -> Mode | None:
+    """The mode at the other latents' values in ``run``, or ``None`` if it would be of no use.
+
+    That is when the model is too large, couples its rows, or has no curvature.
+    """
+    weights = OutputWeights(run, [name for name in layers if name not in feeding])
+    results = [e for e in run.layers.evaluated if e.name in weights.slices]
+    work = sum(part.numel() for event in results for part in event.parts) * weights.size**2
+    if not 0 < weights.size <= _MOST_WEIGHTS or work > _MOST_WORK:
+        return None
+    others = {name: s["value"] for name, s in run.latents.items() if name not in weights.sites}
+    zeros = results[0].parts[0].new_zeros(weights.size, dtype=torch.float64)
+    with pyro.validation_enabled(False):
+        near = Linearisation(model, data, weights, others, 0.1 * torch.randn_like(zeros))
+        if found := near.feeding_layers():
+            return find_mode(model, data, run, layers, beta, [*feeding, *sorted(found)])
+        if not near.rows_are_independent():
+            return None
+        vector, near = _newton(model, data, weights, others, zeros, beta)
+        precision, shift = near.quadratic()
+    if not (precision.any() and precision.isfinite().all()):
+        return None
+    return Mode(weights, vector, near.function_values(vector), precision, shift, work, feeding)
+
+
+def _newton(
+    model: Model,
+    data: Arguments,
+    weights: OutputWeights,
+    others: Mapping[str, Tensor],
+    vector: Tensor,
+    beta: float,
+) -> tuple[Tensor, Linearisation]:
+    """With backtracking, since a full first step can overflow a link."""
+
+    def at(vector: Tensor) -> tuple[Linearisation, Tensor]:
+        near = Linearisation(model, data, weights, others, vector)
+        return near, near.log_density / beta - vector @ vector / 2
+
+    near, objective = at(vector)
+    for _ in range(_NEWTON_STEPS):
+        target, _ = gaussian(*near.quadratic(), beta)
+        if not target.isfinite().all():
+            break
+        for halvings in range(20):
+            trial = vector.lerp(target, 0.5**halvings)
+            trial_near, trial_objective = at(trial)
+            if trial_objective >= objective - 1e-3:
+                break
+        else:
+            break
+        gain = trial_objective - objective
+        vector, near, objective = trial, trial_near, trial_objective
+        if gain < 1e-2:
+            break
+    return vector, near

@@ -1,0 +1,126 @@
+"""Chains in parallel, each in a fresh interpreter.
+
+Unlike ``multiprocessing``, this never imports the user's script again, so it needs no
+``__main__`` guard and works in a notebook.
+"""
+
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Generator
+from typing import IO, Any
+
+import cloudpickle
+import pyro
+import torch
+
+from .._pyro_compat import private_param_store
+from .._random import seeded
+from .chain import Sampler, Transition
+from .compiling import agree
+
+_COMMAND = "from pyro_gpprior.infer.workers import serve; serve()"
+
+
+class CannotSend(Exception):
+    """The model does not work in another process."""
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_in_workers(sampler: Sampler, num_chains: int) -> Generator[tuple[int, Transition]]:
+    """Each chain's index and transitions, as they arrive. Closing this stops the workers."""
+    with seeded(0), torch.no_grad():
+        probe = sampler.start()
+        expected = sampler.potential(probe)
+    try:
+        state = torch.get_default_dtype(), pyro.settings.get("module_local_params")
+        job = cloudpickle.dumps((state, sampler, probe, expected))
+    except Exception as error:
+        raise CannotSend(error) from error
+    count = min(num_chains, available_cores())
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "OMP_NUM_THREADS": str(available_cores() // count),
+    }
+    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    workers = []
+    try:
+        for first in range(count):
+            worker = subprocess.Popen(
+                [sys.executable, "-c", _COMMAND],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=environment,
+            )
+            workers.append(worker)
+            request = pickle.dumps((job, range(first, num_chains, count)))
+            threading.Thread(target=_relay, args=(worker, request, messages), daemon=True).start()
+        while count:
+            message = messages.get()
+            if isinstance(message, BaseException):
+                raise message
+            if message is None:
+                count -= 1
+            else:
+                yield message
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.wait()
+
+
+def serve() -> None:
+    """A worker: reads one job, and writes transitions and then ``None``, or an exception."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what an interrupt means.
+    channel = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # The model may print.
+    job, chains = pickle.load(sys.stdin.buffer)
+    try:
+        sampler = _open(job)
+        for index in chains:
+            for transition in sampler.chain(index):
+                _send(channel, (index, transition))
+        _send(channel, None)
+    except Exception as error:
+        error.add_note(f"In a chain's own process:\n{traceback.format_exc()}")
+        _send(channel, error)
+
+
+def _open(job: bytes) -> Sampler:
+    try:
+        (dtype, local_params), sampler, probe, expected = pickle.loads(job)
+        torch.set_default_dtype(dtype)
+        pyro.settings.set(module_local_params=local_params)
+        with private_param_store(), torch.no_grad():
+            found = sampler.potential(probe)
+    except Exception as error:
+        raise CannotSend(repr(error)) from error
+    # A module that is imported afresh lacks whatever the user has since changed in it.
+    if not agree(expected, found):
+        raise CannotSend("it gives another density there")
+    return sampler
+
+
+def _send(channel: IO[bytes], message: Any) -> None:
+    channel.write(cloudpickle.dumps(message))
+    channel.flush()
+
+
+def _relay(worker: Any, request: bytes, messages: "queue.SimpleQueue[Any]") -> None:
+    try:
+        with worker.stdin, worker.stdout:
+            worker.stdin.write(request)
+            worker.stdin.flush()
+            while isinstance(message := pickle.load(worker.stdout), tuple):
+                messages.put(message)
+    except Exception as error:
+        message = CannotSend(f"its process ended early: {error!r}")
+    messages.put(message)
