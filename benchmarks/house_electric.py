@@ -18,7 +18,8 @@ def main():
     options = parser.parse_args()
     split = datasets.house_electric(options.data, seed=options.seed)
     x, y, x_test, y_test = (
-        part.to(options.device) for part in (split.x_train, split.y_train, split.x_test, split.y_test)
+        part.to(options.device)
+        for part in (split.x_train, split.y_train, split.x_test, split.y_test)
     )
     prior = transfer_prior(matern(1.5, ard_num_dims=8), x, disable_progbar=True)
     f = GPPriorBNN(prior, 256, name="f", lengthscale=dist.LogNormal(1.5, 1.0)).to(options.device)

@@ -110,7 +110,9 @@ def hypernetwork():
         errors = []
         for value in torch.linspace(*ends, 25).tolist():
             exact = formula(value, (x - x.T).abs())
-            errors.append(float((prior.covariance(x, **{name: value}) - exact).norm() / exact.norm()))
+            errors.append(
+                float((prior.covariance(x, **{name: value}) - exact).norm() / exact.norm())
+            )
         rows.append([f"{name}, {ends[0]:g} to {ends[1]:g}", f"{max(errors):.2%}", f"{seconds:.0f}"])
     print_table(["conditioned on", "relative error", "seconds"], rows)
 
@@ -150,11 +152,20 @@ def multiclass():
             pyro.deterministic("p", logits.softmax(-1), event_dim=1)
             pyro.sample("y", dist.Categorical(logits=logits), obs=y)
 
-    posterior = run_svi(model, x[:400], y[:400], num_steps=50, num_samples=300, disable_progbar=True)
+    posterior = run_svi(
+        model, x[:400], y[:400], num_steps=50, num_samples=300, disable_progbar=True
+    )
     fitted = posterior.predict_moments(x[400:])["p"][0]
     rows = [
-        [name, (p.argmax(-1) == y[400:]).double().mean().item(), -p[range(1000), y[400:]].log().mean().item()]
-        for name, p in (("network, 400 rows", fitted), ("the true probabilities", truth.probs[400:]))
+        [
+            name,
+            (p.argmax(-1) == y[400:]).double().mean().item(),
+            -p[range(1000), y[400:]].log().mean().item(),
+        ]
+        for name, p in (
+            ("network, 400 rows", fitted),
+            ("the true probabilities", truth.probs[400:]),
+        )
     ]
     print_table(["on 1,000 test rows", "accuracy", "NLL"], rows)
 

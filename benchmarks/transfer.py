@@ -9,7 +9,15 @@ from gpytorch import kernels
 from matplotlib.figure import Figure
 
 import pyro_gpprior
-from benchmarks.common import covariance_error, matern, print_table, rbf, run_chosen, timed, with_values
+from benchmarks.common import (
+    covariance_error,
+    matern,
+    print_table,
+    rbf,
+    run_chosen,
+    timed,
+    with_values,
+)
 from pyro_gpprior.transfer.losses import squared_wasserstein
 
 transfer = partial(pyro_gpprior.transfer_prior, disable_progbar=True)
@@ -37,7 +45,9 @@ def dimensions():
     for name, kernel in targets.items():
         errors = []
         for size in sizes:
-            half = 3.0 if size == 1 else 2.5 / size**0.5  # Typical pairs are two lengthscales apart.
+            half = (
+                3.0 if size == 1 else 2.5 / size**0.5
+            )  # Typical pairs are two lengthscales apart.
             prior = transfer(kernel, (-half, half), input_dim=size)
             x = half * (2 * torch.rand(256, size, dtype=torch.float64) - 1)
             errors.append(f"{covariance_error(prior, kernel, x):.2%}")
@@ -51,12 +61,18 @@ def speed():
     rows = [["default", f"{seconds:.2f}", 1, f"{covariance_error(prior, matern(), GRID):.2%}"]]
     paper = partial(transfer, method="monte_carlo", num_points=512, num_functions=512, width=128)
     for name in ("periodic", "mlp"):
-        short, long = (timed(paper, matern(), (-3, 3), activation=name, num_steps=n)[1] for n in (1, 5))
+        short, long = (
+            timed(paper, matern(), (-3, 3), activation=name, num_steps=n)[1] for n in (1, 5)
+        )
         total = (long - short) / 4 * 2001
-        rows.append([f"paper's setting, {name}", f"{total:.0f}", f"{total / seconds:.0f}", "not run"])
+        rows.append(
+            [f"paper's setting, {name}", f"{total:.0f}", f"{total / seconds:.0f}", "not run"]
+        )
         small, taken = timed(transfer, matern(), (-3, 3), activation=name, method="monte_carlo")
         error = f"{covariance_error(small, matern(), GRID):.2%}"
-        rows.append([f"monte_carlo defaults, {name}", f"{taken:.0f}", f"{taken / seconds:.0f}", error])
+        rows.append(
+            [f"monte_carlo defaults, {name}", f"{taken:.0f}", f"{taken / seconds:.0f}", error]
+        )
     print_table(["method", "seconds", "times the default", "relative error"], rows)
 
 
@@ -91,7 +107,10 @@ def learning(plot):
         "Matérn, 1-D": (matern(), (-3, 3)),
         "Matérn, 16-D": (matern(), ([-0.625] * 16, [0.625] * 16)),
         "periodic kernel, raw inputs": (with_values(RawPeriodicKernel(), **periodic), (-3, 3)),
-        "periodic kernel, on the circle": (with_values(kernels.PeriodicKernel(), **periodic), (-3, 3)),
+        "periodic kernel, on the circle": (
+            with_values(kernels.PeriodicKernel(), **periodic),
+            (-3, 3),
+        ),
     }
     settings = {f"scales, {name}": (name, ("scales",)) for name in FIXED}
     settings |= {f"activation, {name}": (name, ("activation",)) for name in TRAINED}
@@ -111,7 +130,9 @@ def learning(plot):
     print_table(["learned, activation", *problems], rows)
     figure = Figure(figsize=(11, 4), layout="constrained")
     colours = {"scales": "#E69F00", "activation": "#56B4E9", "both": "#009E73"}
-    for column, (axes, title) in enumerate(zip(figure.subplots(1, 4, sharey=True), problems, strict=True)):
+    for column, (axes, title) in enumerate(
+        zip(figure.subplots(1, 4, sharey=True), problems, strict=True)
+    ):
         values = [max(row[column], 2e-4) for row in errors.values()]
         axes.barh(list(errors), values, color=[colours[label.split(",")[0]] for label in errors])
         axes.set(xscale="log", xlim=(1e-4, 3), title=title, xlabel="relative covariance error")

@@ -23,7 +23,7 @@ class FunctionDistribution(TorchDistribution):
     Get one from :meth:`~pyro_gpprior.LearnedPrior.function_dist`.
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
     has_rsample = True
 
     def __init__(
@@ -66,7 +66,7 @@ class MarginalNormal(TorchDistribution):
     tensor([4.])
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {
         "noise_scale": constraints.independent(constraints.positive, 1),
         "loc": constraints.real_vector,
     }

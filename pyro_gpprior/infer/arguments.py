@@ -61,7 +61,7 @@ class Arguments:
 
     def inputs_digest(self) -> str:
         """Identifies the first tensor, which by convention holds the inputs."""
-        return _files.digest(None, {"": v for v in list(self.tensors.values())[:1]})
+        return _files.digest(None, {"inputs": next(iter(self.tensors.values()), torch.empty(0))})
 
     def skeleton(self) -> list[list[Any]]:
         """The arguments' shapes and plain options, without the data."""

@@ -44,7 +44,8 @@ class Sampler:
             with seeded(self.seed, stream=2 * index):
                 starts = [self.start() for _ in range(4)]
                 compiled = traced(self.potential, starts) if self.jit_compile else None
-            for function in filter(None, (compiled, self.potential)):
+            functions: list[Function] = [compiled, self.potential] if compiled else [self.potential]
+            for function in functions:
                 with seeded(self.seed, stream=2 * index + 1):
                     if (yield from self._transitions(function, starts[0])):
                         return

@@ -135,7 +135,7 @@ def _warn_about_minibatches(run: Run, layers: Sequence[str], frozen: Sequence[st
 
 def _warn_starved(layers: Sequence[str], remedy: str) -> None:
     warn(
-        f"There are fewer than {ROWS_PER_WEIGHT} observations for each weight of {_listed(layers)}. "
+        f"There are fewer than {ROWS_PER_WEIGHT} observations a weight of {_listed(layers)}. "
         f"On so little data, SVI over sampled hidden weights tends to ignore the data. {remedy}"
     )
 

@@ -23,7 +23,8 @@ def to_dataset(values: Mapping[str, Tensor], num_chains: int | None) -> "xarray.
     """``num_chains=None`` is for data, which has no draws."""
     import xarray
 
-    variables, coords = {}, {}
+    variables = {}
+    coords: dict[str, np.ndarray] = {}
     for name, value in values.items():
         array, dims = value.detach().cpu().numpy(), []
         if num_chains is not None:
@@ -75,7 +76,7 @@ def warn_about_sampling(table: "pandas.DataFrame", record: Record) -> None:
             f"{divergences} of {record.num_draws} draws diverged, so the posterior may be biased. "
             "Raise target_accept_prob, or tighten the priors of the noise and the lengthscales."
         )
-    saturated = int((record.statistics["tree_depth"] == record.max_tree_depth).sum())
+    saturated = int((record.statistics["tree_depth"] == (record.max_tree_depth or 0)).sum())
     if saturated > 0.1 * record.num_draws:
         warn(
             f"{saturated} of {record.num_draws} draws reached the largest tree, so the sampler is "

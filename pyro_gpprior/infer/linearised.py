@@ -12,14 +12,15 @@ from torch import Tensor
 from ..nn.events import LayerEvaluated, LayerListener
 from ..prior.network import OUTPUT_SITES
 from .arguments import Arguments, Model
-from .sites import Run, is_latent, is_likelihood, layer_site, log_density
+from .sites import Run, Site, is_latent, is_likelihood, layer_site, log_density
 
 
 class OutputWeights:
     """The output weights and biases of some layers, as one vector."""
 
     def __init__(self, run: Run, layers: Sequence[str]) -> None:
-        self.sites, self.slices, self._layers = {}, {}, {}
+        self.sites: dict[str, Site] = {}
+        self.slices, self._layers = {}, {}
         self.size = 0
         for layer in layers:
             names = [n for s in OUTPUT_SITES if (n := layer_site(layer, s)) in run.latents]

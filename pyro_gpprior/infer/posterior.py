@@ -165,7 +165,7 @@ class Posterior:
         record = self._record
         groups = {"posterior": self._diagnosed(weights), "sample_stats": record.statistics}
         data = Arguments.of(args, model_kwargs) if args or model_kwargs else self._data
-        observed = {}
+        observed: dict[str, Tensor] = {}
         if data is not None:
             size = max(map(len, data.tensors.values()), default=1)
             if size * record.num_draws > _MOST_POINTWISE_VALUES:

@@ -70,7 +70,7 @@ class AutoRealNVP(FlatGuide):
         self.flow = flow.to(start)
 
     def get_base_dist(self) -> dist.TorchDistribution:
-        return dist.Normal(torch.zeros_like(self._parameters["loc"]), 1.0).to_event(1)
+        return dist.Normal(torch.zeros_like(self.loc), 1.0).to_event(1)
 
     def get_transform(self, *args: Any, **kwargs: Any) -> torch.distributions.Transform:
         claim_parameters(
@@ -83,7 +83,8 @@ class AutoRealNVP(FlatGuide):
         return zuko.transforms.ComposedTransform(*(coupling() for coupling in self.flow), outer)
 
     def get_posterior(self, *args: Any, **kwargs: Any) -> dist.TorchDistribution:
-        return _FlowDistribution(self.get_base_dist(), self.get_transform())
+        transform = self.get_transform()
+        return _FlowDistribution(self.get_base_dist(), transform)
 
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Each latent's marginal median, from seeded draws."""
@@ -110,7 +111,7 @@ class AutoRealNVP(FlatGuide):
 class _FlowDistribution(dist.TorchDistribution):
     """Keeps the density of its last draw, which the ELBO then needs no inverse pass for."""
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
     support = dist.constraints.real_vector
     has_rsample = True
 

@@ -57,8 +57,8 @@ class Record:
             if used.fingerprint() != self.fingerprints[name]:
                 raise ValueError(
                     f"The layer {name!r} has another prior, width, seed or hyperparameter than "
-                    "when the posterior was fitted, so the draws mean nothing for it. Rebuild it as "
-                    "it was, from the saved prior: LearnedPrior.load."
+                    "when the posterior was fitted, so the draws mean nothing for it. Rebuild it "
+                    "as it was, from the saved prior: LearnedPrior.load."
                 )
 
     def save(self, path: _files.PathLike) -> None:
@@ -128,7 +128,7 @@ def stack(draws: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
 
 
 def _exact_weights(run: Run) -> dict[str, Tensor]:
-    values = {}
+    values: dict[str, Tensor] = {}
     for event in run.layers.marginalised:
         fn, observed = run.marginal_site(event)
         sizes = {s: event.network.shapes[s][0] for s in OUTPUT_SITES if s in event.network.shapes}

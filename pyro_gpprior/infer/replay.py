@@ -151,7 +151,7 @@ def function_values(run: Run) -> dict[str, Tensor]:
 
 
 def _draws_a_subsample(site: Site) -> bool:
-    if site["type"] != "sample" or not site_is_subsample(site):  # type: ignore[arg-type]
+    if site["type"] != "sample" or not site_is_subsample(site):
         return False
     return site["fn"].subsample_size not in (None, site["fn"].size)
 

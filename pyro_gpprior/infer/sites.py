@@ -21,7 +21,7 @@ from ..nn.events import LayerListener, LayerMarginalised
 from ..prior.network import HIDDEN_SITES, OUTPUT_SITES
 from .arguments import Arguments, Model
 
-Site = dict[str, Any]
+Site = Any  # Pyro's own Message type marks every field as optional.
 
 
 def is_latent(site: Site) -> bool:
@@ -68,7 +68,7 @@ class Run:
         layers = layers or LayerListener()
         with poutine.block(), layers, poutine.trace() as tracer:
             arguments.call(model)
-        return cls(tracer.trace.nodes, layers)  # type: ignore[arg-type]
+        return cls(tracer.trace.nodes, layers)
 
     @classmethod
     def at_start(cls, model: Model, arguments: Arguments) -> "Run":
@@ -122,8 +122,9 @@ class Run:
             if isinstance(fn, MarginalNormal) and fn.features is event.features and untouched:
                 return fn, site["value"]
         raise ValueError(
-            f"The marginal of {event.name!r} must go straight into pyro.sample, with no mask, scale or "
-            "transform, or its output weights cannot be drawn. Drop or transform the rows beforehand."
+            f"The marginal of {event.name!r} must go straight into pyro.sample, with no mask, "
+            "scale or transform, or its output weights cannot be drawn. Drop or transform the "
+            "rows beforehand."
         )
 
     def check_continuous(self, advice: str) -> None:

@@ -88,7 +88,7 @@ def run_svi(
             shown = batches.spread(min(batches.rows, TRACKED_ROWS))
         run = Run.at_start(fitted, example)
         _check_latents(run)
-        usual_steps = default_steps(run, batches and batches.size)
+        usual_steps = default_steps(run, batches.size if batches else None)
         if guide is None:
             plan = choose_plan(
                 fitted,
@@ -176,7 +176,7 @@ def _train(
                 loss = elbo.loss_and_grads(model, guide, *batch.args, **batch.kwargs)
             if not math.isfinite(loss):
                 raise _non_finite_error(plan, batch, step)
-            leaves = list(dict.fromkeys(map(leaf_of, tracer.trace.nodes.values())))  # type: ignore[arg-type]
+            leaves = list(dict.fromkeys(map(leaf_of, tracer.trace.nodes.values())))
             update(leaves)
             if isinstance(optim, PyroLRScheduler):
                 optim.step()

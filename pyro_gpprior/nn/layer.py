@@ -303,6 +303,6 @@ def _by_row(value: Any, name: str, x: Tensor, plates: Plates) -> Tensor:
     expected = (*plates.batch_shape, rows)
     if not broadcasts_to(value.shape, expected) or value.shape[: -len(expected)].numel() > 1:
         raise ValueError(
-            f"{name} has shape {tuple(value.shape)}; it must be a number or broadcast to {expected}."
+            f"{name} has shape {tuple(value.shape)}, but must broadcast to {expected}."
         )
     return value.reshape(value.shape[-len(expected) :])

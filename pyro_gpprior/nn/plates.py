@@ -1,5 +1,6 @@
 """The plate rule: weights ignore the user's plate at ``dim=-1`` and are batched over the rest."""
 
+import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -64,7 +65,7 @@ class Plates:
         ``name`` marks a value of the user's, for which an ambiguous shape gets a warning.
         """
         batch, event = value.shape[: value.ndim - event_dim], value.shape[value.ndim - event_dim :]
-        if batch.numel() == 1 and self.shape == (1,) and self.has_row_slot:
+        if math.prod(batch) == 1 and self.shape == (1,) and self.has_row_slot:
             return value.reshape(event)
         missing = len(self.shape) - len(batch)
         if self.is_predictive and missing > 0 and batch[:1] == self.shape[:1]:

@@ -73,7 +73,7 @@ class Architecture:
             value = value.squeeze(-2)  # The shape in which SpectralMixtureKernel keeps them.
         if value.shape[max(value.ndim - len(event), 0) :] != event:
             value = value.reshape(value.shape + (1,) * len(event)).expand(value.shape + event)
-        return value, value.shape[: value.ndim - len(event)]
+        return value, torch.Size(value.shape[: value.ndim - len(event)])
 
     def single_values(self, given: Mapping[str, Any]) -> dict[str, Tensor]:
         """Users' hyperparameters where a batch of them has no meaning."""

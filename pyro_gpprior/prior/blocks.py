@@ -23,7 +23,9 @@ class Reference:
 
     def read(self, values: Values, like: Tensor) -> Tensor:
         """The value, shaped to multiply ``(..., rows, columns)``."""
-        value = values[self.name].to(like)[(..., *self.index)]
+        value = values[self.name].to(like)
+        for position in reversed(self.index):
+            value = value[..., position]
         return value[..., None, :] if self.is_vector else value[..., None, None]
 
 

@@ -72,7 +72,7 @@ def decode(
 
 def decode_report(entry: dict[str, Any]) -> Report:
     blocks = tuple(BlockReport(**block) for block in entry["blocks"])
-    return Report(**_with_tuples(entry) | {"blocks": blocks})
+    return Report(**_with_tuples(entry | {"blocks": blocks}))
 
 
 def _decode_unit(
@@ -99,7 +99,7 @@ def _reference(entry: dict[str, Any]) -> Reference:
 
 def _factor(entry: dict[str, Any]) -> Factor:
     roles = {role: _reference(reference) for role, reference in entry["roles"].items()}
-    return Factor(**_with_tuples(entry) | {"roles": roles})
+    return Factor(**_with_tuples(entry | {"roles": roles}))
 
 
 def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -61,7 +61,7 @@ def starting_unit(
     attempt: int,
 ) -> Unit:
     """A start that differs with each ``attempt``. Scales that are not learned stay at one."""
-    unit = Unit.build(_new_activation(activation, leaf), output_bias=1.0)
+    unit = Unit.build(_new_activation(activation, leaf, attempt), output_bias=1.0)
     shape_names = unit.trainable(("activation",)) if "activation" in options.learn else ()
     # A user's own module keeps the values that they gave it for the first attempt.
     if shape_names and not unit.is_periodic and (isinstance(activation, str) or attempt):
@@ -125,9 +125,13 @@ def finished(unit: Unit, target: Tensor) -> Unit:
     return dataclasses.replace(unit, values=values, is_global=is_global)
 
 
-def _new_activation(activation: str | nn.Module, leaf: Leaf) -> nn.Module:
+def _new_activation(activation: str | nn.Module, leaf: Leaf, attempt: int) -> nn.Module:
     if isinstance(activation, nn.Module):
-        return copy.deepcopy(activation)
+        module = copy.deepcopy(activation)
+        for parameter in module.parameters() if attempt else ():
+            if parameter.requires_grad:
+                nn.init.normal_(parameter, std=0.7)
+        return module
     if activation == "matern" and leaf.nu is not None:
         return Matern(nu=max(leaf.nu, 0.5))
     return BY_NAME[activation]()

@@ -78,7 +78,7 @@ def minimise(
         jac=True,
         method="BFGS" if small else "L-BFGS-B",
         options={"maxiter": num_steps, "gtol": tolerance} | ({} if small else {"maxcor": 30}),
-        callback=lambda _: progress and progress.record(lowest),
+        callback=None if progress is None else lambda _: progress.record(lowest),
     )
     return best, lowest
 

@@ -13,6 +13,9 @@ from .domain import Domain
 
 Profile = Callable[[Tensor], Tensor]
 
+# A departure from a symmetry that is smaller than any fit's error.
+_TOLERANCE = 1e-3
+
 
 def gaussian(r: Tensor) -> Tensor:
     return torch.exp(-r.square() / 2)
@@ -33,14 +36,14 @@ def matern(nu: float, r: Tensor) -> Tensor:
 class AnyMaternKernel(MaternKernel):
     """GPyTorch evaluates only three values of ``nu``; this evaluates the rest."""
 
-    def forward(self, x1: Tensor, x2: Tensor, **params: object) -> Tensor:  # type: ignore[override]
+    def forward(self, x1: Tensor, x2: Tensor, **params: object) -> Tensor:
         a, b = x1 / self.lengthscale, x2 / self.lengthscale
         return matern(self.nu, torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist"))
 
 
 def is_stationary(cross: Callable[[Tensor, Tensor], Tensor], x: Tensor, extent: Tensor) -> bool:
     here, there = cross(x, x), cross(x + 0.37 * extent, x + 0.37 * extent)
-    return bool((here - there).norm() <= 1e-6 * here.norm())
+    return bool((here - there).norm() <= _TOLERANCE * here.norm())
 
 
 def find_profile(
@@ -66,7 +69,7 @@ def find_profile(
     z = torch.randn(64, len(columns), dtype=torch.float64) * torch.rand(64, 1) * 3
     z = z / math.sqrt(len(columns))
     actual = cross(origin + z * lengthscales, origin)[:, 0]
-    if (actual - profile(z.norm(dim=1))).abs().max() > 1e-5 * variance:
+    if (actual - profile(z.norm(dim=1))).abs().max() > _TOLERANCE * variance:
         return None
     return profile, lengthscales
 

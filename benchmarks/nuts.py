@@ -1,0 +1,222 @@
+"""How fast and how right NUTS is."""
+
+import warnings
+from functools import partial
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import scipy.stats
+import torch
+from pyro.infer import MCMC, NUTS, Predictive
+from pyro.ops.stats import effective_sample_size
+
+import pyro_gpprior
+from benchmarks.common import (
+    matern,
+    print_table,
+    rbf,
+    read_csv,
+    regression_1d,
+    rms,
+    run_chosen,
+    timed,
+    uci_split,
+)
+from pyro_gpprior import GPPriorBNN, metrics
+from pyro_gpprior._exact_gp import exact_posterior
+
+transfer = partial(pyro_gpprior.transfer_prior, disable_progbar=True)
+run_nuts = partial(pyro_gpprior.run_nuts, disable_progbar=True)
+WARMUP, DRAWS, WIDTH = 200, 400, 256
+
+
+def plain_model(f):
+    def model(x, y=None):
+        noise = pyro.sample("noise", dist.HalfNormal(1.0))
+        with pyro.plate("data", len(x)):
+            mean = pyro.deterministic("mean", f(x), event_dim=0)
+            pyro.sample("y", dist.Normal(mean, noise), obs=y)
+
+    return model
+
+
+def marginal_model(f, noise=None):
+    def model(x, y=None):
+        scale = noise or pyro.sample("noise", dist.HalfNormal(1.0))
+        pyro.sample("y", f.marginal(x, scale), obs=y)
+
+    return model
+
+
+def stock_pyro(prior, x, y, new):
+    pyro.set_rng_seed(0)
+    model = plain_model(GPPriorBNN(prior, WIDTH))
+    mcmc = MCMC(NUTS(model), DRAWS, WARMUP, disable_progbar=True)
+    mcmc.run(x, y)
+    return Predictive(model, mcmc.get_samples(), parallel=True)(new)["mean"]
+
+
+def ours(prior, x, y, new, *, frozen=False, **options):
+    model = marginal_model(GPPriorBNN(prior, WIDTH, name="f", freeze_hidden=frozen))
+    posterior = run_nuts(
+        model, x, y, num_samples=DRAWS, warmup_steps=WARMUP, num_chains=1, **options
+    )
+    return posterior.predict(new, disable_progbar=True)["f.value"]
+
+
+def compare_samplers(x, y, new, lengthscale, basis_size):
+    from benchmarks import numpyro_peers
+
+    kernel = rbf(lengthscale)
+    problem = transfer(kernel, x), x.float(), y.float(), new.float()
+    in_jax = partial(numpyro_peers.run, warmup=WARMUP, draws=DRAWS)
+    samplers = {
+        "exact GP, NumPyro": partial(in_jax, numpyro_peers.exact_gp),
+        "stock Pyro NUTS, plain model": stock_pyro,
+        "`run_nuts`, `.marginal`": ours,
+        "`run_nuts`, `.marginal`, `jit_compile=False`": partial(ours, jit_compile=False),
+        "`run_nuts`, `.marginal`, frozen": partial(ours, frozen=True),
+        "NumPyro, `.marginal`": partial(in_jax, partial(numpyro_peers.network, WIDTH, False)),
+        "NumPyro, `.marginal`, frozen": partial(
+            in_jax, partial(numpyro_peers.network, WIDTH, True)
+        ),
+        f"`numpyro.contrib.hsgp`, {basis_size ** x.shape[1]} bases": partial(
+            in_jax, partial(numpyro_peers.hsgp, basis_size)
+        ),
+    }
+    results = [(name, *timed(sampler, *problem)) for name, sampler in samplers.items()]
+    # Antithetic chains can report more effective draws than draws; that is not counted.
+    sizes = [
+        min(effective_sample_size(d[None].double()).min().item(), DRAWS) for _, d, _ in results
+    ]
+    stock_rate, exact_mean = sizes[1] / results[1][2], results[0][1].mean(0)
+    rows = [
+        [
+            name,
+            f"{s:.1f}",
+            round(ess),
+            f"{ess / s:.2f}",
+            f"{ess / s / stock_rate:.0f}",
+            f"{rms(d.mean(0) - exact_mean):.3f}",
+        ]
+        for (name, d, s), ess in zip(results, sizes, strict=True)
+    ]
+    print_table(
+        ["sampler", "seconds", "ESS", "ESS/s", "times stock", "RMS from the GP's mean"], rows
+    )
+
+
+def speed(data):
+    """The smallest effective sample size of the function's values a second, in one dimension."""
+    compare_samplers(*regression_1d(data), lengthscale=0.6, basis_size=32)
+
+
+def speed_8d(data):
+    """The same on 128 rows of the concrete data, which has eight inputs."""
+    x, y, new, _, _ = uci_split(data, "concrete", 0)
+    rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:128]
+    compare_samplers(x[rows], y[rows], new, lengthscale=4.0, basis_size=3)
+
+
+def width(data):
+    """The posterior against the exact GP's as a sampled hidden layer widens."""
+    (x, y, grid), kernel, noise = regression_1d(data), rbf(0.6), 0.1**0.5
+    mean, sd = exact_posterior(kernel, x, y, noise, grid)
+    prior, rows = transfer(kernel, x), []
+    for size in (8, 32, 128, 512):
+        model = marginal_model(GPPriorBNN(prior, size, name="f"), noise)
+        posterior = run_nuts(model, x, y, num_samples=1000, warmup_steps=200)
+        got, got_sd = posterior.predict_moments(grid, disable_progbar=True)["f.value"]
+        r_hat = posterior.summary()["r_hat"].max()
+        rows.append([size, f"{rms(got - mean):.3f}", f"{(got_sd / sd).mean():.2f}", f"{r_hat:.2f}"])
+    print_table(["width", "RMS error of the mean", "mean sd ratio", "R-hat"], rows)
+
+
+def gp_classifier(kernel, x, y, new, count):
+    """Class probabilities under the exact GP, by elliptical slice sampling."""
+    torch.manual_seed(0)
+    root = torch.linalg.cholesky(kernel(x).to_dense() + 1e-8 * torch.eye(len(x)))
+    f, kept, thinning = torch.zeros_like(y), [], 100
+
+    def log_likelihood(f):
+        return torch.nn.functional.logsigmoid((2 * y - 1) * f).sum()
+
+    for step in range(-20 * thinning, count * thinning):
+        other, level = root @ torch.randn_like(y), log_likelihood(f) + torch.rand(()).log()
+        angle = 2 * torch.pi * torch.rand(())
+        low, high = angle - 2 * torch.pi, angle
+        while log_likelihood(proposal := f * angle.cos() + other * angle.sin()) <= level:
+            low, high = (angle, high) if angle < 0 else (low, angle)
+            angle = low + (high - low) * torch.rand(())
+        f = proposal
+        if step >= 0 and step % thinning == 0:
+            kept.append(f)
+    cross = torch.linalg.solve_triangular(root, kernel(x, new).to_dense(), upper=False)
+    mean = torch.linalg.solve_triangular(root, torch.stack(kept).T, upper=False).T @ cross
+    rest = kernel(new).to_dense() - cross.T @ cross + 1e-6 * torch.eye(len(new))
+    return (mean + torch.randn_like(mean) @ torch.linalg.cholesky(rest).T).sigmoid()
+
+
+def banana(data):
+    """Table 6: class probabilities on a grid against those of the exact GP."""
+    x, y = read_csv(data / "banana.csv")
+    axis = torch.linspace(-3.75, 3.75, 100, dtype=torch.float64)
+    grid, kernel = torch.cartesian_prod(axis, axis), matern().requires_grad_(False)
+    exact = gp_classifier(kernel, x, y, grid, 1000)
+    prior = transfer(kernel, (-3.75, 3.75), input_dim=2)
+    meronen = transfer(kernel, (-3.75, 3.75), input_dim=2, activation="matern", learn=["scales"])
+    layers = {
+        "periodic, frozen, width 512": GPPriorBNN(prior, 512, freeze_hidden=True),
+        "periodic, sampled, width 256": GPPriorBNN(prior, 256),
+        "Meronen's, sampled, width 256": GPPriorBNN(meronen, 256),
+    }
+    scores = {
+        "the GP's first 500 draws against its last": metrics.compare(exact[:500], exact[500:])
+    }
+    for name, f in layers.items():
+
+        def model(x, y=None, f=f):
+            with pyro.plate("data", len(x)):
+                logits = f(x)
+                pyro.deterministic("p", logits.sigmoid(), event_dim=0)
+                pyro.sample("y", dist.Bernoulli(logits=logits), obs=y)
+
+        posterior = run_nuts(
+            model, x.float(), y.float(), num_samples=250, warmup_steps=150, max_tree_depth=7
+        )
+        draws = posterior.predict(grid.float(), return_sites=["p"], disable_progbar=True)["p"]
+        label = f"{name} (R-hat {posterior.summary()['r_hat'].max():.2f})"
+        scores[label] = metrics.compare(draws, exact[500:])
+    columns = list(next(iter(scores.values())))
+    print_table(["prior", *columns], [[name, *row.values()] for name, row in scores.items()])
+
+
+def calibration():
+    """Simulation-based calibration: the truth's rank among the draws should be uniform."""
+    x = torch.linspace(-2, 2, 12, dtype=torch.float64)
+    new, runs, kept = torch.tensor([0.1, 2.8], dtype=torch.float64), 100, 19
+    f = GPPriorBNN(transfer(rbf(), x), 16, name="f", lengthscale=dist.LogNormal(0.0, 0.4))
+    ranks = []
+    for seed in range(runs):
+        pyro.set_rng_seed(seed)
+        with pyro.poutine.trace() as tracer:
+            function = f.sample_function()
+        truth = torch.cat([tracer.trace.nodes["f.lengthscale"]["value"][None], function(new)])
+        y = function(x) + 0.5 * torch.randn_like(x)
+        options = {"num_samples": 5 * kept, "warmup_steps": 50, "num_chains": 1, "seed": seed}
+        posterior = run_nuts(marginal_model(f, 0.5), x, y, **options)
+        draws = posterior.predict(new, num_samples=kept, return_sites=["f.lengthscale", "f.value"])
+        ranks.append((torch.column_stack(list(draws.values())) < truth).sum(0).numpy())
+    rows = []
+    for name, column in zip(
+        ["lengthscale", "f among the rows", "f beyond them"], np.transpose(ranks), strict=True
+    ):
+        counts = np.bincount(column // 4, minlength=5)
+        rows.append([name, *counts, f"{scipy.stats.chisquare(counts).pvalue:.2f}"])
+    print_table(["rank of", "0-3", "4-7", "8-11", "12-15", "16-19", "chi-squared p"], rows)
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "The fit is poor")
+    run_chosen(__doc__, [speed, speed_8d, width, banana, calibration])

@@ -1,0 +1,117 @@
+"""References that share no code with the package."""
+
+from functools import partial
+
+import pyro
+import pyro.distributions as dist
+import torch
+from gpytorch import kernels
+
+import pyro_gpprior
+
+NOISE = 0.2
+
+transfer = partial(pyro_gpprior.transfer_prior, disable_progbar=True)
+svi = partial(pyro_gpprior.run_svi, disable_progbar=True)
+nuts = partial(pyro_gpprior.run_nuts, disable_progbar=True, parallel=False)
+
+
+def with_values(kernel, **values):
+    kernel = kernel.double()
+    for name, value in values.items():
+        setattr(kernel, name, value)
+    return kernel
+
+
+def rbf(lengthscale=1.0, **options):
+    return with_values(kernels.RBFKernel(**options), lengthscale=lengthscale)
+
+
+def matern(nu=2.5, lengthscale=1.0, **options):
+    return with_values(kernels.MaternKernel(**options), nu=nu, lengthscale=lengthscale)
+
+
+def scaled(kernel, outputscale):
+    return with_values(kernels.ScaleKernel(kernel), outputscale=outputscale)
+
+
+def points(count, dim=1, half=3.0):
+    return half * (2 * torch.rand(count, dim, dtype=torch.float64) - 1)
+
+
+@torch.no_grad()
+def gram(kernel, x):
+    """GPyTorch's own matrix. The extra row keeps products off its inexact low-rank path."""
+    matrix = kernel(x, torch.cat([x, x[:1]])).to_dense()
+    return matrix[:, : len(matrix)]
+
+
+def error(got, wanted):
+    return float((got - wanted).norm() / wanted.norm())
+
+
+def assert_covariance(draws, covariance, sigmas=5):
+    """Every entry within Monte Carlo error, which is estimated from the draws' own products."""
+    draws = draws.double().flatten(1)
+    mean = draws.T @ draws / len(draws)
+    variance = draws.square().T @ draws.square() / len(draws) - mean.square()
+    assert ((mean - covariance).abs() <= sigmas * (variance / len(draws)).sqrt() + 1e-9).all()
+
+
+def gp_posterior(joint, y, noise=NOISE):
+    """The mean and sd at the points after the first ``len(y)`` of a joint covariance."""
+    n = len(y)
+    gain = joint[n:, :n] @ torch.linalg.inv(joint[:n, :n] + noise**2 * torch.eye(n))
+    return gain @ y, (joint[n:, n:] - gain @ joint[:n, n:]).diagonal().sqrt()
+
+
+def assert_matches(draws, mean, sd, ess, sigmas=4.5):
+    """A Gaussian's mean and sd, to within the errors of ``ess`` independent draws."""
+    assert ((draws.mean(0) - mean).abs() <= sigmas * sd / ess**0.5).all()
+    assert ((draws.std(0) / sd - 1).abs() <= sigmas / (2 * ess) ** 0.5).all()
+
+
+def regression(f, noise=NOISE):
+    """The usual model. ``noise=None`` samples it."""
+
+    def model(x, y=None):
+        scale = pyro.sample("noise", dist.HalfNormal(1.0)) if noise is None else noise
+        with pyro.plate("data", len(x)):
+            mean = pyro.deterministic("mean", f(x), event_dim=0)
+            pyro.sample("y", dist.Normal(mean, scale), obs=y)
+
+    return model
+
+
+def marginal(f, noise=NOISE):
+    def model(x, y=None):
+        scale = pyro.sample("noise", dist.HalfNormal(1.0)) if noise is None else noise
+        pyro.sample("y", f.marginal(x, scale), obs=y)
+
+    return model
+
+
+def normal_mean(y=None, rows=None):
+    """A conjugate model: the posterior is N(sum(y) / (n + 1), 1 / (n + 1))."""
+    mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+    with pyro.plate("data", rows or len(y)):
+        pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+
+
+def latent_names(trace):
+    return {
+        name
+        for name in trace.stochastic_nodes
+        if not pyro.poutine.util.site_is_subsample(trace.nodes[name])
+    }
+
+
+class Wiggle(torch.nn.Module):
+    """A user's activation."""
+
+    def __init__(self, size=2):
+        super().__init__()
+        self.rates = torch.nn.Parameter(torch.linspace(0.5, 1.5, size))
+
+    def forward(self, u):
+        return torch.sin(u[..., None] * self.rates + 0.5).sum(-1)

@@ -1,0 +1,231 @@
+import subprocess
+import sys
+import threading
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.nn import PyroParam
+
+from pyro_gpprior import GPPriorBNN
+from pyro_gpprior.infer import compiling, workers
+from pyro_gpprior.infer import nuts as nuts_module
+from pyro_gpprior.infer.arguments import Arguments
+from pyro_gpprior.infer.potential import Potential
+from pyro_gpprior.infer.sites import Run
+from tests.helpers import (
+    NOISE,
+    assert_matches,
+    gp_posterior,
+    marginal,
+    normal_mean,
+    nuts,
+    regression,
+)
+
+Y = torch.tensor([0.5, 1.5, 1.0])
+SHORT = {"num_samples": 20, "warmup_steps": 20}
+needs_cores = pytest.mark.skipif(workers.available_cores() < 2, reason="needs two cores")
+
+
+def smallest_ess(posterior):
+    return posterior.summary()[["ess_bulk", "ess_tail"]].min().min()
+
+
+@pytest.mark.filterwarnings("ignore:R-hat|The effective")
+def test_a_linear_gaussian_model_gives_its_exact_posterior(rbf_prior, data):
+    (x, y), f = data, GPPriorBNN(rbf_prior, 16, freeze_hidden=True)
+    posterior = nuts(regression(f), x, y, num_samples=300, warmup_steps=100)
+    new = torch.linspace(-4, 4, 9, dtype=torch.float64)
+    mean, sd = gp_posterior(f.covariance(torch.cat([x, new])), y)
+    assert smallest_ess(posterior) > 150
+    assert_matches(posterior.predict(new)["mean"], mean, sd, ess=smallest_ess(posterior))
+    assert posterior.to_arviz().sample_stats["n_steps"].mean() < 16  # Whitened, it is a sphere.
+
+
+@pytest.mark.filterwarnings("ignore:R-hat|The effective")
+@pytest.mark.parametrize("form", [regression, marginal])
+def test_a_sampled_lengthscale_matches_quadrature(rbf_prior, data, form):
+    (x, y), prior = data, dist.LogNormal(0.0, 0.5)
+    f = GPPriorBNN(rbf_prior, 12, name="f", freeze_hidden=True, lengthscale=prior)
+    logs = torch.linspace(-1.5, 1.5, 300, dtype=torch.float64)
+    noisy = [f.covariance(x, lengthscale=v) + NOISE**2 * torch.eye(len(x)) for v in logs.exp()]
+    evidence = dist.MultivariateNormal(0 * y, torch.stack(noisy)).log_prob(y)
+    weights = (evidence + prior.base_dist.log_prob(logs)).softmax(0)
+    mean = weights @ logs
+    posterior = nuts(form(f), x, y, num_samples=250, warmup_steps=80, num_chains=1)
+    draws, ess = posterior.samples["f.lengthscale"].log(), smallest_ess(posterior)
+    assert ess > 40
+    assert_matches(draws, mean, (weights @ (logs - mean) ** 2).sqrt(), ess=ess)
+
+
+def test_whitening_is_a_change_of_variables_for_any_likelihood(rbf_prior, data):
+    x, y = data[0], (data[1] > 0).double()
+    prior = dist.LogNormal(0.0, 1.0)
+    f = GPPriorBNN(rbf_prior, 4, name="f", freeze_hidden=True, lengthscale=prior).double()
+
+    def model(x, y):
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Bernoulli(logits=f(x)), obs=y)
+
+    arguments = Arguments.of((x, y), None)
+    potential, point = (
+        Potential(model, arguments, Run.at_start(model, arguments)),
+        torch.randn(5).double(),
+    )
+
+    def values(point):
+        return torch.cat([value.flatten() for value in potential.evaluate(point)[1].values()])
+
+    joint = pyro.poutine.trace(pyro.poutine.condition(model, potential.evaluate(point)[1]))
+    volume = torch.autograd.functional.jacobian(values, point).slogdet().logabsdet
+    assert potential.mode is not None
+    assert torch.allclose(-potential(point), joint.get_trace(x, y).log_prob_sum() + volume)
+
+
+@pytest.mark.filterwarnings("ignore:R-hat|The effective")
+def test_a_support_that_depends_on_another_latent():
+    def model():
+        top = pyro.sample("top", dist.Uniform(1.0, 3.0))
+        pyro.sample("share", dist.Uniform(0.0, top))
+        pyro.factor("flat", torch.zeros(()))
+
+    posterior = nuts(model, num_samples=300, warmup_steps=100)
+    share = posterior.samples["share"] / posterior.samples["top"]
+    assert_matches(share, 0.5, 12**-0.5, ess=smallest_ess(posterior))
+
+
+def test_a_branch_on_a_latent_is_never_traced():
+    def branching(z):
+        return z.square().sum() if z[0] < 50 else z.sum()
+
+    points = list(torch.randn(3, 2))
+    assert compiling.traced(branching, points) is None
+    assert compiling.traced(lambda z: z.square().sum(), points)(points[0]) == points[0] @ points[0]
+
+
+def test_a_trace_that_goes_wrong_later_is_dropped(monkeypatch):
+    def wrong_in_the_tail(function, points):
+        return lambda z: function(z) - 0.5 * (z > 1.2).sum()
+
+    plain = nuts(normal_mean, Y, jit_compile=False, **SHORT)
+    monkeypatch.setattr("pyro_gpprior.infer.chain.traced", wrong_in_the_tail)
+    assert torch.equal(nuts(normal_mean, Y, **SHORT).samples["mu"], plain.samples["mu"])
+
+
+@needs_cores
+def test_parallel_chains_are_distinct_and_equal_the_sequential_ones(rbf_prior, data):
+    model = marginal(GPPriorBNN(rbf_prior, 8, freeze_hidden=True), noise=None)  # A closure.
+    state, options = torch.get_rng_state(), {"num_chains": 3, **SHORT}
+    parallel = nuts(model, *data, parallel=True, **options).samples["noise"].view(3, -1)
+    assert torch.equal(state, torch.get_rng_state())
+    assert torch.allclose(parallel.flatten(), nuts(model, *data, **options).samples["noise"])
+    assert not torch.isin(parallel[0], parallel[1:]).any()
+    assert not torch.isin(parallel, nuts(model, *data, seed=1, **SHORT).samples["noise"]).any()
+
+
+@needs_cores
+def test_a_model_that_does_not_pickle_runs_in_turn():
+    lock = threading.Lock()
+
+    def model(y):
+        with lock:
+            normal_mean(y)
+
+    with pytest.warns(UserWarning, match="one after another"):
+        assert nuts(model, Y, parallel=True, **SHORT).samples["mu"].shape == (40,)
+
+
+@needs_cores
+def test_a_script_needs_no_main_guard_and_a_changed_module_is_noticed(tmp_path):
+    (tmp_path / "models.py").write_text(
+        "import pyro, pyro.distributions as dist\n"
+        "CENTRE = 0.0\n"
+        "def model(y):\n"
+        "    mu = pyro.sample('mu', dist.Normal(CENTRE, 0.1))\n"
+        "    pyro.sample('y', dist.Normal(mu, 1.0), obs=y)\n"
+    )
+    (tmp_path / "script.py").write_text(
+        "import models, torch, pyro_gpprior\n"
+        "models.CENTRE = 50.0\n"
+        "y = torch.tensor(50.0)\n"
+        "fit = pyro_gpprior.run_nuts(models.model, y, num_samples=20, warmup_steps=20)\n"
+        "print(round(fit.samples['mu'].mean().item()))\n"
+    )
+    done = subprocess.run(
+        [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout == "50\n" and "another density" in done.stderr
+
+
+def test_an_interrupt_returns_the_draws_so_far(monkeypatch):
+    whole, transitions = nuts(normal_mean, Y, **SHORT), nuts_module._transitions
+
+    def interrupted(*args):
+        for index, transition in transitions(*args):
+            if (index, transition.step) == (1, 15):
+                raise KeyboardInterrupt
+            yield index, transition
+
+    monkeypatch.setattr(nuts_module, "_transitions", interrupted)
+    with pytest.warns(UserWarning, match="keeping 15 draws from each of 2"):
+        part = nuts(normal_mean, Y, **SHORT)
+    assert torch.equal(part.samples["mu"].view(2, 15), whole.samples["mu"].view(2, 20)[:, :15])
+
+
+def test_statistics_are_true():
+    posterior = nuts(normal_mean, Y, num_samples=200, warmup_steps=150)
+    stats, mu = posterior.to_arviz().sample_stats, posterior.samples["mu"]
+    joint = dist.Normal(0.0, 1.0).log_prob(mu) + dist.Normal(mu[:, None], 1.0).log_prob(Y).sum(1)
+    assert torch.allclose(torch.tensor(stats["lp"].values).flatten(), joint, atol=1e-4)
+    kinetic = (stats["energy"] + stats["lp"]).values  # Half a chi-squared on average.
+    assert kinetic.mean() == pytest.approx(0.5, abs=4.5 * kinetic.std().item() / 200**0.5)
+    assert (stats["n_steps"] < 2.0 ** stats["tree_depth"]).all() and not stats["diverging"].any()
+    assert 0.7 < stats["acceptance_rate"].mean() < 1
+
+
+def test_summary_names_each_problem_and_its_remedy():
+    def funnel():
+        width = pyro.sample("width", dist.Normal(0.0, 3.0))
+        pyro.sample("z", dist.Normal(torch.zeros(5), width.exp()).to_event(1))
+        pyro.factor("flat", torch.zeros(()))
+
+    posterior = nuts(
+        funnel, num_samples=60, warmup_steps=30, max_tree_depth=3, target_accept_prob=0.3
+    )
+    with pytest.warns(UserWarning) as caught:
+        posterior.summary()
+    text = " ".join(str(warning.message) for warning in caught)
+    assert all(word in text for word in ("diverged", "largest tree", "R-hat", "ESS"))
+
+
+def test_a_slow_gaussian_run_suggests_marginal(rbf_prior, data, monkeypatch):
+    monkeypatch.setattr(nuts_module, "_SECONDS_BEFORE_ADVICE", 0.0)
+    with pytest.warns(UserWarning, match=r"layer\.marginal"):
+        nuts(regression(GPPriorBNN(rbf_prior, 4)), *data, num_samples=1, warmup_steps=0)
+
+
+def test_params_are_held_fixed_with_a_warning(rbf_prior, data):
+    f = GPPriorBNN(rbf_prior, 8, name="f", freeze_hidden=True, lengthscale=PyroParam(2.0))
+    with pytest.warns(UserWarning, match=r"\['f.lengthscale'\] fixed"):
+        posterior = nuts(marginal(f, noise=None), *data, **SHORT)
+    assert posterior.params["f.lengthscale"] == pytest.approx(2.0) and not list(
+        pyro.get_param_store()
+    )
+
+
+def test_impossible_models_are_named():
+    def discrete(y):
+        pyro.sample("y", dist.Normal(pyro.sample("k", dist.Poisson(1.0)), 1.0), obs=y[0])
+
+    def subsampled(y):
+        with pyro.plate("data", 3, subsample_size=2) as rows:
+            pyro.sample("y", dist.Normal(0.0, 1.0), obs=y[rows])
+
+    def counts(y):
+        pyro.sample("y", dist.Poisson(pyro.sample("rate", dist.Gamma(1.0, 1.0))), obs=y[0])
+
+    for model, message in ((discrete, "discrete"), (subsampled, "subsamples"), (counts, "support")):
+        with pytest.raises(ValueError, match=message):
+            nuts(model, Y)

@@ -1,0 +1,249 @@
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from gpytorch import kernels
+from pyro.infer import Predictive
+from pyro.infer.autoguide import AutoDelta, AutoNormal
+from pyro.nn import PyroModule, PyroParam
+
+from pyro_gpprior import AutoRealNVP, GPPriorBNN
+from tests.helpers import (
+    NOISE,
+    assert_matches,
+    gp_posterior,
+    gram,
+    normal_mean,
+    points,
+    rbf,
+    regression,
+    svi,
+    transfer,
+)
+
+NEW = torch.linspace(-4, 4, 9, dtype=torch.float64)
+
+
+@pytest.mark.parametrize(("batch_size", "beta"), [(None, 1.0), (10, 1.0), (None, 0.25), (10, 0.25)])
+def test_minibatches_and_beta_give_the_conjugate_posterior(batch_size, beta):
+    y = 1 + 0.2 * torch.randn(40)
+    posterior = svi(
+        normal_mean, y, batch_size=batch_size, beta=beta, num_steps=400, num_particles=4
+    )
+    precision = 1 + len(y) / beta
+    # The last steps' gradients leave an error like that of a few hundred draws.
+    assert_matches(posterior.samples["mu"], y.sum() / beta / precision, precision**-0.5, ess=300)
+
+
+@pytest.mark.parametrize("options", [{"num_steps": 1}, {"num_steps": 300, "batch_size": 10}])
+def test_the_default_on_small_data_is_the_exact_gp(rbf_prior, data, options):
+    (x, y), model = data, regression(GPPriorBNN(rbf_prior, 64, name="f"))
+    posterior = svi(model, x, y, **options)
+    assert "frozen" in posterior.method
+    draws = posterior.predict(NEW)["mean"]
+    assert_matches(draws, *gp_posterior(gram(rbf(), torch.cat([x, NEW])), y), ess=1000)
+    assert torch.allclose(Predictive(model, posterior.samples, parallel=True)(NEW)["mean"], draws)
+    through_guide = Predictive(model, guide=posterior.guide, num_samples=100, return_sites=["mean"])
+    assert_matches(through_guide(NEW)["mean"], draws.mean(0), draws.std(0), ess=90)
+
+
+def test_a_sampled_lengthscale_keeps_its_width(rbf_prior, data):
+    (x, y), prior = data, dist.LogNormal(0.0, 0.5)
+    logs = torch.linspace(-1.5, 1.5, 150, dtype=torch.float64)
+    noisy = [gram(rbf(v), x) + NOISE**2 * torch.eye(len(x)) for v in logs.exp().tolist()]
+    evidence = dist.MultivariateNormal(0 * y, torch.stack(noisy)).log_prob(y)
+    weights = (evidence + prior.base_dist.log_prob(logs)).softmax(0)
+    mean = weights @ logs
+    f = GPPriorBNN(rbf_prior, 48, name="f", lengthscale=prior)
+    draws = svi(regression(f), x, y, num_samples=400).samples["f.lengthscale"].log()
+    assert_matches(draws, mean, (weights @ (logs - mean) ** 2).sqrt(), ess=100)
+
+
+def test_groups_outputs_and_sums_of_layers_are_exact_together(rbf_prior, data):
+    x, y = data
+    tasks = kernels.MultitaskKernel(rbf(), 2).double()
+    shared = GPPriorBNN(transfer(tasks, (-3, 3)), 12, name="shared", freeze_hidden=True)
+    own = GPPriorBNN(rbf_prior, 8, name="own", freeze_hidden=True, output_dim=2, outputscale=0.3)
+    targets = torch.stack([torch.stack([y, -y], -1), torch.stack([y + 1, x / 3], -1)])
+
+    def model(x, y=None):
+        common = shared(x)
+        with pyro.plate("groups", 2, dim=-2), pyro.plate("data", len(x)):
+            mean = pyro.deterministic("mean", common + own(x), event_dim=1)
+            pyro.sample("y", dist.Normal(mean, NOISE).to_event(1), obs=y)
+
+    prior = torch.kron(torch.ones(2, 2), shared.covariance(x)) + torch.kron(
+        torch.eye(2), torch.kron(own.covariance(x), torch.eye(2))
+    )
+    draws = svi(model, x, targets, num_steps=1, num_samples=400).predict(x)["mean"]
+    assert_matches(draws.flatten(1), *gp_posterior(prior.repeat(2, 2), targets.flatten()), ess=400)
+
+
+def test_large_counts_do_not_overflow_the_link(rbf_prior):
+    x, f = points(60), GPPriorBNN(rbf_prior, 32, outputscale=9.0)
+    log_rate = 5 + x[:, 0].sin()
+
+    def model(x, y=None):
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Poisson(pyro.deterministic("f", f(x), 0).exp()), obs=y)
+
+    posterior = svi(model, x, torch.poisson(log_rate.exp()), num_steps=10, num_samples=200)
+    mean, sd = posterior.predict_moments(x)["f"]
+    assert ((mean - log_rate).abs() < 4.5 * sd).all() and sd.mean() < 0.05
+
+
+def test_three_classes(rbf_prior):
+    x, f = points(90), GPPriorBNN(rbf_prior, 24, output_dim=3, outputscale=16.0)
+
+    def model(x, y=None):
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Categorical(logits=f(x)), obs=y)
+
+    posterior = svi(model, x, ((x[:, 0] + 3) // 2).long(), num_steps=10, num_samples=200)
+    assert posterior.log_predictive(torch.tensor([-2.0, 0.0, 2.0]), torch.arange(3)).min() > -0.3
+
+
+@pytest.mark.parametrize("guide_class", [None, AutoRealNVP])
+def test_with_many_rows_the_hidden_layer_is_learned(rbf_prior, guide_class):
+    x = points(5000).float()
+    model = regression(GPPriorBNN(rbf_prior, 24, name="f"), noise=None)
+    guide = guide_class and guide_class(model, init_scale=0.01)
+    y = torch.sin(2 * x[:, 0]) + 0.1 * torch.randn(5000)
+    posterior = svi(model, x, y, guide=guide, batch_size=256, num_steps=800, num_samples=50)
+    assert posterior.samples["f.hidden_weight"].shape == (50, 24) and len(posterior.losses) == 800
+    assert (posterior.predict(x[:200])["mean"].mean(0) - torch.sin(2 * x[:200, 0])).std() < 0.04
+
+
+def test_unsound_fits_warn_with_the_remedy(rbf_prior, data):
+    quick = {"num_steps": 1, "num_samples": 1}
+    f, g = GPPriorBNN(rbf_prior, 8, name="f"), GPPriorBNN(rbf_prior, 8, name="g")
+    with pytest.warns(UserWarning, match="ignore the data. Leave out guide="):
+        svi(regression(f), *data, guide=AutoNormal(regression(f)), **quick)
+    with pytest.warns(UserWarning, match="'f' feeds another layer"):
+        svi(regression(lambda x: g(f(x))), *data, **quick)
+    with pytest.warns(UserWarning, match="couples its rows"):
+        svi(regression(lambda x: f(x).cumsum(-1)), *data, **quick)
+    sampled = GPPriorBNN(rbf_prior, 8, lengthscale=dist.LogNormal(0.0, 1.0))
+    with pytest.warns(UserWarning, match="too narrow"):
+        svi(regression(sampled), *data, batch_size=10, **quick)
+
+
+@pytest.mark.usefixtures("either_param_mode")
+def test_maximum_likelihood_is_replayed_and_leaves_the_model_alone():
+    class Line(PyroModule):
+        def __init__(self):
+            super().__init__()
+            self.linear = torch.nn.Linear(1, 1, bias=False)
+            self.offset = torch.nn.Parameter(torch.zeros(()))
+            self.noise = PyroParam(torch.tensor(1.0), dist.constraints.positive)
+
+        def forward(self, x, y=None):
+            with pyro.plate("data", len(x)):
+                mean = pyro.deterministic("mean", self.linear(x)[:, 0] + self.offset, 0)
+                pyro.sample("y", dist.Normal(mean, self.noise), obs=y)
+
+    model, x = Line(), points(50).float()
+    y = 2 * x[:, 0] + 1 + 0.3 * torch.randn(50)
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    posterior = svi(model, x, y, num_samples=2)
+    design = torch.cat([x, torch.ones_like(x)], 1)
+    fitted = design @ torch.linalg.lstsq(design, y[:, None]).solution[:, 0]
+    assert torch.allclose(posterior.predict(x)["mean"], fitted, atol=1e-2)
+    assert torch.allclose(posterior.params["noise"], (y - fitted).std(correction=0), rtol=0.01)
+    assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
+    assert not list(pyro.get_param_store())
+
+
+def test_fits_repeat_and_change_no_global_state(rbf_prior, data):
+    model = regression(GPPriorBNN(rbf_prior, 8, name="f", lengthscale=PyroParam(2.0)), noise=None)
+    kept = pyro.param("f.lengthscale", torch.tensor(7.0))
+    state = torch.get_rng_state()
+    first, again, other = (svi(model, *data, num_steps=5, num_samples=3, seed=s) for s in (1, 1, 2))
+    assert torch.equal(state, torch.get_rng_state())
+    assert dict(pyro.get_param_store().items()) == {"f.lengthscale": kept} and kept == 7
+    assert torch.equal(first.losses, again.losses) and not torch.equal(first.losses, other.losses)
+    assert 1.5 < first.params["f.lengthscale"] < 2
+
+
+def test_a_handwritten_guide_and_optimiser():
+    def guide(y):
+        pyro.sample("mu", dist.Delta(pyro.param("centre", torch.zeros(()))))
+
+    y = torch.ones(9)
+    posterior = svi(normal_mean, y, guide=guide, optim=pyro.optim.SGD({"lr": 0.1}), num_steps=3)
+    assert posterior.params["centre"] == pytest.approx(0.9)
+    assert pyro.poutine.trace(posterior.guide).get_trace(y).nodes["mu"]["value"] == pytest.approx(
+        0.9
+    )
+    with pytest.raises(ValueError, match=r"does not sample \['mu'\]"):
+        svi(normal_mean, y, guide=lambda y: None)
+
+
+def test_row_args_and_factors():
+    def model(table, *, y):
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        assert len(table) == 20
+        with pyro.plate("data", len(y)):
+            pyro.factor("fit", -((y - mu) ** 2) / 2)
+
+    options = {"model_kwargs": {"y": torch.ones(20)}, "row_args": ["y"], "batch_size": 5}
+    posterior = svi(model, torch.zeros(20), guide=AutoDelta(model), num_steps=500, **options)
+    assert posterior.samples["mu"][0] == pytest.approx(20 / 21, abs=0.01)
+
+
+def local_latent(y):
+    with pyro.plate("data", len(y)):
+        pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), 1.0), obs=y)
+
+
+def own_subsample(y):
+    mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+    with pyro.plate("data", len(y), subsample_size=2) as rows:
+        pyro.sample("y", dist.Normal(mu, 1.0), obs=y[rows])
+
+
+def no_plate(y):
+    mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+    pyro.sample("y", dist.Normal(mu, 1.0).expand(y.shape).to_event(1), obs=y)
+
+
+def summed_factor(y):
+    normal_mean(y)
+    pyro.factor("extra", -y.square().sum())
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (local_latent, "one value for each row"),
+        (own_subsample, "subsamples itself"),
+        (no_plate, "'y' depends on the rows"),
+        (summed_factor, "'extra' depends on the rows"),
+    ],
+)
+def test_models_that_minibatches_would_get_wrong_are_refused(model, message):
+    with pytest.raises(ValueError, match=message):
+        svi(model, torch.randn(20), batch_size=5)
+
+
+@pytest.mark.parametrize("batch_size", [None, 10])
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda y: y[:, None], "squeeze"),
+        (lambda y: y[:-1], "same number of rows"),
+        (lambda y: y.index_fill(0, torch.tensor(17), torch.nan), r"NaN.*\[17\]"),
+        (lambda y: None, "observes nothing"),
+    ],
+)
+def test_bad_targets_are_named(rbf_prior, data, spoil, message, batch_size):
+    with pytest.raises(ValueError, match=message):
+        svi(regression(GPPriorBNN(rbf_prior, 8)), data[0], spoil(data[1]), batch_size=batch_size)
+
+
+def test_follows_the_device(rbf_prior, data, device):
+    x, y = (part.to(device) for part in data)
+    posterior = svi(
+        regression(GPPriorBNN(rbf_prior, 8).to(device)), x, y, num_steps=2, num_samples=2
+    )
+    assert posterior.predict(x)["mean"].device == x.device

@@ -1,0 +1,107 @@
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from gpytorch import kernels
+from pyro import poutine
+from pyro.infer import Predictive, Trace_ELBO
+from pyro.infer.autoguide import AutoDelta, init_to_sample
+
+from pyro_gpprior import GPPriorBNN, _demo, datasets
+from tests.helpers import (
+    NOISE,
+    assert_matches,
+    gp_posterior,
+    gram,
+    marginal,
+    nuts,
+    points,
+    rbf,
+    svi,
+    transfer,
+    with_values,
+)
+
+NEW = torch.linspace(-4, 4, 9, dtype=torch.float64)
+
+
+def test_evidence_is_the_exact_gps(rbf_prior, data):
+    x, y = data
+    exact = dist.MultivariateNormal(x, gram(rbf(), x) + NOISE**2 * torch.eye(len(x))).log_prob(y)
+    f = GPPriorBNN(rbf_prior, 256, freeze_hidden=True)
+    assert f.marginal(x, NOISE, loc=x).log_prob(y).item() == pytest.approx(exact.item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("run", [lambda *a: nuts(*a), lambda *a: svi(*a, num_steps=1)])
+def test_runners_draw_the_output_weights_and_bias_exactly(run, data):
+    x, y = data
+    prior = transfer(with_values(kernels.RQKernel(), alpha=0.2), (-3, 3))
+    f = GPPriorBNN(prior, 24, name="f", freeze_hidden=True)
+    posterior = run(marginal(f), x, y)
+    assert set(posterior.samples) == {"f.output_weight", "f.output_bias"}
+    mean, sd = gp_posterior(f.covariance(torch.cat([x, NEW])), y)
+    draws = posterior.predict(NEW)
+    assert_matches(draws["f.value"], mean, sd, ess=1000)
+    assert_matches(draws["y"], mean, (sd**2 + NOISE**2).sqrt(), ess=1000)
+    for parallel in (False, True):
+        stock = Predictive(marginal(f), posterior.samples, parallel=parallel)(NEW)
+        assert torch.allclose(stock["f.value"], draws["f.value"])
+
+
+@pytest.mark.parametrize("particles", [3, 30])
+def test_vectorised_particles(rbf_prior, data, particles):
+    model = marginal(GPPriorBNN(rbf_prior, 8, lengthscale=dist.LogNormal(0.0, 1.0)), noise=None)
+    guide = AutoDelta(model, init_loc_fn=init_to_sample)
+    wanted = Trace_ELBO().loss(model, guide, *data)
+    got = Trace_ELBO(num_particles=particles, vectorize_particles=True).loss(model, guide, *data)
+    assert got == pytest.approx(wanted, rel=1e-5)
+
+
+def test_one_function_a_group(rbf_prior, data):
+    (x, y), f = data, GPPriorBNN(rbf_prior, 16, name="f", freeze_hidden=True)
+
+    def model(x, y=None):
+        with pyro.plate("groups", 2, dim=-2):
+            pyro.sample("y", f.marginal(x, NOISE), obs=y)
+
+    both = torch.stack([y, -y])
+    posterior = nuts(model, x, both.unsqueeze(-2), num_samples=200)
+    mean, sd = gp_posterior(f.covariance(torch.cat([x, NEW])), y)
+    assert_matches(posterior.predict(NEW)["f.value"], torch.stack([mean, -mean]), sd, ess=400)
+    assert posterior.log_predictive(x, both.unsqueeze(-2)).shape == (2, 30)
+    with pytest.raises(ValueError, match="unsqueeze"):
+        poutine.trace(model).get_trace(x, both).log_prob_sum()
+
+
+def test_misuse_is_refused(rbf_prior, data):
+    (x, y), f = data, GPPriorBNN(rbf_prior, 8)
+    with pytest.raises(ValueError, match="inside the plate"), pyro.plate("data", len(x)):
+        f.marginal(x, NOISE)
+    with pytest.raises(ValueError, match="batch_size"):
+        svi(marginal(f), x, y, batch_size=10)
+    with pytest.raises(ValueError, match="no mask, scale"):
+        nuts(poutine.scale(marginal(f), 0.5), x, y)
+    with pytest.raises(ValueError, match="noise_scale has shape"):
+        f.marginal(x, torch.ones(30, 1))
+    with pytest.warns(UserWarning, match="ignore the data"):
+        Predictive(marginal(f, noise=None), {"noise": torch.ones(2)})(x)
+
+
+def test_the_posterior_approaches_the_gps_as_the_width_grows(data):
+    (x, y), kernel = data, kernels.MaternKernel(1.5).double()
+    prior, both = transfer(kernel, (-4, 4)), torch.cat([x, points(50)[:, 0]])
+    exact, _ = gp_posterior(gram(kernel, both), y)
+    layers = [GPPriorBNN(prior, width, freeze_hidden=True) for width in (32, 128, 512)]
+    errors = [(gp_posterior(f.covariance(both), y)[0] - exact).std() for f in layers]
+    assert errors[2] < errors[1] / 2 < errors[0] / 4  # At least the Monte Carlo rate.
+
+
+def test_mauna_loa_matches_the_exact_gp():
+    year, co2 = datasets.mauna_loa()
+    kernel, noise, y = _demo.mauna_loa_kernel(), _demo.NOISE_SCALE, co2[year < 1997] - 337
+    prior = transfer(kernel, year)
+    f = GPPriorBNN(prior, prior.split_width(1024, year[: len(y)], noise), freeze_hidden=True)
+    (mean, sd), (got, got_sd) = (
+        gp_posterior(c, y, noise) for c in (gram(kernel, year), f.covariance(year))
+    )
+    assert ((got - mean) / sd).abs().max() < 0.2 and (got_sd / sd - 1).abs().max() < 0.1
