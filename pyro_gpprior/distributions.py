@@ -1,7 +1,6 @@
 """Distributions over function values."""
 
 import copy
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ._checks import as_rows, check_count
+from ._linear_gaussian import LinearGaussian, LogProb
 
 __all__ = ["FunctionDistribution", "HierarchicalGP", "MarginalNormal"]
 
@@ -107,91 +107,30 @@ class MarginalNormal(TorchDistribution):
         return self.loc + torch.einsum("...nk,...k->...n", self.features, weights) + noise
 
     def log_prob(self, value: Tensor) -> Tensor:
-        system = _WhitenedSystem(self, value)
-        log_det = system.log_det + 2 * self.noise_scale.double().log().sum(-1)
-        constant = self.event_shape[0] * math.log(2 * math.pi)
-        return (-0.5 * (system.quadratic() + log_det + constant)).to(self.loc.dtype)
+        return LogProb.apply(*self._system(value)).to(self.loc.dtype)
 
     def sample_weights(self, value: Tensor) -> Tensor:
         """An exact draw of the weights given the observations, ``(..., weights)``."""
-        system = _WhitenedSystem(self, value)
-        prior = system.residual.new_empty(*system.residual.shape[:-2], self.features.shape[-1], 1)
-        prior.normal_()
-        # Matheron's rule: correct a prior draw by the fit to what it leaves unexplained.
-        unexplained = system.residual - system.predict(prior) - torch.randn_like(system.residual)
-        return (prior + system.fit(unexplained)).squeeze(-1).to(self.loc.dtype)
+        return LinearGaussian(*self._system(value)).sample_weights().to(self.loc.dtype)
 
     def leave_one_out_log_prob(self, value: Tensor) -> Tensor:
         """Each row's log density given all the others, ``(..., rows)``."""
-        system = _WhitenedSystem(self, value)
-        precision, solved = system.precision_diagonal(), system.solve().squeeze(-1)
-        log_prob = 0.5 * ((precision / (2 * math.pi)).log() - solved.square() / precision)
-        return (log_prob - self.noise_scale.log()).to(self.loc.dtype)
+        return LinearGaussian(*self._system(value)).leave_one_out_log_prob().to(self.loc.dtype)
 
-
-class _WhitenedSystem:
-    """Solves with ``I + A A^T``, where ``A`` is the features in units of the noise."""
-
-    def __init__(self, marginal: MarginalNormal, value: Tensor) -> None:
-        if value.shape[-1:] != marginal.event_shape:
+    def _system(self, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if value.shape[-1:] != self.event_shape:
             raise ValueError(
                 f"The observations have shape {tuple(value.shape)}, but the last dimension must "
-                f"hold the {marginal.event_shape[0]} rows. Squeeze a (rows, 1) column."
+                f"hold the {self.event_shape[0]} rows. Squeeze a (rows, 1) column."
             )
-        if marginal.batch_shape[-1:] == (1,) < value.shape[-2:-1] and len(marginal.batch_shape) > 1:
+        if len(self.batch_shape) > 1 and self.batch_shape[-1:] == (1,) < value.shape[-2:-1]:
             raise ValueError(
                 f"The observations have shape {tuple(value.shape)}, which would broadcast against "
-                f"the plates' shape {tuple(marginal.batch_shape)}. Pass y.unsqueeze(-2)."
+                f"the plates' shape {tuple(self.batch_shape)}. Pass y.unsqueeze(-2)."
             )
-        if marginal._validate_args:
-            marginal._validate_sample(value)
-        noise = marginal.noise_scale.double().unsqueeze(-1)
-        features = marginal.features.double()
-        self.features, self.noise = features, noise
-        self.residual = (value.double() - marginal.loc.double()).unsqueeze(-1) / noise
-        self.by_rows = features.shape[-2] <= features.shape[-1]
-        # Scaling after the product keeps it out of the gradient when only the noise is unknown.
-        if self.by_rows:
-            gram = features @ features.mT / (noise * noise.mT)
-        elif marginal.noise_scale.stride(-1) == 0:
-            gram = features.mT @ features / noise[..., :1, :].square()
-        else:
-            gram = (features / noise.square()).mT @ features
-        identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
-        # Pyro's samplers count the error that this raises as a divergence.
-        self.root = torch.linalg.cholesky(gram + identity)
-        self.log_det = 2 * self.root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-
-    def predict(self, weights: Tensor) -> Tensor:
-        return self.features @ weights / self.noise
-
-    def fit(self, residual: Tensor) -> Tensor:
-        """The posterior mean of the weights."""
-        if self.by_rows:
-            return self.features.mT @ (torch.cholesky_solve(residual, self.root) / self.noise)
-        return torch.cholesky_solve(self.features.mT @ (residual / self.noise), self.root)
-
-    def solve(self) -> Tensor:
-        if self.by_rows:
-            return torch.cholesky_solve(self.residual, self.root)
-        return self.residual - self.predict(self.fit(self.residual))
-
-    def quadratic(self) -> Tensor:
-        if self.by_rows:
-            half = torch.linalg.solve_triangular(self.root, self.residual, upper=False)
-            return half.square().sum((-2, -1))
-        # As a sum of squares it loses no digits when the noise is small.
-        weights = self.fit(self.residual)
-        misfit = self.residual - self.predict(weights)
-        return misfit.square().sum((-2, -1)) + weights.square().sum((-2, -1))
-
-    def precision_diagonal(self) -> Tensor:
-        if self.by_rows:
-            return torch.cholesky_inverse(self.root).diagonal(dim1=-2, dim2=-1)
-        half = torch.linalg.solve_triangular(
-            self.root, (self.features / self.noise).mT, upper=False
-        )
-        return 1 - half.square().sum(-2)
+        if self._validate_args:
+            self._validate_sample(value)
+        return self.features, self.noise_scale, value.double() - self.loc
 
 
 class HierarchicalGP:

@@ -23,6 +23,17 @@ def test_density_and_draws_are_the_dense_gaussians(problem):
     assert_covariance(marginal.sample((20_000,)) - marginal.loc, covariance)
 
 
+def test_gradients_match_finite_differences(problem):
+    marginal, _, y = problem
+    inputs = [t.clone().requires_grad_() for t in (marginal.features, marginal.noise_scale, y)]
+
+    def log_prob(features, noise, y):
+        return MarginalNormal(features, noise).expand([2]).log_prob(y)
+
+    assert torch.autograd.gradcheck(log_prob, inputs)
+    assert torch.autograd.gradgradcheck(log_prob, inputs)
+
+
 def test_leave_one_out_is_a_ratio_of_densities(problem):
     marginal, covariance, y = problem
     whole = dist.MultivariateNormal(marginal.loc, covariance).log_prob(y)

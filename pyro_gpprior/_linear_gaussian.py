@@ -1,0 +1,93 @@
+"""The algebra of a linear model with standard normal weights and Gaussian noise, in float64."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class LinearGaussian:
+    """Solves with ``I + A A^T``, where ``A`` is the features in units of the noise.
+
+    ``features`` is ``(..., rows, weights)``; ``noise`` and ``residual`` are ``(..., rows)``. It
+    factors whichever of ``I + A A^T`` and ``I + A^T A`` is smaller.
+    """
+
+    def __init__(self, features: Tensor, noise: Tensor, residual: Tensor) -> None:
+        self.noise = noise.double().unsqueeze(-1)
+        self.design = design = features / self.noise
+        self.residual = residual.unsqueeze(-1) / self.noise
+        self.by_rows = design.shape[-2] <= design.shape[-1]
+        gram = design @ design.mT if self.by_rows else design.mT @ design
+        gram.diagonal(dim1=-2, dim2=-1).add_(1)
+        # Pyro's samplers count the error that this raises as a divergence.
+        self.root = torch.linalg.cholesky(gram)
+
+    def fit(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The posterior mean of the weights, and what it leaves of ``residual``."""
+        if self.by_rows:
+            misfit = torch.cholesky_solve(residual, self.root)
+            return self.design.mT @ misfit, misfit
+        weights = torch.cholesky_solve(self.design.mT @ residual, self.root)
+        return weights, residual - self.design @ weights
+
+    @cached_property
+    def best_fit(self) -> tuple[Tensor, Tensor]:
+        return self.fit(self.residual)
+
+    def log_prob(self) -> Tensor:
+        # As a sum of squares, the quadratic form loses no digits when the noise is small.
+        weights, misfit = self.best_fit
+        by_row = (misfit.square() / 2 + self.noise.log()).sum((-2, -1))
+        log_det = self.root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        constant = self.design.shape[-2] * math.log(math.tau) / 2
+        return -(by_row + weights.square().sum((-2, -1)) / 2 + log_det + constant)
+
+    def sample_weights(self) -> Tensor:
+        shape = (*self.residual.shape[:-2], self.design.shape[-1], 1)
+        prior = self.residual.new_empty(shape).normal_()
+        # Matheron's rule: correct a prior draw by the fit to what it leaves unexplained.
+        unexplained = self.residual - self.design @ prior - torch.randn_like(self.residual)
+        return (prior + self.fit(unexplained)[0]).squeeze(-1)
+
+    def leave_one_out_log_prob(self) -> Tensor:
+        precision, misfit = self.precision_diagonal(), self.best_fit[1]
+        log_prob = ((precision / math.tau).log() - misfit.square() / precision) / 2
+        return (log_prob - self.noise.log()).squeeze(-1)
+
+    @cached_property
+    def inverse(self) -> Tensor:
+        return torch.cholesky_inverse(self.root)
+
+    @cached_property
+    def solved_design(self) -> Tensor:
+        return self.inverse @ self.design if self.by_rows else self.design @ self.inverse
+
+    def precision_diagonal(self) -> Tensor:
+        if self.by_rows:
+            return self.inverse.diagonal(dim1=-2, dim2=-1).unsqueeze(-1)
+        return 1 - (self.solved_design * self.design).sum(-1, keepdim=True)
+
+
+class LogProb(torch.autograd.Function):
+    """``LinearGaussian.log_prob`` with its gradient in closed form, at a third of the cost."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, noise: Tensor, residual: Tensor) -> Tensor:
+        ctx.save_for_backward(features, noise, residual)
+        ctx.system = LinearGaussian(features, noise, residual)
+        return ctx.system.log_prob()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor]:
+        # A second derivative needs the system again, this time with its history.
+        system = LinearGaussian(*ctx.saved_tensors) if torch.is_grad_enabled() else ctx.system
+        (weights, misfit), scale = system.best_fit, grad[..., None, None] / system.noise
+        by_features = by_noise = None
+        if ctx.needs_input_grad[0]:
+            by_features = torch.addcmul(system.solved_design, misfit, weights.mT, value=-1) * -scale
+        if ctx.needs_input_grad[1]:
+            by_noise = ((misfit.square() - system.precision_diagonal()) * scale).squeeze(-1)
+        return by_features, by_noise, (-misfit * scale).squeeze(-1)
