@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from gpytorch import kernels
 
+from pyro_gpprior._exact_gp import dense_matrix
+
 
 def print_table(header, rows):
     def cell(value):
@@ -81,9 +83,7 @@ def rbf(lengthscale=1.0, **options):
 
 @torch.no_grad()
 def covariance_error(prior, kernel, x, **hyperparameters):
-    # Given equal inputs, GPyTorch multiplies kernels through low-rank roots, which is inexact.
-    exact = kernel(x, torch.cat([x, x[:1]])).to_dense()
-    exact = exact[:, : len(exact)]
+    exact = dense_matrix(kernel, x)
     return float((prior.covariance(x, **hyperparameters) - exact).norm() / exact.norm())
 
 

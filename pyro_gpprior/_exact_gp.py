@@ -1,11 +1,19 @@
-"""The exact GP that the demo and the benchmarks compare with."""
+"""Exact GP computations: a kernel's matrix, and the posterior that the demo compares with."""
 
 from collections.abc import Callable
 
+import gpytorch
 import torch
 from torch import Tensor
 
 Covariance = Callable[[Tensor, Tensor], Tensor]
+
+
+def dense_matrix(covariance: Covariance, x: Tensor) -> Tensor:
+    # Given equal inputs, GPyTorch multiplies kernels through low-rank roots, which is inexact.
+    with gpytorch.settings.lazily_evaluate_kernels(False):
+        matrix = covariance(x, torch.cat([x, x[:1]])).to_dense()
+    return matrix[..., : matrix.shape[-2]].detach().double()
 
 
 @torch.no_grad()
@@ -14,9 +22,7 @@ def exact_posterior(
 ) -> tuple[Tensor, Tensor]:
     """The function's mean and standard deviation at ``x_new``. A GPyTorch kernel works too."""
     rows = len(x)
-    both = torch.cat([x, x_new]).double()
-    # Given equal inputs, GPyTorch multiplies kernels through low-rank roots, which is inexact.
-    joint = covariance(both, torch.cat([both, both[:1]])).to_dense()[:, :-1]
+    joint = dense_matrix(covariance, torch.cat([x, x_new]).double())
     noisy = joint[:rows, :rows] + noise_scale**2 * torch.eye(rows, dtype=torch.float64)
     cross = joint[:rows, rows:]
     solved = torch.cholesky_solve(cross, torch.linalg.cholesky(noisy))

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn
 
 import torch
+from gpytorch.kernels import Kernel
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 from torch.distributions import Distribution
 
 from ._checks import as_rows, check_count
+from ._exact_gp import dense_matrix
 from ._linear_gaussian import LinearGaussian, LogProb
 
 __all__ = ["FunctionDistribution", "HierarchicalGP", "MarginalNormal"]
@@ -146,7 +148,7 @@ class HierarchicalGP:
     torch.Size([3, 5])
     """
 
-    def __init__(self, kernel: Any, **priors: Distribution) -> None:
+    def __init__(self, kernel: Kernel, **priors: Distribution) -> None:
         self._kernel = copy.deepcopy(kernel).cpu().double().requires_grad_(False)
         self._priors = priors
         for name, prior in priors.items():
@@ -162,14 +164,19 @@ class HierarchicalGP:
         return torch.cat([self._draw(x.cpu().double(), len(batch)) for batch in batches]).to(x)
 
     def _draw(self, x: Tensor, count: int) -> Tensor:
-        kernel = self._kernel.expand_batch(torch.Size([count]))
+        # GPyTorch's own expand_batch breaks sums, products and active_dims.
+        kernel = copy.deepcopy(self._kernel)
+        for part in kernel.modules():
+            if isinstance(part, Kernel):
+                part.batch_shape = torch.Size([count])
+                for raw in part.parameters(recurse=False):
+                    raw.data = raw.data.expand(count, *raw.shape).clone()
         for name, prior in self._priors.items():
             owner = _owner(kernel, name)
             raw = getattr(owner, f"raw_{name}")
-            raw.data = raw.data.clone()  # The expanded parameter is a view of one value.
             shape = raw.shape[: raw.ndim - len(prior.event_shape)]
             setattr(owner, name, prior.expand(shape).sample().to(raw))
-        covariance = kernel(x).to_dense()
+        covariance = dense_matrix(kernel, x)
         diagonal = covariance.diagonal(dim1=-2, dim2=-1)
         jitter = torch.diag_embed(1e-8 * diagonal.amax(-1, keepdim=True).expand_as(diagonal))
         root = torch.linalg.cholesky(covariance + jitter)

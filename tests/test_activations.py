@@ -84,6 +84,9 @@ def test_a_users_module_is_copied_and_checked(tmp_path):
     assert LearnedPrior.load(tmp_path / "prior", activation=Wiggle).report == prior.report
     with pytest.raises(ValueError, match="same arguments"):
         LearnedPrior.load(tmp_path / "prior", activation=Wiggle(3))
+    transfer(matern(), (-2, 2), activation=nn.LeakyReLU(0.5), learn=()).save(tmp_path / "prior")
+    with pytest.raises(ValueError, match="other values"):
+        LearnedPrior.load(tmp_path / "prior", activation=nn.LeakyReLU)
     with pytest.raises(ValueError, match="independently"):
         transfer(matern(), (-2, 2), activation=nn.Softmax(-1))
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from pyro_gpprior.distributions import HierarchicalGP, MarginalNormal
-from tests.helpers import assert_covariance, points, rbf, scaled
+from tests.helpers import assert_covariance, gram, points, rbf, scaled
 
 
 @pytest.fixture(params=[(6, 10, 1), (10, 4, 1), (6, 10, 6), (10, 4, 10)], ids=str)
@@ -63,6 +63,12 @@ def test_small_noise_in_float32_keeps_its_digits():
 def test_a_column_of_targets_is_refused():
     with pytest.raises(ValueError, match="Squeeze"):
         MarginalNormal(torch.randn(4, 2), 1.0).log_prob(torch.zeros(4, 1))
+
+
+def test_hierarchical_gp_of_a_composite_kernel():
+    x, rest = points(4, 2), rbf(2.0) * rbf(active_dims=[1])
+    target = HierarchicalGP(scaled(rbf(), 1.0) + rest, outputscale=dist.Uniform(1.0, 5.0))
+    assert_covariance(target(x, 20_000), 3 * gram(rbf(), x) + gram(rest, x))
 
 
 def test_hierarchical_gp_mixes_over_its_hyperparameters():

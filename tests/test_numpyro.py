@@ -161,10 +161,11 @@ def test_weights_ignore_the_rows_subsampling_and_mask():
         handlers.seed(rng_seed=0),
         numpyro.plate("rows", 9, subsample_size=3) as rows,
         handlers.mask(mask=np.array([True, False, True])),
+        handlers.scale(scale=2.0),
     ):
         numpyro.sample("y", dist.Normal(f(X[rows])), obs=Y[rows])
     site = trace["bnn.output_weight"]
-    assert (site["scale"], site["fn"].shape(), trace["y"]["scale"]) == (None, (4,), 3)
+    assert (site["scale"], site["fn"].shape(), trace["y"]["scale"]) == (None, (4,), 6)
 
 
 def test_cosine_is_exact_to_rounding():
@@ -326,4 +327,4 @@ def test_mistakes_name_their_fix():
 def test_the_extra_is_optional():
     code = "import sys; sys.modules['jax'] = None; import pyro_gpprior; import pyro_gpprior.numpyro"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "pip install 'pyro-gpprior[numpyro]'" in result.stderr.splitlines()[-1]
+    assert "pip install numpyro" in result.stderr.splitlines()[-1]

@@ -1,6 +1,6 @@
 """A model's arguments, and the rows within them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,9 +59,13 @@ class Arguments:
     def take(self, keys: Sequence[Key], rows: Tensor | slice) -> "Arguments":
         return Arguments({k: v[rows] if k in keys else v for k, v in self.values.items()})
 
+    @property
+    def inputs(self) -> Tensor:
+        """The first tensor, in any container, which by convention holds the inputs."""
+        return next(_nested_tensors(self.values), torch.empty(0))
+
     def inputs_digest(self) -> str:
-        """Identifies the first tensor, which by convention holds the inputs."""
-        return _files.digest(None, {"inputs": next(iter(self.tensors.values()), torch.empty(0))})
+        return _files.digest(None, {"inputs": self.inputs.float()})
 
     def skeleton(self) -> list[list[Any]]:
         """The arguments' shapes and plain options, without the data."""
@@ -79,6 +83,14 @@ class Arguments:
             return torch.zeros((), dtype=getattr(torch, entry["dtype"])).expand(entry["shape"])
 
         return cls({key: zeros(v) if isinstance(v, dict) else v for key, v in skeleton})
+
+
+def _nested_tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor) and value.ndim:
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _nested_tensors(item)
 
 
 def _as_tensor_if_array(value: Any) -> Any:

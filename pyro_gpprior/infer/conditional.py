@@ -15,11 +15,13 @@ import torch
 from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
 
+from .._checks import warn
 from .arguments import Arguments, Model
 from .laplace import Mode, colour, gaussian
 from .linearised import Linearisation
 
 _MEMORY = 20
+_LARGEST_MISFIT = 10.0  # In nats.
 
 
 class ConditionalLaplace(nn.Module):
@@ -68,6 +70,34 @@ class ConditionalLaplace(nn.Module):
         log_q = root.diagonal().log().sum() - (noise @ noise + len(mean) * math.log(math.tau)) / 2
         return others | self._emit(weights.unflatten(vector), log_q)
 
+    @torch.no_grad()
+    def finish(self) -> None:
+        """Stop adapting, and warn if the log density is far from quadratic across the draws."""
+        self.eval()
+        model, data, weights = self._problem
+        others = {} if self.others is None else data.call(self.others)
+        mean, root = self._mean, self._root
+        if self._num_batches is None:
+            near = Linearisation(model, data, weights, others, mean, self._at)
+            mean, root = gaussian(*near.quadratic(), self._beta)
+        with pyro.validation_enabled(False):
+            centre = Linearisation(model, data, weights, others, mean)
+            precision, _ = centre.quadratic()
+            misfits = []
+            for _ in range(9):
+                # Opposite steps cancel the slope, and leave the curvature and what it misses.
+                step = colour(0 * mean, root, torch.randn_like(mean))
+                ends = [
+                    Linearisation(model, data, weights, others, mean + s) for s in (step, -step)
+                ]
+                drop = centre.log_density - (ends[0].log_density + ends[1].log_density) / 2
+                misfits.append((drop - step @ precision @ step / 2).abs() / self._beta)
+        if not torch.stack(misfits).median() < _LARGEST_MISFIT:
+            warn(
+                "The Laplace approximation of the output weights suits this model poorly, so the "
+                "posterior's spread is unreliable. Use run_nuts."
+            )
+
     def _emit(self, values: dict[str, Tensor], log_q: Tensor) -> dict[str, Tensor]:
         for name, value in values.items():
             site = self._problem[2].sites[name]
@@ -75,7 +105,9 @@ class ConditionalLaplace(nn.Module):
             with ExitStack() as stack:
                 for frame in site["cond_indep_stack"]:
                     if frame.vectorized:
-                        stack.enter_context(pyro.plate(frame.name, frame.size, dim=frame.dim))
+                        with pyro.poutine.block():  # The other guide may have named it already.
+                            plate = pyro.plate(frame.name, frame.size, dim=frame.dim)
+                        stack.enter_context(plate)
                 share = share.expand(site["fn"].batch_shape)
                 pyro.sample(name, dist.Delta(value, share, site["fn"].event_dim))
         return values

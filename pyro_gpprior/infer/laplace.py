@@ -60,14 +60,15 @@ def find_mode(
     if not 0 < weights.size <= _MOST_WEIGHTS or work > _MOST_WORK:
         return None
     others = {name: s["value"] for name, s in run.latents.items() if name not in weights.sites}
-    zeros = results[0].parts[0].new_zeros(weights.size, dtype=torch.float64)
+    # Not zero, which is a saddle when layers multiply.
+    start = 0.01 * results[0].parts[0].new_empty(weights.size, dtype=torch.float64).normal_()
     with pyro.validation_enabled(False):
-        near = Linearisation(model, data, weights, others, 0.1 * torch.randn_like(zeros))
+        near = Linearisation(model, data, weights, others, 10 * start)
         if found := near.feeding_layers():
             return find_mode(model, data, run, layers, beta, [*feeding, *sorted(found)])
         if not near.rows_are_independent():
             return None
-        vector, near = _newton(model, data, weights, others, zeros, beta)
+        vector, near = _newton(model, data, weights, others, start, beta)
         precision, shift = near.quadratic()
     if not (precision.any() and precision.isfinite().all()):
         return None

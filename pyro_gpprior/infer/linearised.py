@@ -119,13 +119,13 @@ class Linearisation:
 
     def rows_are_independent(self) -> bool:
         """Whether no row's slope depends on another row, which ``quadratic`` assumes."""
-        for result in self.results:
+        for result in self.results * 4:
             with torch.enable_grad():
                 slope = _gradient(self.log_density, [result], create_graph=True)
-                first_half = slope[:, : slope.shape[1] // 2]
-                pushed = (first_half * torch.randn_like(first_half)).sum()
+                chosen = (torch.rand(slope.shape[1]) < 0.5).to(slope.device)
+                pushed = (slope * chosen * torch.randn_like(slope)).sum()
                 change = _gradient(pushed, [result], create_graph=False).abs()
-            if change[:, first_half.shape[1] :].sum() > 1e-6 * change.sum():
+            if change[:, ~chosen].sum() > 1e-6 * change.sum():
                 return False
         return True
 

@@ -6,7 +6,7 @@ import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 
-from .._checks import check_count
+from .._checks import check_count, check_finite
 from .arguments import Arguments, Key, Model
 from .sites import Run, Site, is_latent, is_likelihood, is_subsampled, log_density
 
@@ -33,6 +33,17 @@ class Batches:
         """``count`` evenly spaced rows."""
         rows = torch.linspace(0, self.rows - 1, count, dtype=torch.float64).round().long()
         return self.data.take(self.keys, rows)
+
+    def check_missing_values(self, model: Model) -> None:
+        """Find NaN now, not at some late step, unless the model masks it itself."""
+        for key in self.keys:
+            column = self.data.values[key]
+            rows = (~column.isfinite()).reshape(self.rows, -1).any(1).nonzero()[: self.size, 0]
+            try:
+                if len(rows):
+                    Run.at_start(model, self.data.take(self.keys, rows))
+            except ValueError:
+                check_finite(column, f"The model's argument {key!r}")
 
     def rescaled(self, model: Model) -> Model:
         """The model with its likelihood scaled from one batch to all the rows."""

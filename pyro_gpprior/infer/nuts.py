@@ -15,11 +15,11 @@ from .._pyro_compat import private_param_store
 from .._random import fresh_seed, seeded
 from .arguments import Arguments, Model
 from .chain import Sampler, Transition
-from .parameters import ReplayParams, whole_value
+from .parameters import InheritParams, ReplayParams, whole_value
 from .posterior import Posterior
 from .potential import Potential
-from .record import make_record, stack, weight_sites
-from .sites import Run, is_observation, is_subsampled, log_density
+from .record import make_record, stack
+from .sites import Run, is_observation, is_subsampled, log_density, weight_sites
 from .workers import CannotSend, available_cores, run_in_workers
 
 _SECONDS_BEFORE_ADVICE = 30.0
@@ -63,8 +63,9 @@ def run_nuts(
     if check_positive(target_accept_prob, "target_accept_prob") >= 1:
         raise ValueError(f"target_accept_prob must be below 1, got {target_accept_prob}.")
     data = Arguments.of(args, model_kwargs)
+    inherit = InheritParams()
     with seeded(seed), private_param_store():
-        run = Run.at_start(model, data)
+        run = Run.at_start(inherit(model) if callable(model) else model, data)
         _check_model(run)
         params = {name: whole_value(site) for name, site in run.params.items()}
         if not run.latents:  # The output weights are all there is, and their draws are exact.

@@ -10,7 +10,7 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 
-from .._pyro_compat import private_param_store
+from .._pyro_compat import claim_parameters, private_param_store
 from .arguments import Model
 from .sites import Site
 
@@ -62,6 +62,32 @@ class ReplayParams(Messenger):
             if isinstance(parameter, nn.Parameter):
                 self._swapped.setdefault(parameter, parameter.data)
                 parameter.data = value.to(parameter)
+
+
+class KeepOwnValues:
+    """A hook that stops a guide from taking the values of another of its name from the store."""
+
+    def __init__(self, leaves: Mapping[str, Any]) -> None:
+        self.leaves = leaves
+
+    def __call__(self, guide: nn.Module, args: Any) -> None:
+        claim_parameters(self.leaves.items())
+
+
+class InheritParams(Messenger):
+    """Gives plain ``pyro.param`` statements the values that the store holds now."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values = {k: v.detach().clone() for k, v in pyro.get_param_store().items()}
+
+    def _pyro_param(self, msg: Site) -> None:
+        # A module brings its own values, which another of the same name must not replace.
+        is_modules = msg["name"] in pyro.get_param_store() or pyro.settings.get(
+            "module_local_params"
+        )
+        if not is_modules and not any(isinstance(arg, nn.Parameter) for arg in msg["args"]):
+            msg["value"] = self.values.get(msg["name"])
 
 
 class FittedGuide:

@@ -11,14 +11,14 @@ from tqdm.auto import tqdm
 
 from .. import _files
 from .._checks import check_count, warn
-from .._pyro_compat import is_deterministic, private_param_store
+from .._pyro_compat import private_param_store
 from .._random import seeded
 from ..nn.events import LayerListener
 from ..prior.network import OUTPUT_SITES
 from . import diagnostics
 from .arguments import Arguments, Model
 from .likelihood import pointwise_log_likelihood
-from .record import Record, stack
+from .record import Record, is_output, stack
 from .replay import Reader, Replay, function_values
 from .sites import Run, check_observations, is_observation, layer_site
 
@@ -229,9 +229,7 @@ class Posterior:
             return {
                 name: site["value"]
                 for name, site in sites.items()
-                if name in record.observed
-                or is_observation(site)
-                or (is_deterministic(site) and name not in internal)
+                if name in record.predicted or (is_output(site) and name not in internal)
             }
 
         return read
@@ -253,6 +251,11 @@ class Posterior:
         samples = {name: value for name, value in record.samples.items() if name not in without}
         if record.local_latents and data.inputs_digest() != record.inputs_digest:
             samples = {k: v for k, v in samples.items() if k not in record.local_latents}
+            if len(data.inputs) in record.samples[record.local_latents[0]].shape[1:]:
+                warn(
+                    f"These are not the training inputs, so {record.local_latents}, which have "
+                    "one value for each training row, are drawn from their prior."
+                )
         elif record.local_latents:
             batch_size = None  # The draws of those latents cover all the rows at once.
         is_checked = False
@@ -264,7 +267,7 @@ class Posterior:
                 is_checked = True
             return read(run)
 
-        replay = Replay(self._model, samples, record.params, redraw)
+        replay = Replay(self._model, samples, record.params, redraw, record.held)
         row_args = record.row_args and [key for key in record.row_args if key in data.tensors]
         values = replay.values(data, indices, checked_read, batch_size, row_args)
         bar = tqdm(values, "Predicting", len(indices), False, disable=disable_progbar, delay=2)

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from .. import _files
 from .._pyro_compat import is_deterministic
-from ..prior.network import HIDDEN_SITES, OUTPUT_SITES
+from .._random import seeded
+from ..prior.network import OUTPUT_SITES
 from .arguments import Arguments, Key, Model
 from .replay import Replay, function_values
-from .sites import Run, is_observation, layer_site
+from .sites import Run, Site, is_observation, is_subsampled, layer_site, log_density, weight_sites
 
 VERSION = 1
 TRACKED_ROWS = 1000
@@ -30,7 +31,9 @@ class Record:
     tracked: dict[str, Tensor]
     method: str
     num_draws: int
-    observed: list[str]
+    # What prediction returns, and the observed sites that it leaves at their values.
+    predicted: list[str]
+    held: list[str]
     fingerprints: dict[str, str]
     marginalised: list[str]
     # Latents with one value a row hold only for the inputs that have this digest.
@@ -78,10 +81,6 @@ class Record:
         return cls(**description, losses=tensors.get("losses"))
 
 
-def weight_sites(layers: Sequence[str]) -> set[str]:
-    return {layer_site(layer, site) for layer in layers for site in HIDDEN_SITES + OUTPUT_SITES}
-
-
 @torch.no_grad()
 def make_record(
     model: Model,
@@ -106,6 +105,7 @@ def make_record(
         return function_values(run) | values
 
     replay = Replay(model, samples, params, redraw=False)
+    local_latents, held = run.row_latents(len(data.inputs)), _held_sites(replay, shown)
     values = replay.values(shown, range(num_draws), read, most_rows=TRACKED_ROWS)
     return Record(
         samples=samples,
@@ -113,11 +113,12 @@ def make_record(
         tracked=stack([{name: _thinned(v) for name, v in one.items()} for one in values]),
         method=method,
         num_draws=num_draws,
-        observed=list(run.where(is_observation)),
+        predicted=[name for name in run.where(is_output) if name not in {*internal, *held}],
+        held=held,
         fingerprints={name: used.fingerprint() for name, used in run.layers.used.items()},
         marginalised=[event.name for event in run.layers.marginalised],
-        local_latents=run.local_latents,
-        inputs_digest=data.inputs_digest() if run.local_latents else None,
+        local_latents=local_latents,
+        inputs_digest=data.inputs_digest() if local_latents else None,
         row_args=None if row_args is None else list(row_args),
         skeleton=shown.skeleton(),
     )
@@ -125,6 +126,30 @@ def make_record(
 
 def stack(draws: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     return {name: torch.stack([draw[name] for draw in draws]) for name in draws[0]}
+
+
+def is_output(site: Site) -> bool:
+    return is_observation(site) or (site["type"] == "sample" and is_deterministic(site))
+
+
+def _held_sites(replay: Replay, data: Arguments) -> list[str]:
+    """Observed sites that are not data: they have no rows, and other sites depend on them."""
+    with seeded(0):
+        base = replay.run(data, 0)
+    observed, held = base.where(is_observation), []
+    layers = tuple(f"{name}." for name in base.layers.used)
+    for name, site in observed.items():
+        has_rows = len(data.inputs) in torch.as_tensor(site["value"]).shape or is_subsampled(site)
+        if name.startswith(layers):
+            held.append(name)
+        elif len(observed) > 1 and not has_rows:
+            moved = {name: site["fn"].sample()}
+            with seeded(0):
+                other = replay.run(data, 0, moved).where(is_observation)
+            rest = [key for key in observed if key != name and key in other]
+            if any(log_density(other[key]) != log_density(observed[key]) for key in rest):
+                held.append(name)
+    return held
 
 
 def _exact_weights(run: Run) -> dict[str, Tensor]:

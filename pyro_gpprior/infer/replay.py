@@ -1,7 +1,8 @@
 """Run a model once for each posterior draw, on every row and in order."""
 
+import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from .._checks import check_count
 from .arguments import Arguments, Key, Model
 from .parameters import ReplayParams
-from .sites import Run, Site, is_observation, layer_site
+from .sites import HELD, Run, Site, is_latent, is_observation, layer_site
 
 # Takes the wanted values from one run.
 Reader = Callable[[Run], dict[str, Tensor]]
@@ -28,13 +29,22 @@ class _Pass:
 
 
 class _UseDraw(Messenger):
-    def __init__(self, values: Mapping[str, Tensor], redraw: bool) -> None:
+    def __init__(self, values: Mapping[str, Tensor], redraw: bool, held: Collection[str]) -> None:
         super().__init__()
-        self.values, self.redraw = values, redraw
+        self.values, self.redraw, self.held = values, redraw, held
 
     def _pyro_sample(self, msg: Site) -> None:
         if msg["name"] in self.values:
-            msg["value"] = self.values[msg["name"]]
+            msg["value"] = value = self.values[msg["name"]]
+            frames = msg["cond_indep_stack"]
+            if frames and is_latent(msg) and value.numel() not in (0, msg["fn"].shape().numel()):
+                raise ValueError(
+                    f"The draws of {msg['name']!r} have shape {tuple(value.shape)}, but here its "
+                    f"shape is {tuple(msg['fn'].shape())}. Keep its plates and, for a layer, its "
+                    "prior and width as they were in the fit."
+                )
+        elif msg["name"] in self.held:
+            msg["infer"][HELD] = True
         elif self.redraw and is_observation(msg):
             fn, shape = msg["fn"], torch.as_tensor(msg["value"]).shape
             extra = shape[: max(0, len(shape) - len(fn.shape()))]
@@ -49,10 +59,11 @@ class Replay:
     samples: Mapping[str, Tensor]
     params: Mapping[str, Tensor]
     redraw: bool
+    held: Collection[str] = ()
 
-    def run(self, data: Arguments, draw: int, indices: Mapping[str, Tensor] | None = None) -> Run:
-        values = {name: value[draw] for name, value in self.samples.items()} | dict(indices or {})
-        handlers = ReplayParams(self.params), _UseDraw(values, self.redraw)
+    def run(self, data: Arguments, draw: int, given: Mapping[str, Tensor] | None = None) -> Run:
+        values = {name: value[draw] for name, value in self.samples.items()} | dict(given or {})
+        handlers = ReplayParams(self.params), _UseDraw(values, self.redraw, self.held)
         return Run.of(handlers[0](handlers[1](self.model)), data)
 
     def values(
@@ -108,7 +119,7 @@ class Replay:
     ) -> tuple[list[_Pass], dict[str, int]]:
         """A plate's ``subsample_size`` cannot be overridden, so step it through all its rows."""
         probe = _WrapSubsample()
-        run = Replay(probe(self.model), self.samples, self.params, self.redraw).run(data, 0)
+        run = dataclasses.replace(self, model=probe(self.model)).run(data, 0)
         if not probe.plates:
             return [_Pass(data, {}, 0)], {}
         if len(probe.plates) > 1:

@@ -1,6 +1,6 @@
 """What one run of a model shows about its sites and layers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,9 @@ from .arguments import Arguments, Model
 
 Site = Any  # Pyro's own Message type marks every field as optional.
 
+# Marks a site that is observed only to fix its value, as pyro.condition does to a hyperparameter.
+HELD = "gpprior_held"
+
 
 def is_latent(site: Site) -> bool:
     return site["type"] == "sample" and not site["is_observed"] and not site_is_subsample(site)
@@ -34,7 +37,7 @@ def is_likelihood(site: Site) -> bool:
 
 
 def is_observation(site: Site) -> bool:
-    return is_likelihood(site) and not site_is_factor(site)
+    return is_likelihood(site) and not site_is_factor(site) and not site["infer"].get(HELD)
 
 
 def log_density(site: Site) -> Tensor:
@@ -98,15 +101,10 @@ class Run:
     def params(self) -> dict[str, Site]:
         return self.where(lambda site: site["type"] == "param")
 
-    @property
-    def local_latents(self) -> list[str]:
-        """Latents with one value for each row of the data."""
-        plates = {
-            frame.name
-            for site in self.where(is_likelihood).values()
-            for frame in site["cond_indep_stack"]
-            if frame.dim == -1
-        }
+    def row_latents(self, rows: int | None) -> list[str]:
+        """Latents with one value for each of the data's ``rows``."""
+        observed = self.where(is_likelihood).values()
+        plates = {f.name for site in observed for f in site["cond_indep_stack"] if f.size == rows}
         return [
             name
             for name, site in self.latents.items()
@@ -145,6 +143,10 @@ class FreezeLayers(Messenger):
             msg.update(value=torch.empty(0), stop=True)
 
 
+def weight_sites(layers: Sequence[str]) -> set[str]:
+    return {layer_site(layer, site) for layer in layers for site in HIDDEN_SITES + OUTPUT_SITES}
+
+
 def hidden_sites(layers: Iterable[str]) -> list[str]:
     return [layer_site(layer, site) for layer in layers for site in HIDDEN_SITES]
 
@@ -176,5 +178,6 @@ def _check_observation(site: Site) -> None:
         raise ValueError(
             f"The site {name!r} observes a value of shape {tuple(value.shape)}, but its "
             f"distribution has shape {tuple(fn.shape())}. Give the inputs and targets the same "
-            "number of rows, and squeeze a (rows, 1) column to (rows,)."
+            "number of rows, and squeeze a (rows, 1) column to (rows,). With batch_size, the rows "
+            "must be each argument's first dimension."
         )

@@ -3,29 +3,27 @@
 import dataclasses
 import itertools
 import logging
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from pyro import poutine
 from pyro.infer import Trace_ELBO
-from pyro.optim import PyroLRScheduler, PyroOptim
-from pyro.poutine.messenger import Messenger
+from pyro.optim import PyroOptim
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .._checks import check_count, check_finite, check_positive
+from .._checks import check_count, check_positive
 from .._pyro_compat import private_param_store
 from .._random import seeded
 from .arguments import Arguments, Key, Model
 from .choice import Plan, choose_plan, default_steps, plan_for_guide
 from .conditional import ConditionalLaplace
 from .minibatch import Batches
-from .parameters import FittedGuide, leaf_of, restored, whole_value
+from .parameters import FittedGuide, KeepOwnValues, leaf_of, restored, whole_value
 from .posterior import Posterior
 from .record import TRACKED_ROWS, make_record
-from .sites import Run, Site, hidden_sites, is_latent, is_likelihood, is_subsampled, log_density
+from .sites import Run, Site, hidden_sites, is_subsampled
+from .training import guided, train
 
 logger = logging.getLogger("pyro_gpprior")
 
@@ -81,8 +79,7 @@ def run_svi(
         stream: Iterable[Arguments] = itertools.repeat(data)
         batches = None if batch_size is None else Batches(data, batch_size, row_args)
         if batches is not None:
-            for key in batches.keys:
-                check_finite(data.values[key], f"The model's argument {key!r}")
+            batches.check_missing_values(model)
             fitted, stream = batches.rescaled(model), batches
             example = batches.spread(batches.size)
             shown = batches.spread(min(batches.rows, TRACKED_ROWS))
@@ -102,103 +99,23 @@ def run_svi(
             logger.info("run_svi chose %s.", plan.description)
         else:
             plan = plan_for_guide(fitted, guide, run, num_steps or usual_steps)
-        model_params = list(run.params)
         with restored(map(leaf_of, run.params.values())):
-            losses, params = _train(plan, stream, elbo, beta, optim, disable_progbar)
+            _check_guide(plan, example)
+            losses = train(plan, stream, elbo, beta, optim, disable_progbar)
+            if isinstance(plan.guide, ConditionalLaplace):
+                plan.guide.finish()
+            with torch.no_grad():
+                own, used = Run.of(plan.guide, example).params, Run.of(guided(plan), example).params
+            params = {name: whole_value(site) for name, site in used.items()}
+            trained = _standalone_guide(plan, own, params)
+            if not isinstance(plan.guide, nn.Module):
+                params |= {name: whole_value(site) for name, site in own.items()}
             samples = _draw(plan, example, num_samples, disable_progbar)
-        trained = _standalone_guide(plan, params)
-        if isinstance(plan.guide, nn.Module):
-            params = {name: value for name, value in params.items() if name in model_params}
         method = f"SVI with {plan.description}"
         record = make_record(
             model, data, shown, run, samples, num_samples, params, method, row_args
         )
     return Posterior(model, dataclasses.replace(record, losses=losses), data, trained)
-
-
-class _TemperLatents(Messenger):
-    """Scales the prior's and the guide's log densities, which together are the KL term."""
-
-    def __init__(self, beta: float, *, is_guide: bool) -> None:
-        super().__init__()
-        self.beta, self.is_guide = beta, is_guide
-
-    def _pyro_sample(self, msg: Site) -> None:
-        if self.is_guide or is_latent(msg):
-            msg["scale"] = msg["scale"] * self.beta
-
-
-class _CosineAdam:
-    """One fused Adam over all the parameters, called as a Pyro optimiser is."""
-
-    def __init__(self, learning_rate: float, num_steps: int) -> None:
-        self.learning_rate, self.num_steps, self.step = learning_rate, num_steps, 0
-        self.known: set[Tensor] = set()
-        self.adam: torch.optim.Adam | None = None
-
-    def __call__(self, leaves: Sequence[Tensor]) -> None:
-        if new := [leaf for leaf in leaves if leaf not in self.known]:
-            self.known.update(new)
-            if self.adam is None:
-                # A short memory, since gradients fall by orders of magnitude as a fit settles.
-                self.adam = torch.optim.Adam(new, betas=(0.9, 0.99), fused=True)
-            else:
-                self.adam.add_param_group({"params": new})
-        if self.adam is not None:
-            decay = (1 + math.cos(math.pi * self.step / self.num_steps)) / 2
-            for group in self.adam.param_groups:
-                group["lr"] = self.learning_rate * decay
-            self.adam.step()
-        self.step += 1
-
-
-def _train(
-    plan: Plan,
-    stream: Iterable[Arguments],
-    elbo: Trace_ELBO,
-    beta: float,
-    optim: PyroOptim | None,
-    disable_progbar: bool,
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss at each step, and the final value of every parameter."""
-    model, guide = plan.model, plan.guide
-    if beta != 1:
-        model = _TemperLatents(beta, is_guide=False)(model)
-        guide = _TemperLatents(beta, is_guide=True)(guide)
-    update = optim or _CosineAdam(plan.learning_rate, plan.num_steps)
-    losses = []
-    bar = tqdm(range(plan.num_steps), f"SVI with {plan.description}", disable=disable_progbar)
-    with bar:
-        for step, batch in zip(bar, stream, strict=False):
-            if step == 0:
-                _check_guide(plan, batch)
-            with poutine.trace(param_only=True) as tracer:
-                loss = elbo.loss_and_grads(model, guide, *batch.args, **batch.kwargs)
-            if not math.isfinite(loss):
-                raise _non_finite_error(plan, batch, step)
-            leaves = list(dict.fromkeys(map(leaf_of, tracer.trace.nodes.values())))
-            update(leaves)
-            if isinstance(optim, PyroLRScheduler):
-                optim.step()
-            for leaf in leaves:
-                leaf.grad = None
-            losses.append(loss)
-            if step % 20 == 0:
-                bar.set_postfix_str(f"loss={loss:.5g}", refresh=False)
-    if isinstance(plan.guide, ConditionalLaplace):
-        plan.guide.eval()
-    with torch.no_grad():
-        sites = {**Run.of(plan.guide, batch).params, **Run.of(_guided(plan), batch).params}
-    return torch.tensor(losses), {name: whole_value(site) for name, site in sites.items()}
-
-
-def _guided(plan: Plan) -> Model:
-    def model(*args: Any, **kwargs: Any) -> Any:
-        with poutine.block():
-            trace = poutine.trace(plan.guide).get_trace(*args, **kwargs)
-        return poutine.replay(plan.model, trace=trace)(*args, **kwargs)
-
-    return model
 
 
 @torch.no_grad()
@@ -212,16 +129,14 @@ def _draw(plan: Plan, example: Arguments, count: int, disable_progbar: bool) -> 
     return samples | {name: torch.empty(count, 0) for name in hidden_sites(plan.frozen)}
 
 
-def _standalone_guide(plan: Plan, params: dict[str, Tensor]) -> Any:
+def _standalone_guide(plan: Plan, own: Mapping[str, Site], params: dict[str, Tensor]) -> Any:
     """A guide that still works once the private store is gone and the model is as it was."""
     guide = plan.guide
-    if (
-        isinstance(guide, nn.Module)
-        and not isinstance(guide, ConditionalLaplace)
-        and not plan.frozen
-    ):
-        return guide
-    return FittedGuide(guide, params, hidden_sites(plan.frozen), plan.description)
+    if plan.frozen or isinstance(guide, ConditionalLaplace) or not isinstance(guide, nn.Module):
+        params = params | {name: whole_value(site) for name, site in own.items()}
+        return FittedGuide(guide, params, hidden_sites(plan.frozen), plan.description)
+    guide.register_forward_pre_hook(KeepOwnValues({k: leaf_of(site) for k, site in own.items()}))
+    return guide
 
 
 def _check_latents(run: Run) -> None:
@@ -236,20 +151,9 @@ def _check_latents(run: Run) -> None:
 @torch.no_grad()
 def _check_guide(plan: Plan, batch: Arguments) -> None:
     with torch.enable_grad():  # The first call may create the guide's parameters.
-        guided = Run.of(plan.guide, batch).sites
-    if missing := [name for name in Run.at_start(plan.model, batch).latents if name not in guided]:
+        sampled = Run.of(plan.guide, batch).sites
+    if missing := [name for name in Run.at_start(plan.model, batch).latents if name not in sampled]:
         raise ValueError(
             f"The guide does not sample {missing}, which would then ignore the data. "
             "Build the guide from this model."
         )
-
-
-@torch.no_grad()
-def _non_finite_error(plan: Plan, batch: Arguments, step: int) -> FloatingPointError:
-    sites = Run.of(_guided(plan), batch).where(lambda s: is_latent(s) or is_likelihood(s))
-    names = [name for name, site in sites.items() if not log_density(site).isfinite()]
-    where = f" at the site {names[0]!r}" if names else ""
-    return FloatingPointError(
-        f"The loss is not finite{where} at step {step}. Standardise the data, check that it is in "
-        "the likelihood's support, or pass optim= with a lower learning rate."
-    )

@@ -55,7 +55,7 @@ class SampledFunction:
 
     def _inputs(self, x: Any) -> Tensor:
         x, input_dim, plates = as_tensor(x, "x"), self._network.architecture.input_dim, self._plates
-        if input_dim == 1 and x.ndim > 1 and x.shape[:-1] == plates.batch_shape:
+        if input_dim == 1 and x.ndim > 1 and x.shape[:-1] == plates.batch_shape[1 - x.ndim :]:
             one_row = plates.row_plate is not None and plates.row_plate.size == 1
             if x.shape[-1] > 1 or one_row:
                 x = x.unsqueeze(-1)  # Another layer's result, batched by the same plates.

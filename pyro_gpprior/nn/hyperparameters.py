@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from pyro.distributions import TorchDistribution, constraints
-from pyro.nn import PyroParam
-from torch import Tensor
+from pyro.nn import PyroParam, PyroSample
+from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
 from .._checks import as_tensor
@@ -15,7 +15,27 @@ from ..prior.architecture import Architecture
 from .plates import Plates, warn_ambiguous
 
 
-def as_site_prior(architecture: Architecture, name: str, prior: Any) -> TorchDistribution:
+def read(
+    architecture: Architecture, name: str, value: Any
+) -> TorchDistribution | PyroParam | Tensor:
+    """The hyperparameter as the layer holds it: sampled, optimised or fixed."""
+    if isinstance(value, PyroSample):
+        value = value.prior
+    if isinstance(value, Distribution):
+        return _as_site_prior(architecture, name, value)
+    if isinstance(value, nn.Parameter) and value.requires_grad:
+        value = PyroParam(value)
+    if isinstance(value, PyroParam):
+        return as_param(architecture, name, value)
+    if callable(value) or getattr(value, "requires_grad", False):
+        raise TypeError(
+            f"{name} must be a number, a constant tensor, a distribution or a PyroParam. Pass a "
+            f"value that the model computes at the call instead: f(x, {name}=value)."
+        )
+    return architecture.single_values({name: value})[name].clone()
+
+
+def _as_site_prior(architecture: Architecture, name: str, prior: Any) -> TorchDistribution:
     """The distribution of the whole hyperparameter as one event."""
     if not hasattr(prior, "to_event"):
         raise TypeError(f"{name} must come from pyro.distributions, not torch.distributions.")

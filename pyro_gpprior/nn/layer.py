@@ -8,7 +8,8 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.nn import PyroModule, PyroParam, PyroSample, pyro_method
-from torch import Tensor, nn
+from pyro.poutine.runtime import am_i_wrapped
+from torch import Tensor
 
 from .. import _files
 from .._checks import as_rows, as_tensor, broadcasts_to, check_count, warn
@@ -21,6 +22,11 @@ from . import hyperparameters as forms
 from .events import LayerMarginalised, LayerUsed, announce
 from .function import SampledFunction
 from .plates import Plates, warn_ambiguous
+
+MASKED_MARGINAL = (
+    "marginal couples all the rows, so no mask or scale can act on single ones. "
+    "Drop the rows beforehand: f.marginal(x[keep], noise)."
+)
 
 
 class GPPriorBNN(PyroModule):
@@ -94,10 +100,11 @@ class GPPriorBNN(PyroModule):
         self._priors: dict[str, dist.TorchDistribution] = {}
         self._fixed: list[str] = []
         self._optimised: list[str] = []
+        # A layer that its model builds anew at each run can only learn through the store.
+        self._keeps_own_values = not am_i_wrapped()
         architecture.check_names(hyperparameters)
         for key, value in hyperparameters.items():
-            self._add_hyperparameter(key, value)
-        architecture.warn_if_rescaled_beyond_fit(hyperparameters)
+            setattr(self, key, value)
 
     def forward(self, x: Any, **hyperparameters: Any) -> Tensor:
         """Draw the weights and return ``(..., rows)``, or ``(..., rows, output_dim)``.
@@ -132,6 +139,9 @@ class GPPriorBNN(PyroModule):
                 f"marginal couples all the rows, so it cannot be used inside the plate "
                 f"{plates.row_plate.name!r}. Call it outside; put a plate of groups at dim=-2."
             )
+        with plates.outside_rows() as by_row:
+            if by_row:
+                raise ValueError(MASKED_MARGINAL)
         if self._network.output_dim is not None:
             raise ValueError("marginal needs a layer with one output. Use one layer for each.")
         function = self._draw(plates, hyperparameters, self._weight_if_given)
@@ -184,21 +194,29 @@ class GPPriorBNN(PyroModule):
         network = self._network
         return Network(network.architecture, network.widths, network.output_dim, self._seed)
 
-    def _add_hyperparameter(self, name: str, value: Any) -> None:
-        if isinstance(value, PyroSample):
-            value = value.prior
-        elif isinstance(value, nn.Parameter) and value.requires_grad:
-            value = PyroParam(value)
-        if isinstance(value, torch.distributions.Distribution):
-            self._priors[name] = forms.as_site_prior(self._architecture, name, value)
-            setattr(self, name, PyroSample(partial(_hyperparameter_prior, name=name)))
-        elif isinstance(value, PyroParam):
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A hyperparameter can be assigned in any form that the constructor takes."""
+        architecture = self.__dict__.get("_architecture")
+        sets_a_param = name in self.__dict__.get("_optimised", ()) and type(value) is Tensor
+        if architecture is None or name not in architecture.defaults or sets_a_param:
+            super().__setattr__(name, value)
+            return
+        value = forms.read(architecture, name, value)
+        architecture.warn_if_rescaled_beyond_fit([name])
+        if name in (*self._fixed, *self._optimised, *self._priors):
+            delattr(self, name)
+        self._priors.pop(name, None)
+        self._fixed = [key for key in self._fixed if key != name]
+        self._optimised = [key for key in self._optimised if key != name]
+        if isinstance(value, PyroParam):
             self._optimised.append(name)
-            setattr(self, name, forms.as_param(self._architecture, name, value))
-        else:
+            super().__setattr__(name, value)
+        elif isinstance(value, Tensor):
             self._fixed.append(name)
-            fixed = self._architecture.single_values({name: as_tensor(value, name).detach()})
-            self.register_buffer(name, fixed[name].clone())
+            self.register_buffer(name, value)
+        else:
+            self._priors[name] = value
+            super().__setattr__(name, PyroSample(partial(_hyperparameter_prior, name=name)))
 
     def _draw(
         self, plates: Plates, given: Mapping[str, Any], weight: Callable[[str], Tensor | None]
@@ -211,9 +229,8 @@ class GPPriorBNN(PyroModule):
         )
         values = {key: forms.from_call(architecture, key, v, plates) for key, v in given.items()}
         architecture.warn_if_rescaled_beyond_fit(given)
-        claim_parameters(
-            (site_name(self, key), getattr(self, f"{key}_unconstrained")) for key in self._optimised
-        )
+        for key in self._optimised if self._keeps_own_values else ():
+            claim_parameters([(site_name(self, key), getattr(self, f"{key}_unconstrained"))])
         with plates.outside_rows():
             for key in (*self._fixed, *self._optimised, *self._priors):
                 if key not in values:

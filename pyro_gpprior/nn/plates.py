@@ -1,7 +1,7 @@
 """The plate rule: weights ignore the user's plate at ``dim=-1`` and are batched over the rest."""
 
 import math
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,8 +47,20 @@ class Plates:
         return self.shape[:-1] if self.has_row_slot else self.shape
 
     def outside_rows(self) -> AbstractContextManager[Any]:
-        """Hide the row plate, and any mask or scale that has one entry for each row."""
-        return block_messengers(self._acts_on_rows)
+        """Hide the row plate, and any mask or scale that is inside it or has an entry a row."""
+        is_inside = False
+
+        def acts_on_rows(messenger: Messenger) -> bool:  # Called from the outermost handler in.
+            nonlocal is_inside
+            if isinstance(messenger, PlateMessenger):
+                is_inside |= messenger.dim == -1
+                return messenger.dim == -1
+            if not isinstance(messenger, MaskMessenger | ScaleMessenger):
+                return False
+            factor = messenger.mask if isinstance(messenger, MaskMessenger) else messenger.scale
+            return is_inside or (isinstance(factor, Tensor) and factor.shape[-1:] > (1,))
+
+        return block_messengers(acts_on_rows) if self.has_row_slot else nullcontext([])
 
     def check_rows(self, rows: int) -> None:
         plate = self.row_plate
@@ -86,18 +98,6 @@ class Plates:
         if self.has_row_slot and value.ndim > event_dim:
             return value.unsqueeze(-1 - event_dim)
         return value
-
-    def _acts_on_rows(self, messenger: Messenger) -> bool:
-        if not self.has_row_slot:
-            return False
-        if isinstance(messenger, PlateMessenger):
-            return messenger.dim == -1
-        by_row: object = None
-        if isinstance(messenger, MaskMessenger):
-            by_row = messenger.mask
-        elif isinstance(messenger, ScaleMessenger):
-            by_row = messenger.scale
-        return isinstance(by_row, Tensor) and by_row.ndim > 0 and by_row.shape[-1] > 1
 
 
 def warn_ambiguous(name: str, size: int, reading: str) -> None:

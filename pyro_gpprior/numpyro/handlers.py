@@ -50,12 +50,19 @@ class Plates:
 
 
 @contextmanager
-def outside_rows() -> Iterator[None]:
-    """Hide the row plate, and any mask or scale that has one entry for each row."""
-    stack = _handlers()
-    _PYRO_STACK[:] = [handler for handler in stack if not _acts_on_rows(handler)]
+def outside_rows() -> Iterator[bool]:
+    """Hide the row plate, and any mask or scale that is inside it or has an entry a row.
+
+    Yields whether there was anything to hide.
+    """
+    stack, kept, is_inside = _handlers(), [], False
+    for handler in stack:
+        is_inside |= _is_plate(handler) and handler.dim == -1
+        if not _acts_on_rows(handler, is_inside):
+            kept.append(handler)
+    _PYRO_STACK[:] = kept
     try:
-        yield
+        yield len(kept) < len(stack)
     finally:
         _PYRO_STACK[:] = stack
 
@@ -112,9 +119,9 @@ def _is_plate(handler: Any) -> bool:
     return hasattr(handler, "subsample_size") and hasattr(handler, "dim")
 
 
-def _acts_on_rows(handler: Any) -> bool:
+def _acts_on_rows(handler: Any, is_inside: bool) -> bool:
     if isinstance(handler, handlers.mask):
-        return np.shape(handler.mask)[-1:] > (1,)
+        return is_inside or np.shape(handler.mask)[-1:] > (1,)
     if isinstance(handler, handlers.scale):
-        return np.shape(handler.scale)[-1:] > (1,)
+        return is_inside or np.shape(handler.scale)[-1:] > (1,)
     return _is_plate(handler) and handler.dim == -1

@@ -14,6 +14,7 @@ from jax.core import Tracer
 from pyro.nn import PyroParam, PyroSample
 
 from .._checks import broadcasts_to, warn
+from ..nn.layer import MASKED_MARGINAL
 from ..nn.layer import GPPriorBNN as PyroLayer
 from ..prior.learned import LearnedPrior, Width
 from ..prior.network import OUTPUT_SITES
@@ -100,6 +101,9 @@ class GPPriorBNN:
                 f"marginal couples all the rows, so it cannot be used inside the plate "
                 f"{plates.row_plate.name!r}. Call it outside; put a plate of groups at dim=-2."
             )
+        with handlers.outside_rows() as by_row:
+            if by_row:
+                raise ValueError(MASKED_MARGINAL)
         if self._network.output_dim is not None:
             raise ValueError("marginal needs a layer with one output. Use one layer for each.")
         noise_is_inferred = isinstance(noise_scale, Tracer)

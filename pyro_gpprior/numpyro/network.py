@@ -12,7 +12,7 @@ from ..prior.blocks import Block, Factor, Reference
 from ..prior.frozen import FrozenBlock
 from ..prior.network import HIDDEN_SITES, OUTPUT_SITES, Network
 from .activations import activate, cos_of_turns
-from .arrays import as_array
+from .arrays import as_array, warn_if
 from .setting import Setting, UnitValues, Values
 
 
@@ -122,7 +122,10 @@ def _points(factor: Factor, x: Any, values: Values) -> tuple[Array, Array | None
     given = {role: _read(reference, values) for role, reference in factor.roles.items()}
     match factor.kind:
         case "scaled":
-            return x / given["lengthscale"] if given else x, None
+            z = x / given["lengthscale"] if given else x
+            if factor.reach is not None:
+                warn_if(jnp.linalg.norm(jnp.ptp(z, 0)) > 2 * factor.reach, factor.beyond_reach)
+            return z, None
         case "circle":
             angle, root = math.tau * x / given["period_length"], jnp.sqrt(given["lengthscale"])
             return jnp.concatenate([jnp.cos(angle) / root, jnp.sin(angle) / root], -1), None

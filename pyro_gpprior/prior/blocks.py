@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from .._checks import warn
 from .expectation import unit_covariance
 from .unit import Points, Unit
 
@@ -40,12 +41,22 @@ class Factor:
     centre: tuple[float, ...]
     spread: tuple[float, ...]
     roles: Mapping[str, Reference] = field(default_factory=dict)
+    # For a kernel with a heavy tail, the distance in lengthscales up to which the unit was fitted.
+    reach: float | None = None
 
     @property
     def size(self) -> int:
         """The number of hidden weights in each unit."""
         columns = len(self.columns)
         return {"circle": 2 * columns, "polynomial": columns + 1}.get(self.kind, columns)
+
+    @property
+    def beyond_reach(self) -> str:
+        return (
+            f"The inputs span more lengthscales than the slow tail of {self.label} was fitted for, "
+            "so distant points are too correlated. Transfer it again with a wider domain or a "
+            "shorter lengthscale."
+        )
 
     def points(self, x: Tensor, values: Values) -> Points:
         if self.columns != tuple(range(x.shape[-1])):
@@ -54,7 +65,7 @@ class Factor:
         given = {role: reference.read(values, x) for role, reference in self.roles.items()}
         match self.kind:
             case "scaled":
-                return Points(x / given["lengthscale"] if given else x)
+                return Points(self._within_reach(x / given["lengthscale"] if given else x))
             case "circle":
                 angle = 2 * math.pi * x / given["period_length"]
                 radius = given["lengthscale"].rsqrt()  # GPyTorch does not square this one.
@@ -70,6 +81,11 @@ class Factor:
                 x, offset = torch.broadcast_tensors(x, given["offset"].sqrt())
                 return Points(torch.cat([x, offset[..., :1]], -1))
         raise ValueError(f"Unknown kind of factor {self.kind!r}. Upgrade pyro_gpprior.")
+
+    def _within_reach(self, z: Tensor) -> Tensor:
+        if self.reach is not None and (z.amax(-2) - z.amin(-2)).norm(dim=-1).max() > 2 * self.reach:
+            warn(self.beyond_reach)
+        return z
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from . import registry
@@ -68,6 +69,12 @@ def decode(
     return Architecture(
         description["input_dim"], blocks, units, defaults, hypernetwork, tensors.get("task_root")
     )
+
+
+def probe(architecture: Architecture) -> Tensor:
+    """Each activation's values on a grid, to tell whether a user's class was built as before."""
+    grid = torch.linspace(-5, 5, 23, dtype=torch.float64)[None]
+    return torch.cat([unit.activate(grid.clone()) for unit in architecture.units])
 
 
 def decode_report(entry: dict[str, Any]) -> Report:

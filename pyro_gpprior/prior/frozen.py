@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._cosine_sum import cos_and_sin
 from .._random import sobol_normal, sobol_uniform
@@ -39,6 +39,13 @@ class FrozenBlock:
         else:
             normal = sobol_normal(count, direct_dim, seed)
         self.normal = normal.T.contiguous()
+        # A linear unit needs only unit variance. Signs have it, without the heavy tails that
+        # products of Gaussians have, and Sobol points make them all but orthogonal.
+        factors = (*self.spectral, *self.direct)
+        parts = self.normal[: sum(f.size for f in factors)].split([f.size for f in factors])
+        for factor, part in zip(factors, parts, strict=True):
+            if type(units[factor.unit].activation) is nn.Identity:
+                part.copy_(torch.where(part < 0, -1.0, 1.0))
 
     def hidden(self, x: Tensor, values: Values, units: Sequence[Unit]) -> tuple[Tensor, Tensor]:
         """As :meth:`Block.hidden`."""

@@ -146,7 +146,13 @@ class LearnedPrior:
         """Write tensors and JSON, atomically and without pickle."""
         description, tensors = file.encode(self._architecture)
         description["report"] = dataclasses.asdict(self.report)
-        _files.write(path, "prior", file.VERSION, description, tensors)
+        _files.write(
+            path,
+            "prior",
+            file.VERSION,
+            description,
+            tensors | {"probe": file.probe(self._architecture)},
+        )
 
     @classmethod
     def load(
@@ -155,6 +161,11 @@ class LearnedPrior:
         """Read a saved prior. If its activation is your own, pass that class or an instance."""
         description, tensors = _files.read(path, "prior", file.VERSION)
         architecture = file.decode(description, tensors, activation)
+        if not torch.allclose(file.probe(architecture), tensors["probe"], atol=1e-6):
+            raise ValueError(
+                "The activation supplied computes other values than the saved one did. Pass an "
+                "instance built with the same arguments as when the prior was transferred."
+            )
         return cls(architecture, file.decode_report(description["report"]))
 
     def __repr__(self) -> str:

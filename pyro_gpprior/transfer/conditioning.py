@@ -80,12 +80,15 @@ def fit_conditioned(family: KernelFamily, fitter: Fitter) -> Architecture:
     targets = [family.target(position, domain) for position in positions]
     for target in targets:
         _check_same_form(middle, target)
+    _check_each_name_matters(family, domain)
     corners = [family.target(corner, domain) for corner in family.corners()]
     architecture = fitter.fit(middle, _terms_for_the_hardest(fitter, middle, corners))
 
     driven = {}
     for name, value in middle.hyperparameters.items():
         changes = torch.stack([t.hyperparameters[name] / value for t in targets]).log()
+        if changes.isinf().any():
+            raise ValueError(f"The kernel's {name} reaches zero. Narrow the condition_on ranges.")
         if changes.nan_to_num().abs().max() > 1e-6:
             driven[name] = value, _regress(positions, changes.reshape(len(targets), -1))
 
@@ -110,13 +113,8 @@ def fit_conditioned(family: KernelFamily, fitter: Fitter) -> Architecture:
     defaults = {k: v for k, v in middle.hyperparameters.items() if k not in driven}
     if clashes := defaults.keys() & family.ranges.keys():
         raise ValueError(
-            f"condition_on names {sorted(clashes)}, but the kernel's own does not follow it. Set "
-            "it as an attribute (kernel.lengthscale = value): GPyTorch's constructors ignore it."
-        )
-    if not driven and not shaped:
-        raise ValueError(
-            f"The kernel does not change with {', '.join(family.ranges)}. Set hyperparameters as "
-            "attributes (kernel.alpha = value): GPyTorch's constructors ignore them."
+            f"condition_on names {sorted(clashes)}, but the kernel's own does not follow it. "
+            "Give the argument another name."
         )
     for name, number in family.values(family.middle).items():
         defaults[name] = torch.tensor(number, dtype=torch.float64)
@@ -156,6 +154,17 @@ def _check_same_form(middle: Target, other: Target) -> None:
             "target must return a kernel with the same parts, columns and task covariance for "
             "every value in condition_on. Seed anything that it initialises at random."
         )
+
+
+def _check_each_name_matters(family: KernelFamily, domain: Domain) -> None:
+    x = domain.sample_with_neighbours(48, scale_is_known=False)
+    for name, axis in zip(family.ranges, torch.eye(len(family.ranges)).double(), strict=True):
+        first, *others = (family.target(t * axis, domain).covariance(x) for t in (-1, 0.3, 1))
+        if all(torch.equal(first, other) for other in others):
+            raise ValueError(
+                f"The kernel does not change with {name}. Set hyperparameters as attributes "
+                f"(kernel.{name} = value): GPyTorch's constructors ignore them."
+            )
 
 
 def _terms_for_the_hardest(fitter: Fitter, middle: Target, corners: list[Target]) -> dict[int, int]:

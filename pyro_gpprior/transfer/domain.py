@@ -52,14 +52,14 @@ class Domain:
         uniform = sobol_uniform(count - len(rows), self.input_dim, fresh_seed())
         return torch.cat([rows, self.low + (self.high - self.low) * uniform])
 
-    def sample_with_neighbours(self, count: int) -> Tensor:
-        """As :meth:`sample`, with close pairs, which independent points lack in many dimensions."""
+    def sample_with_neighbours(self, count: int, *, scale_is_known: bool = True) -> Tensor:
+        """As :meth:`sample`, with the close pairs that many dimensions or a short scale need."""
         x = self.sample(count)
-        if self.share_of_rows == 1 or self.input_dim == 1:
+        if self.share_of_rows == 1 or (self.input_dim == 1 and scale_is_known):
             return x
         x = x[torch.randperm(len(x))]
         third = len(x) // 3
-        pull = torch.exp(-4 * torch.rand(third, 1, dtype=x.dtype))
+        pull = torch.exp((-4 if scale_is_known else -10) * torch.rand(third, 1, dtype=x.dtype))
         x[:third] = torch.lerp(x[third : 2 * third], x[:third], pull)
         return x
 

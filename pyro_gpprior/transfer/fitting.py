@@ -14,7 +14,7 @@ from . import free
 from .domain import Domain
 from .losses import relative_error
 from .optimise import Options, Progress
-from .radial import fit_radial
+from .radial import fit_radial, has_tail
 from .sampled import fit_by_sampling
 from .targets import Leaf, Target
 
@@ -61,10 +61,11 @@ class Fitter:
 
     def reach(self, target: Target, factor: Factor) -> float:
         """How many lengthscales the fit covers: well past the domain, for shorter ones."""
-        z = factor.points(
-            torch.stack([self.domain.low, self.domain.high]), target.hyperparameters
-        ).z
-        return float((2 * (z[1] - z[0]).norm()).clamp(16, 200))
+        corners = torch.stack([self.domain.low, self.domain.high])
+        z = dataclasses.replace(factor, reach=None).points(corners, target.hyperparameters).z
+        reach = float((2 * (z[1] - z[0]).norm()).clamp(16, 200))
+        profile = target.leaves[factor.unit].profile
+        return 2 * reach if profile is not None and has_tail(profile, reach) else reach
 
     def is_radial(self, leaf: Leaf) -> bool:
         options = self.options
@@ -90,7 +91,10 @@ class Fitter:
 
     def measurement_set(self, leaf: Leaf) -> Tensor:
         count = free.NUM_POINTS * (1 if len(leaf.columns) == 1 else 2)
-        return self.domain.sample_with_neighbours(self.options.num_points or count)
+        return self._points(leaf, self.options.num_points or count)
+
+    def _points(self, leaf: Leaf, count: int) -> Tensor:
+        return self.domain.sample_with_neighbours(count, scale_is_known=leaf.profile is not None)
 
     def _fit_leaf(
         self, target: Target, leaf: Leaf, index: int, num_terms: int | None
@@ -108,10 +112,12 @@ class Fitter:
         if options.method == "auto" and not options.moment_penalty:
             if unit is radial:
                 self.radial_leaves.add(leaf)
+                if unit.has_bias:
+                    factor = dataclasses.replace(factor, reach=self.reach(target, factor))
             return factor, unit
 
         def measure(count: int) -> tuple[Tensor, Points]:
-            x = self.domain.sample_with_neighbours(count)
+            x = self._points(leaf, count)
             return x, factor.points(x, target.hyperparameters)
 
         unit = fit_by_sampling(unit, leaf, measure, options, self.progress)

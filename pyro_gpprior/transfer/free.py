@@ -74,7 +74,7 @@ def starting_unit(
     bias = 3.0 if unit.is_periodic else float(points.z.norm(dim=-1).mean()) + 1.0
     objective = covariance_objective(points, target, stationary=False, num_units=256)
     candidates = []
-    for scale in [1.0] if isotropic else [2.0**k / math.sqrt(size) for k in range(-3, 6)]:
+    for scale in [1.0] if isotropic else [2.0**k / math.sqrt(size) for k in range(-3, 14)]:
         scales = {
             "hidden_weight": torch.full((1 if isotropic else size,), scale),
             "hidden_bias": torch.tensor(bias if unit.is_periodic or isotropic else 1.0 + scale),

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import gpytorch
 import torch
 from gpytorch import kernels as gk
 from torch import Tensor, nn
 
 from .._checks import warn
+from .._exact_gp import dense_matrix
 from ..activations import Periodic
 from ..prior.blocks import Reference
 from ..prior.unit import Unit
@@ -55,7 +55,7 @@ def read_kernel(kernel: gk.Kernel, domain: Domain) -> Target:
         reader.values["outputscale"] = torch.ones((), dtype=torch.float64)
         terms = _product([[Term((Reference("outputscale"),))], terms])
     terms = [term if term.leaves else Term(term.variances, (_constant(),)) for term in terms]
-    return Target(tuple(terms), reader.values, partial(_whole_matrix, kernel), reader.task_root)
+    return Target(tuple(terms), reader.values, partial(dense_matrix, kernel), reader.task_root)
 
 
 # The hyperparameters that rescale each known kernel's inputs or output exactly.
@@ -108,6 +108,11 @@ class _Reader:
         if kind is gk.MultitaskKernel and outermost:
             self.task_root = matrix_root(kernel.task_covar_module.covar_matrix.to_dense())
             return self.read(kernel.data_covar_module, columns, selects=False)
+        if isinstance(kernel, gk.IndexKernel):
+            raise ValueError(
+                "IndexKernel takes task numbers, and a network takes continuous inputs. Use "
+                "MultitaskKernel(kernel, num_tasks), and pick each row's task from the outputs."
+            )
         if kind is gk.ConstantKernel:
             return [Term((roles["constant"],))]
         if kernel.ard_num_dims not in (None, len(columns)):
@@ -280,13 +285,6 @@ def _constant() -> Leaf:
 
 def _cross(kernel: gk.Kernel, x1: Tensor, x2: Tensor) -> Tensor:
     return kernel.forward(x1, x2).to_dense().detach().double()
-
-
-def _whole_matrix(kernel: gk.Kernel, x: Tensor) -> Tensor:
-    # Given equal inputs, GPyTorch multiplies kernels through low-rank roots, which is inexact.
-    with gpytorch.settings.lazily_evaluate_kernels(False):
-        matrix = kernel(x, torch.cat([x, x[:1]])).to_dense()
-    return matrix[:, : len(matrix)].detach().double()
 
 
 def _check_positive_semidefinite(name: str, matrix: Tensor, rows: int) -> None:

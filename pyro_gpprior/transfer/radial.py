@@ -54,6 +54,12 @@ def smallest_bias(units: Sequence[Unit]) -> Tensor:
     return bias
 
 
+def has_tail(profile: Profile, reach: float) -> bool:
+    """Whether the kernel is still well above zero there, which an output bias then stands for."""
+    variance, tail = profile(torch.tensor([0.0, reach], dtype=torch.float64)).tolist()
+    return tail > 3e-3 * variance
+
+
 def trainable(unit: Unit) -> tuple[str, ...]:
     fixed = ("hidden_bias", "activation.phase")
     return tuple(name for name in unit.trainable(("scales", "activation")) if name not in fixed)
@@ -111,9 +117,9 @@ def _start(profile: Profile, reach: float, count: int, previous: Unit | None) ->
         low, high = max(logs[0].item() - 0.2, math.log(1.5 / reach)), logs[-1].item() + 0.4
     frequency = torch.linspace(low, high, count, dtype=torch.float64).exp()
     r = _distances(reach)[_NUM_POINTS // 2]
-    variance, tail = profile(r.new_tensor([0.0, reach])).tolist()
+    variance = profile(r.new_zeros(1)).item()
     basis = gaussian(r[:, None] * frequency)
-    has_bias = tail > 3e-3 * variance
+    has_bias = has_tail(profile, reach)
     if has_bias:
         basis = torch.cat([basis, torch.ones_like(r)[:, None]], 1)
     shares = torch.as_tensor(scipy.optimize.nnls(basis.numpy(), profile(r).numpy() / variance)[0])

@@ -28,8 +28,9 @@ def score(
 ) -> Report:
     """The worst of each score over ``cases``. The first gives the labels and variances."""
     first_target, first_setting = cases[0]
-    cost = 2 if first_target.sampler else architecture.num_tasks or 1
-    x, floor = domain.sample(max(16, _NUM_POINTS // cost)), 0.0
+    x, floor = domain.sample(max(16, _NUM_POINTS // (architecture.num_tasks or 1))), 0.0
+    if first_target.sampler:
+        x = domain.sample_with_neighbours(_NUM_POINTS // 2, scale_is_known=False)
     by_case = [[b.covariance(x, x, *setting) for b in architecture.blocks] for _, setting in cases]
     variances = [block.diagonal().mean().item() for block in by_case[0]]
     if not 0 < sum(variances) < math.inf:
@@ -87,8 +88,8 @@ def warn_if_poor(report: Report) -> None:
     if not errors[where] <= _POOR_FIT + 2 * report.sampling_floor:
         warn(
             f"The fit is poor: the network's covariance is {errors[where]:.1%} off for {where}. "
-            "Try activation='auto', a larger activation, more restarts or a smaller domain, or "
-            "write the target as a sum or product of GPyTorch's kernels."
+            "Try activation='auto', a larger activation, more restarts, a smaller domain or "
+            "narrower condition_on ranges, or write the target with GPyTorch's own kernels."
         )
 
 

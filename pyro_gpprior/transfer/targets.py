@@ -129,6 +129,12 @@ def _accepted_dtype(function: Callable[..., Any], x: Tensor) -> torch.dtype:
     """Float64 if the target can take it: one with float32 weights of its own often cannot."""
     try:
         function(x.clone(), 3)
+    except TypeError as error:
+        error.add_note(
+            "A function as the target is called as target(x, num_samples). For one that builds a "
+            "kernel from hyperparameters, pass condition_on too."
+        )
+        raise
     except RuntimeError:
         return torch.get_default_dtype()
     return torch.float64

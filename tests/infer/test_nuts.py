@@ -215,6 +215,16 @@ def test_params_are_held_fixed_with_a_warning(rbf_prior, data):
     )
 
 
+def test_a_plain_param_is_held_at_its_value_in_the_store():
+    def model(y):
+        scale = pyro.param("scale", torch.tensor(5.0))
+        pyro.sample("y", dist.Normal(pyro.sample("mu", dist.Normal(0.0, 1.0)), scale), obs=y[1])
+
+    pyro.param("scale", torch.tensor(0.01))
+    with pytest.warns(UserWarning, match="fixed"):
+        assert (nuts(model, Y, **SHORT).samples["mu"] - Y[1]).abs().max() < 0.05
+
+
 def test_impossible_models_are_named():
     def discrete(y):
         pyro.sample("y", dist.Normal(pyro.sample("k", dist.Poisson(1.0)), 1.0), obs=y[0])

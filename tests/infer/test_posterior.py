@@ -105,7 +105,48 @@ def test_row_latents_are_reused_only_for_the_training_inputs():
     x = torch.zeros(4)
     posterior = svi(model, x, x + 3, num_steps=300, num_samples=400)
     assert (posterior.predict(x)["y"].mean(0) - 3).abs().max() < 0.2
-    assert (posterior.predict(x - 1)["y"].mean(0) + 1).abs().max() < 4.5 / 20
+    assert (posterior.predict(x.double())["y"].mean(0) - 3).abs().max() < 0.2
+    with pytest.warns(UserWarning, match="drawn from their prior"):
+        assert (posterior.predict(x - 1)["y"].mean(0) + 1).abs().max() < 4.5 / 20
+
+
+def test_group_latents_hold_for_new_rows():
+    def model(group, y=None, groups=2):
+        with pyro.plate("groups", groups):
+            effect = pyro.sample("effect", dist.Normal(0.0, 3.0))
+            pyro.sample("survey", dist.Normal(effect, 3.0), obs=torch.zeros(groups))
+        with pyro.plate("data", len(group)):
+            pyro.sample("y", dist.Normal(effect[group], 0.1), obs=y)
+
+    group = torch.arange(10) % 2
+    posterior = svi(model, group, 4.0 * group - 2, num_steps=200, num_samples=100)
+    assert torch.allclose(
+        posterior.predict(group[1:3])["y"].mean(0), torch.tensor([2.0, -2.0]), atol=0.1
+    )
+    with pytest.raises(ValueError, match="Keep its plates"):
+        posterior.predict(group, model_kwargs={"groups": 3})
+
+
+def test_conditioned_hyperparameters_are_held_and_conditioned_data_is_redrawn(rbf_prior, rows):
+    x, y = rows
+    f = GPPriorBNN(rbf_prior, 8, name="f", lengthscale=dist.LogNormal(0.0, 1.0))
+    given = {"f.lengthscale": torch.tensor(1.5), "noise": torch.tensor(NOISE), "y": y}
+    held = svi(pyro.condition(regression(f, noise=None), given), x, **QUICK)
+    fixed = regression(GPPriorBNN(rbf_prior, 8, name="f", lengthscale=1.5))
+    draws = held.predict(x)
+    assert set(draws) == {"mean", "y"} and draws["y"].std(0).min() > NOISE / 2
+    assert torch.allclose(draws["mean"], pyro.infer.Predictive(fixed, held.samples)(x)["mean"])
+    assert held.log_predictive(x).shape == (25,)
+
+
+def test_partly_observed_targets_are_predicted():
+    def model(x, y=None, seen=None):
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=y, obs_mask=seen)
+
+    posterior = svi(model, torch.zeros(4), torch.ones(4), torch.arange(4) > 0, **QUICK)
+    assert posterior.predict(torch.zeros(7))["y"].shape == (20, 7)
 
 
 def test_summary_judges_functions_and_gives_weights_on_request(sampled):

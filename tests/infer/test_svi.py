@@ -1,3 +1,5 @@
+import warnings
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -92,6 +94,60 @@ def test_large_counts_do_not_overflow_the_link(rbf_prior):
     assert ((mean - log_rate).abs() < 4.5 * sd).all() and sd.mean() < 0.05
 
 
+def test_a_far_intercept_is_reached_or_the_fit_says_that_it_was_not():
+    def model(y):
+        level = pyro.sample("level", dist.Normal(0.0, 100.0))
+        noise = pyro.sample("noise", dist.HalfNormal(1.0))
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(level, noise), obs=y)
+
+    y = 50 + torch.randn(100)
+    with warnings.catch_warnings(action="error"):
+        level = svi(model, y, num_steps=400).samples["level"]
+    assert_matches(level, y.mean(), y.std() / 10, ess=100)
+    with pytest.warns(UserWarning, match="not converged"):
+        svi(model, y, guide=AutoNormal(model), num_steps=200, num_samples=1)
+
+
+def test_groups_with_their_own_lengthscales(rbf_prior, data):
+    (x, y), f = data, GPPriorBNN(rbf_prior, 16, name="f", lengthscale=dist.LogNormal(0.0, 1.0))
+
+    def model(x, y=None):
+        with pyro.plate("groups", 2, dim=-2), pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(f(x), NOISE), obs=y)
+
+    posterior = svi(model, x, torch.stack([y, 0 * y + 1]), num_steps=100, num_samples=50)
+    wavy, flat = posterior.samples["f.lengthscale"].median(0).values
+    assert wavy < 2 < flat
+
+
+def test_two_fitted_guides_of_one_name_stay_apart():
+    fits = [
+        svi(normal_mean, y, guide=AutoDelta(normal_mean), num_steps=100)
+        for y in (torch.ones(3), -torch.ones(3))
+    ]
+    for fit in (*fits, *fits):
+        assert fit.guide(torch.ones(3))["mu"] == fit.samples["mu"][0]
+
+
+def test_targets_that_the_model_masks_may_be_missing():
+    def model(y):
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        with pyro.plate("data", len(y)), pyro.poutine.mask(mask=~y.isnan()):
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=y.nan_to_num())
+
+    y = torch.tensor([1.0] * 19 + [torch.nan] * 5)
+    mu = svi(model, y, guide=AutoDelta(model), batch_size=6, num_steps=600).samples["mu"][0]
+    assert mu.item() == pytest.approx(19 / 20, abs=0.01)
+
+
+def test_a_product_of_layers_leaves_the_saddle_at_zero(rbf_prior, data):
+    (x, y), (f, g) = data, (GPPriorBNN(rbf_prior, 8, name=name) for name in "fg")
+    posterior = svi(regression(lambda x: f(x) * g(x)), x, y, num_steps=20, num_samples=100)
+    mean, sd = posterior.predict_moments(x)["mean"]
+    assert ((mean - torch.sin(1.5 * x)).abs() < 4.5 * sd).all() and sd.mean() < NOISE
+
+
 def test_three_classes(rbf_prior):
     x, f = points(90), GPPriorBNN(rbf_prior, 24, output_dim=3, outputscale=16.0)
 
@@ -122,7 +178,9 @@ def test_unsound_fits_warn_with_the_remedy(rbf_prior, data):
     with pytest.warns(UserWarning, match="'f' feeds another layer"):
         svi(regression(lambda x: g(f(x))), *data, **quick)
     with pytest.warns(UserWarning, match="couples its rows"):
-        svi(regression(lambda x: f(x).cumsum(-1)), *data, **quick)
+        svi(regression(lambda x: f(x).view(-1, 3).mean(1).repeat_interleave(3)), *data, **quick)
+    with pytest.warns(UserWarning, match="suits this model poorly"):
+        svi(regression(lambda x: f(x) ** 3, noise=0.01), data[0], 0 * data[1], **quick)
     sampled = GPPriorBNN(rbf_prior, 8, lengthscale=dist.LogNormal(0.0, 1.0))
     with pytest.warns(UserWarning, match="too narrow"):
         svi(regression(sampled), *data, batch_size=10, **quick)

@@ -9,7 +9,7 @@ from gpytorch import kernels
 from pyro import poutine
 from pyro.infer import MCMC, NUTS, SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal, init_to_sample
-from pyro.nn import PyroModule, PyroParam
+from pyro.nn import PyroModule, PyroParam, PyroSample
 from pyro.optim import Adam
 
 from pyro_gpprior import GPPriorBNN
@@ -18,10 +18,12 @@ from tests.helpers import (
     error,
     gram,
     latent_names,
+    marginal,
     points,
     rbf,
     regression,
     scaled,
+    svi,
     transfer,
     with_values,
 )
@@ -129,6 +131,34 @@ def test_a_second_layer_of_one_name_keeps_its_own_values(rbf_prior, data):
     assert second.lengthscale.item() != pytest.approx(0.5) and first.lengthscale.item() == trained
 
 
+def test_a_layer_built_inside_its_model_learns_through_the_store(rbf_prior, data):
+    def build():
+        return GPPriorBNN(rbf_prior, 16, name="f", freeze_hidden=True, lengthscale=PyroParam(3.0))
+
+    models = marginal(build()), lambda x, y: marginal(build())(x, y)
+    outside, inside = (svi(model, *data, num_steps=20, num_samples=1).params for model in models)
+    assert inside["f.lengthscale"] == outside["f.lengthscale"] < 2.5
+
+
+def test_hyperparameters_can_be_assigned(rbf_prior):
+    f, x = GPPriorBNN(rbf_prior, 8, name="f", lengthscale=3.0), points(4)
+    f.lengthscale = PyroSample(dist.LogNormal(0.0, 1.0))
+    assert "f.lengthscale" in sites(f, x)
+    f.lengthscale, f.outputscale = PyroParam(0.5), 4.0
+    assert "f.lengthscale" not in sites(f, x)
+    f.lengthscale = torch.tensor(2.0)
+    assert error(f.covariance(x).detach(), 4 * gram(rbf(2.0), x)) < 1e-6
+    assert [name for name, _ in f.named_parameters()] == ["lengthscale_unconstrained"]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_forward_and_reverse_derivatives_agree(rbf_prior, frozen):
+    function, x = GPPriorBNN(rbf_prior, 8, freeze_hidden=frozen).sample_function(), points(3)
+    wanted = torch.autograd.functional.jacobian(function, x)
+    for transform in (torch.func.jacfwd, torch.func.jacrev):
+        assert torch.allclose(transform(function)(x), wanted)
+
+
 def test_values_loaded_into_the_store_are_used(rbf_prior, data, tmp_path):
     first, second = (GPPriorBNN(rbf_prior, 8, lengthscale=PyroParam(2.0)) for _ in range(2))
     train(first, *data)
@@ -209,6 +239,7 @@ def test_many_rows_are_evaluated_in_chunks(rbf_prior, monkeypatch):
         ({"lengthscale": dist.Normal(1.0, 1.0)}, "LogNormal"),
         ({"lengthscale": dist.LogNormal(torch.zeros(2), 1.0)}, r"shape \(3,\)"),
         ({"outputscale": torch.distributions.Gamma(1.0, 1.0)}, "pyro.distributions"),
+        ({"outputscale": 2 * torch.ones((), requires_grad=True)}, "at the call"),
         ({"freeze_hidden": "yes"}, "True, False or None"),
     ],
 )

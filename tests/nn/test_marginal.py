@@ -77,6 +77,8 @@ def test_misuse_is_refused(rbf_prior, data):
     (x, y), f = data, GPPriorBNN(rbf_prior, 8)
     with pytest.raises(ValueError, match="inside the plate"), pyro.plate("data", len(x)):
         f.marginal(x, NOISE)
+    with pytest.raises(ValueError, match="Drop the rows"), poutine.mask(mask=x > 0):
+        f.marginal(x, NOISE)
     with pytest.raises(ValueError, match="batch_size"):
         svi(marginal(f), x, y, batch_size=10)
     with pytest.raises(ValueError, match="no mask, scale"):

@@ -128,6 +128,7 @@ def test_subsampling_masks_and_scales_of_rows_leave_the_prior_alone(rbf_prior):
             pyro.plate("data", 100, subsample_size=10) as rows,
             poutine.mask(mask=by_row > 1),
             poutine.scale(scale=by_row),
+            poutine.scale(scale=50.0),
         ):
             f(x[rows])
 

@@ -151,6 +151,20 @@ def test_a_pyro_model_is_a_target():
     assert prior.report.sampling_floor < 0.06 and prior.report.shifted_error is None
 
 
+def test_draws_far_rougher_than_the_domain_are_resolved():
+    prior, x = transfer(gp_draws(rbf(0.01)), (0, 60), activation="periodic"), 30 + GRID / 100
+    assert error(prior.covariance(x), gram(rbf(0.01), x)) < 0.1
+
+
+def test_a_slow_tail_holds_for_shorter_lengthscales_and_then_warns():
+    kernel = with_values(kernels.RQKernel(), lengthscale=1.0, alpha=0.5)
+    prior = transfer(kernel, (-3, 3))
+    kernel.lengthscale = 0.2
+    assert error(prior.covariance(GRID, lengthscale=0.2), gram(kernel, GRID)) < 0.01
+    with pytest.warns(UserWarning, match="slow tail"):
+        prior.covariance(GRID, lengthscale=0.05)
+
+
 def test_a_target_with_a_mean_warns_and_transfers_the_rest():
     with pytest.warns(UserWarning, match="subtract the mean"):
         prior = transfer(lambda x, n: gp_draws(rbf())(x, n) + 5, (-3, 3), num_points=32)

@@ -120,7 +120,7 @@ def test_evidence_finds_the_exact_gps_lengthscale(request, fixture, data):
             {"lengthscale": (1, 2)},
             "ignore",
         ),
-        (lambda a: rbf(), {"a": (1, 2)}, "does not change"),
+        (lambda a, b: rbf(a), {"a": (1, 2), "b": (1, 2)}, "does not change with b"),
         (lambda a: rbf() if a < 1.5 else rbf() + rbf(), {"a": (1, 2)}, "same parts"),
     ],
 )

@@ -103,6 +103,13 @@ def test_a_frozen_layer_approaches_the_prior(tree):
     assert (f.covariance(x) - wanted).square().mean().sqrt() < 0.02 * wanted.diagonal().mean()
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_frozen_polynomial_is_close_at_the_usual_width(seed):
+    kernel, x = gk.PolynomialKernel(3).double(), points(20)
+    f = GPPriorBNN(transfer(kernel, (-3, 3)), 256, freeze_hidden=True, seed=seed)
+    assert error(f.covariance(x), gram(kernel, x)) < 0.02
+
+
 def test_repeated_names_are_numbered_depth_first_and_a_shared_kernel_is_tied():
     shared = rbf(3.0)
     kernel = scaled(scaled(matern(2.5, 2.0), 5.0) + shared * shared, 7.0) + gk.PeriodicKernel()
