@@ -31,7 +31,7 @@ def main():
         noise = pyro.sample("noise", dist.HalfNormal(0.5))
         pyro.sample("y", f.marginal(x, noise), obs=y)
 
-    posterior, seconds = timed(run_nuts, model, x, y, disable_progbar=True)
+    posterior, seconds = timed(run_nuts, model, x.float(), y.float(), disable_progbar=True)
     summary = posterior.summary()
     print(summary.round(3).to_string(), end="\n\n")
     values = summary.loc[f"f.value ({len(x)} values)"]

@@ -25,6 +25,7 @@ from benchmarks.common import (
 )
 from pyro_gpprior import GPPriorBNN, metrics
 from pyro_gpprior._exact_gp import exact_posterior
+from pyro_gpprior._heap import warm_heap
 
 transfer = partial(pyro_gpprior.transfer_prior, disable_progbar=True)
 run_nuts = partial(pyro_gpprior.run_nuts, disable_progbar=True)
@@ -51,6 +52,7 @@ def marginal_model(f, noise=None):
 
 def stock_pyro(prior, x, y, new):
     pyro.set_rng_seed(0)
+    warm_heap()  # As run_nuts does, so that the comparison is fair.
     model = plain_model(GPPriorBNN(prior, WIDTH))
     mcmc = MCMC(NUTS(model), DRAWS, WARMUP, disable_progbar=True)
     mcmc.run(x, y)

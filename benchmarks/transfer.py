@@ -106,8 +106,8 @@ def learning(plot):
     problems = {
         "Matérn, 1-D": (matern(), (-3, 3)),
         "Matérn, 16-D": (matern(), ([-0.625] * 16, [0.625] * 16)),
-        "periodic kernel, raw inputs": (with_values(RawPeriodicKernel(), **periodic), (-3, 3)),
-        "periodic kernel, on the circle": (
+        "periodic, raw inputs": (with_values(RawPeriodicKernel(), **periodic), (-3, 3)),
+        "periodic, on the circle": (
             with_values(kernels.PeriodicKernel(), **periodic),
             (-3, 3),
         ),

@@ -10,6 +10,7 @@ from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
 from pyro.infer.mcmc.adaptation import BlockMassMatrix
 from torch import Tensor
 
+from .._heap import warm_heap
 from .._pyro_compat import RecordingNUTS, private_param_store
 from .._random import seeded
 from .compiling import Function, agree, traced
@@ -40,6 +41,7 @@ class Sampler:
     seed: int
 
     def chain(self, index: int) -> Generator[Transition]:
+        warm_heap()
         with private_param_store(), pyro.validation_enabled(False), torch.enable_grad():
             with seeded(self.seed, stream=2 * index):
                 starts = [self.start() for _ in range(4)]

@@ -4,18 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import constraints
 from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
-from pyro.infer.autoguide.initialization import InitMessenger, init_to_value
+from pyro.infer.autoguide.initialization import init_to_value
 
 from .._checks import warn
 from .arguments import Arguments, Model
 from .conditional import ConditionalLaplace
 from .laplace import find_mode
-from .sites import FreezeLayers, Run, is_likelihood, is_subsampled, log_density, weight_sites
+from .sites import FreezeLayers, Run, is_likelihood, is_subsampled
+from .start import with_far_locations_moved
 
 # With fewer observations for each weight, a guide over sampled hidden weights ignores the data.
 ROWS_PER_WEIGHT = 20
@@ -81,7 +80,7 @@ def choose_plan(
     if frozen:
         model = FreezeLayers(frozen)(model)
         run = Run.at_start(model, data)
-    run = _with_locations_at_their_mode(model, data, run)
+    run = with_far_locations_moved(model, data, run)
     note = f", with the hidden layer of {_listed(frozen)} frozen" if frozen else ""
     evaluated = list(dict.fromkeys(event.name for event in run.layers.evaluated))
     linear = [n for n in evaluated if n in starved or run.layers.used[n].freeze_hidden]
@@ -111,45 +110,6 @@ def choose_plan(
         usual_steps = steps  # A few well-determined values, and a costly step.
     learning_rate = 0.01 if isinstance(guide, AutoNormal) else 0.05
     return Plan(model, guide, name + note, num_steps or usual_steps, learning_rate, frozen)
-
-
-def _with_locations_at_their_mode(model: Model, data: Arguments, run: Run) -> Run:
-    """Adam's small steps cannot reach an intercept that is far from its prior's median."""
-    values = {name: site["value"] for name, site in run.latents.items()}
-    weights = weight_sites(list(run.layers.used))
-    free = {
-        name: value.clone().requires_grad_()
-        for name, value in values.items()
-        if name not in weights and _is_real(run.sites[name]["fn"].support)
-    }
-    if not free:
-        return run
-    optimiser = torch.optim.LBFGS(list(free.values()), max_iter=30, line_search_fn="strong_wolfe")
-
-    def loss() -> torch.Tensor:
-        sites = Run.of(poutine.condition(model, values | free), data).where(is_likelihood)
-        total = -sum(map(log_density, sites.values()), torch.zeros(()))
-        slopes = torch.autograd.grad(total, list(free.values()), materialize_grads=True)
-        for value, slope in zip(free.values(), slopes, strict=True):
-            value.grad = slope.contiguous()
-        return total.detach()
-
-    try:
-        with pyro.validation_enabled(False):
-            before = optimiser.step(loss)
-            if not loss() <= before:
-                return run
-    except RuntimeError:  # The search overflowed; the prior's median is still a start.
-        return run
-    values |= {name: value.detach() for name, value in free.items()}
-    with torch.no_grad():
-        return Run.of(InitMessenger(init_to_value(values=values))(model), data)
-
-
-def _is_real(support: Any) -> bool:
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
-    return support is constraints.real
 
 
 def _gaussian_guide(model: Model, run: Run, hidden: Sequence[str]) -> tuple[Any, str]:

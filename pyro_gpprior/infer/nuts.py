@@ -70,7 +70,7 @@ def run_nuts(
         params = {name: whole_value(site) for name, site in run.params.items()}
         if not run.latents:  # The output weights are all there is, and their draws are exact.
             count, method = num_chains * num_samples, "exact draws of the output weights"
-            record = make_record(model, data, data, run, {}, count, params, method)
+            record = make_record(model, data, data, run, {}, count, params, method, disable_progbar)
             return Posterior(model, dataclasses.replace(record, num_chains=num_chains), data)
         sampler = Sampler(
             Potential(ReplayParams(params)(model) if params else model, data, run),
@@ -87,7 +87,9 @@ def run_nuts(
         chains = _collect(sampler, num_chains, parallel, _advice(run), disable_progbar)
         draws = [transition for chain in chains for transition in chain]
         samples = stack([draw.values for draw in draws])
-        record = make_record(model, data, data, run, samples, len(draws), params, "NUTS")
+        record = make_record(
+            model, data, data, run, samples, len(draws), params, "NUTS", disable_progbar
+        )
     statistics = {
         name: torch.tensor([draw.statistics[name] for draw in draws])
         for name in draws[0].statistics

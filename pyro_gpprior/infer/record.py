@@ -1,12 +1,14 @@
 """Everything that a posterior keeps, and saves, about a fit."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from .. import _files
 from .._pyro_compat import is_deterministic
@@ -91,12 +93,15 @@ def make_record(
     num_draws: int,
     params: dict[str, Tensor],
     method: str,
+    disable_progbar: bool,
     row_args: Sequence[Key] | None = None,
 ) -> Record:
     """Complete a fit's draws. ``shown`` is the part of ``data`` to keep function values for."""
+    progress = partial(tqdm, total=num_draws, disable=disable_progbar, leave=False, delay=2)
     if run.layers.marginalised:
         replay = Replay(model, samples, params, redraw=False)
-        samples = samples | stack([_exact_weights(replay.run(data, i)) for i in range(num_draws)])
+        draws = progress(range(num_draws), desc="Output weights")
+        samples = samples | stack([_exact_weights(replay.run(data, draw)) for draw in draws])
     internal = weight_sites(list(run.layers.used))
 
     def read(run: Run) -> dict[str, Tensor]:
@@ -106,7 +111,10 @@ def make_record(
 
     replay = Replay(model, samples, params, redraw=False)
     local_latents, held = run.row_latents(len(data.inputs)), _held_sites(replay, shown)
-    values = replay.values(shown, range(num_draws), read, most_rows=TRACKED_ROWS)
+    values: Iterable[dict[str, Tensor]] = replay.values(
+        shown, range(num_draws), read, most_rows=TRACKED_ROWS
+    )
+    values = progress(values, desc="Function values")
     return Record(
         samples=samples,
         params=params,

@@ -113,7 +113,7 @@ def run_svi(
             samples = _draw(plan, example, num_samples, disable_progbar)
         method = f"SVI with {plan.description}"
         record = make_record(
-            model, data, shown, run, samples, num_samples, params, method, row_args
+            model, data, shown, run, samples, num_samples, params, method, disable_progbar, row_args
         )
     return Posterior(model, dataclasses.replace(record, losses=losses), data, trained)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._checks import warn
+from .._heap import warm_heap
 from .arguments import Arguments, Model
 from .choice import Plan
 from .parameters import leaf_of
@@ -30,6 +31,7 @@ def train(
     disable_progbar: bool,
 ) -> Tensor:
     """The loss at each step."""
+    warm_heap()
     model, guide = plan.model, plan.guide
     if beta != 1:
         model = _TemperLatents(beta, is_guide=False)(model)

@@ -109,6 +109,16 @@ def test_a_far_intercept_is_reached_or_the_fit_says_that_it_was_not():
         svi(model, y, guide=AutoNormal(model), num_steps=200, num_samples=1)
 
 
+def test_a_hierarchical_scale_does_not_start_in_the_neck_of_its_funnel():
+    def model(y):
+        spread = pyro.sample("log_spread", dist.Normal(0.0, 3.0)).exp()
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0.0, spread)), 1.0), obs=y)
+
+    posterior = svi(model, 0.5 * torch.randn(20), num_steps=1, num_samples=10)
+    assert posterior.samples["log_spread"].mean().abs() < 2
+
+
 def test_groups_with_their_own_lengthscales(rbf_prior, data):
     (x, y), f = data, GPPriorBNN(rbf_prior, 16, name="f", lengthscale=dist.LogNormal(0.0, 1.0))
 

@@ -1,0 +1,59 @@
+"""A start for SVI, whose small steps cannot reach an intercept far from its prior's median."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.distributions import constraints
+from pyro.infer.autoguide.initialization import InitMessenger, init_to_value
+from torch import Tensor
+
+from .arguments import Arguments, Model
+from .sites import Run, is_likelihood, log_density, weight_sites
+
+_NATS_WORTH_A_MOVE = 10.0
+
+
+def with_far_locations_moved(model: Model, data: Arguments, run: Run) -> Run:
+    """A run with each unconstrained latent at the joint mode, if the data needs it there."""
+    start = {name: site["value"] for name, site in run.latents.items()}
+    weights, observed = weight_sites(list(run.layers.used)), list(run.where(is_likelihood))
+    free = {
+        name: value.clone().requires_grad_()
+        for name, value in start.items()
+        if name not in weights and _is_real(run.sites[name]["fn"].support)
+    }
+    if not free:
+        return run
+
+    def total(values: Mapping[str, Tensor], names: Collection[str]) -> Tensor:
+        sites = Run.of(poutine.condition(model, start | dict(values)), data).sites
+        return sum((log_density(sites[name]) for name in names), torch.zeros(()))
+
+    def loss() -> Tensor:
+        value = -total(free, [*start, *observed])
+        slopes = torch.autograd.grad(value, list(free.values()), materialize_grads=True)
+        for latent, slope in zip(free.values(), slopes, strict=True):
+            latent.grad = slope.contiguous()
+        return value.detach()
+
+    optimiser = torch.optim.LBFGS(list(free.values()), max_iter=30, line_search_fn="strong_wolfe")
+    with pyro.validation_enabled(False):
+        try:
+            optimiser.step(loss)
+        except RuntimeError:  # The search overflowed; the prior's median is still a start.
+            return run
+        with torch.no_grad():
+            # A hierarchical scale's joint mode is the neck of a funnel, and no help to the data.
+            bar = total(free, observed) - _NATS_WORTH_A_MOVE
+            needed = [name for name in free if total(free | {name: start[name]}, observed) < bar]
+            values = start | {name: free[name].detach() for name in needed}
+            return Run.of(InitMessenger(init_to_value(values=values))(model), data)
+
+
+def _is_real(support: Any) -> bool:
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    return support is constraints.real
