@@ -95,7 +95,12 @@ def hypernetwork():
 
     def bessel_matern(nu, r):
         t = (2 * nu) ** 0.5 * r.clamp_min(1e-12)
-        return 2 * (t / 2) ** nu * scipy.special.kv(nu, t) / scipy.special.gamma(nu)
+        return (
+            2
+            * (t / 2) ** nu
+            * torch.tensor(scipy.special.kv(nu, t.numpy()))
+            / scipy.special.gamma(nu)
+        )
 
     families = {
         "nu": (matern, bessel_matern, (1.5, 5.0)),

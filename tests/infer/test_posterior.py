@@ -175,7 +175,10 @@ def test_arviz_groups_and_the_leave_one_out_density(sampled, rows):
 def test_arviz_compares_and_plots(sampled, rbf_prior, rows):
     matplotlib.use("Agg")
     flat = GPPriorBNN(rbf_prior, 8, name="f", freeze_hidden=True, lengthscale=100.0)
-    good, poor = sampled[1].to_arviz(), nuts(marginal(flat), *rows, num_samples=100).to_arviz()
+    good, poor = (
+        sampled[1].to_arviz(),
+        nuts(marginal(flat, noise=None), *rows, num_samples=100, warmup_steps=50).to_arviz(),
+    )
     assert list(arviz.compare({"poor": poor, "good": good}).index) == ["good", "poor"]
     assert np.isfinite(arviz.loo(good).se) and len(arviz.summary(good)) == 26
     plot_predictive = getattr(arviz, "plot_ppc_dist", None) or arviz.plot_ppc
