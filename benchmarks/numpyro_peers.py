@@ -31,11 +31,11 @@ def sample_noise():
     return numpyro.sample("noise", dist.HalfNormal(1.0))
 
 
-def network(width, frozen, prior, x, y, new):
+def network(width, frozen, prior, x, y, new, noise=None):
     f = GPPriorBNN(prior, width, name="f", freeze_hidden=frozen)
 
     def model(x=x, y=y):
-        numpyro.sample("y", f.marginal(x, sample_noise()), obs=y)
+        numpyro.sample("y", f.marginal(x, noise or sample_noise()), obs=y)
 
     def predict(key, samples):
         first, second = jax.random.split(key)

@@ -122,17 +122,24 @@ def speed_8d(data):
 
 
 def width(data):
-    """The posterior against the exact GP's as a sampled hidden layer widens."""
+    """The posterior against the exact GP's as the layer widens. NumPyro draws the long chains."""
+    from benchmarks import numpyro_peers
+
     (x, y, grid), kernel, noise = regression_1d(data), rbf(0.6), 0.1**0.5
-    mean, sd = exact_posterior(kernel, x, y, noise, grid)
-    prior, rows = transfer(kernel, x), []
-    for size in (8, 32, 128, 512):
-        model = marginal_model(GPPriorBNN(prior, size, name="f"), noise)
-        posterior = run_nuts(model, x, y, num_samples=1000, warmup_steps=200)
-        got, got_sd = posterior.predict_moments(grid, disable_progbar=True)["f.value"]
-        r_hat = posterior.summary()["r_hat"].max()
-        rows.append([size, f"{rms(got - mean):.3f}", f"{(got_sd / sd).mean():.2f}", f"{r_hat:.2f}"])
-    print_table(["width", "RMS error of the mean", "mean sd ratio", "R-hat"], rows)
+    new = torch.cat([grid, x])
+    mean, sd = exact_posterior(kernel, x, y, noise, new)
+    prior, rows, on_grid = transfer(kernel, x), [], slice(len(grid))
+    for size in (32, 128, 512, 2048):
+        build = partial(numpyro_peers.network, size, False, noise=noise)
+        problem = prior, x.float(), y.float(), new.float()
+        draws = numpyro_peers.run(build, *problem, warmup=300, draws=3000)
+        error, ratio = draws.mean(0) - mean, (draws.std(0) / sd)[on_grid].mean()
+        frozen = GPPriorBNN(prior, size, freeze_hidden=True)
+        frozen_error = exact_posterior(frozen.covariance, x, y, noise, new)[0] - mean
+        errors = error[on_grid], error[len(grid) :], frozen_error[on_grid]
+        rows.append([size, *(f"{rms(one):.3f}" for one in errors), f"{ratio:.2f}"])
+    header = ["width", "sampled, grid", "sampled, rows", "frozen, grid", "sampled, sd ratio"]
+    print_table(header, rows)
 
 
 def gp_classifier(kernel, x, y, new, count):

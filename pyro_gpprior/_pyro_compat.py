@@ -93,6 +93,10 @@ class RecordingNUTS(NUTS):
 
     statistics: dict[str, float]
 
+    def adapt_step_size_with(self, scheme: Any) -> None:
+        """``scheme`` has the methods of ``pyro.ops.dual_averaging.DualAveraging``."""
+        self._adapter._step_size_adapt_scheme = scheme
+
     def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
         adapter = self._adapter
         if warmup_steps < 150:

@@ -25,6 +25,7 @@ from pyro_gpprior import _pyro_compat as compat
             NUTS(print)._adapter,
             ["_adapt_start_buffer", "_adapt_initial_window", "_adapt_end_buffer"],
         ),
+        (NUTS(print)._adapter, ["_step_size_adapt_scheme"]),
     ],
 )
 def test_private_names_exist(owner, names):

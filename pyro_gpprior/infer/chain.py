@@ -7,18 +7,17 @@ from typing import NamedTuple
 import pyro
 import torch
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
-from pyro.infer.mcmc.adaptation import BlockMassMatrix
 from torch import Tensor
 
 from .._heap import warm_heap
 from .._pyro_compat import RecordingNUTS, private_param_store
 from .._random import seeded
+from .adaptation import LATENTS, MassMatrix, StepSizeSearch
 from .compiling import Function, agree, traced
 from .potential import Potential
 from .sites import Run, Site
 
 _START_ATTEMPTS = 100
-_KEY = "latents"
 
 
 class Transition(NamedTuple):
@@ -75,17 +74,18 @@ class Sampler:
     def _transitions(self, function: Function, start: Tensor) -> Generator[Transition, None, bool]:
         """Returns false at once if a traced potential ever differs from the model's."""
         kernel = RecordingNUTS(
-            potential_fn=lambda state: function(state[_KEY]),
+            potential_fn=lambda state: function(state[LATENTS]),
             target_accept_prob=self.target_accept_prob,
             max_tree_depth=self.max_tree_depth,
         )
-        kernel.mass_matrix_adapter = _MassMatrix(self._exchangeable())
-        state = kernel.initial_params = {_KEY: start.clone()}
+        kernel.mass_matrix_adapter = MassMatrix(self._exchangeable())
+        kernel.adapt_step_size_with(StepSizeSearch())
+        state = kernel.initial_params = {LATENTS: start.clone()}
         kernel.setup(self.warmup_steps)
         for step in range(-self.warmup_steps, self.num_samples):
             state = kernel.sample(state)
             with torch.no_grad():
-                energy, values = self.potential.evaluate(state[_KEY].detach())
+                energy, values = self.potential.evaluate(state[LATENTS].detach())
             if function is not self.potential and not agree(energy, -kernel.statistics["lp"]):
                 return False
             kept = {name: value.clone() for name, value in values.items() if step >= 0}
@@ -101,29 +101,3 @@ class Sampler:
             if name in self.weight_sites and hidden in templates:
                 slices.append(slice(start, end))
         return slices
-
-
-class _MassMatrix(BlockMassMatrix):
-    """Starts at the prior's scale, and adapts to the spread of the draws over the gradients'.
-
-    That ratio is exact for an independent Gaussian from a few draws. Units that can trade places
-    share one value, as what is narrow now will be wide later.
-    """
-
-    def __init__(self, exchangeable: list[slice]) -> None:
-        super().__init__()
-        self.exchangeable = exchangeable
-        self.window: list[Tensor] = []
-
-    def update(self, z: dict[str, Tensor], z_grad: dict[str, Tensor]) -> None:
-        self.window.append(torch.stack([z[_KEY], z_grad[_KEY]]).detach())
-
-    def end_adaptation(self) -> None:
-        window, self.window = torch.stack(self.window), []
-        draws, slopes = window.var(0)
-        for part in self.exchangeable:
-            draws[part], slopes[part] = window[:, 0, part].square().mean(), slopes[part].mean()
-        estimate = (draws / slopes).sqrt()
-        previous = self.inverse_mass_matrix[(_KEY,)]
-        usable = estimate.isfinite() & (estimate > 0)
-        self.inverse_mass_matrix = {(_KEY,): torch.where(usable, estimate, previous)}
