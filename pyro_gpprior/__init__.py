@@ -1,10 +1,10 @@
 """Gaussian process priors for Bayesian neural networks in Pyro."""
 
-from . import activations, datasets, distributions, metrics
-from .infer.nuts import run_nuts
+from . import activations, datasets, distributions, metrics, plots
+from .infer.nuts.api import run_nuts
 from .infer.posterior import Posterior
-from .infer.realnvp import AutoRealNVP
-from .infer.svi import run_svi
+from .infer.svi.api import run_svi
+from .infer.svi.realnvp import AutoRealNVP
 from .nn.layer import GPPriorBNN
 from .prior.learned import LearnedPrior
 from .transfer.api import transfer_prior
@@ -18,6 +18,7 @@ __all__ = [
     "datasets",
     "distributions",
     "metrics",
+    "plots",
     "run_nuts",
     "run_svi",
     "transfer_prior",

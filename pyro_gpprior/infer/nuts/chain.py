@@ -9,13 +9,13 @@ import torch
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
 from torch import Tensor
 
-from .._heap import warm_heap
-from .._pyro_compat import RecordingNUTS, private_param_store
-from .._random import seeded
+from ..._heap import warm_heap
+from ..._pyro_compat import RecordingNUTS, private_param_store
+from ..._random import seeded
+from ..sites import Run, Site
 from .adaptation import LATENTS, MassMatrix, StepSizeSearch
 from .compiling import Function, agree, traced
 from .potential import Potential
-from .sites import Run, Site
 
 _START_ATTEMPTS = 100
 

@@ -10,16 +10,16 @@ import torch
 from torch.distributions import Independent, Normal
 from tqdm.auto import tqdm
 
-from .._checks import check_count, check_positive, warn
-from .._pyro_compat import private_param_store
-from .._random import fresh_seed, seeded
-from .arguments import Arguments, Model
+from ..._checks import check_count, check_positive, warn
+from ..._pyro_compat import private_param_store
+from ..._random import fresh_seed, seeded
+from ..arguments import Arguments, Model
+from ..parameters import InheritParams, ReplayParams, whole_value
+from ..posterior import Posterior
+from ..record import make_record, stack
+from ..sites import Run, is_observation, is_subsampled, log_density, weight_sites
 from .chain import Sampler, Transition
-from .parameters import InheritParams, ReplayParams, whole_value
-from .posterior import Posterior
 from .potential import Potential
-from .record import make_record, stack
-from .sites import Run, is_observation, is_subsampled, log_density, weight_sites
 from .workers import CannotSend, available_cores, run_in_workers
 
 _SECONDS_BEFORE_ADVICE = 30.0

@@ -9,11 +9,11 @@ import zuko
 from pyro.params import param_with_module_name
 from torch import Tensor, nn
 
-from .._checks import check_count, check_positive
-from .._pyro_compat import FlatGuide, claim_parameters, site_name
-from .._random import seeded
-from .arguments import Model
-from .sites import init_for_networks
+from ..._checks import check_count, check_positive
+from ..._pyro_compat import FlatGuide, claim_parameters, site_name
+from ..._random import seeded
+from ..arguments import Model
+from ..sites import init_for_networks
 
 _DRAWS_FOR_QUANTILES = 2001
 

@@ -9,11 +9,11 @@ from pyro import poutine
 from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
 from pyro.infer.autoguide.initialization import init_to_value
 
-from .._checks import warn
-from .arguments import Arguments, Model
+from ..._checks import warn
+from ..arguments import Arguments, Model
+from ..laplace import find_mode
+from ..sites import FreezeLayers, Run, is_likelihood, is_subsampled
 from .conditional import ConditionalLaplace
-from .laplace import find_mode
-from .sites import FreezeLayers, Run, is_likelihood, is_subsampled
 from .start import with_far_locations_moved
 
 # With fewer observations for each weight, a guide over sampled hidden weights ignores the data.

@@ -12,17 +12,17 @@ from pyro.optim import PyroOptim
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .._checks import check_count, check_positive
-from .._pyro_compat import private_param_store
-from .._random import seeded
-from .arguments import Arguments, Key, Model
+from ..._checks import check_count, check_positive
+from ..._pyro_compat import private_param_store
+from ..._random import seeded
+from ..arguments import Arguments, Key, Model
+from ..parameters import FittedGuide, KeepOwnValues, leaf_of, restored, whole_value
+from ..posterior import Posterior
+from ..record import TRACKED_ROWS, make_record
+from ..sites import Run, Site, hidden_sites, is_subsampled
 from .choice import Plan, choose_plan, default_steps, plan_for_guide
 from .conditional import ConditionalLaplace
 from .minibatch import Batches
-from .parameters import FittedGuide, KeepOwnValues, leaf_of, restored, whole_value
-from .posterior import Posterior
-from .record import TRACKED_ROWS, make_record
-from .sites import Run, Site, hidden_sites, is_subsampled
 from .training import guided, train
 
 logger = logging.getLogger("pyro_gpprior")

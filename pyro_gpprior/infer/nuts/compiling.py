@@ -14,7 +14,7 @@ Function = Callable[[Tensor], Tensor]
 _TRUSTED = (
     str(Path(torch.__file__).parent),
     str(Path(pyro.__file__).parent),
-    str(Path(__file__).parents[1]),
+    str(Path(__file__).parents[2]),
 )
 
 

@@ -6,9 +6,9 @@ import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 
-from .._checks import check_count, check_finite
-from .arguments import Arguments, Key, Model
-from .sites import Run, Site, is_latent, is_likelihood, is_subsampled, log_density
+from ..._checks import check_count, check_finite
+from ..arguments import Arguments, Key, Model
+from ..sites import Run, Site, is_latent, is_likelihood, is_subsampled, log_density
 
 
 class Batches:

@@ -10,8 +10,8 @@ from pyro.distributions import constraints
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_value
 from torch import Tensor
 
-from .arguments import Arguments, Model
-from .sites import Run, is_likelihood, log_density, weight_sites
+from ..arguments import Arguments, Model
+from ..sites import Run, is_likelihood, log_density, weight_sites
 
 _NATS_WORTH_A_MOVE = 10.0
 

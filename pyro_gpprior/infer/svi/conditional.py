@@ -15,10 +15,10 @@ import torch
 from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
 
-from .._checks import warn
-from .arguments import Arguments, Model
-from .laplace import Mode, colour, gaussian
-from .linearised import Linearisation
+from ..._checks import warn
+from ..arguments import Arguments, Model
+from ..laplace import Mode, colour, gaussian
+from ..linearised import Linearisation
 
 _MEMORY = 20
 _LARGEST_MISFIT = 10.0  # In nats.

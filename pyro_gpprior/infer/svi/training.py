@@ -12,12 +12,12 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .._checks import warn
-from .._heap import warm_heap
-from .arguments import Arguments, Model
+from ..._checks import warn
+from ..._heap import warm_heap
+from ..arguments import Arguments, Model
+from ..parameters import leaf_of
+from ..sites import Run, Site, is_latent, is_likelihood, log_density
 from .choice import Plan
-from .parameters import leaf_of
-from .sites import Run, Site, is_latent, is_likelihood, log_density
 
 _SHORTEST_WINDOW = 25
 

@@ -1,0 +1,1 @@
+"""Variational inference: the guides, and the loop that fits them."""
