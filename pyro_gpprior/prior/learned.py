@@ -173,6 +173,9 @@ class LearnedPrior:
         error = self.report.relative_error
         return f"LearnedPrior({kernel}, input_dim={self.input_dim}, relative_error={error:.3%})"
 
+    def _repr_html_(self) -> str:
+        return self.report._table(repr(self))
+
     def _setting(self, hyperparameters: Mapping[str, Any]) -> Setting:
         values = self._architecture.single_values(hyperparameters)
         self._architecture.warn_if_rescaled_beyond_fit(values)

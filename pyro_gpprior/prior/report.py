@@ -1,5 +1,6 @@
 """How closely a learned prior matches its target."""
 
+import html
 import math
 from dataclasses import dataclass
 
@@ -63,6 +64,21 @@ class Report:
         return math.exp(np.interp(math.log(noise), *logs)) * min(1, highest / noise) ** 4
 
     def __repr__(self) -> str:
+        return "\n".join(["Prior report", *(f"  {k:<20} {v}" for k, v in self._lines().items())])
+
+    def _repr_html_(self) -> str:
+        return self._table("Prior report")
+
+    def _table(self, title: str) -> str:
+        left = 'style="text-align: left"'  # Jupyter aligns cells to the right.
+        rows = "".join(
+            f"<tr><th {left}>{name}</th><td {left}>{html.escape(value)}</td></tr>"
+            for name, value in self._lines().items()
+        )
+        head = f'<tr><th colspan="2" {left}>{html.escape(title)}</th></tr>'
+        return f"<table><thead>{head}</thead><tbody>{rows}</tbody></table>"
+
+    def _lines(self) -> dict[str, str]:
         smallest = math.sqrt(min(block.variance for block in self.blocks))
         signal = max(smallest, 200 * self._noise_scales[0])
         noises = [float(f"{signal * share:.1g}") for share in (0.1, 0.01)]
@@ -83,4 +99,4 @@ class Report:
                 f"{block.label}: variance {block.variance:.3g}, "
                 f"error {block.relative_error:.3%}, {block.activation}"
             )
-        return "\n".join(["Prior report", *(f"  {k:<20} {v}" for k, v in lines.items())])
+        return lines
