@@ -18,20 +18,25 @@ def seeded(seed: int | None, stream: int = 0) -> Iterator[None]:
     Each ``stream`` of one seed is independent of the others. ``None`` takes fresh entropy.
     """
     entropy = None if seed is None else check_count(seed, "seed", minimum=0)
-    derived = int(np.random.SeedSequence(entropy, spawn_key=(stream,)).generate_state(1)[0])
     python_state, numpy_state = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:
         with torch.random.fork_rng(devices=gpus):
-            torch.default_generator.manual_seed(derived)
-            if gpus:
-                torch.cuda.manual_seed_all(derived)
-            random.seed(derived)
-            np.random.seed(derived)
+            reseed(entropy, stream)
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def reseed(seed: int | None, *stream: int) -> None:
+    """Jump to the start of one of a seed's streams. Call it only inside :func:`seeded`."""
+    derived = int(np.random.SeedSequence(seed, spawn_key=stream).generate_state(1)[0])
+    torch.default_generator.manual_seed(derived)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(derived)
+    random.seed(derived)
+    np.random.seed(derived)
 
 
 def fresh_seed() -> int:

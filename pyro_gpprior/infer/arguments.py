@@ -1,5 +1,6 @@
 """A model's arguments, and the rows within them."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +24,15 @@ class Arguments:
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> "Arguments":
         values: dict[Key, Any] = {**dict(enumerate(args)), **(kwargs or {})}  # type: ignore[dict-item]
-        return cls({key: _as_tensor_if_array(value) for key, value in values.items()})
+        return cls({}).replace(values)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Arguments"], keys: Sequence[Key]) -> "Arguments":
+        """The first part, with the rows of all of them."""
+        return parts[0].replace({k: torch.cat([part.values[k] for part in parts]) for k in keys})
+
+    def replace(self, values: Mapping[Key, Any]) -> "Arguments":
+        return Arguments({**self.values, **{k: _as_tensor_if_array(v) for k, v in values.items()}})
 
     def call(self, function: Model) -> Any:
         return function(*self.args, **self.kwargs)
@@ -96,6 +105,8 @@ def _nested_tensors(value: Any) -> Iterator[Tensor]:
 def _as_tensor_if_array(value: Any) -> Any:
     if not isinstance(value, np.ndarray) and not hasattr(value, "to_numpy"):
         return value
+    if isinstance(value, np.memmap) and value.dtype.kind in "fiub":
+        return _in_place(value)
     array = np.array(value)
     if array.dtype == object:  # A frame whose columns differ in type.
         try:
@@ -103,3 +114,14 @@ def _as_tensor_if_array(value: Any) -> Any:
         except (TypeError, ValueError):
             return value
     return torch.from_numpy(array) if array.dtype.kind in "fiub" else value
+
+
+def _in_place(mapped: np.memmap) -> Tensor:
+    if not mapped.dtype.isnative or min(mapped.strides, default=0) < 0:
+        raise ValueError(
+            "A memory map must be in this machine's byte order, and not reversed. Save it again, "
+            "or load it with numpy.array."
+        )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(mapped)

@@ -69,6 +69,8 @@ def summarise(values: Mapping[str, Tensor], record: Record) -> "pandas.DataFrame
 
 
 def warn_about_sampling(table: "pandas.DataFrame", record: Record) -> None:
+    for caveat in record.caveats:
+        warn(caveat)
     if not record.statistics:
         return
     if divergences := int(record.statistics["diverging"].sum()):

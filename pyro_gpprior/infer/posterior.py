@@ -76,6 +76,11 @@ class Posterior:
         """The negative ELBO at each step, after SVI."""
         return self._record.losses
 
+    @property
+    def validation_losses(self) -> dict[int, float]:
+        """By step, the negative log predictive density a row of ``run_svi``'s ``validation``."""
+        return dict(self._record.validation_losses)
+
     def predict(
         self,
         *args: Any,
@@ -149,8 +154,8 @@ class Posterior:
     def summary(self, *, weights: bool = False) -> "pandas.DataFrame":
         """A table of the function values and your own sites, and the weights on request.
 
-        A large site takes one row, with its average statistics and its worst diagnostics. After
-        NUTS, anything that makes the draws untrustworthy gets a warning with the remedy.
+        A large site takes one row, with its average statistics and its worst diagnostics.
+        Anything that makes the draws untrustworthy gets a warning with the remedy.
         """
         table = diagnostics.summarise(self._diagnosed(weights=False), self._record)
         diagnostics.warn_about_sampling(table, self._record)

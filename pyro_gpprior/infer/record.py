@@ -47,6 +47,9 @@ class Record:
     max_tree_depth: int | None = None
     statistics: dict[str, Tensor] = field(default_factory=dict)
     losses: Tensor | None = None
+    # Pairs of a step and the loss on the validation rows.
+    validation_losses: list[Any] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
 
     @property
     def weight_sites(self) -> set[str]:

@@ -19,7 +19,9 @@ class LayerUsed:
     fingerprint: Callable[[], str]
     network: Network
     freeze_hidden: bool | None
+    # Whether a hyperparameter that rescales the inputs is learned at all, and whether by sampling.
     learns_inputs: bool
+    samples_inputs: bool
 
 
 @dataclass

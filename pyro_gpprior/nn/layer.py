@@ -222,11 +222,12 @@ class GPPriorBNN(PyroModule):
         self, plates: Plates, given: Mapping[str, Any], weight: Callable[[str], Tensor | None]
     ) -> SampledFunction:
         architecture, name = self._architecture, site_name(self)
-        varied = (*self._priors, *self._optimised, *given)
-        learns_inputs = any(not key.startswith("outputscale") for key in varied)
-        announce(
-            LayerUsed(name, self._fingerprint, self._network, self._freeze_hidden, learns_inputs)
+        samples, optimises = (
+            any(not key.startswith("outputscale") for key in keys)
+            for keys in ((*self._priors, *given), self._optimised)
         )
+        layer = name, self._fingerprint, self._network, self._freeze_hidden
+        announce(LayerUsed(*layer, learns_inputs=samples or optimises, samples_inputs=samples))
         values = {key: forms.from_call(architecture, key, v, plates) for key, v in given.items()}
         architecture.warn_if_rescaled_beyond_fit(given)
         for key in self._optimised if self._keeps_own_values else ():

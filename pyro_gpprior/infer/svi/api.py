@@ -1,29 +1,32 @@
 """``run_svi``."""
 
-import dataclasses
-import itertools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+import secrets
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from pyro.infer import Trace_ELBO
 from pyro.optim import PyroOptim
-from torch import Tensor, nn
-from tqdm.auto import tqdm
+from torch import Tensor
 
 from ..._checks import check_count, check_positive
+from ..._files import PathLike
 from ..._pyro_compat import private_param_store
 from ..._random import seeded
 from ..arguments import Arguments, Key, Model
-from ..parameters import FittedGuide, KeepOwnValues, leaf_of, restored, whole_value
+from ..parameters import leaf_of, restored
 from ..posterior import Posterior
-from ..record import TRACKED_ROWS, make_record
-from ..sites import Run, Site, hidden_sites, is_subsampled
+from ..sites import Run, is_subsampled
+from .checkpoint import Checkpoint
 from .choice import Plan, choose_plan, default_steps, plan_for_guide
-from .conditional import ConditionalLaplace
-from .minibatch import Batches
-from .training import guided, train
+from .feed import Feed
+from .objective import Objective, guided
+from .optimisers import FusedAdam, UsersOptimiser
+from .ranks import Ranks
+from .result import Result
+from .schedule import Schedule
+from .training import NotFinite, Trainer
 
 logger = logging.getLogger("pyro_gpprior")
 
@@ -37,7 +40,13 @@ def run_svi(
     row_args: Sequence[Key] | None = None,
     num_particles: int = 1,
     beta: float = 1.0,
+    anneal_steps: int = 0,
     optim: PyroOptim | None = None,
+    validation: Sequence[Any] | Mapping[Key, Any] | None = None,
+    patience: int = 8,
+    checkpoint: PathLike | None = None,
+    checkpoint_every: int = 500,
+    distributed: bool | None = None,
     num_samples: int = 1000,
     model_kwargs: Mapping[str, Any] | None = None,
     seed: int | None = 0,
@@ -46,97 +55,163 @@ def run_svi(
     """Fit ``model(*args)`` by stochastic variational inference.
 
     The global parameter store and the model's own parameters are left as they were: the optimised
-    values are in ``posterior.params``. With no latents, this maximises the likelihood.
+    values are in ``posterior.params``. With no latents, this maximises the likelihood. An
+    interrupt returns the posterior so far.
 
     Args:
+        *args: The model's arguments. A memory map is read in place. A ``DataLoader`` as the first
+            stands for the arguments that its batches hold.
         guide: Trained in place. With ``None``, one is chosen for the amount of data, and
             ``posterior.method`` says which.
-        num_steps: By default, from 600 to 12,000, by the guide and the number of rows.
+        num_steps: By default, from 600 to 12,000, by the guide, the number of rows and how soon
+            the fit settles.
         batch_size: The rows in each step. The model's row plate takes ``len(x)`` as its size, and
             its observed and factor sites are rescaled to all the rows.
         row_args: The positions or keywords of the arguments to slice. By default, the tensors as
             long as the first.
         num_particles: The draws behind each gradient.
         beta: The weight of the KL term of the ELBO. Below one, the data counts for more.
+        anneal_steps: The steps over which that weight first rises from zero to ``beta``.
         optim: A Pyro optimiser or scheduler. By default, Adam with a cosine decay to zero.
+        validation: Held-out values for the model's first arguments, as ``(x, y)``, or a mapping
+            from positions and keywords. They are scored 40 times in a fit, which returns its best.
+        patience: The fit stops early after this many scores without a new best.
+        checkpoint: A file to save the fit's state to, and to resume from if it exists.
+        checkpoint_every: The steps between saves.
+        distributed: Whether each rank of ``torch.distributed`` holds its own shard of the rows.
+            By default, it does if a process group is running.
         num_samples: The draws from the fitted guide that the posterior keeps.
         model_kwargs: Keyword arguments for the model.
-        seed: Seeds the fit. ``None`` takes a fresh one.
+        seed: Seeds the fit. ``None`` takes a fresh one, or the checkpoint's.
         disable_progbar: Hides the progress bars.
+
+    Raises:
+        FloatingPointError: The loss or a gradient is not finite. The message names the site, and
+            the error's ``posterior`` is that of the last good step.
     """
-    if num_steps is not None:
-        check_count(num_steps, "num_steps")
+    settings: dict[str, Any] = {
+        "num_steps": None if num_steps is None else check_count(num_steps, "num_steps"),
+        "batch_size": None if batch_size is None else check_count(batch_size, "batch_size"),
+        "num_particles": check_count(num_particles, "num_particles"),
+        "beta": (beta := check_positive(beta, "beta", or_zero=True)),
+        "anneal_steps": check_count(anneal_steps, "anneal_steps", minimum=0),
+        "validation": validation is not None,
+        "patience": check_count(patience, "patience"),
+    }
     check_count(num_samples, "num_samples")
-    elbo = Trace_ELBO(num_particles=check_count(num_particles, "num_particles"))
-    beta = check_positive(beta, "beta", or_zero=True)
+    check_count(checkpoint_every, "checkpoint_every")
     if optim is not None and not isinstance(optim, PyroOptim):
         raise TypeError(f"optim must come from pyro.optim, as Adam({{'lr': 0.01}}); got {optim!r}.")
-    if row_args is not None and batch_size is None:
-        raise ValueError("row_args names what batch_size slices. Pass batch_size too.")
-    data = Arguments.of(args, model_kwargs)
+    ranks = Ranks.join(distributed)
+    file = None if checkpoint is None else Checkpoint(checkpoint, checkpoint_every, ranks)
+    if seed is None:
+        seed = file.saved["settings"]["seed"] if file and file.saved else secrets.randbits(32)
+    seed = ranks.gather(check_count(seed, "seed", minimum=0))[0]
+
     with seeded(seed), private_param_store(), torch.enable_grad():
-        fitted, example, shown = model, data, data
-        stream: Iterable[Arguments] = itertools.repeat(data)
-        batches = None if batch_size is None else Batches(data, batch_size, row_args)
-        if batches is not None:
-            batches.check_missing_values(model)
-            fitted, stream = batches.rescaled(model), batches
-            example = batches.spread(batches.size)
-            shown = batches.spread(min(batches.rows, TRACKED_ROWS))
-        run = Run.at_start(fitted, example)
+        with seeded(seed, stream=1):  # The ranks draw unequally here, and must not later.
+            feed = Feed.of(model, args, model_kwargs, batch_size, row_args, ranks)
+        run = Run.at_start(feed.model, feed.example)
         _check_latents(run)
-        usual_steps = default_steps(run, batches.size if batches else None)
-        if guide is None:
-            plan = choose_plan(
-                fitted,
-                example,
-                run,
-                beta=beta,
-                is_batched=batches is not None and batches.size < batches.rows,
-                num_steps=num_steps,
-                usual_steps=usual_steps,
+        with restored(own := [leaf_of(site) for site in run.params.values()]):
+            ranks.agree_on(own)
+            plan = _plan(feed, run, guide, beta, num_steps)
+            if anneal_steps >= plan.num_steps:
+                raise ValueError(
+                    f"anneal_steps must be below the fit's {plan.num_steps} steps, or the KL term "
+                    "never reaches its weight. Lower it, or raise num_steps."
+                )
+            leaves = _leaves(plan, feed.example)
+            ranks.agree_on(list(leaves.values()))
+            result, validate = Result(model, feed, plan, run, row_args, seed), None
+            if validation is not None:
+                validate = partial(result.held_out_loss, _held_out(validation, feed))
+            optimiser = FusedAdam(plan.learning_rate) if optim is None else UsersOptimiser(optim)
+            trainer = Trainer(
+                Objective(plan, num_particles, beta, anneal_steps),
+                feed,
+                leaves,
+                optimiser,
+                Schedule(plan.num_steps, may_extend=num_steps is None and optim is None),
+                seed,
+                validate,
+                patience,
             )
-            logger.info("run_svi chose %s.", plan.description)
-        else:
-            plan = plan_for_guide(fitted, guide, run, num_steps or usual_steps)
-        with restored(map(leaf_of, run.params.values())):
-            _check_guide(plan, example)
-            losses = train(plan, stream, elbo, beta, optim, disable_progbar)
-            if isinstance(plan.guide, ConditionalLaplace):
-                plan.guide.finish()
-            with torch.no_grad():
-                own, used = Run.of(plan.guide, example).params, Run.of(guided(plan), example).params
-            params = {name: whole_value(site) for name, site in used.items()}
-            trained = _standalone_guide(plan, own, params)
-            if not isinstance(plan.guide, nn.Module):
-                params |= {name: whole_value(site) for name, site in own.items()}
-            samples = _draw(plan, example, num_samples, disable_progbar)
-        method = f"SVI with {plan.description}"
-        record = make_record(
-            model, data, shown, run, samples, num_samples, params, method, disable_progbar, row_args
+            if file is not None:
+                settings |= {"seed": seed, "guide": plan.description, "optim": optimiser.name}
+                _resume(trainer, file, settings, run)
+            return _fit(trainer, file, result, num_samples, disable_progbar or ranks.index > 0)
+
+
+def _fit(
+    trainer: Trainer, file: Checkpoint | None, result: Result, num_samples: int, quiet: bool
+) -> Posterior:
+    def posterior() -> Posterior:
+        return result.posterior(
+            num_samples,
+            quiet,
+            losses=torch.tensor(trainer.losses),
+            validation_losses=[[*pair] for pair in trainer.validation_losses.items()],
         )
-    return Posterior(model, dataclasses.replace(record, losses=losses), data, trained)
+
+    try:
+        trainer.run(file, quiet)
+    except NotFinite as error:
+        error.posterior = posterior() if trainer.losses else None
+        raise
+    return posterior()
 
 
-@torch.no_grad()
-def _draw(plan: Plan, example: Arguments, count: int, disable_progbar: bool) -> dict[str, Tensor]:
-    names = list(Run.at_start(plan.model, example).latents)
-    draws = []
-    for _ in tqdm(range(count), "Drawing", disable=disable_progbar, leave=False, delay=1):
-        sites = Run.of(plan.guide, example).sites
-        draws.append({name: sites[name]["value"] for name in names})
-    samples = {name: torch.stack([draw[name] for draw in draws]).detach() for name in names}
-    return samples | {name: torch.empty(count, 0) for name in hidden_sites(plan.frozen)}
+def _plan(feed: Feed, run: Run, guide: Any, beta: float, num_steps: int | None) -> Plan:
+    usual_steps = default_steps(run, feed.rows_per_step)
+    if guide is not None:
+        return plan_for_guide(feed.model, guide, run, num_steps or usual_steps)
+    plan = choose_plan(
+        feed.model,
+        feed.example,
+        run,
+        beta=beta,
+        is_batched=feed.is_split,
+        num_steps=num_steps,
+        usual_steps=usual_steps,
+    )
+    logger.info("run_svi chose %s.", plan.description)
+    return plan
 
 
-def _standalone_guide(plan: Plan, own: Mapping[str, Site], params: dict[str, Tensor]) -> Any:
-    """A guide that still works once the private store is gone and the model is as it was."""
-    guide = plan.guide
-    if plan.frozen or isinstance(guide, ConditionalLaplace) or not isinstance(guide, nn.Module):
-        params = params | {name: whole_value(site) for name, site in own.items()}
-        return FittedGuide(guide, params, hidden_sites(plan.frozen), plan.description)
-    guide.register_forward_pre_hook(KeepOwnValues({k: leaf_of(site) for k, site in own.items()}))
-    return guide
+def _leaves(plan: Plan, batch: Arguments) -> dict[str, Tensor]:
+    """The parameters of the guide, which its first call creates, and of the model."""
+    guide = Run.of(plan.guide, batch)
+    latents = Run.at_start(plan.model, batch).latents
+    if missing := [name for name in latents if name not in guide.sites]:
+        raise ValueError(
+            f"The guide does not sample {missing}, which would then ignore the data. "
+            "Build the guide from this model."
+        )
+    sites = guide.params | Run.of(guided(plan), batch).params
+    return {name: leaf_of(site) for name, site in sites.items()}
+
+
+def _resume(trainer: Trainer, file: Checkpoint, settings: dict[str, Any], run: Run) -> None:
+    if (state := file.open(settings, trainer.feed, run)) is None:
+        return
+    saved = state["current"]["parameters"]
+    if {k: v.shape for k, v in saved.items()} != {k: v.shape for k, v in trainer.leaves.items()}:
+        raise file.mismatch("a guide of another size")
+    trainer.load(state)
+    logger.info("run_svi resumes from step %d of %s.", trainer.step, file.path)
+
+
+def _held_out(validation: Any, feed: Feed) -> Arguments:
+    if not isinstance(validation, Mapping | tuple | list):
+        raise TypeError(
+            f"validation must be the model's arguments, as (x, y); got {type(validation).__name__}."
+        )
+    given = validation if isinstance(validation, Mapping) else dict(enumerate(validation))
+    rows = feed.batches.keys if feed.batches else []
+    if missing := [key for key in rows if key not in given]:
+        raise ValueError(f"validation has no held-out rows for the model's arguments {missing}.")
+    return feed.example.replace(given)
 
 
 def _check_latents(run: Run) -> None:
@@ -146,14 +221,3 @@ def _check_latents(run: Run) -> None:
                 f"The latent site {name!r} is in a plate that subsamples, so no draw holds all of "
                 "it. Move it out of that plate, or use Pyro's own SVI and Predictive."
             )
-
-
-@torch.no_grad()
-def _check_guide(plan: Plan, batch: Arguments) -> None:
-    with torch.enable_grad():  # The first call may create the guide's parameters.
-        sampled = Run.of(plan.guide, batch).sites
-    if missing := [name for name in Run.at_start(plan.model, batch).latents if name not in sampled]:
-        raise ValueError(
-            f"The guide does not sample {missing}, which would then ignore the data. "
-            "Build the guide from this model."
-        )

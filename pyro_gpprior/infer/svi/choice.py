@@ -12,8 +12,9 @@ from pyro.infer.autoguide.initialization import init_to_value
 from ..._checks import warn
 from ..arguments import Arguments, Model
 from ..laplace import find_mode
-from ..sites import FreezeLayers, Run, is_likelihood, is_subsampled
+from ..sites import FreezeLayers, Run, is_likelihood, is_subsampled, weight_sites
 from .conditional import ConditionalLaplace
+from .schedule import MOST_STEPS
 from .start import with_far_locations_moved
 
 # With fewer observations for each weight, a guide over sampled hidden weights ignores the data.
@@ -29,6 +30,8 @@ class Plan:
     num_steps: int
     learning_rate: float = 0.01
     frozen: Sequence[str] = ()
+    # What the posterior's summary should warn of.
+    caveats: Sequence[str] = ()
 
 
 def count_observations(run: Run) -> float:
@@ -50,7 +53,7 @@ def starved_layers(run: Run) -> list[str]:
 def default_steps(run: Run, rows_per_step: float | None) -> int:
     """Ten passes over the data, within limits."""
     passes = 10 * count_observations(run) / rows_per_step if rows_per_step else 0
-    return int(min(max(passes, 2000), 12_000))
+    return int(min(max(passes, 2000), MOST_STEPS))
 
 
 def plan_for_guide(model: Model, guide: Any, run: Run, num_steps: int) -> Plan:
@@ -59,7 +62,15 @@ def plan_for_guide(model: Model, guide: Any, run: Run, num_steps: int) -> Plan:
     evaluated = {event.name for event in run.layers.evaluated}
     if starved := [name for name in starved_layers(run) if name in evaluated]:
         _warn_starved(starved, "Leave out guide= so that run_svi chooses one, or use run_nuts.")
-    return Plan(model, guide, getattr(guide, "__name__", type(guide).__name__), num_steps)
+    inferred = _with_sampled_lengthscales(run)
+    if frozen := [name for name in inferred if run.layers.used[name].freeze_hidden]:
+        warn(
+            f"This guide cannot let the output weights of {_listed(frozen)} follow the "
+            "lengthscales, whose posterior then comes out falsely narrow. Leave out guide= so that "
+            "run_svi chooses one, or use marginal or run_nuts."
+        )
+    name = getattr(guide, "__name__", type(guide).__name__)
+    return Plan(model, guide, name, num_steps, caveats=_caveats(run))
 
 
 def choose_plan(
@@ -94,7 +105,7 @@ def choose_plan(
         if is_batched:
             _warn_about_minibatches(run, linear, frozen)
         others, _ = _gaussian_guide(model, run, hidden=list(mode.weights.sites))
-        guide = ConditionalLaplace(model, data, mode, others, beta, steps if is_batched else None)
+        guide = ConditionalLaplace(model, data, mode, others, beta, is_batched)
         description = f"Laplace for the output weights given the other latents{note}"
         return Plan(model, guide, description, steps, 0.02 if is_batched else 0.05, frozen)
     if unserved := [name for name in starved if name in evaluated]:
@@ -109,7 +120,25 @@ def choose_plan(
     if run.layers.marginalised and not isinstance(guide, AutoNormal):
         usual_steps = steps  # A few well-determined values, and a costly step.
     learning_rate = 0.01 if isinstance(guide, AutoNormal) else 0.05
-    return Plan(model, guide, name + note, num_steps or usual_steps, learning_rate, frozen)
+    steps = num_steps or usual_steps
+    return Plan(model, guide, name + note, steps, learning_rate, frozen, _caveats(run))
+
+
+def _with_sampled_lengthscales(run: Run) -> list[str]:
+    """The layers, not marginalised, whose inputs a latent may rescale."""
+    if not run.latents.keys() - weight_sites(list(run.layers.used)):
+        return []
+    evaluated = dict.fromkeys(event.name for event in run.layers.evaluated)
+    return [name for name in evaluated if run.layers.used[name].samples_inputs]
+
+
+def _caveats(run: Run) -> list[str]:
+    return [
+        f"The spread of the lengthscales of {name!r} is too narrow, because the guide does not let "
+        "the weights follow them. Predictions do not need it. To infer the lengthscales "
+        "themselves, use marginal or run_nuts on some of the rows."
+        for name in _with_sampled_lengthscales(run)
+    ]
 
 
 def _gaussian_guide(model: Model, run: Run, hidden: Sequence[str]) -> tuple[Any, str]:

@@ -5,7 +5,7 @@ they vary, and ends up ignoring small data. This one is exact for a Gaussian lik
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -28,7 +28,8 @@ class ConditionalLaplace(nn.Module):
     """``others`` is the guide of every other latent, if there are any.
 
     With all the rows at each step, the approximation is made anew for each draw of those. With
-    minibatches (``num_batches`` is then the length of the fit) it is a running average over them.
+    minibatches it is a running average over them. A call changes nothing: it leaves what it has
+    learned in ``pending``, for the training loop to pass to :meth:`adapt`.
     """
 
     def __init__(
@@ -38,14 +39,15 @@ class ConditionalLaplace(nn.Module):
         mode: Mode,
         others: nn.Module | None,
         beta: float,
-        num_batches: int | None,
+        is_batched: bool,
     ) -> None:
         super().__init__()
         self.others = others
         self._problem = model, data, mode.weights
-        self._beta, self._num_batches, self._step = beta, num_batches, 0
+        self._beta, self._is_batched = beta, is_batched
         self._precision, self._shift, self._at = mode.precision, mode.shift, mode.function_values
         self._mean, self._root = gaussian(mode.precision, mode.shift, beta)
+        self.pending: list[Tensor] = []
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         if get_plates():
@@ -55,20 +57,43 @@ class ConditionalLaplace(nn.Module):
             )
         model, data, weights = self._problem
         others = {} if self.others is None else data.call(self.others)
-        if self._num_batches is None:
+        is_learning = self.training and torch.is_grad_enabled()
+        if self._is_batched:
+            mean, root = self._mean, self._root
+            if is_learning:
+                with torch.no_grad():
+                    fixed = {name: value.detach() for name, value in others.items()}
+                    near = Linearisation(model, Arguments.of(args, kwargs), weights, fixed, mean)
+                    self.pending = list(near.quadratic())
+        else:
             near = Linearisation(model, data, weights, others, self._mean, self._at)
             mean, root = gaussian(*near.quadratic(), self._beta)
-            if self.training:
-                targets = near.function_values(mean.detach())
-                self._at = [a.lerp(b, 0.2) for a, b in zip(self._at, targets, strict=True)]
-        else:
-            mean, root = self._mean, self._root
-            if self.training:
-                self._average_in(Arguments.of(args, kwargs), others)
+            if is_learning:
+                self.pending = near.function_values(mean.detach())
         noise = torch.randn_like(mean)
         vector = colour(mean, root, noise)
         log_q = root.diagonal().log().sum() - (noise @ noise + len(mean) * math.log(math.tau)) / 2
         return others | self._emit(weights.unflatten(vector), log_q)
+
+    def adapt(self, pending: Sequence[Tensor], step: int, steps_past_half: int) -> None:
+        if not self._is_batched:
+            self._at = [a.lerp(b, 0.2) for a, b in zip(self._at, pending, strict=True)]
+            return
+        # Forget quickly while the other latents move; weigh the second half's batches equally.
+        rate = 1 / (min(step + 2, _MEMORY) + steps_past_half)
+        self._precision = self._precision.lerp(pending[0], rate)
+        self._shift = self._shift.lerp(pending[1], rate)
+        self._mean, self._root = gaussian(self._precision, self._shift, self._beta)
+
+    def state(self) -> dict[str, Any]:
+        at = [] if self._is_batched else self._at
+        return {"precision": self._precision, "shift": self._shift, "function_values": at}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self._precision, self._shift = (state[k].to(self._shift) for k in ("precision", "shift"))
+        self._mean, self._root = gaussian(self._precision, self._shift, self._beta)
+        if not self._is_batched:
+            self._at = [a.to(b) for a, b in zip(state["function_values"], self._at, strict=True)]
 
     @torch.no_grad()
     def finish(self) -> None:
@@ -77,7 +102,7 @@ class ConditionalLaplace(nn.Module):
         model, data, weights = self._problem
         others = {} if self.others is None else data.call(self.others)
         mean, root = self._mean, self._root
-        if self._num_batches is None:
+        if not self._is_batched:
             near = Linearisation(model, data, weights, others, mean, self._at)
             mean, root = gaussian(*near.quadratic(), self._beta)
         with pyro.validation_enabled(False):
@@ -111,16 +136,3 @@ class ConditionalLaplace(nn.Module):
                 share = share.expand(site["fn"].batch_shape)
                 pyro.sample(name, dist.Delta(value, share, site["fn"].event_dim))
         return values
-
-    @torch.no_grad()
-    def _average_in(self, batch: Arguments, others: Mapping[str, Tensor]) -> None:
-        model, _, weights = self._problem
-        fixed = {name: value.detach() for name, value in others.items()}
-        precision, shift = Linearisation(model, batch, weights, fixed, self._mean).quadratic()
-        self._step += 1
-        # Forget quickly while the other latents move; weigh the second half's batches equally.
-        settled_for = max(0, self._step - (self._num_batches or 0) // 2)
-        rate = 1 / (min(self._step + 1, _MEMORY) + settled_for)
-        self._precision = self._precision.lerp(precision, rate)
-        self._shift = self._shift.lerp(shift, rate)
-        self._mean, self._root = gaussian(self._precision, self._shift, self._beta)

@@ -32,6 +32,8 @@ class AutoRealNVP(FlatGuide):
         init_loc_fn: Gives each site's starting value. The default is the prior's median, but a
             draw from the prior for a layer's hidden weights.
         init_scale: The starting standard deviation of every unconstrained latent.
+        stick_the_landing: Leave the score term, whose mean is zero, out of the ELBO's gradient,
+            which then has no noise at a perfect fit. Turn it off for ``RenyiELBO``.
 
     >>> import pyro
     >>> guide = AutoRealNVP(lambda: pyro.sample("z", dist.Normal(torch.zeros(3), 1.0).to_event(1)))
@@ -47,11 +49,13 @@ class AutoRealNVP(FlatGuide):
         hidden_dim: int = 32,
         init_loc_fn: Callable[..., Any] = init_for_networks,
         init_scale: float = 0.1,
+        stick_the_landing: bool = True,
     ) -> None:
         super().__init__(model, init_loc_fn)
         self._num_transforms = check_count(num_transforms, "num_transforms")
         self._hidden_dim = check_count(hidden_dim, "hidden_dim")
         self._init_scale = check_positive(init_scale, "init_scale")
+        self._stick_the_landing = bool(stick_the_landing)
         self._size: int | None = None
 
     def build(self, start: Tensor) -> None:
@@ -73,18 +77,21 @@ class AutoRealNVP(FlatGuide):
         return dist.Normal(torch.zeros_like(self.loc), 1.0).to_event(1)
 
     def get_transform(self, *args: Any, **kwargs: Any) -> torch.distributions.Transform:
+        posterior = self.get_posterior()
+        outer = torch.distributions.AffineTransform(posterior.loc, posterior.scale, event_dim=1)
+        return zuko.transforms.ComposedTransform(posterior.flow, outer)
+
+    def get_posterior(self, *args: Any, **kwargs: Any) -> "_FlowDistribution":
         claim_parameters(
             (site_name(self, name), parameter)
             if "." not in name
             else (param_with_module_name(site_name(self, "flow"), name[len("flow.") :]), parameter)
             for name, parameter in self.named_parameters()
         )
-        outer = torch.distributions.AffineTransform(self.loc, self.log_scale.exp(), event_dim=1)
-        return zuko.transforms.ComposedTransform(*(coupling() for coupling in self.flow), outer)
-
-    def get_posterior(self, *args: Any, **kwargs: Any) -> dist.TorchDistribution:
-        transform = self.get_transform()
-        return _FlowDistribution(self.get_base_dist(), transform)
+        couplings = [coupling() for coupling in self.flow] or [zuko.transforms.IdentityTransform()]
+        flow, scale = zuko.transforms.ComposedTransform(*couplings), self.log_scale.exp()
+        base = self.get_base_dist()
+        return _FlowDistribution(base, flow, self.loc, scale, self._stick_the_landing)
 
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Each latent's marginal median, from seeded draws."""
@@ -109,35 +116,50 @@ class AutoRealNVP(FlatGuide):
 
 
 class _FlowDistribution(dist.TorchDistribution):
-    """Keeps the density of its last draw, which the ELBO then needs no inverse pass for."""
+    """``loc + scale * flow(noise)``. It keeps the density of its last draw, for the ELBO."""
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
     support = dist.constraints.real_vector
     has_rsample = True
 
-    def __init__(self, base: dist.TorchDistribution, transform: Any) -> None:
-        self._base, self._transform = base, transform
+    def __init__(
+        self, base: dist.TorchDistribution, flow: Any, loc: Tensor, scale: Tensor, sticks: bool
+    ) -> None:
+        self.base, self.flow, self.loc, self.scale, self.sticks = base, flow, loc, scale, sticks
         self._last: tuple[Tensor, Tensor] | None = None
         super().__init__(base.batch_shape, base.event_shape, validate_args=False)
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "_FlowDistribution":
-        return _FlowDistribution(self._base.expand(batch_shape), self._transform)
+        base = self.base.expand(batch_shape)
+        return _FlowDistribution(base, self.flow, self.loc, self.scale, self.sticks)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
-        noise = self._base.sample(sample_shape)
-        value, log_det = self._transform.call_and_ladj(noise)
-        self._last = value, self._base.log_prob(noise) - log_det
+        noise = self.base.sample(sample_shape)
+        inner, log_det = self.flow.call_and_ladj(noise)
+        value = self.loc + self.scale * inner
+        log_prob = self.base.log_prob(noise) - log_det.view(noise.shape[:-1])
+        log_prob = log_prob - self.scale.log().sum()
+        if self.sticks and value.requires_grad:
+            # The same number, with a gradient that passes through the draw alone.
+            inner = inner.detach().requires_grad_()
+            (score,) = torch.autograd.grad(self._inner_log_prob(inner).sum(), inner)
+            path = score / self.scale.detach() * (value - value.detach())
+            log_prob = log_prob.detach() + path.sum(-1)
+        self._last = value, log_prob
         return value
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         with torch.no_grad():
-            return self._transform(self._base.sample(sample_shape))
+            return self.loc + self.scale * self.flow(self.base.sample(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
         if self._last is not None and value is self._last[0]:
             return self._last[1]
-        noise, log_det = self._transform.inv.call_and_ladj(value)
-        return self._base.log_prob(noise) + log_det
+        return self._inner_log_prob((value - self.loc) / self.scale) - self.scale.log().sum()
+
+    def _inner_log_prob(self, inner: Tensor) -> Tensor:
+        noise, log_det = self.flow.inv.call_and_ladj(inner)
+        return self.base.log_prob(noise) + log_det.view(noise.shape[:-1])
 
 
 class _Rescale(nn.Module):

@@ -1,158 +1,201 @@
-"""The SVI loop: its optimiser, and what it says when a fit fails or has not settled."""
+"""The SVI loop. Each step is seeded by its number, so its state is all that a resume needs."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from pyro import poutine
-from pyro.infer import Trace_ELBO
-from pyro.optim import PyroLRScheduler, PyroOptim
-from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..._checks import warn
 from ..._heap import warm_heap
-from ..arguments import Arguments, Model
-from ..parameters import leaf_of
-from ..sites import Run, Site, is_latent, is_likelihood, log_density
-from .choice import Plan
+from ..._random import reseed
+from ..arguments import Arguments
+from .checkpoint import Checkpoint, State
+from .conditional import ConditionalLaplace
+from .feed import Feed
+from .objective import Objective
+from .optimisers import FusedAdam, UsersOptimiser
+from .ranks import RankLost
+from .schedule import Drift, Schedule
+from .signals import deferred_signals
 
-_SHORTEST_WINDOW = 25
-
-
-def train(
-    plan: Plan,
-    stream: Iterable[Arguments],
-    elbo: Trace_ELBO,
-    beta: float,
-    optim: PyroOptim | None,
-    disable_progbar: bool,
-) -> Tensor:
-    """The loss at each step."""
-    warm_heap()
-    model, guide = plan.model, plan.guide
-    if beta != 1:
-        model = _TemperLatents(beta, is_guide=False)(model)
-        guide = _TemperLatents(beta, is_guide=True)(guide)
-    update = optim or _CosineAdam(plan.learning_rate, plan.num_steps)
-    losses, drift = [], _Drift()
-    bar = tqdm(range(plan.num_steps), f"SVI with {plan.description}", disable=disable_progbar)
-    with bar:
-        for step, batch in zip(bar, stream, strict=False):
-            with poutine.trace(param_only=True) as tracer:
-                loss = elbo.loss_and_grads(model, guide, *batch.args, **batch.kwargs)
-            if not math.isfinite(loss):
-                raise _non_finite_error(plan, batch, step)
-            leaves = {name: leaf_of(site) for name, site in tracer.trace.nodes.items()}
-            if step >= plan.num_steps - min(plan.num_steps // 4, 500):
-                drift.add(leaves)
-            update(list(dict.fromkeys(leaves.values())))
-            if isinstance(optim, PyroLRScheduler):
-                optim.step()
-            for leaf in leaves.values():
-                leaf.grad = None
-            losses.append(loss)
-            if step % 20 == 0:
-                bar.set_postfix_str(f"loss={loss:.5g}", refresh=False)
-    drift.warn_if_unsettled()
-    return torch.tensor(losses)
+_STEP_STREAM = 2**18
 
 
-def guided(plan: Plan) -> Model:
-    """The model, run on a draw of the guide."""
+class NotFinite(FloatingPointError):
+    """The loss or its gradient is NaN or infinite. ``posterior`` is that of the last good step."""
 
-    def model(*args: Any, **kwargs: Any) -> Any:
-        with poutine.block():
-            trace = poutine.trace(plan.guide).get_trace(*args, **kwargs)
-        return poutine.replay(plan.model, trace=trace)(*args, **kwargs)
-
-    return model
+    posterior: Any = None
 
 
-class _TemperLatents(Messenger):
-    """Scales the prior's and the guide's log densities, which together are the KL term."""
+class Trainer:
+    """``validate`` gives the loss on held-out rows, which stops the fit when it stops falling."""
 
-    def __init__(self, beta: float, *, is_guide: bool) -> None:
-        super().__init__()
-        self.beta, self.is_guide = beta, is_guide
+    def __init__(
+        self,
+        objective: Objective,
+        feed: Feed,
+        leaves: dict[str, Tensor],
+        optimiser: FusedAdam | UsersOptimiser,
+        schedule: Schedule,
+        seed: int,
+        validate: Callable[[], float] | None,
+        patience: int,
+    ) -> None:
+        self.objective, self.feed, self.leaves = objective, feed, leaves
+        self.optimiser, self.schedule, self.seed = optimiser, schedule, seed
+        self.validate, self.patience = validate, patience
+        guide = objective.plan.guide
+        self.laplace = guide if isinstance(guide, ConditionalLaplace) else None
+        self.drift = Drift()
+        self.losses: list[float] = []
+        self.validation_losses: dict[int, float] = {}
+        self.best: State | None = None
+        self.last_good = self._snapshot()
+        self.is_updating = False
 
-    def _pyro_sample(self, msg: Site) -> None:
-        if self.is_guide or is_latent(msg):
-            msg["scale"] = msg["scale"] * self.beta
+    @property
+    def step(self) -> int:
+        return len(self.losses)
 
+    def run(self, checkpoint: Checkpoint | None, disable_progbar: bool) -> None:
+        warm_heap()
+        is_writer = checkpoint is not None and self.feed.ranks.index == 0
+        with deferred_signals(termination=checkpoint is not None) as signals:
+            try:
+                self._loop(checkpoint if is_writer else None, signals, disable_progbar)
+                is_whole = True
+            except KeyboardInterrupt:
+                is_whole = False
+            except RankLost:
+                if checkpoint is not None:
+                    checkpoint.save(self.state())
+                raise
+            except NotFinite:
+                self._go_back_to(self.last_good)
+                raise
+            if self.is_updating:  # A second interrupt fell inside the optimiser's step.
+                self._go_back_to(self.last_good)
+            elif checkpoint is not None and is_writer:
+                checkpoint.save(self.state())
+        if self.best is not None and is_whole:
+            self._go_back_to(self.best)
+        if not is_whole:
+            warn(f"Interrupted at step {self.step} of {self.schedule.end}: the fit is unfinished.")
+        elif not self.schedule.is_stopping and (name := self.drift.unsettled(self.leaves)):
+            warn(
+                f"SVI has not converged: {name} was still moving steadily at the end. Raise "
+                "num_steps, or standardise the data so that the values are of order one."
+            )
 
-class _CosineAdam:
-    """One fused Adam over all the parameters, called as a Pyro optimiser is."""
+    def state(self) -> State:
+        return {
+            "current": self._snapshot(),
+            "best": self.best,
+            "optimiser": self.optimiser.state(self.leaves),
+            "schedule": vars(self.schedule),
+            "drift": vars(self.drift),
+            "losses": torch.tensor(self.losses, dtype=torch.float64),
+            "validation_losses": self.validation_losses,
+        }
 
-    def __init__(self, learning_rate: float, num_steps: int) -> None:
-        self.learning_rate, self.num_steps, self.step = learning_rate, num_steps, 0
-        self.known: set[Tensor] = set()
-        self.adam: torch.optim.Adam | None = None
+    def load(self, state: State) -> None:
+        self.last_good, self.best = state["current"], state["best"]
+        self._go_back_to(self.last_good)
+        self.optimiser.load(self.leaves, state["optimiser"])
+        self.schedule, self.drift = Schedule(**state["schedule"]), Drift(**state["drift"])
+        self.losses, self.validation_losses = state["losses"].tolist(), state["validation_losses"]
 
-    def __call__(self, leaves: Sequence[Tensor]) -> None:
-        if new := [leaf for leaf in leaves if leaf not in self.known]:
-            self.known.update(new)
-            if self.adam is None:
-                # A short memory, since gradients fall by orders of magnitude as a fit settles.
-                self.adam = torch.optim.Adam(new, betas=(0.9, 0.99), fused=True)
-            else:
-                self.adam.add_param_group({"params": new})
-        if self.adam is not None:
-            decay = (1 + math.cos(math.pi * self.step / self.num_steps)) / 2
-            for group in self.adam.param_groups:
-                group["lr"] = self.learning_rate * decay
-            self.adam.step()
-        self.step += 1
+    def _loop(self, checkpoint: Checkpoint | None, signals: list[int], quiet: bool) -> None:
+        batches, title = self.feed.stream(self.seed, self.step), self.objective.plan.description
+        quiet = quiet or self.feed.ranks.index > 0
+        with tqdm(desc=f"SVI with {title}", initial=self.step, disable=quiet) as bar:
+            while self._should_go_on():
+                if checkpoint is not None and self.step % checkpoint.every == 0:
+                    checkpoint.save(self.state())
+                self._take_step(next(batches), is_stop_wanted=bool(signals))
+                if self.step % 20 == 1:
+                    bar.set_postfix_str(f"loss={self.losses[-1]:.5g}", refresh=False)
+                bar.total = self.schedule.end
+                bar.update()
 
+    def _should_go_on(self) -> bool:
+        step, schedule, scores = self.step, self.schedule, self.validation_losses
+        is_due = schedule.is_check_due(step) and step >= self.objective.anneal_steps
+        if self.validate is not None and is_due and step not in scores:
+            (score,) = self.feed.ranks.mean([torch.tensor(self.validate())])
+            scores[step] = score.nan_to_num(math.inf, math.inf).item()
+            best_step = min(scores, key=scores.__getitem__)
+            if best_step == step:
+                self.best = self._snapshot()
+            has_stalled = sum(checked > best_step for checked in scores) >= self.patience
+            if has_stalled and not schedule.is_stopping and step < schedule.end:
+                schedule.stop_early(step, cool_down=isinstance(self.optimiser, FusedAdam))
+        if step == schedule.end and self.drift.unsettled(self.leaves) and schedule.extend():
+            self.drift = Drift()
+        return step < schedule.end
 
-class _Drift:
-    """Finds parameters whose gradient still points one way through the last steps."""
+    def _take_step(self, batch: Arguments, *, is_stop_wanted: bool) -> None:
+        for leaf in self.leaves.values():
+            leaf.grad = None
+        reseed(self.seed, _STEP_STREAM, self.step)
+        try:
+            loss, used = self.objective.backward(batch, self.step)
+            self.leaves |= used
+        except (ValueError, torch.linalg.LinAlgError):  # What Pyro's checks make of a NaN.
+            if self._culprit(batch) is None:
+                raise
+            loss = math.nan
+        loss, is_stop_wanted = self._share(loss, is_stop_wanted)
+        slopes = [leaf.grad.sum().cpu() for leaf in self.leaves.values() if leaf.grad is not None]
+        if not math.isfinite(loss + sum(slope.item() for slope in slopes)):
+            raise self._not_finite(batch)
+        if is_stop_wanted:
+            raise KeyboardInterrupt
+        statistics = self.feed.ranks.mean(self.laplace.pending) if self.laplace else []
+        self.last_good, self.is_updating = self._snapshot(), True
+        if self.laplace:
+            self.laplace.adapt(statistics, self.step, self.schedule.steps_past_half(self.step))
+        if self.schedule.is_near_end(self.step):
+            self.drift.add(self.leaves)
+        self.optimiser.step(self.leaves, self.schedule.rate(self.step))
+        self.losses.append(loss)
+        self.is_updating = False
 
-    def __init__(self) -> None:
-        self.steps = 0
-        self.totals: dict[str, tuple[Tensor, Tensor, Tensor, Tensor]] = {}
+    def _share(self, loss: float, is_stop_wanted: bool) -> tuple[float, bool]:
+        """Average the loss and the gradients over the ranks, which all stop if one wants to."""
+        if self.feed.ranks.count == 1:
+            return loss, is_stop_wanted
+        leaves = list(self.leaves.values())
+        own = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
+        status = torch.tensor([loss, is_stop_wanted], dtype=torch.float64)
+        status, *slopes = self.feed.ranks.mean([status, *own])
+        for leaf, slope in zip(leaves, slopes, strict=True):
+            leaf.grad = slope
+        return status[0].item(), bool(status[1] > 0)
 
-    @torch.no_grad()
-    def add(self, leaves: Mapping[str, Tensor]) -> None:
-        self.steps += 1
-        for name, leaf in leaves.items():
-            if leaf.grad is None:
-                continue
-            if name not in self.totals:
-                self.totals[name] = (
-                    leaf,
-                    leaf.clone(),
-                    torch.zeros_like(leaf),
-                    torch.zeros_like(leaf),
-                )
-            _, _, total, squares = self.totals[name]
-            total.add_(leaf.grad)
-            squares.addcmul_(leaf.grad, leaf.grad)
+    def _culprit(self, batch: Arguments) -> str | None:
+        reseed(self.seed, _STEP_STREAM, self.step)
+        return self.objective.culprit(batch, self.leaves)
 
-    @torch.no_grad()
-    def warn_if_unsettled(self) -> None:
-        if self.steps < _SHORTEST_WINDOW:
-            return
-        # Noise alone stays under five standard errors, and a gain under a tenth of a nat is moot.
-        threshold = max(5.0, 0.5 * math.sqrt(self.steps))
-        for name, (leaf, start, total, squares) in self.totals.items():
-            gain = total / self.steps * (start - leaf)
-            if ((total.abs() > threshold * squares.sqrt()) & (gain > 0.1)).any():
-                warn(
-                    f"SVI has not converged: {name} was still moving steadily at the end. Raise "
-                    "num_steps, or standardise the data so that the values are of order one."
-                )
-                return
+    def _not_finite(self, batch: Arguments) -> NotFinite:
+        culprit = next(filter(None, self.feed.ranks.gather(self._culprit(batch))), "The loss")
+        return NotFinite(
+            f"{culprit} is not finite at step {self.step}. Standardise the data, check that it is "
+            "in the likelihood's support, or pass optim= with a lower learning rate. The last "
+            "good state is kept as this error's .posterior."
+        )
 
+    def _snapshot(self) -> State:
+        return {
+            "parameters": {name: leaf.detach().clone() for name, leaf in self.leaves.items()},
+            "laplace": self.laplace.state() if self.laplace else None,
+        }
 
-@torch.no_grad()
-def _non_finite_error(plan: Plan, batch: Arguments, step: int) -> FloatingPointError:
-    sites = Run.of(guided(plan), batch).where(lambda s: is_latent(s) or is_likelihood(s))
-    names = [name for name, site in sites.items() if not log_density(site).isfinite()]
-    where = f" at the site {names[0]!r}" if names else ""
-    return FloatingPointError(
-        f"The loss is not finite{where} at step {step}. Standardise the data, check that it is in "
-        "the likelihood's support, or pass optim= with a lower learning rate."
-    )
+    def _go_back_to(self, snapshot: State) -> None:
+        for name, value in snapshot["parameters"].items():
+            self.leaves[name].data.copy_(value)
+        if self.laplace:
+            self.laplace.load(snapshot["laplace"])

@@ -1,0 +1,140 @@
+"""The rows that each step sees. A step's number decides its batch, so a fit can resume."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import data as loading
+
+from ..._checks import check_count, warn
+from ..._random import reseed
+from ..arguments import Arguments, Key
+from ..record import TRACKED_ROWS
+
+_ROUNDS = 4
+_LOADER_STREAM = 2**17
+
+
+class Shuffle:
+    """A random order of the rows that is computed where it is needed, and never held whole.
+
+    It is a Feistel network on the two digits of a position, in a base of about ``sqrt(rows)``.
+    """
+
+    def __init__(self, rows: int, seed: Sequence[int]) -> None:
+        self.rows, self.base = rows, max(math.isqrt(rows - 1) + 1, 4)
+        self.tables = np.random.default_rng(seed).integers(self.base, size=(_ROUNDS, self.base))
+
+    def __call__(self, positions: np.ndarray) -> np.ndarray:
+        high, low = np.divmod(positions, self.base)
+        for table in self.tables:
+            high, low = low, (high + table[low]) % self.base
+        rows = high * self.base + low
+        if (beyond := rows >= self.rows).any():
+            rows[beyond] = self(rows[beyond])
+        return rows
+
+
+class Batches:
+    """Batches of equal size that visit every row once before repeating any."""
+
+    def __init__(self, data: Arguments, size: int | None, row_args: Sequence[Key] | None) -> None:
+        self.data, self.keys = data, data.row_keys(row_args)
+        self.rows = self.held = len(data.values[self.keys[0]])
+        if self.rows == 0:
+            raise ValueError("The data has no rows.")
+        self.size = self.rows if size is None else min(check_count(size, "batch_size"), self.rows)
+
+    def stream(self, seed: int, first_step: int) -> Iterator[Arguments]:
+        if self.size == self.rows:
+            yield from itertools.repeat(self.data)
+        epoch, start = divmod(first_step * self.size, self.rows)
+        order = Shuffle(self.rows, (seed, epoch))
+        while True:
+            rows = order(np.arange(start, min(start + self.size, self.rows)))
+            start += self.size
+            if start >= self.rows:
+                epoch, start = epoch + 1, start - self.rows
+                order = Shuffle(self.rows, (seed, epoch))
+                rows = np.concatenate([rows, order(np.arange(start))])
+            yield self.data.take(self.keys, torch.from_numpy(rows))
+
+    def spread(self, count: int) -> Arguments:
+        """``count`` evenly spaced rows of those held."""
+        rows = torch.linspace(0, self.held - 1, count, dtype=torch.float64).round().long()
+        return self.data.take(self.keys, rows)
+
+
+class LoaderBatches(Batches):
+    """A ``DataLoader``'s batches. Only its first rows are held, to check the model on."""
+
+    def __init__(self, loader: loading.DataLoader, others: Arguments) -> None:
+        self.loader, self.others = loader, others
+        rows, first, held = _count_rows(loader), list[Arguments](), 0
+        for batch in map(_as_arguments, loader):
+            first.append(batch)
+            held += len(batch.inputs)
+            if held > TRACKED_ROWS:
+                break
+        if not first:
+            raise ValueError("The DataLoader gives no batches. Check its data and drop_last.")
+        keys = first[0].row_keys(None)
+        joined = Arguments.joined(first, keys)
+        super().__init__(self._with_others(joined), len(first[0].inputs), keys)
+        self.rows = rows
+        if self.size < rows and isinstance(_sampler_of(loader), loading.SequentialSampler):
+            warn(
+                "The DataLoader does not shuffle, so rows in a sorted order would bias the fit "
+                "towards the last ones. Pass shuffle=True."
+            )
+
+    def stream(self, seed: int, first_step: int) -> Iterator[Arguments]:
+        # A loader may have state of its own, which only running it again brings back.
+        batches = self._epochs()
+        for step in itertools.count():
+            reseed(seed, _LOADER_STREAM, step)
+            batch = next(batches)
+            if step >= first_step:
+                yield self._with_others(_as_arguments(batch))
+
+    def _epochs(self) -> Iterator[Any]:
+        for epoch in itertools.count():
+            if isinstance(sampler := _sampler_of(self.loader), loading.DistributedSampler):
+                sampler.set_epoch(epoch)
+            batches = iter(self.loader)
+            if (first := next(batches, None)) is None:
+                raise ValueError("The DataLoader can be read only once; SVI needs many passes.")
+            yield first
+            yield from batches
+
+    def _with_others(self, batch: Arguments) -> Arguments:
+        return Arguments.of([*batch.args, *self.others.args], self.others.kwargs | batch.kwargs)
+
+
+def _as_arguments(batch: Any) -> Arguments:
+    if isinstance(batch, Mapping):
+        return Arguments.of((), batch)
+    return Arguments.of([batch] if isinstance(batch, Tensor) else batch, None)
+
+
+def _sampler_of(loader: loading.DataLoader) -> Any:
+    """What chooses single rows, if that is known."""
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return sampler.sampler if isinstance(sampler, loading.BatchSampler) else None
+
+
+def _count_rows(loader: loading.DataLoader) -> int:
+    sampler = _sampler_of(loader)
+    if isinstance(sampler, loading.WeightedRandomSampler):
+        raise ValueError(
+            "A WeightedRandomSampler would give the posterior of other data. Use shuffle=True."
+        )
+    if isinstance(sampler, loading.RandomSampler | loading.SequentialSampler):
+        return len(sampler.data_source)
+    if isinstance(sampler, loading.SubsetRandomSampler | loading.DistributedSampler):
+        return len(sampler)
+    return sum(len(_as_arguments(batch).inputs) for batch in loader)

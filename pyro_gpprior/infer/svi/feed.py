@@ -1,0 +1,105 @@
+"""From the arguments of ``run_svi`` to the model and the rows that it trains on."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ..._checks import warn
+from ..arguments import Arguments, Key, Model
+from ..record import TRACKED_ROWS
+from .batches import Batches, LoaderBatches
+from .minibatch import check_missing_values, rescaled
+from .ranks import Ranks
+
+_MANY_ROWS_FOR_ONE_STEP = 100_000
+_MOST_ROWS_SHARED = 4096
+
+
+@dataclass(frozen=True)
+class Feed:
+    # With its likelihood scaled from the rows that it is given to those of all the ranks.
+    model: Model
+    # All the data, unless a DataLoader has it.
+    data: Arguments | None
+    # Rows like one step's, and rows to keep function values for. Both are the same on every rank.
+    example: Arguments
+    shown: Arguments
+    ranks: Ranks
+    batches: Batches | None = None
+    # Each rank's rows and batch size.
+    shards: Sequence[tuple[int, int]] = ()
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None,
+        batch_size: int | None,
+        row_args: Sequence[Key] | None,
+        ranks: Ranks,
+    ) -> "Feed":
+        data, batches = _read(args, kwargs, batch_size, row_args, ranks)
+        if batches is None:
+            if data is not None and len(data.inputs) > _MANY_ROWS_FOR_ONE_STEP:
+                warn(
+                    f"Every step will use all {len(data.inputs):,} rows, which is slow. Pass "
+                    "batch_size=1024, unless the model subsamples them itself."
+                )
+            whole = data or Arguments({})
+            return cls(model, whole, whole, whole, ranks)
+        check_missing_values(model, batches)
+        shards = ranks.gather((batches.rows, batches.size))
+        rows = sum(rows for rows, _ in shards)
+        ranks = dataclasses.replace(ranks, share=batches.rows / rows)
+        pool = batches if ranks.count == 1 else _pooled(batches, ranks, shards)
+        example, shown = pool.spread(pool.size), pool.spread(min(pool.held, TRACKED_ROWS))
+        return cls(rescaled(model, pool, rows), data, example, shown, ranks, batches, shards)
+
+    @property
+    def rows_per_step(self) -> int | None:
+        return sum(size for _, size in self.shards) or None
+
+    @property
+    def is_split(self) -> bool:
+        """Whether a step on one rank sees only some of the rows."""
+        return len(self.shards) > 1 or any(size < rows for rows, size in self.shards)
+
+    def stream(self, seed: int, first_step: int) -> Iterator[Arguments]:
+        if self.batches is None:
+            return itertools.repeat(self.example)
+        return self.batches.stream(seed, first_step)
+
+
+def _read(
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    batch_size: int | None,
+    row_args: Sequence[Key] | None,
+    ranks: Ranks,
+) -> tuple[Arguments | None, Batches | None]:
+    if args and isinstance(args[0], DataLoader):
+        if batch_size is not None or row_args is not None:
+            raise ValueError("A DataLoader makes its own batches. Drop batch_size and row_args.")
+        return None, LoaderBatches(args[0], Arguments.of(args[1:], kwargs))
+    data = Arguments.of(args, kwargs)
+    if batch_size is not None or ranks.count > 1:
+        return data, Batches(data, batch_size, row_args)
+    if row_args is not None:
+        raise ValueError("row_args names what batch_size slices. Pass batch_size too.")
+    return data, None
+
+
+def _pooled(batches: Batches, ranks: Ranks, shards: Sequence[tuple[int, int]]) -> Batches:
+    """Some rows of every shard, so that all the ranks choose the same guide and start."""
+    own = batches.spread(min(batches.held, _MOST_ROWS_SHARED // ranks.count + 1))
+    parts = ranks.gather(Arguments({key: own.values[key].cpu() for key in batches.keys}))
+    if any(list(part.values) != batches.keys for part in parts):
+        raise ValueError("The ranks disagree on which arguments hold rows. Pass row_args.")
+    rows = Arguments.joined(parts, batches.keys).values
+    values = {k: rows[k].to(v.device) if k in rows else v for k, v in own.values.items()}
+    return Batches(Arguments(values), sum(size for _, size in shards), batches.keys)

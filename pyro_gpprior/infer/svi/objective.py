@@ -1,0 +1,79 @@
+"""The ELBO with a weight on its KL term, and the cause when it is not finite."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer import Trace_ELBO
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+
+from ..arguments import Arguments, Model
+from ..parameters import leaf_of
+from ..sites import Run, Site, is_latent, is_likelihood, log_density
+from .choice import Plan
+
+
+class Objective:
+    def __init__(self, plan: Plan, num_particles: int, beta: float, anneal_steps: int) -> None:
+        self.plan, self.beta, self.anneal_steps = plan, beta, anneal_steps
+        self.elbo = Trace_ELBO(num_particles=num_particles)
+
+    def backward(self, batch: Arguments, step: int) -> tuple[float, dict[str, Tensor]]:
+        """The loss, and the parameters that it has left gradients in."""
+        model, guide = self.plan.model, self.plan.guide
+        beta = self.beta * (min(step / self.anneal_steps, 1) if self.anneal_steps else 1)
+        if beta != 1:
+            model = _TemperLatents(beta, is_guide=False)(model)
+            guide = _TemperLatents(beta, is_guide=True)(guide)
+        with poutine.trace(param_only=True) as tracer:
+            loss = self.elbo.loss_and_grads(model, guide, *batch.args, **batch.kwargs)
+        return loss, {name: leaf_of(site) for name, site in tracer.trace.nodes.items()}
+
+    def culprit(self, batch: Arguments, leaves: Mapping[str, Tensor]) -> str | None:
+        """Repeat a failed step's draws, and name the first site that is not finite."""
+        for _ in range(self.elbo.num_particles):
+            with pyro.validation_enabled(False):
+                sites = Run.of(guided(self.plan), batch).where(_has_density)
+                densities = {name: log_density(site) for name, site in sites.items()}
+            for name, density in densities.items():
+                if not math.isfinite(density.item()):
+                    return f"The log density of the site {name!r}"
+            for name, density in densities.items():
+                if density.requires_grad and leaves:
+                    slopes = torch.autograd.grad(
+                        density, list(leaves.values()), retain_graph=True, materialize_grads=True
+                    )
+                    if not all(slope.isfinite().all() for slope in slopes):
+                        return f"The gradient at the site {name!r}"
+        return None
+
+
+def guided(plan: Plan) -> Model:
+    """The model, run on a draw of the guide."""
+
+    def model(*args: Any, **kwargs: Any) -> Any:
+        with poutine.block():
+            trace = poutine.trace(plan.guide).get_trace(*args, **kwargs)
+        return poutine.replay(plan.model, trace=trace)(*args, **kwargs)
+
+    return model
+
+
+def _has_density(site: Site) -> bool:
+    return is_latent(site) or is_likelihood(site)
+
+
+class _TemperLatents(Messenger):
+    """Scales the prior's and the guide's log densities, which together are the KL term."""
+
+    def __init__(self, beta: float, *, is_guide: bool) -> None:
+        super().__init__()
+        self.beta, self.is_guide = beta, is_guide
+
+    def _pyro_sample(self, msg: Site) -> None:
+        if self.is_guide or is_latent(msg):
+            msg["scale"] = msg["scale"] * self.beta

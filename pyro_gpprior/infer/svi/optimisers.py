@@ -1,0 +1,76 @@
+"""The default optimiser and a user's, behind one interface whose state a checkpoint can hold."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from pyro.optim import PyroLRScheduler, PyroOptim
+from torch import Tensor
+
+Leaves = Mapping[str, Tensor]
+
+
+class FusedAdam:
+    """One Adam over all the parameters, where Pyro would make one for each."""
+
+    name = "default"
+
+    def __init__(self, learning_rate: float) -> None:
+        self.learning_rate = learning_rate
+        self.known: set[Tensor] = set()
+        self.adam: torch.optim.Adam | None = None
+
+    def step(self, leaves: Leaves, rate: float) -> None:
+        """``rate`` is the schedule's fraction of the full learning rate."""
+        if adam := self._covering(leaves):
+            for group in adam.param_groups:
+                group["lr"] = self.learning_rate * rate
+            adam.step()
+
+    def state(self, leaves: Leaves) -> dict[str, Any]:
+        states = self.adam.state if self.adam else {}
+        return {name: dict(states[leaf]) for name, leaf in leaves.items() if leaf in states}
+
+    def load(self, leaves: Leaves, state: Mapping[str, Any]) -> None:
+        if adam := self._covering(leaves):
+            for name, values in state.items():
+                leaf = leaves[name]
+                adam.state[leaf] = {key: value.to(leaf.device) for key, value in values.items()}
+
+    def _covering(self, leaves: Leaves) -> torch.optim.Adam | None:
+        if new := [leaf for leaf in dict.fromkeys(leaves.values()) if leaf not in self.known]:
+            self.known.update(new)
+            if self.adam is None:
+                # A short memory, since gradients fall by orders of magnitude as a fit settles.
+                self.adam = torch.optim.Adam(new, betas=(0.9, 0.99), fused=True)
+            else:
+                self.adam.add_param_group({"params": new})
+        return self.adam
+
+
+class UsersOptimiser:
+    """It keeps its own learning rate. A scheduler advances once a step."""
+
+    def __init__(self, optim: PyroOptim) -> None:
+        self.optim, self.name = optim, optim.pt_optim_constructor.__name__
+        # An earlier fit of the same parameters must not lend this one its momentum.
+        optim.optim_objs.clear()
+
+    def step(self, leaves: Leaves, rate: float) -> None:
+        self.optim(list(dict.fromkeys(leaves.values())))
+        if isinstance(self.optim, PyroLRScheduler):
+            self.optim.step()
+
+    def state(self, leaves: Leaves) -> dict[str, Any]:
+        known = {name: leaf for name, leaf in leaves.items() if leaf in self.optim.optim_objs}
+        return {name: [p.state_dict() for p in self._parts(leaf)] for name, leaf in known.items()}
+
+    def load(self, leaves: Leaves, state: Mapping[str, Any]) -> None:
+        self.optim([leaves[name] for name in state])  # Without gradients, this only builds them.
+        for name, values in state.items():
+            for part, value in zip(self._parts(leaves[name]), values, strict=True):
+                part.load_state_dict(value)
+
+    def _parts(self, leaf: Tensor) -> list[Any]:
+        part = self.optim.optim_objs[leaf]
+        return [part.optimizer, part] if isinstance(self.optim, PyroLRScheduler) else [part]

@@ -1,0 +1,100 @@
+"""From a guide, as it stands, to a ``Posterior``."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from ..._random import seeded
+from ..arguments import Arguments, Key, Model
+from ..parameters import FittedGuide, KeepOwnValues, leaf_of, whole_value
+from ..posterior import Posterior
+from ..record import Record, make_record, stack
+from ..sites import Run, Site, hidden_sites, is_observation
+from .choice import Plan
+from .conditional import ConditionalLaplace
+from .feed import Feed
+from .objective import guided
+
+_DRAW_STREAM = 2**19
+_VALIDATION_DRAWS = 8
+_VALIDATION_ROWS_AT_ONCE = 65_536
+
+
+@dataclass(frozen=True)
+class Result:
+    """``model`` is the user's own, and ``run`` is its first run."""
+
+    model: Model
+    feed: Feed
+    plan: Plan
+    run: Run
+    row_args: Sequence[Key] | None
+    seed: int
+
+    def posterior(self, num_samples: int, disable_progbar: bool, **history: Any) -> Posterior:
+        guide = self.plan.guide
+        if isinstance(guide, ConditionalLaplace):
+            with seeded(self.seed, _DRAW_STREAM + 1):
+                guide.finish()
+        record = self._record(num_samples, disable_progbar)
+        with torch.no_grad():
+            own = Run.of(guide, self.feed.example).params
+        params = record.params | {name: whole_value(site) for name, site in own.items()}
+        record = dataclasses.replace(
+            record,
+            params=record.params if isinstance(guide, nn.Module) else params,
+            caveats=list(self.plan.caveats),
+            **history,
+        )
+        return Posterior(self.model, record, self.feed.data, self._standalone_guide(own, params))
+
+    def held_out_loss(self, rows: Arguments) -> float:
+        """The negative log predictive density a row, on the same few draws at every call."""
+        record = self._record(_VALIDATION_DRAWS, disable_progbar=True)
+        posterior = Posterior(self.model, record)
+        sites = [name for name in self.run.where(is_observation) if name not in record.held]
+        if not sites:
+            raise ValueError("validation needs a model that observes its rows with obs=.")
+        options: dict[str, Any] = {
+            "model_kwargs": rows.kwargs,
+            "batch_size": _VALIDATION_ROWS_AT_ONCE if self.feed.batches else None,
+            "disable_progbar": True,
+        }
+        total = sum(posterior.log_predictive(*rows.args, sites=[s], **options).sum() for s in sites)
+        return -float(total) / max(len(rows.inputs), 1)
+
+    @torch.no_grad()
+    def _record(self, count: int, disable_progbar: bool) -> Record:
+        plan, feed = self.plan, self.feed
+        with seeded(self.seed, _DRAW_STREAM):
+            used = Run.of(guided(plan), feed.example)
+            draws = []
+            for _ in tqdm(range(count), "Drawing", disable=disable_progbar, leave=False, delay=1):
+                sites = Run.of(plan.guide, feed.example).sites
+                draws.append({name: sites[name]["value"].clone() for name in used.latents})
+            empty: dict[str, Tensor] = {n: torch.empty(count, 0) for n in hidden_sites(plan.frozen)}
+            return make_record(
+                self.model,
+                feed.data or feed.shown,
+                feed.shown,
+                self.run,
+                stack(draws) | empty,
+                count,
+                {name: whole_value(site) for name, site in used.params.items()},
+                f"SVI with {plan.description}",
+                disable_progbar,
+                self.row_args,
+            )
+
+    def _standalone_guide(self, own: Mapping[str, Site], params: dict[str, Tensor]) -> Any:
+        """A guide that still works once the private store is gone and the model is as it was."""
+        plan, guide = self.plan, self.plan.guide
+        if plan.frozen or isinstance(guide, ConditionalLaplace) or not isinstance(guide, nn.Module):
+            return FittedGuide(guide, params, hidden_sites(plan.frozen), plan.description)
+        guide.register_forward_pre_hook(KeepOwnValues({k: leaf_of(s) for k, s in own.items()}))
+        return guide
