@@ -5,6 +5,7 @@ arrays, lists or data frames. Matplotlib is imported on first use.
 """
 
 import copy
+import math
 from collections.abc import Sequence
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
@@ -37,6 +38,10 @@ __all__ = [
 _COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _BLUE, _ORANGE = _COLORS[:2]
 _DASHES = ("-", "--", "-.", ":")
+_CLASS_STYLES: tuple[dict[str, Any], ...] = (
+    {"marker": "o", "color": "white", "edgecolors": "black"},
+    {"marker": "^", "color": "black", "edgecolors": "white"},
+)
 _MOST_SCATTERED_ROWS = 100
 
 
@@ -107,14 +112,18 @@ def covariance(
     _check_type(prior, "prior", LearnedPrior, GPPriorBNN)
     x = _rows(x, (prior.prior if isinstance(prior, GPPriorBNN) else prior).input_dim)
     is_curve = x.shape[1] == 1
-    x = x.sort(0).values if is_curve else x[:: -(-len(x) // _MOST_SCATTERED_ROWS)]
+    if is_curve:
+        x = x.sort(0).values
+    elif len(x) > _MOST_SCATTERED_ROWS:
+        x = x[np.random.default_rng(0).choice(len(x), _MOST_SCATTERED_ROWS, replace=False)]
     own, target = _matrices(prior, kernel, x)
     (ax,) = _axes(ax, 1)
     if is_curve:
         rows = [quarter * (len(x) - 1) // 4 for quarter in (1, 2, 3)]
         ax.plot(x[:, 0], own[rows].T, color=_BLUE, linewidth=2)[0].set_label("network")
         ax.plot(x[:, 0], target[rows].T, "--", color=_ORANGE)[0].set_label("kernel")
-        anchors = ", ".join(f"{value:.4g}" for value in x[rows, 0].round(decimals=10))
+        decimals = 2 - math.floor(math.log10(float(x[-1] - x[0]) or 1))
+        anchors = ", ".join(f"{round(value, decimals) + 0.0:.12g}" for value in x[rows, 0].tolist())
         ax.set(xlabel="x", ylabel="covariance", title=f"Covariance with x = {anchors}")
     else:
         pairs = tuple(torch.triu_indices(len(x), len(x)))
@@ -122,7 +131,7 @@ def covariance(
         ends = [target.min().item(), target.max().item()]
         ax.plot(ends, ends, "--", color=_ORANGE, label="equal")
         ax.set(xlabel="kernel", ylabel="network", title="Covariance")
-    ax.legend()
+    _legend_above_lines(ax)
     return ax
 
 
@@ -157,7 +166,7 @@ def activation(prior: LearnedPrior, *, u: Any = None, ax: "Axes | None" = None) 
 def losses(fit: LearnedPrior | Posterior, *, ax: "Axes | None" = None) -> "Axes":
     """The loss at each step of ``transfer_prior`` or ``run_svi``.
 
-    A prior's curve jumps where a restart or the next part of the kernel begins. An SVI curve's
+    A prior's curve jumps at each restart, added term or next part of the kernel. An SVI curve's
     vertical range leaves out its highest 5%, which would hide whether the rest has settled.
 
     Args:
@@ -231,7 +240,7 @@ def posterior_bands(
     if points is not None:
         ax.plot(points[0][:, 0], points[1], ".", color="black", markersize=4, label="data")
     ax.set(xlabel="x", ylabel="y")
-    ax.legend()
+    _legend_above_lines(ax)
     return ax
 
 
@@ -272,13 +281,13 @@ def class_uncertainty(
     )
     axes = _axes(ax, 3)
     for one, (title, values, colors, top) in zip(axes, maps, strict=True):
-        filled = one.tricontourf(*x.T, values, levels=np.linspace(0, top, 21), cmap=colors)
+        levels = np.linspace(0, top, 21)
+        filled = one.tricontourf(x[:, 0], x[:, 1], values, levels=levels, cmap=colors)
         one.figure.colorbar(filled, ax=one, ticks=np.linspace(0, top, 6), format="%.2g")
         if points is not None:
-            for value, (marker, color) in enumerate((("o", "white"), ("^", "black"))):
-                edge, members = ("black", "white")[value], points[0][points[1] == value]
-                style: dict[str, Any] = {"marker": marker, "color": color, "edgecolors": edge}
-                one.scatter(*members.T, s=14, linewidths=0.4, label=f"class {value}", **style)
+            for value, style in enumerate(_CLASS_STYLES):
+                x1, x2 = points[0][points[1] == value].T
+                one.scatter(x1, x2, s=14, linewidths=0.4, label=f"class {value}", **style)
         one.set(title=title, xlabel="$x_1$")
     axes[0].set(ylabel="$x_2$")
     if points is not None:
@@ -300,6 +309,11 @@ def _axes(ax: Any, count: int) -> "tuple[Axes, ...]":
             f"ax must be {count} matplotlib axes, as from plt.subplots(1, {count}); got {ax!r}."
         )
     return axes
+
+
+def _legend_above_lines(ax: "Axes") -> None:
+    ax.margins(y=0.15)
+    ax.legend(loc="upper left", ncols=3, fontsize="small", frameon=False, borderaxespad=0.2)
 
 
 def _check_type(value: Any, name: str, *kinds: type) -> None:

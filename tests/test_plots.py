@@ -75,6 +75,8 @@ def test_covariance_curves_tell_the_network_from_the_kernel(rbf_prior):
     np.testing.assert_allclose(curves(ax)[3:], gaussian([-1, 0, 1], X, 0.5), atol=1e-6)
     assert [ax.lines[i].get_label() for i in (0, 3)] == ["network", "kernel"]
     assert ax.get_title().endswith("-1, 0, 1")
+    for x, anchors in ((X - 1e-8, "-1, 0, 1"), (X / 4 + 2000, "1999.75, 2000, 2000.25")):
+        assert plots.covariance(rbf_prior, rbf(), x).get_title().endswith(f"= {anchors}")
 
 
 def test_covariance_of_a_frozen_layer_is_that_of_its_draws(rbf_prior):
