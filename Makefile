@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint docs tutorials
 
 install: $(INSTALLED)
 
@@ -22,3 +22,12 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Writes build/manual/docs/index.html. The notebooks are shown as stored, not run.
+docs: install
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --fresh-env --conf-dir docs \
+		--doctree-dir build/doctrees . build/manual
+
+# Runs the notebooks at full length and stores their outputs.
+tutorials: install
+	$(BIN)/python tutorials/refresh.py tutorials/*.ipynb

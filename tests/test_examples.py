@@ -1,20 +1,29 @@
-"""The README's example and the tutorial, run as written."""
+"""The examples in the README and the manual, run as written."""
 
 import re
-import runpy
 from pathlib import Path
+
+import matplotlib
+from matplotlib import pyplot as plt
 
 ROOT = Path(__file__).parents[1]
 
 
-def test_readme():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+def run(page):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     names = {}
     exec(code, names)
+    return names
+
+
+def test_readme():
+    names = run("README.md")
     noise = names["posterior"].samples["noise"]
     assert abs(noise.mean() - 0.1) < 4 * noise.std() and names["draws"]["y"].shape == (1000, 200)
 
 
-def test_first_steps():
-    names = runpy.run_path(str(ROOT / "tutorials" / "first_steps.py"))
-    assert ((names["mean"] - names["gp_mean"]).abs() < 0.25 * names["gp_sd"]).all()
+def test_plots_page(tmp_path, monkeypatch):
+    matplotlib.use("agg")
+    monkeypatch.chdir(tmp_path)
+    plt.close(run("docs/plots.md")["figure"])
+    assert (tmp_path / "widths.png").read_bytes().startswith(b"\x89PNG")
