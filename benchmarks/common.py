@@ -1,6 +1,7 @@
 """What the benchmarks share: arguments, data, kernels, timing and tables."""
 
 import argparse
+import inspect
 import time
 from pathlib import Path
 
@@ -32,11 +33,16 @@ def run_chosen(description, tables):
     commands = parser.add_subparsers(required=True)
     for table in tables:
         command = commands.add_parser(table.__name__, help=table.__doc__)
-        names = table.__code__.co_varnames[: table.__code__.co_argcount]
-        if "data" in names:
-            command.add_argument("data", type=Path, help="the folder that holds the data sets")
-        if "plot" in names:
-            command.add_argument("--plot", type=Path, help="where to save the figure")
+        for name, parameter in inspect.signature(table).parameters.items():
+            flag, default = f"--{name.replace('_', '-')}", parameter.default
+            if name == "data":
+                command.add_argument(name, type=Path, help="the folder that holds the data sets")
+            elif name == "plot":
+                command.add_argument(flag, type=Path, help="where to save the figure")
+            elif default is False:
+                command.add_argument(flag, action="store_true")
+            else:
+                command.add_argument(flag, type=type(default), default=default)
         command.set_defaults(table=table)
     arguments = vars(parser.parse_args())
     arguments.pop("table")(**arguments)
@@ -103,6 +109,31 @@ def maximise_evidence(kernel, x, y, noise_scale=None):
 
     optimiser.step(loss)
     return log_noise.exp().item()
+
+
+def gp_classifier(kernel, x, y, new, count):
+    """Class probabilities under the exact GP, by elliptical slice sampling."""
+    torch.manual_seed(0)
+    root = torch.linalg.cholesky(kernel(x).to_dense() + 1e-8 * torch.eye(len(x)))
+    f, kept, thinning = torch.zeros_like(y), [], 100
+
+    def log_likelihood(f):
+        return torch.nn.functional.logsigmoid((2 * y - 1) * f).sum()
+
+    for step in range(-20 * thinning, count * thinning):
+        other, level = root @ torch.randn_like(y), log_likelihood(f) + torch.rand(()).log()
+        angle = 2 * torch.pi * torch.rand(())
+        low, high = angle - 2 * torch.pi, angle
+        while log_likelihood(proposal := f * angle.cos() + other * angle.sin()) <= level:
+            low, high = (angle, high) if angle < 0 else (low, angle)
+            angle = low + (high - low) * torch.rand(())
+        f = proposal
+        if step >= 0 and step % thinning == 0:
+            kept.append(f)
+    cross = torch.linalg.solve_triangular(root, kernel(x, new).to_dense(), upper=False)
+    mean = torch.linalg.solve_triangular(root, torch.stack(kept).T, upper=False).T @ cross
+    rest = kernel(new).to_dense() - cross.T @ cross + 1e-6 * torch.eye(len(new))
+    return (mean + torch.randn_like(mean) @ torch.linalg.cholesky(rest).T).sigmoid()
 
 
 def rms(values):

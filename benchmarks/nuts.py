@@ -13,6 +13,7 @@ from pyro.ops.stats import effective_sample_size
 
 import pyro_gpprior
 from benchmarks.common import (
+    gp_classifier,
     matern,
     print_table,
     rbf,
@@ -140,31 +141,6 @@ def width(data):
         rows.append([size, *(f"{rms(one):.3f}" for one in errors), f"{ratio:.2f}"])
     header = ["width", "sampled, grid", "sampled, rows", "frozen, grid", "sampled, sd ratio"]
     print_table(header, rows)
-
-
-def gp_classifier(kernel, x, y, new, count):
-    """Class probabilities under the exact GP, by elliptical slice sampling."""
-    torch.manual_seed(0)
-    root = torch.linalg.cholesky(kernel(x).to_dense() + 1e-8 * torch.eye(len(x)))
-    f, kept, thinning = torch.zeros_like(y), [], 100
-
-    def log_likelihood(f):
-        return torch.nn.functional.logsigmoid((2 * y - 1) * f).sum()
-
-    for step in range(-20 * thinning, count * thinning):
-        other, level = root @ torch.randn_like(y), log_likelihood(f) + torch.rand(()).log()
-        angle = 2 * torch.pi * torch.rand(())
-        low, high = angle - 2 * torch.pi, angle
-        while log_likelihood(proposal := f * angle.cos() + other * angle.sin()) <= level:
-            low, high = (angle, high) if angle < 0 else (low, angle)
-            angle = low + (high - low) * torch.rand(())
-        f = proposal
-        if step >= 0 and step % thinning == 0:
-            kept.append(f)
-    cross = torch.linalg.solve_triangular(root, kernel(x, new).to_dense(), upper=False)
-    mean = torch.linalg.solve_triangular(root, torch.stack(kept).T, upper=False).T @ cross
-    rest = kernel(new).to_dense() - cross.T @ cross + 1e-6 * torch.eye(len(new))
-    return (mean + torch.randn_like(mean) @ torch.linalg.cholesky(rest).T).sigmoid()
 
 
 def banana(data):

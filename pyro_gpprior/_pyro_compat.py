@@ -1,8 +1,10 @@
 """Every use of a private Pyro name. tests/test_pyro_compat.py fails clearly if one changes."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
+from itertools import takewhile
 from typing import Any
 
 import pyro
@@ -89,7 +91,7 @@ class FlatGuide(AutoContinuous):
 
 
 class RecordingNUTS(NUTS):
-    """Pyro's NUTS, which after each transition leaves Stan's statistics in ``statistics``."""
+    """Pyro's NUTS on one flat vector, with Stan's U-turn checks and Stan's ``statistics``."""
 
     statistics: dict[str, float]
 
@@ -122,8 +124,36 @@ class RecordingNUTS(NUTS):
         }
         return params
 
+    def _sample_r(self, name: str) -> Any:
+        momentum, unscaled = super()._sample_r(name)
+        self._path = deque([unscaled])
+        return momentum, unscaled
+
     def _build_basetree(self, *args: Any) -> Any:
-        tree = super()._build_basetree(*args)
-        self._energy = float(args[-1])
+        tree, (*_, direction, energy) = super()._build_basetree(*args), args
+        self._energy = float(energy)
         self._leaves.append((float(tree.sum_accept_probs), bool(tree.diverging)))
+        (self._path.append if direction == 1 else self._path.appendleft)(tree.r_left_unscaled)
         return tree
+
+    def _is_turning(self, left: Any, right: Any, total: Any) -> bool:
+        """Also test each half with the first point of the other.
+
+        On a well-whitened posterior the ends alone can meet again after whole orbits, unnoticed.
+        """
+        if super()._is_turning(left, right, total):
+            return True
+        # The newest point is at one end of the path, and of this span.
+        inwards, far = (
+            (self._path, right) if self._path[0] is left else (reversed(self._path), left)
+        )
+        span = [*takewhile(lambda point: point is not far, inwards), far]
+        if len(span) < 4:
+            return False
+        (key,), half = total, len(span) // 2
+        near = torch.stack([point[key] for point in span[:half]]).sum(0)
+        first, second = near + span[half][key], total[key] - near + span[half - 1][key]
+        return bool(
+            super()._is_turning(span[0], span[half], {key: first})
+            or super()._is_turning(span[half - 1], far, {key: second})
+        )

@@ -98,6 +98,24 @@ def normal_mean(y=None, rows=None):
         pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
 
 
+def counts_with_a_level(prior):
+    """Counts so large that their logs are Gaussian, and the exact posterior of the intercept."""
+    x, f = (
+        torch.linspace(-3, 3, 20).double(),
+        pyro_gpprior.GPPriorBNN(prior, 16, freeze_hidden=True),
+    )
+    y = (6 + x.sin()).exp().round()
+
+    def model(x, y=None):
+        level = pyro.sample("level", dist.Normal(6.0, 1.0))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Poisson((level + f(x)).exp()), obs=y)
+
+    weights = torch.linalg.solve(f.covariance(x) + torch.diag(1 / y), torch.ones_like(y))
+    precision = 1 + weights.sum()
+    return model, (x, y), (6 + weights @ y.log()) / precision, precision**-0.5
+
+
 def latent_names(trace):
     return {
         name

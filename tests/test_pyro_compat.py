@@ -20,7 +20,10 @@ from pyro_gpprior import _pyro_compat as compat
         (pyro.get_param_store(), ["_params", "_param_to_name", "_constraints"]),
         (pyro.poutine.runtime, ["_PYRO_STACK"]),
         (AutoContinuous(print), ["_model", "_unpack_latent", "_setup_prototype", "_init_loc"]),
-        (NUTS(print), ["_build_basetree", "_fetch_from_cache", "_adapter"]),
+        (
+            NUTS(print),
+            ["_build_basetree", "_fetch_from_cache", "_adapter", "_sample_r", "_is_turning"],
+        ),
         (
             NUTS(print)._adapter,
             ["_adapt_start_buffer", "_adapt_initial_window", "_adapt_end_buffer"],
@@ -32,8 +35,9 @@ def test_private_names_exist(owner, names):
     assert [name for name in names if not hasattr(owner, name)] == []
 
 
-def test_the_energy_is_the_last_argument_of_a_leapfrog():
-    assert list(inspect.signature(NUTS._build_basetree).parameters)[-1] == "energy_current"
+def test_the_direction_and_energy_are_the_last_arguments_of_a_leapfrog():
+    names = list(inspect.signature(NUTS._build_basetree).parameters)
+    assert names[-2:] == ["direction", "energy_current"]
 
 
 def test_pyros_vectorising_plates_have_the_known_names():

@@ -57,8 +57,8 @@ class Arguments:
             row_args = [key for key, tensor in tensors.items() if len(tensor) == rows]
         if not row_args or not set(row_args) <= set(tensors):
             raise ValueError(
-                f"batch_size needs tensors of rows among the model's arguments. row_args may name "
-                f"{list(tensors)}, by position or keyword; got {row_args!r}."
+                "Splitting by rows needs tensors of rows among the model's arguments. row_args may "
+                f"name {list(tensors)}, by position or keyword; got {row_args!r}."
             )
         lengths = {key: len(tensors[key]) for key in row_args}
         if len(set(lengths.values())) > 1:

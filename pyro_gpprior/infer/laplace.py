@@ -1,14 +1,15 @@
 """The Laplace approximation of the output weights, given a model's other latents."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import pyro
 import torch
 from torch import Tensor
 
 from .arguments import Arguments, Model
-from .linearised import Linearisation, OutputWeights
+from .linearised import Channels, Linearisation, OutputWeights
 from .sites import Run
 
 _NEWTON_STEPS = 50
@@ -20,7 +21,8 @@ _MOST_WORK = 2e10
 class Mode:
     weights: OutputWeights
     vector: Tensor
-    function_values: list[Tensor]
+    # The layers' results, without their history, at the other latents' values.
+    results: list[Channels]
     # The likelihood's quadratic there, as Linearisation.quadratic gives it.
     precision: Tensor
     shift: Tensor
@@ -28,6 +30,13 @@ class Mode:
     work: float
     # Layers that were left out because they feed another.
     feeding: Sequence[str]
+
+    @cached_property
+    def function_values(self) -> list[Tensor]:
+        return self.values_of(self.vector)
+
+    def values_of(self, vector: Tensor) -> list[Tensor]:
+        return [result.values(vector[self.weights.slices[result.layer]]) for result in self.results]
 
 
 def gaussian(precision: Tensor, shift: Tensor, beta: float = 1.0) -> tuple[Tensor, Tensor]:
@@ -55,27 +64,28 @@ def find_mode(
     That is when the model is too large, couples its rows, or has no curvature.
     """
     weights = OutputWeights(run, [name for name in layers if name not in feeding])
-    results = [e for e in run.layers.evaluated if e.name in weights.slices]
-    work = sum(part.numel() for event in results for part in event.parts) * weights.size**2
+    events = [e for e in run.layers.evaluated if e.name in weights.slices]
+    work = sum(part.numel() for event in events for part in event.parts) * weights.size**2
     if not 0 < weights.size <= _MOST_WEIGHTS or work > _MOST_WORK:
         return None
     others = {name: s["value"] for name, s in run.latents.items() if name not in weights.sites}
     # Not zero, which is a saddle when layers multiply.
-    start = 0.01 * results[0].parts[0].new_empty(weights.size, dtype=torch.float64).normal_()
+    start = 0.01 * events[0].parts[0].new_empty(weights.size, dtype=torch.float64).normal_()
     with pyro.validation_enabled(False):
         near = Linearisation(model, data, weights, others, 10 * start)
         if found := near.feeding_layers():
             return find_mode(model, data, run, layers, beta, [*feeding, *sorted(found)])
         if not near.rows_are_independent():
             return None
-        vector, near = _newton(model, data, weights, others, start, beta)
+        vector, near = newton(model, data, weights, others, start, beta)
         precision, shift = near.quadratic()
     if not (precision.any() and precision.isfinite().all()):
         return None
-    return Mode(weights, vector, near.function_values(vector), precision, shift, work, feeding)
+    results = [replace(r, leaf=r.leaf.detach(), design=r.design.detach()) for r in near.results]
+    return Mode(weights, vector, results, precision, shift, work, feeding)
 
 
-def _newton(
+def newton(
     model: Model,
     data: Arguments,
     weights: OutputWeights,

@@ -60,7 +60,9 @@ class Channels:
     def split(self, value: Tensor) -> Tensor:
         return (value.mT if self.has_outputs else value).reshape(self.design.shape[:2])
 
-    def join(self, channels: Tensor) -> Tensor:
+    def values(self, weights: Tensor) -> Tensor:
+        """The result that the layer's output weights would give, in its own shape."""
+        channels = self.design.detach() @ weights
         if self.has_outputs:
             return channels.reshape(self.leaf.mT.shape).mT.to(self.leaf.dtype)
         return channels.reshape(self.leaf.shape).to(self.leaf.dtype)
@@ -94,7 +96,7 @@ class Linearisation:
 
     def function_values(self, vector: Tensor) -> list[Tensor]:
         slices = self.weights.slices
-        return [r.join(r.design.detach() @ vector[slices[r.layer]]) for r in self.results]
+        return [result.values(vector[slices[result.layer]]) for result in self.results]
 
     def quadratic(self) -> tuple[Tensor, Tensor]:
         """``(P, h)`` such that the log density is about ``h . v - v P v / 2``."""

@@ -17,6 +17,7 @@ from pyro_gpprior.infer.sites import Run
 from tests.helpers import (
     NOISE,
     assert_matches,
+    counts_with_a_level,
     gp_posterior,
     marginal,
     normal_mean,
@@ -239,3 +240,10 @@ def test_impossible_models_are_named():
     for model, message in ((discrete, "discrete"), (subsampled, "subsamples"), (counts, "support")):
         with pytest.raises(ValueError, match=message):
             nuts(model, Y)
+
+
+def test_an_intercept_beside_a_frozen_layer_mixes_in_short_trajectories(rbf_prior):
+    model, data, mean, sd = counts_with_a_level(rbf_prior)
+    posterior = nuts(model, *data, num_samples=300, warmup_steps=100, num_chains=1)
+    assert_matches(posterior.samples["level"], mean, sd, ess=100)
+    assert posterior.to_arviz().sample_stats["n_steps"].mean() < 16

@@ -7,6 +7,7 @@ import pytest
 import torch
 from pyro import poutine
 from pyro.infer import SVI, Predictive, Trace_ELBO
+from pyro.infer.autoguide import init_to_mean
 from pyro.optim import Adam
 
 from pyro_gpprior import AutoRealNVP
@@ -102,3 +103,45 @@ def test_copies_and_state_dicts():
     other.load_state_dict(guide.state_dict())
     with pytest.raises(ValueError, match="3 latent values"):
         other(Y)
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_sticking_the_landing_gives_the_path_gradient_of_the_inverse_pass(size):
+    zeros = torch.zeros(size, dtype=torch.float64)
+    guide = AutoRealNVP(lambda: pyro.sample("z", dist.Normal(zeros, 1.0).to_event(1)))
+    guide()
+    for parameter in guide.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    posterior = guide.get_posterior()
+    z = posterior.rsample((4,))
+    fixed = z.detach().requires_grad_()
+    (score,) = torch.autograd.grad(posterior.log_prob(fixed).sum(), fixed, retain_graph=True)
+    wanted = torch.autograd.grad(z, list(guide.parameters()), score, retain_graph=True)
+    found = torch.autograd.grad(posterior.log_prob(z).sum(), list(guide.parameters()))
+    torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("sticks", [True, False])
+def test_a_perfect_fit_has_a_gradient_only_without_sticking_the_landing(sticks):
+    def model():
+        pyro.sample("z", dist.Normal(torch.zeros(4), 0.1).to_event(1))
+
+    guide = AutoRealNVP(model, init_loc_fn=init_to_mean, stick_the_landing=sticks)
+    Trace_ELBO().loss_and_grads(model, guide)
+    assert (max(parameter.grad.abs().max() for parameter in guide.parameters()) < 1e-4) == sticks
+
+
+def test_beats_mean_field_on_a_funnel():
+    def funnel():
+        width = pyro.sample("log_width", dist.Normal(0.0, 1.5)).exp()
+        pyro.sample("z", dist.Normal(torch.zeros(3), width[..., None]).to_event(1))
+
+    guide = AutoRealNVP(funnel, num_transforms=3, hidden_dim=16)
+    optim = pyro.optim.ClippedAdam({"lr": 0.04, "lrd": 0.993})
+    fit = SVI(funnel, guide, optim, Trace_ELBO(num_particles=64, vectorize_particles=True))
+    for _ in range(400):
+        fit.step()
+    # The evidence is one, so the loss is the KL divergence. Mean-field's least is in closed form.
+    least_for_mean_field = math.log(1 + 2 * 3 * 1.5**2) / 2
+    loss = Trace_ELBO(num_particles=4000, vectorize_particles=True).loss(funnel, guide)
+    assert loss < least_for_mean_field / 4

@@ -13,6 +13,7 @@ from pyro_gpprior import AutoRealNVP, GPPriorBNN
 from tests.helpers import (
     NOISE,
     assert_matches,
+    counts_with_a_level,
     gp_posterior,
     gram,
     normal_mean,
@@ -194,6 +195,12 @@ def test_unsound_fits_warn_with_the_remedy(rbf_prior, data):
     sampled = GPPriorBNN(rbf_prior, 8, lengthscale=dist.LogNormal(0.0, 1.0))
     with pytest.warns(UserWarning, match="too narrow"):
         svi(regression(sampled), *data, batch_size=10, **quick)
+    frozen = GPPriorBNN(rbf_prior, 8, freeze_hidden=True, lengthscale=dist.LogNormal(0.0, 1.0))
+    with pytest.warns(UserWarning, match="falsely narrow. Leave out guide="):
+        svi(regression(frozen), *data, guide=AutoNormal(regression(frozen)), **quick)
+    many = svi(regression(sampled), *(part.repeat(30) for part in data), batch_size=10, **quick)
+    with pytest.warns(UserWarning, match="lengthscales of 'bnn' is too narrow"):
+        many.summary()
 
 
 @pytest.mark.usefixtures("either_param_mode")
@@ -315,3 +322,8 @@ def test_follows_the_device(rbf_prior, data, device):
         regression(GPPriorBNN(rbf_prior, 8).to(device)), x, y, num_steps=2, num_samples=2
     )
     assert posterior.predict(x)["mean"].device == x.device
+
+
+def test_an_intercept_beside_a_layer_keeps_its_width(rbf_prior):
+    model, data, mean, sd = counts_with_a_level(rbf_prior)
+    assert_matches(svi(model, *data, num_samples=400).samples["level"], mean, sd, ess=150)

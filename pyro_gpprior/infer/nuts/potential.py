@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from ..arguments import Arguments, Model
+from ..intercepts import Intercepts
 from ..laplace import colour, find_mode, gaussian
 from ..linearised import Linearisation
 from ..sites import Run, Site, is_latent, is_likelihood, log_density
@@ -18,8 +19,9 @@ _MOST_WEIGHTS_AT_EACH_STEP = 600
 class Potential:
     """The output weights of frozen layers are whitened by their Laplace approximation.
 
-    That is only a change of variables, so it alters the speed and never the posterior. Where a
-    lengthscale is sampled, no one whitening serves, and it is made anew at every evaluation.
+    That is only a change of variables, so it alters the speed and never the posterior. Its centre
+    follows any intercept. Where a lengthscale is sampled, no one whitening serves, and it is made
+    anew at every evaluation.
     """
 
     def __init__(self, model: Model, data: Arguments, run: Run) -> None:
@@ -42,6 +44,7 @@ class Potential:
             # In the eigenbasis, a diagonal mass matrix can still correct for another noise level.
             eigenvalues, vectors = torch.linalg.eigh(mode.precision)
             self.basis = vectors * (1 + eigenvalues.clamp_min(0)).rsqrt()
+            self.intercepts = Intercepts(model, data, run, mode)
 
     def flatten(self, run: Run) -> Tensor:
         parts = [_unconstrained(run.sites[name]).flatten() for name in self.templates]
@@ -66,7 +69,8 @@ class Potential:
             return {}, 0.0
         white = torch.cat([free[name].flatten() for name in mode.weights.sites]).double()
         if self.basis is not None:
-            return mode.weights.unflatten(mode.vector + self.basis @ white), 0.0
+            centre = mode.vector + self.intercepts.shift(free)
+            return mode.weights.unflatten(centre + self.basis @ white), 0.0
         model = _Constrain(free)(self.model)
         near = Linearisation(model, self.data, mode.weights, {}, mode.vector, mode.function_values)
         mean, root = gaussian(*near.quadratic())

@@ -126,6 +126,7 @@ def run_svi(
             result, validate = Result(model, feed, plan, run, row_args, seed), None
             if validation is not None:
                 validate = partial(result.held_out_loss, _held_out(validation, feed))
+                validate()  # Annealing delays the first score, but should not delay an error.
             optimiser = FusedAdam(plan.learning_rate) if optim is None else UsersOptimiser(optim)
             trainer = Trainer(
                 Objective(plan, num_particles, beta, anneal_steps),
@@ -208,7 +209,7 @@ def _held_out(validation: Any, feed: Feed) -> Arguments:
             f"validation must be the model's arguments, as (x, y); got {type(validation).__name__}."
         )
     given = validation if isinstance(validation, Mapping) else dict(enumerate(validation))
-    rows = feed.batches.keys if feed.batches else []
+    rows = feed.batches.keys if feed.batches else feed.example.row_keys(None)
     if missing := [key for key in rows if key not in given]:
         raise ValueError(f"validation has no held-out rows for the model's arguments {missing}.")
     return feed.example.replace(given)

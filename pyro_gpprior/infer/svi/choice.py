@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from pyro import poutine
-from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
+from pyro.infer.autoguide import AutoDiagonalNormal, AutoMultivariateNormal
 from pyro.infer.autoguide.initialization import init_to_value
 
 from ..._checks import warn
@@ -105,7 +105,7 @@ def choose_plan(
         if is_batched:
             _warn_about_minibatches(run, linear, frozen)
         others, _ = _gaussian_guide(model, run, hidden=list(mode.weights.sites))
-        guide = ConditionalLaplace(model, data, mode, others, beta, is_batched)
+        guide = ConditionalLaplace(model, data, run, mode, others, beta, is_batched)
         description = f"Laplace for the output weights given the other latents{note}"
         return Plan(model, guide, description, steps, 0.02 if is_batched else 0.05, frozen)
     if unserved := [name for name in starved if name in evaluated]:
@@ -117,9 +117,9 @@ def choose_plan(
     if not run.latents:
         return Plan(model, _no_latents, f"maximum likelihood{note}", steps, 0.05, frozen)
     guide, name = _gaussian_guide(model, run, hidden=())
-    if run.layers.marginalised and not isinstance(guide, AutoNormal):
+    if run.layers.marginalised and not isinstance(guide, AutoDiagonalNormal):
         usual_steps = steps  # A few well-determined values, and a costly step.
-    learning_rate = 0.01 if isinstance(guide, AutoNormal) else 0.05
+    learning_rate = 0.02 if isinstance(guide, AutoDiagonalNormal) else 0.05
     steps = num_steps or usual_steps
     return Plan(model, guide, name + note, steps, learning_rate, frozen, _caveats(run))
 
@@ -150,7 +150,7 @@ def _gaussian_guide(model: Model, run: Run, hidden: Sequence[str]) -> tuple[Any,
     if size <= _MOST_FOR_FULL_RANK:
         return AutoMultivariateNormal(model, start, 0.05), "a full-rank Gaussian"
     scale = 0.001 if count_observations(run) >= ROWS_PER_WEIGHT * size else 0.1
-    return AutoNormal(model, init_loc_fn=start, init_scale=scale), "a mean-field Gaussian"
+    return AutoDiagonalNormal(model, start, scale), "a mean-field Gaussian"
 
 
 def _warn_about_minibatches(run: Run, layers: Sequence[str], frozen: Sequence[str]) -> None:

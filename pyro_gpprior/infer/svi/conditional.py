@@ -17,8 +17,10 @@ from torch import Tensor, nn
 
 from ..._checks import warn
 from ..arguments import Arguments, Model
+from ..intercepts import Intercepts
 from ..laplace import Mode, colour, gaussian
 from ..linearised import Linearisation
+from ..sites import Run
 
 _MEMORY = 20
 _LARGEST_MISFIT = 10.0  # In nats.
@@ -36,6 +38,7 @@ class ConditionalLaplace(nn.Module):
         self,
         model: Model,
         data: Arguments,
+        run: Run,
         mode: Mode,
         others: nn.Module | None,
         beta: float,
@@ -48,6 +51,9 @@ class ConditionalLaplace(nn.Module):
         self._precision, self._shift, self._at = mode.precision, mode.shift, mode.function_values
         self._mean, self._root = gaussian(mode.precision, mode.shift, beta)
         self.pending: list[Tensor] = []
+        if not is_batched:
+            self._intercepts = Intercepts(model, data, run, mode)
+            self._values_of = mode.values_of
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         if get_plates():
@@ -66,10 +72,11 @@ class ConditionalLaplace(nn.Module):
                     near = Linearisation(model, Arguments.of(args, kwargs), weights, fixed, mean)
                     self.pending = list(near.quadratic())
         else:
-            near = Linearisation(model, data, weights, others, self._mean, self._at)
+            near, offsets = self._near_mode(others)
             mean, root = gaussian(*near.quadratic(), self._beta)
             if is_learning:
-                self.pending = near.function_values(mean.detach())
+                values = near.function_values(mean.detach())
+                self.pending = [a - b for a, b in zip(values, offsets, strict=True)]
         noise = torch.randn_like(mean)
         vector = colour(mean, root, noise)
         log_q = root.diagonal().log().sum() - (noise @ noise + len(mean) * math.log(math.tau)) / 2
@@ -103,8 +110,7 @@ class ConditionalLaplace(nn.Module):
         others = {} if self.others is None else data.call(self.others)
         mean, root = self._mean, self._root
         if not self._is_batched:
-            near = Linearisation(model, data, weights, others, mean, self._at)
-            mean, root = gaussian(*near.quadratic(), self._beta)
+            mean, root = gaussian(*self._near_mode(others)[0].quadratic(), self._beta)
         with pyro.validation_enabled(False):
             centre = Linearisation(model, data, weights, others, mean)
             precision, _ = centre.quadratic()
@@ -122,6 +128,15 @@ class ConditionalLaplace(nn.Module):
                 "The Laplace approximation of the output weights suits this model poorly, so the "
                 "posterior's spread is unreliable. Use run_nuts."
             )
+
+    def _near_mode(self, others: Mapping[str, Tensor]) -> tuple[Linearisation, list[Tensor]]:
+        """The model about the function values that fit ``others``, and the intercepts' share."""
+        model, data, weights = self._problem
+        with torch.no_grad():
+            shift = self._intercepts.shift(self._intercepts.unconstrain(others))
+            offsets = self._values_of(shift)
+        at = [a + b for a, b in zip(self._at, offsets, strict=True)]
+        return Linearisation(model, data, weights, others, self._mean, at), offsets
 
     def _emit(self, values: dict[str, Tensor], log_q: Tensor) -> dict[str, Tensor]:
         for name, value in values.items():

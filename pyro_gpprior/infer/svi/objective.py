@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import pyro
@@ -13,8 +14,11 @@ from torch import Tensor
 
 from ..arguments import Arguments, Model
 from ..parameters import leaf_of
-from ..sites import Run, Site, is_latent, is_likelihood, log_density
+from ..sites import Run, Site, is_latent, is_likelihood, is_observation, log_density
 from .choice import Plan
+
+_FIRST_STEPS_CHECKED = 10
+_CHECK_EVERY = 50
 
 
 class Objective:
@@ -29,8 +33,14 @@ class Objective:
         if beta != 1:
             model = _TemperLatents(beta, is_guide=False)(model)
             guide = _TemperLatents(beta, is_guide=True)(guide)
-        with poutine.trace(param_only=True) as tracer:
+        # Pyro's checks cost a fifth of a step. Only the data changes in kind between steps.
+        is_checked = step < _FIRST_STEPS_CHECKED or step % _CHECK_EVERY == 0
+        checks = nullcontext() if is_checked else pyro.validation_enabled(False)
+        with checks, _WatchSupport() as watch, poutine.trace(param_only=True) as tracer:
             loss = self.elbo.loss_and_grads(model, guide, *batch.args, **batch.kwargs)
+        if watch.is_breached:
+            for site in Run.of(guided(self.plan), batch).where(is_observation).values():
+                log_density(site)  # Raises, unless the user has turned this check off.
         return loss, {name: leaf_of(site) for name, site in tracer.trace.nodes.items()}
 
     def culprit(self, batch: Arguments, leaves: Mapping[str, Tensor]) -> str | None:
@@ -65,6 +75,17 @@ def guided(plan: Plan) -> Model:
 
 def _has_density(site: Site) -> bool:
     return is_latent(site) or is_likelihood(site)
+
+
+class _WatchSupport(Messenger):
+    """A value outside a likelihood's support, such as a label of 2, can have a finite density."""
+
+    is_breached = False
+
+    def _pyro_post_sample(self, msg: Site) -> None:
+        if is_observation(msg) and isinstance(msg["value"], Tensor):
+            with suppress(AttributeError, NotImplementedError, ValueError):  # It states no support.
+                self.is_breached |= not msg["fn"].support.check(msg["value"]).all()
 
 
 class _TemperLatents(Messenger):

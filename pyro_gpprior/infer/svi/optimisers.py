@@ -52,7 +52,7 @@ class UsersOptimiser:
     """It keeps its own learning rate. A scheduler advances once a step."""
 
     def __init__(self, optim: PyroOptim) -> None:
-        self.optim, self.name = optim, optim.pt_optim_constructor.__name__
+        self.optim, self.name = optim, getattr(optim.pt_optim_constructor, "__name__", "custom")
         # An earlier fit of the same parameters must not lend this one its momentum.
         optim.optim_objs.clear()
 

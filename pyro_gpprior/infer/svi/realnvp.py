@@ -77,9 +77,7 @@ class AutoRealNVP(FlatGuide):
         return dist.Normal(torch.zeros_like(self.loc), 1.0).to_event(1)
 
     def get_transform(self, *args: Any, **kwargs: Any) -> torch.distributions.Transform:
-        posterior = self.get_posterior()
-        outer = torch.distributions.AffineTransform(posterior.loc, posterior.scale, event_dim=1)
-        return zuko.transforms.ComposedTransform(posterior.flow, outer)
+        return self.get_posterior().transform
 
     def get_posterior(self, *args: Any, **kwargs: Any) -> "_FlowDistribution":
         claim_parameters(
@@ -88,10 +86,9 @@ class AutoRealNVP(FlatGuide):
             else (param_with_module_name(site_name(self, "flow"), name[len("flow.") :]), parameter)
             for name, parameter in self.named_parameters()
         )
-        couplings = [coupling() for coupling in self.flow] or [zuko.transforms.IdentityTransform()]
-        flow, scale = zuko.transforms.ComposedTransform(*couplings), self.log_scale.exp()
+        couplings, scale = [coupling() for coupling in self.flow], self.log_scale.exp()
         base = self.get_base_dist()
-        return _FlowDistribution(base, flow, self.loc, scale, self._stick_the_landing)
+        return _FlowDistribution(base, couplings, self.loc, scale, self._stick_the_landing)
 
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Each latent's marginal median, from seeded draws."""
@@ -123,26 +120,36 @@ class _FlowDistribution(dist.TorchDistribution):
     has_rsample = True
 
     def __init__(
-        self, base: dist.TorchDistribution, flow: Any, loc: Tensor, scale: Tensor, sticks: bool
+        self, base: Any, couplings: Sequence[Any], loc: Tensor, scale: Tensor, sticks: bool
     ) -> None:
-        self.base, self.flow, self.loc, self.scale, self.sticks = base, flow, loc, scale, sticks
+        self.base, self.couplings, self.loc, self.scale = base, couplings, loc, scale
+        self.sticks = sticks
         self._last: tuple[Tensor, Tensor] | None = None
         super().__init__(base.batch_shape, base.event_shape, validate_args=False)
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "_FlowDistribution":
         base = self.base.expand(batch_shape)
-        return _FlowDistribution(base, self.flow, self.loc, self.scale, self.sticks)
+        return _FlowDistribution(base, self.couplings, self.loc, self.scale, self.sticks)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
-        noise = self.base.sample(sample_shape)
-        inner, log_det = self.flow.call_and_ladj(noise)
+        sticks = self.sticks and torch.is_grad_enabled()
+        inner = self.base.sample(sample_shape)
+        log_prob, score = self.base.log_prob(inner) - self.scale.log().sum(), -inner
+        for coupling in self.couplings:
+            kept, moved = coupling.split(inner)
+            if sticks:
+                kept.requires_grad_()
+            moved, log_slope = coupling.meta(kept).base.call_and_ladj(moved)
+            inner, log_prob = coupling.merge(kept, moved, inner.shape), log_prob - log_slope.sum(-1)
+            if sticks:
+                # The density's slope at the draw follows it through the flow, with no inverse pass.
+                by_kept, by_moved = coupling.split(score)
+                by_moved = by_moved / log_slope.detach().exp()
+                total = (by_moved * moved + log_slope).sum()
+                (pull,) = torch.autograd.grad(total, kept, retain_graph=True)
+                score = coupling.merge(by_kept - pull, by_moved, score.shape)
         value = self.loc + self.scale * inner
-        log_prob = self.base.log_prob(noise) - log_det.view(noise.shape[:-1])
-        log_prob = log_prob - self.scale.log().sum()
-        if self.sticks and value.requires_grad:
-            # The same number, with a gradient that passes through the draw alone.
-            inner = inner.detach().requires_grad_()
-            (score,) = torch.autograd.grad(self._inner_log_prob(inner).sum(), inner)
+        if sticks:  # The same number, with a gradient that passes through the draw alone.
             path = score / self.scale.detach() * (value - value.detach())
             log_prob = log_prob.detach() + path.sum(-1)
         self._last = value, log_prob
@@ -150,16 +157,18 @@ class _FlowDistribution(dist.TorchDistribution):
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         with torch.no_grad():
-            return self.loc + self.scale * self.flow(self.base.sample(sample_shape))
+            return self.transform(self.base.sample(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
         if self._last is not None and value is self._last[0]:
             return self._last[1]
-        return self._inner_log_prob((value - self.loc) / self.scale) - self.scale.log().sum()
+        noise, log_det = self.transform.inv.call_and_ladj(value)
+        return self.base.log_prob(noise) + log_det
 
-    def _inner_log_prob(self, inner: Tensor) -> Tensor:
-        noise, log_det = self.flow.inv.call_and_ladj(inner)
-        return self.base.log_prob(noise) + log_det.view(noise.shape[:-1])
+    @property
+    def transform(self) -> zuko.transforms.ComposedTransform:
+        outer = torch.distributions.AffineTransform(self.loc, self.scale, event_dim=1)
+        return zuko.transforms.ComposedTransform(*self.couplings, outer)
 
 
 class _Rescale(nn.Module):

@@ -115,7 +115,7 @@ class Trainer:
             while self._should_go_on():
                 if checkpoint is not None and self.step % checkpoint.every == 0:
                     checkpoint.save(self.state())
-                self._take_step(next(batches), is_stop_wanted=bool(signals))
+                self._take_step(next(batches), signals)
                 if self.step % 20 == 1:
                     bar.set_postfix_str(f"loss={self.losses[-1]:.5g}", refresh=False)
                 bar.total = self.schedule.end
@@ -137,7 +137,7 @@ class Trainer:
             self.drift = Drift()
         return step < schedule.end
 
-    def _take_step(self, batch: Arguments, *, is_stop_wanted: bool) -> None:
+    def _take_step(self, batch: Arguments, signals: list[int]) -> None:
         for leaf in self.leaves.values():
             leaf.grad = None
         reseed(self.seed, _STEP_STREAM, self.step)
@@ -148,12 +148,10 @@ class Trainer:
             if self._culprit(batch) is None:
                 raise
             loss = math.nan
-        loss, is_stop_wanted = self._share(loss, is_stop_wanted)
+        loss, is_stop_wanted = self._share(loss, bool(signals))
         slopes = [leaf.grad.sum().cpu() for leaf in self.leaves.values() if leaf.grad is not None]
         if not math.isfinite(loss + sum(slope.item() for slope in slopes)):
             raise self._not_finite(batch)
-        if is_stop_wanted:
-            raise KeyboardInterrupt
         statistics = self.feed.ranks.mean(self.laplace.pending) if self.laplace else []
         self.last_good, self.is_updating = self._snapshot(), True
         if self.laplace:
@@ -163,6 +161,8 @@ class Trainer:
         self.optimiser.step(self.leaves, self.schedule.rate(self.step))
         self.losses.append(loss)
         self.is_updating = False
+        if is_stop_wanted:
+            raise KeyboardInterrupt
 
     def _share(self, loss: float, is_stop_wanted: bool) -> tuple[float, bool]:
         """Average the loss and the gradients over the ranks, which all stop if one wants to."""

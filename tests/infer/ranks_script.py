@@ -1,0 +1,66 @@
+"""What each of two ranks runs for test_ranks.py. Its first argument is a folder for the results."""
+
+import os
+import signal
+import sys
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import pyro
+import torch
+import torch.distributed as distributed
+from pyro.infer.autoguide import AutoNormal
+from pyro.nn import PyroParam
+
+from pyro_gpprior import GPPriorBNN
+from tests.helpers import normal_mean, rbf, regression, svi, transfer
+from tests.infer.test_training import Crash, acting_at, crash
+
+X = torch.linspace(-3, 3, 30, dtype=torch.float64)
+Y = X.sin() + 0.2 * (37 * X).cos()
+RESUMABLE = {"num_steps": 30, "batch_size": 4, "num_samples": 2, "checkpoint_every": 10}
+
+
+def one_gradient(prior, x, y, start=2.0, **options):
+    """With a learning rate of one, the parameters after a step hold its whole gradient."""
+    model = regression(GPPriorBNN(prior, 4, name="f", outputscale=PyroParam(start)), noise=5.0)
+    guide = AutoNormal(model)
+    fit = svi(model, x, y, guide=guide, optim=pyro.optim.SGD({"lr": 1.0}), num_steps=1, **options)
+    return {"loss": fit.losses, **fit.params, **guide.state_dict()}
+
+
+def main(folder):
+    distributed.init_process_group("gloo")
+    warnings.simplefilter("ignore")
+    rank, prior, results = distributed.get_rank(), transfer(rbf(), (-3, 3)), {}
+
+    def shard(cut, *columns):
+        return [column[cut:] if rank else column[:cut] for column in columns]
+
+    for cut in (15, 4):
+        options = {"start": 2.0 + rank, "seed": rank, "num_samples": 1}
+        results[f"cut {cut}"] = one_gradient(prior, *shard(cut, X, Y), **options)
+    levels = [torch.zeros(9), torch.full((30,), 2.0)][rank]
+    fit = svi(normal_mean, levels, batch_size=3 + rank, num_steps=300, num_particles=2)
+    results["batches"] = fit.samples
+    model = regression(GPPriorBNN(prior, 32, name="f"))
+    results["default"] = svi(model, *shard(10, X, Y), num_steps=150, num_samples=400).predict(X)
+
+    (y,) = shard(11, Y)
+    model = acting_at(5 * rank or -1, lambda: signal.raise_signal(signal.SIGINT), normal_mean)
+    results["interrupted"] = svi(model, y, **RESUMABLE).losses
+    results["whole"] = svi(normal_mean, y, **RESUMABLE).losses
+    with suppress(Crash):
+        svi(acting_at(14, crash, normal_mean), y, checkpoint=folder / "both", **RESUMABLE)
+    model = acting_at(21, crash, normal_mean)
+    results["resumed"] = svi(model, y, checkpoint=folder / "both", **RESUMABLE).losses
+    torch.save(results, folder / f"rank{rank}")
+
+    # The rank that writes the checkpoints dies, so the other must write the last one.
+    model = acting_at(-1 if rank else 14, lambda: os._exit(1), normal_mean)
+    svi(model, y, checkpoint=folder / "lost", **RESUMABLE)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,225 @@
+"""Stopping, resuming and failing."""
+
+import os
+import signal
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.infer.autoguide import AutoDelta, AutoNormal
+from pyro.nn import PyroParam
+from torch.utils.data import DataLoader, TensorDataset
+
+from pyro_gpprior import AutoRealNVP, GPPriorBNN, Posterior
+from tests.helpers import normal_mean, regression, svi
+
+
+class Crash(Exception):
+    pass
+
+
+def acting_at(count, action, model):
+    """The model, which runs ``action`` once, in the ``count``-th training step of its process."""
+    steps = []
+
+    def wrapped(*args, **kwargs):
+        frame = sys._getframe()
+        while frame and frame.f_code.co_name != "loss_and_grads":
+            frame = frame.f_back
+        if frame and frame not in steps[-1:]:
+            steps.append(frame)
+            if len(steps) == count:
+                action()
+        return model(*args, **kwargs)
+
+    return wrapped
+
+
+def crash():
+    raise Crash
+
+
+def interrupt():
+    signal.raise_signal(signal.SIGINT)
+
+
+def scheduler():
+    options = {"optimizer": torch.optim.Adam, "optim_args": {"lr": 0.05}, "milestones": [5, 20]}
+    return pyro.optim.MultiStepLR(options)
+
+
+CASES = {
+    "laplace": lambda model, x, y: ((x, y), {}),
+    "laplace on batches": lambda model, x, y: ((x, y), {"batch_size": 7, "anneal_steps": 20}),
+    "flow": lambda model, x, y: ((x, y), {"batch_size": 7, "guide": AutoRealNVP(model)}),
+    "scheduler": lambda model, x, y: ((x, y), {"guide": AutoNormal(model), "optim": scheduler()}),
+    "validation": lambda model, x, y: ((x, y), {"validation": (x, -y), "patience": 12}),
+    "loader": lambda model, x, y: (
+        (DataLoader(TensorDataset(x, y), 7, True, generator=torch.Generator().manual_seed(3)),),
+        {},
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("case", CASES)
+def test_a_resumed_fit_reaches_the_same_result(rbf_prior, data, tmp_path, case):
+    def fit(action=None, at=0, **options):
+        f = GPPriorBNN(rbf_prior, 6, name="f", outputscale=PyroParam(2.0))
+        model = regression(f, noise=None)
+        args, own = CASES[case](model, *data)
+        model = acting_at(at, action, model) if action else model
+        return svi(model, *args, num_steps=24, num_samples=3, **own, **options)
+
+    whole, saving = fit(), {"checkpoint": tmp_path / "fit", "checkpoint_every": 4}
+    with pytest.raises(Crash):
+        fit(crash, 7, **saving)
+    assert len(fit(interrupt, 5, **saving).losses) == 4 + 5
+    for resumed in (fit(**saving), fit(crash, 1, **saving)):
+        assert torch.equal(resumed.losses, whole.losses)
+        assert resumed.validation_losses == whole.validation_losses
+        assert torch.equal(resumed.params["f.outputscale"], whole.params["f.outputscale"])
+        assert all(torch.equal(resumed.samples[k], v) for k, v in whole.samples.items())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+@pytest.mark.parametrize(("name", "steps_kept"), [("SIGKILL", 10), ("SIGTERM", 14)])
+def test_a_killed_process_leaves_a_checkpoint(tmp_path, name, steps_kept):
+    options = {"num_steps": 30, "batch_size": 4, "num_samples": 2, "checkpoint_every": 10}
+    script = (
+        "from tests.infer.test_training import *\n"
+        f"model = acting_at(14, lambda: os.kill(os.getpid(), signal.{name}), normal_mean)\n"
+        f"svi(model, torch.arange(9.0), checkpoint={str(tmp_path / 'fit')!r}, **{options})"
+    )
+    killed = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2])
+    assert killed.returncode == -getattr(signal, name)
+    model = acting_at(30 - steps_kept + 1, crash, normal_mean)
+    resumed = svi(model, torch.arange(9.0), checkpoint=tmp_path / "fit", seed=None, **options)
+    assert torch.equal(resumed.losses, svi(normal_mean, torch.arange(9.0), **options).losses)
+
+
+def wide_mean(y):
+    mu = pyro.sample("mu", dist.Normal(0.0, 5.0))
+    with pyro.plate("rows", len(y)):
+        pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"beta": 0.5}, r"other beta \(1.0, not 0.5\)"),
+        ({"seed": 1}, "other seed"),
+        ({"y": torch.ones(6)}, "other rows"),
+        ({"y": torch.zeros(5)}, "other data at the site 'y'"),
+        ({"model": wide_mean}, "another model or other data at the site 'mu'"),
+        ({"guide": AutoDelta(normal_mean)}, "other guide"),
+    ],
+)
+def test_another_fits_checkpoint_is_refused_and_kept(tmp_path, change, message):
+    def fit(model=normal_mean, y=torch.ones(5), **options):  # noqa: B008
+        svi(model, y, num_steps=2, num_samples=1, checkpoint=tmp_path / "fit", **options)
+
+    fit()
+    before = (tmp_path / "fit").read_bytes()
+    with pytest.raises(ValueError, match=message):
+        fit(**change)
+    assert (tmp_path / "fit").read_bytes() == before
+
+
+def test_a_file_that_is_no_checkpoint_is_never_overwritten(tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(ValueError, match="not a saved checkpoint"):
+        svi(normal_mean, torch.ones(5), checkpoint=tmp_path / "notes")
+    assert (tmp_path / "notes").read_text() == "mine"
+    with pytest.raises(FileNotFoundError, match="create the folder"):
+        svi(acting_at(1, crash, normal_mean), torch.ones(5), checkpoint=tmp_path / "no" / "fit")
+
+
+def descend(model, *args, rate=0.1, **options):
+    """Plain gradient descent from mu = 0, whose path has a closed form."""
+
+    def guide(*args):
+        pyro.sample("mu", dist.Delta(pyro.param("centre", torch.zeros(()))))
+
+    return svi(model, *args, guide=guide, optim=pyro.optim.SGD({"lr": rate}), **options)
+
+
+def raise_interrupt():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(("action", "steps"), [(interrupt, 3), (raise_interrupt, 2)])
+def test_an_interrupt_returns_the_fit_so_far(action, steps):
+    with pytest.warns(UserWarning, match=f"Interrupted at step {steps} of 50"):
+        posterior = descend(acting_at(3, action, normal_mean), torch.ones(1), num_steps=50)
+    assert posterior.samples["mu"][0] == pytest.approx((1 - 0.8**steps) / 2)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_annealing_raises_the_weight_of_the_prior_from_zero():
+    mu = 0.0
+    for weight in (0, 0.125, 0.25, 0.375, 0.5, 0.5):
+        mu -= 0.1 * (weight * mu + (mu - 1))
+    posterior = descend(normal_mean, torch.ones(1), num_steps=6, beta=0.5, anneal_steps=4)
+    assert posterior.params["centre"] == pytest.approx(mu)
+    with pytest.raises(ValueError, match="anneal_steps must be below"):
+        descend(normal_mean, torch.ones(1), num_steps=4, anneal_steps=4)
+
+
+@pytest.mark.filterwarnings("ignore:Encountered")
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda mu: pyro.factor("wall", (0.3 - mu).log() * 0), "density of the site 'wall'"),
+        (lambda mu: pyro.sample("z", dist.Normal((0.3 - mu).log() * 0, 1), obs=0 * mu), "'z'"),
+        (lambda mu: pyro.factor("kink", (0.3 - mu).mul(mu < 0.3).sqrt() * 0), "gradient.*'kink'"),
+    ],
+)
+def test_a_non_finite_step_names_its_site_and_keeps_the_last_good_state(spoil, message):
+    def model(y):
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+        spoil(mu)
+
+    with pytest.raises(FloatingPointError, match=message + ".*at step 5") as caught:
+        descend(model, torch.ones(()), num_steps=50)
+    assert caught.value.posterior.samples["mu"][0] == pytest.approx((1 - 0.8**4) / 2)
+
+
+def test_early_stopping_returns_the_best_fit_on_the_validation_rows(tmp_path):
+    held_out = torch.tensor([0.1, 0.3])
+    posterior = descend(
+        normal_mean, torch.ones(1), rate=0.01, num_steps=200, validation=(held_out,), patience=3
+    )
+    path = {step: (1 - 0.98**step) / 2 for step in range(0, 45, 5)}
+    wanted = {k: -dist.Normal(mu, 1.0).log_prob(held_out).mean().item() for k, mu in path.items()}
+    assert posterior.validation_losses == pytest.approx(wanted)
+    assert len(posterior.losses) == 40 and posterior.samples["mu"][0] == pytest.approx(path[25])
+    posterior.save(tmp_path / "posterior")
+    loaded = Posterior.load(tmp_path / "posterior", normal_mean)
+    assert loaded.validation_losses == posterior.validation_losses
+
+
+def test_bad_validation_rows_raise_before_the_first_step(rbf_prior, data):
+    (x, y), model = data, acting_at(1, crash, regression(GPPriorBNN(rbf_prior, 4)))
+    with pytest.raises(TypeError, match=r"as \(x, y\)"):
+        svi(model, x, y, validation=x)
+    with pytest.raises(ValueError, match=r"no held-out rows for the model's arguments \[1\]"):
+        svi(model, x, y, validation=(x,))
+    with pytest.raises(ValueError, match="squeeze"):
+        svi(model, x, y, validation=(x, y[:, None]), anneal_steps=5)
+
+
+def test_the_default_fit_goes_on_until_it_settles():
+    def model(y):
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(pyro.param("level", torch.zeros(())), 1.0), obs=y)
+
+    with warnings.catch_warnings(action="error"):
+        posterior = svi(model, torch.full((3,), 25.0), num_samples=1)
+    assert len(posterior.losses) > 600 and posterior.params["level"] == pytest.approx(25, abs=0.01)
