@@ -98,7 +98,7 @@ def normal_mean(y=None, rows=None):
         pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
 
 
-def counts_with_a_level(prior):
+def counts_with_a_level(prior, beta=1.0):
     """Counts so large that their logs are Gaussian, and the exact posterior of the intercept."""
     x, f = (
         torch.linspace(-3, 3, 20).double(),
@@ -111,7 +111,7 @@ def counts_with_a_level(prior):
         with pyro.plate("data", len(x)):
             pyro.sample("y", dist.Poisson((level + f(x)).exp()), obs=y)
 
-    weights = torch.linalg.solve(f.covariance(x) + torch.diag(1 / y), torch.ones_like(y))
+    weights = torch.linalg.solve(f.covariance(x) + torch.diag(beta / y), torch.ones_like(y))
     precision = 1 + weights.sum()
     return model, (x, y), (6 + weights @ y.log()) / precision, precision**-0.5
 

@@ -76,6 +76,11 @@ class Arguments:
     def inputs_digest(self) -> str:
         return _files.digest(None, {"inputs": self.inputs.float()})
 
+    def digest(self) -> str:
+        """A checksum of the plain options and of the tensors, in any container."""
+        tensors = {str(index): one for index, one in enumerate(_nested_tensors(self.values))}
+        return _files.digest(self.skeleton(), tensors)
+
     def skeleton(self) -> list[list[Any]]:
         """The arguments' shapes and plain options, without the data."""
 

@@ -22,7 +22,7 @@ class Intercepts:
     """
 
     @torch.no_grad()
-    def __init__(self, model: Model, data: Arguments, run: Run, mode: Mode) -> None:
+    def __init__(self, model: Model, data: Arguments, run: Run, mode: Mode, beta: float) -> None:
         others = {k: s["value"] for k, s in run.latents.items() if k not in mode.weights.sites}
         layers = tuple(f"{name}." for name in run.layers.used)
         self.transforms = {name: biject_to(run.sites[name]["fn"].support) for name in others}
@@ -32,7 +32,7 @@ class Intercepts:
 
         def slope(name: str, start: Tensor, step: Tensor) -> Tensor:
             ends = [others | {name: self.transforms[name](start + s)} for s in (step, -step)]
-            up, down = (newton(model, data, mode.weights, e, mode.vector, 1.0)[0] for e in ends)
+            up, down = (newton(model, data, mode.weights, e, mode.vector, beta)[0] for e in ends)
             is_straight = (up + down - 2 * mode.vector).norm() < 0.1 * (up - down).norm()
             return (up - down) / (2 * step.sum()) if is_straight else self.zero
 

@@ -40,6 +40,19 @@ def restored(leaves: Iterable[Tensor]) -> Iterator[None]:
             leaf.grad = grad
 
 
+class CollectLeaves(Messenger):
+    def __init__(self) -> None:
+        super().__init__()
+        self.leaves: dict[str, Tensor] = {}
+
+    def _pyro_post_param(self, msg: Site) -> None:
+        if self.leaves.setdefault(msg["name"], leaf := leaf_of(msg)) is not leaf:
+            raise ValueError(
+                f"Two parameters are named {msg['name']!r}, so only one would be fitted. Make "
+                "their modules attributes of one PyroModule, or give each its own name."
+            )
+
+
 class ReplayParams(Messenger):
     def __init__(self, params: Mapping[str, Tensor]) -> None:
         super().__init__()

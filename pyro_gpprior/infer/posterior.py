@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from .. import _files
 from .._checks import check_count, warn
+from .._display import html_table
 from .._pyro_compat import private_param_store
 from .._random import seeded
 from ..nn.events import LayerListener
@@ -78,7 +79,7 @@ class Posterior:
 
     @property
     def validation_losses(self) -> dict[int, float]:
-        """By step, the negative log predictive density a row of ``run_svi``'s ``validation``."""
+        """By step, the mean negative log predictive density of ``run_svi``'s ``validation``."""
         return dict(self._record.validation_losses)
 
     def predict(
@@ -211,6 +212,18 @@ class Posterior:
             f"Posterior({record.method}; {record.num_draws} draws; "
             f"layers {list(record.fingerprints)}; sites {own})"
         )
+
+    def _repr_html_(self) -> str:
+        record = self._record
+        shapes = {name: tuple(value.shape[1:]) for name, value in record.samples.items()}
+        lines = {
+            "method": record.method,
+            "draws": f"{record.num_draws} in {record.num_chains} chain(s)",
+            "latent sites": ", ".join(f"{k} {v or ''}".strip() for k, v in shapes.items()),
+            "parameters": ", ".join(record.params),
+            "predicts": ", ".join(record.predicted),
+        }
+        return html_table("Posterior", {name: text for name, text in lines.items() if text})
 
     def _diagnosed(self, weights: bool) -> dict[str, Tensor]:
         hidden = set() if weights else self._record.weight_sites

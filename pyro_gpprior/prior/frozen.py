@@ -2,7 +2,8 @@
 
 Stationary factors are drawn through their spectrum: each frequency gets a cosine and a sine unit,
 so the draw is stationary too. Frequencies come from wider than the prior and are weighted back,
-because the rare high ones decide how well the data can be fitted.
+because the rare high ones decide how well the data can be fitted. With one or two inputs,
+``quadrature.py`` lays them out far more evenly.
 """
 
 import math
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from .._cosine_sum import cos_and_sin
 from .._random import sobol_normal, sobol_uniform
 from .blocks import Block, Factor, Values, factor_hidden
+from .quadrature import radial_quadrature
 from .unit import Unit
 
 _MOST_COMBINATIONS = 10**6
@@ -22,7 +24,9 @@ _MOST_COMBINATIONS = 10**6
 class FrozenBlock:
     """The draw is in standard units, so every hyperparameter still rescales it exactly."""
 
-    def __init__(self, block: Block, units: Sequence[Unit], width: int, seed: int) -> None:
+    def __init__(
+        self, block: Block, units: Sequence[Unit], width: int, seed: int, *, has_fixed_shape: bool
+    ) -> None:
         self.block, self.width = block, width
         self.spectral = [f for f in block.factors if _is_spectral(units[f.unit])]
         self.direct = [f for f in block.factors if not _is_spectral(units[f.unit])]
@@ -32,7 +36,9 @@ class FrozenBlock:
         count = width // 2 if self.spectral else width
         self.bias_sizes = [1 + (self.folded and units[f.unit].has_bias) for f in self.direct]
         direct_dim = sum(f.size for f in self.direct) + sum(self.bias_sizes)
-        if self.spectral:
+        if has_fixed_shape and self._is_radial_in_a_plane():
+            self.terms, normal, self.importance = self._lay_out_spectrum(units, count, seed)
+        elif self.spectral:
             self.terms, normal, self.importance = self._draw_spectrum(
                 units, count, direct_dim, seed
             )
@@ -88,6 +94,21 @@ class FrozenBlock:
             constant = unit.values["output_bias"].unsqueeze(-1).square()
             return torch.cat([variance, constant], -1), torch.cat([frequency, 0 * constant], -1)
         return variance, frequency
+
+    def _is_radial_in_a_plane(self) -> bool:
+        if self.folded or not self.spectral:
+            return False
+        return self.spectral[0].kind in ("scaled", "circle") and self.spectral[0].size <= 2
+
+    def _lay_out_spectrum(
+        self, units: Sequence[Unit], count: int, seed: int
+    ) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
+        """As :meth:`_draw_spectrum`, with every pair stated in the largest term's units."""
+        (factor,) = self.spectral
+        variances, frequencies = self._spectrum(factor, units[factor.unit])
+        points, weights = radial_quadrature(variances, frequencies.abs(), factor.size, count, seed)
+        term = variances.argmax()
+        return (term.expand(count).clone(),), points / frequencies[term], weights
 
     def _draw_spectrum(
         self, units: Sequence[Unit], count: int, direct_dim: int, seed: int

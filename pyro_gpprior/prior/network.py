@@ -46,8 +46,15 @@ class Network:
         self._biased = [block.has_output_bias(units) for block in blocks]
         self._frozen = None
         if frozen_seed is not None:
+            shaped = architecture.hypernetwork.shaped if architecture.hypernetwork else {}
             self._frozen = [
-                FrozenBlock(block, units, width, frozen_seed * len(blocks) + index)
+                FrozenBlock(
+                    block,
+                    units,
+                    width,
+                    frozen_seed * len(blocks) + index,
+                    has_fixed_shape=all(factor.unit not in shaped for factor in block.factors),
+                )
                 for index, (block, width) in enumerate(zip(blocks, widths, strict=True))
             ]
         per_unit = [block.hidden_sizes(units) for block in blocks]

@@ -1,12 +1,12 @@
 """How closely a learned prior matches its target."""
 
-import html
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from .._checks import check_positive
+from .._display import html_table
 
 
 @dataclass(frozen=True)
@@ -70,13 +70,7 @@ class Report:
         return self._table("Prior report")
 
     def _table(self, title: str) -> str:
-        left = 'style="text-align: left"'  # Jupyter aligns cells to the right.
-        rows = "".join(
-            f"<tr><th {left}>{name}</th><td {left}>{html.escape(value)}</td></tr>"
-            for name, value in self._lines().items()
-        )
-        head = f'<tr><th colspan="2" {left}>{html.escape(title)}</th></tr>'
-        return f"<table><thead>{head}</thead><tbody>{rows}</tbody></table>"
+        return html_table(title, self._lines())
 
     def _lines(self) -> dict[str, str]:
         smallest = math.sqrt(min(block.variance for block in self.blocks))

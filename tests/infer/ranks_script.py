@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pyro
+import pytest
 import torch
 import torch.distributed as distributed
 from pyro.infer.autoguide import AutoNormal
@@ -46,6 +47,9 @@ def main(folder):
     results["batches"] = fit.samples
     model = regression(GPPriorBNN(prior, 32, name="f"))
     results["default"] = svi(model, *shard(10, X, Y), num_steps=150, num_samples=400).predict(X)
+
+    with pytest.raises(ValueError, match="same rows"):
+        svi(normal_mean, Y)
 
     (y,) = shard(11, Y)
     model = acting_at(5 * rank or -1, lambda: signal.raise_signal(signal.SIGINT), normal_mean)

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -8,8 +10,9 @@ from hypothesis import strategies as st
 from pyro.infer.autoguide import AutoDelta
 from torch.utils import data as loading
 
+from pyro_gpprior._random import seeded
 from pyro_gpprior.infer.arguments import Arguments
-from pyro_gpprior.infer.svi.batches import Batches, Shuffle
+from pyro_gpprior.infer.svi.batches import Batches, LoaderBatches, Shuffle
 from tests.helpers import normal_mean, svi
 
 
@@ -112,6 +115,13 @@ def test_a_loader_takes_the_place_of_its_tensors_among_the_arguments():
     wanted = 2 * (x @ x) / (x @ x + 9)
     assert posterior.samples["slope"].item() == pytest.approx(wanted.item(), abs=0.03)
     assert posterior.predict(x[:3], None, 3.0)["y"].shape == (1, 3)
+
+
+def test_a_loaders_short_last_batch_joins_the_next():
+    batches = LoaderBatches(loading.DataLoader(ONES, 11, shuffle=True), Arguments({}))
+    with seeded(0):
+        sizes = [len(batch.inputs) for batch in itertools.islice(batches.stream(0, 0), 5)]
+    assert sizes == [11, 11, 12, 11, 12]
 
 
 def test_loaders_that_would_mislead_are_named():

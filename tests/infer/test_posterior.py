@@ -221,3 +221,9 @@ def test_another_layer_is_refused(request, sampled, change, tmp_path):
     layer = GPPriorBNN(request.getfixturevalue(options.pop("prior")), **options)
     with pytest.raises(ValueError, match="layer"):
         Posterior.load(tmp_path / "posterior", marginal(layer, noise=None))
+
+
+def test_a_notebook_shows_the_method_and_the_sites(rbf_prior, data):
+    model = regression(GPPriorBNN(rbf_prior, 8, name="<f>", freeze_hidden=True))
+    shown = svi(model, *data, num_steps=1, num_samples=3)._repr_html_()
+    assert "SVI with Laplace" in shown and "&lt;f&gt;.output_weight (8,)" in shown

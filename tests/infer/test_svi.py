@@ -6,7 +6,7 @@ import pytest
 import torch
 from gpytorch import kernels
 from pyro.infer import Predictive
-from pyro.infer.autoguide import AutoDelta, AutoNormal
+from pyro.infer.autoguide import AutoDelta, AutoNormal, AutoNormalMessenger
 from pyro.nn import PyroModule, PyroParam
 
 from pyro_gpprior import AutoRealNVP, GPPriorBNN
@@ -277,6 +277,12 @@ def own_subsample(y):
         pyro.sample("y", dist.Normal(mu, 1.0), obs=y[rows])
 
 
+def own_scale(y):
+    mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+    with pyro.plate("data", len(y)), pyro.poutine.scale(scale=20 / len(y)):
+        pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+
+
 def no_plate(y):
     mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
     pyro.sample("y", dist.Normal(mu, 1.0).expand(y.shape).to_event(1), obs=y)
@@ -292,6 +298,7 @@ def summed_factor(y):
     [
         (local_latent, "one value for each row"),
         (own_subsample, "subsamples itself"),
+        (own_scale, "scales 'y' by the size of its batch"),
         (no_plate, "'y' depends on the rows"),
         (summed_factor, "'extra' depends on the rows"),
     ],
@@ -316,14 +323,32 @@ def test_bad_targets_are_named(rbf_prior, data, spoil, message, batch_size):
         svi(regression(GPPriorBNN(rbf_prior, 8)), data[0], spoil(data[1]), batch_size=batch_size)
 
 
-def test_follows_the_device(rbf_prior, data, device):
+@pytest.mark.parametrize("batch_size", [None, 10])
+def test_follows_the_device(rbf_prior, data, device, batch_size, tmp_path):
     x, y = (part.to(device) for part in data)
-    posterior = svi(
-        regression(GPPriorBNN(rbf_prior, 8).to(device)), x, y, num_steps=2, num_samples=2
-    )
-    assert posterior.predict(x)["mean"].device == x.device
+    model = regression(GPPriorBNN(rbf_prior, 8).to(device))
+    options = {"batch_size": batch_size, "validation": (x, y), "checkpoint": tmp_path / "fit"}
+    for _ in range(2):
+        posterior = svi(model, x, y, num_steps=2, num_samples=2, **options)
+        assert posterior.predict(x)["mean"].device == x.device
 
 
-def test_an_intercept_beside_a_layer_keeps_its_width(rbf_prior):
-    model, data, mean, sd = counts_with_a_level(rbf_prior)
-    assert_matches(svi(model, *data, num_samples=400).samples["level"], mean, sd, ess=150)
+@pytest.mark.parametrize("beta", [1.0, 0.4])
+def test_an_intercept_beside_a_layer_keeps_its_width(rbf_prior, beta):
+    model, data, mean, sd = counts_with_a_level(rbf_prior, beta)
+    posterior = svi(model, *data, beta=beta, num_steps=400, num_samples=400)
+    assert_matches(posterior.samples["level"], mean, sd, ess=150)
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 2}, {"beta": 0.5}, {"anneal_steps": 1}])
+def test_a_guide_that_runs_the_model_itself_cannot_be_rescaled(options):
+    with pytest.raises(ValueError, match="runs the model itself"):
+        svi(normal_mean, torch.ones(4), guide=AutoNormalMessenger(normal_mean), **options)
+
+
+def test_two_parameters_of_one_name_are_refused():
+    with pyro.settings.context(module_local_params=True):
+        first, second = (PyroModule[torch.nn.Linear](1, 1) for _ in range(2))
+        model = regression(lambda x: (first(x) + second(x))[:, 0])
+        with pytest.raises(ValueError, match="Two parameters are named 'weight'"):
+            svi(model, torch.ones(3, 1), torch.ones(3))

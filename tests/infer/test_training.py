@@ -11,11 +11,15 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from pyro.infer.autoguide import AutoDelta, AutoNormal
+from pyro.infer.autoguide import AutoDelta, AutoNormal, init_to_mean
 from pyro.nn import PyroParam
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_gpprior import AutoRealNVP, GPPriorBNN, Posterior
+from pyro_gpprior.infer.arguments import Arguments
+from pyro_gpprior.infer.svi.checksum import checksum
+from pyro_gpprior.infer.svi.feed import Feed
+from pyro_gpprior.infer.svi.ranks import Ranks
 from tests.helpers import normal_mean, regression, svi
 
 
@@ -115,20 +119,43 @@ def wide_mean(y):
         ({"beta": 0.5}, r"other beta \(1.0, not 0.5\)"),
         ({"seed": 1}, "other seed"),
         ({"y": torch.ones(6)}, "other rows"),
-        ({"y": torch.zeros(5)}, "other data at the site 'y'"),
-        ({"model": wide_mean}, "another model or other data at the site 'mu'"),
+        ({"y": torch.ones(5).index_fill(0, torch.tensor(2), -1)}, "other data"),
+        ({"model": wide_mean}, "another model at the site 'mu'"),
+        ({"optim": pyro.optim.Adam({"lr": 0.2})}, "other optim"),
+        ({"validation": (torch.zeros(2),)}, "other validation"),
         ({"guide": AutoDelta(normal_mean)}, "other guide"),
     ],
 )
 def test_another_fits_checkpoint_is_refused_and_kept(tmp_path, change, message):
     def fit(model=normal_mean, y=torch.ones(5), **options):  # noqa: B008
-        svi(model, y, num_steps=2, num_samples=1, checkpoint=tmp_path / "fit", **options)
+        usual = {"optim": pyro.optim.Adam({"lr": 0.1}), "validation": (torch.ones(2),)}
+        saving = {"checkpoint": tmp_path / "fit", "num_steps": 2, "num_samples": 1}
+        svi(model, y, batch_size=2, **saving, **usual | options)
 
     fit()
     before = (tmp_path / "fit").read_bytes()
     with pytest.raises(ValueError, match=message):
         fit(**change)
     assert (tmp_path / "fit").read_bytes() == before
+
+
+def test_repeating_a_finished_call_with_the_same_objects_changes_nothing(tmp_path):
+    def dropping(y):
+        normal_mean(torch.nn.functional.dropout(y))
+
+    options = {"guide": AutoNormal(dropping), "optim": pyro.optim.Adam({"lr": 0.1})}
+    options |= {"checkpoint": tmp_path / "fit", "num_steps": 3, "num_samples": 2}
+    first, again = (svi(dropping, torch.ones(50), **options).samples["mu"] for _ in range(2))
+    assert torch.equal(first, again)
+
+
+def test_the_checksum_ignores_the_order_of_the_rows_but_not_their_pairing():
+    def of(x, y):
+        return checksum(Feed(None, Arguments.of((x, y), None), None, None, Ranks()))
+
+    x, y, order = torch.randn(20_000, 3), torch.randn(20_000).sign(), torch.randperm(20_000)
+    assert of(x, y) == of(x[order], y[order])
+    assert len({of(x, y), of(x, y[order]), of(x, -y), of(-x, -y), of(x.flip(1), y)}) == 5
 
 
 def test_a_file_that_is_no_checkpoint_is_never_overwritten(tmp_path):
@@ -178,6 +205,7 @@ def test_annealing_raises_the_weight_of_the_prior_from_zero():
         (lambda mu: pyro.factor("wall", (0.3 - mu).log() * 0), "density of the site 'wall'"),
         (lambda mu: pyro.sample("z", dist.Normal((0.3 - mu).log() * 0, 1), obs=0 * mu), "'z'"),
         (lambda mu: pyro.factor("kink", (0.3 - mu).mul(mu < 0.3).sqrt() * 0), "gradient.*'kink'"),
+        (lambda mu: torch.linalg.cholesky((0.3 - mu).view(1, 1)), "factorisation"),
     ],
 )
 def test_a_non_finite_step_names_its_site_and_keeps_the_last_good_state(spoil, message):
@@ -192,7 +220,7 @@ def test_a_non_finite_step_names_its_site_and_keeps_the_last_good_state(spoil, m
 
 
 def test_early_stopping_returns_the_best_fit_on_the_validation_rows(tmp_path):
-    held_out = torch.tensor([0.1, 0.3])
+    held_out = torch.tensor([0.19, 0.21])
     posterior = descend(
         normal_mean, torch.ones(1), rate=0.01, num_steps=200, validation=(held_out,), patience=3
     )
@@ -203,6 +231,23 @@ def test_early_stopping_returns_the_best_fit_on_the_validation_rows(tmp_path):
     posterior.save(tmp_path / "posterior")
     loaded = Posterior.load(tmp_path / "posterior", normal_mean)
     assert loaded.validation_losses == posterior.validation_losses
+
+
+def test_validation_rows_that_cannot_tell_states_apart_leave_the_last():
+    options = {"rate": 0.01, "num_steps": 80, "patience": 40}
+    noisy = descend(normal_mean, torch.ones(1), validation=(torch.tensor([-2.0, 2.0]),), **options)
+    with pytest.warns(UserWarning, match="no finite loss"):
+        far = descend(normal_mean, torch.ones(1), validation=(torch.tensor([1e30]),), **options)
+    for posterior in (noisy, far):
+        assert posterior.samples["mu"][0] == pytest.approx((1 - 0.98**80) / 2)
+
+
+def test_a_scheduler_that_watches_the_loss_gets_it():
+    options = {"optimizer": torch.optim.SGD, "optim_args": {"lr": 0.1}, "mode": "max"}
+    optim = pyro.optim.ReduceLROnPlateau(options | {"patience": 0, "factor": 1e-6})
+    guide = AutoDelta(normal_mean, init_loc_fn=init_to_mean)
+    posterior = svi(normal_mean, torch.ones(1), guide=guide, optim=optim, num_steps=9)
+    assert posterior.samples["mu"][0] == pytest.approx((1 - 0.8**2) / 2, abs=1e-4)
 
 
 def test_bad_validation_rows_raise_before_the_first_step(rbf_prior, data):

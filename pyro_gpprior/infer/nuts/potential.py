@@ -44,7 +44,7 @@ class Potential:
             # In the eigenbasis, a diagonal mass matrix can still correct for another noise level.
             eigenvalues, vectors = torch.linalg.eigh(mode.precision)
             self.basis = vectors * (1 + eigenvalues.clamp_min(0)).rsqrt()
-            self.intercepts = Intercepts(model, data, run, mode)
+            self.intercepts = Intercepts(model, data, run, mode, beta=1.0)
 
     def flatten(self, run: Run) -> Tensor:
         parts = [_unconstrained(run.sites[name]).flatten() for name in self.templates]

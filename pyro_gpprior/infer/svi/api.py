@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from pyro.optim import PyroOptim
+from pyro.poutine.guide import GuideMessenger
 from torch import Tensor
 
 from ..._checks import check_count, check_positive
@@ -15,7 +16,7 @@ from ..._files import PathLike
 from ..._pyro_compat import private_param_store
 from ..._random import seeded
 from ..arguments import Arguments, Key, Model
-from ..parameters import leaf_of, restored
+from ..parameters import CollectLeaves, leaf_of, restored
 from ..posterior import Posterior
 from ..sites import Run, is_subsampled
 from .checkpoint import Checkpoint
@@ -95,7 +96,7 @@ def run_svi(
         "num_particles": check_count(num_particles, "num_particles"),
         "beta": (beta := check_positive(beta, "beta", or_zero=True)),
         "anneal_steps": check_count(anneal_steps, "anneal_steps", minimum=0),
-        "validation": validation is not None,
+        "validation": None,
         "patience": check_count(patience, "patience"),
     }
     check_count(num_samples, "num_samples")
@@ -115,6 +116,11 @@ def run_svi(
         _check_latents(run)
         with restored(own := [leaf_of(site) for site in run.params.values()]):
             ranks.agree_on(own)
+            if isinstance(guide, GuideMessenger) and (feed.is_split or beta != 1 or anneal_steps):
+                raise ValueError(
+                    f"{type(guide).__name__} runs the model itself, so batches, shards and beta "
+                    "cannot rescale it. Use a plain guide, such as AutoNormal or AutoRealNVP."
+                )
             plan = _plan(feed, run, guide, beta, num_steps)
             if anneal_steps >= plan.num_steps:
                 raise ValueError(
@@ -125,7 +131,9 @@ def run_svi(
             ranks.agree_on(list(leaves.values()))
             result, validate = Result(model, feed, plan, run, row_args, seed), None
             if validation is not None:
-                validate = partial(result.held_out_loss, _held_out(validation, feed))
+                held_out = _held_out(validation, feed)
+                settings["validation"] = sorted(set(ranks.gather(held_out.digest())))
+                validate = partial(result.held_out_loss, held_out)
                 validate()  # Annealing delays the first score, but should not delay an error.
             optimiser = FusedAdam(plan.learning_rate) if optim is None else UsersOptimiser(optim)
             trainer = Trainer(
@@ -182,15 +190,16 @@ def _plan(feed: Feed, run: Run, guide: Any, beta: float, num_steps: int | None) 
 
 def _leaves(plan: Plan, batch: Arguments) -> dict[str, Tensor]:
     """The parameters of the guide, which its first call creates, and of the model."""
-    guide = Run.of(plan.guide, batch)
+    guide, found = Run.of(plan.guide, batch), CollectLeaves()
+    Run.of(found(plan.guide), batch)
     latents = Run.at_start(plan.model, batch).latents
     if missing := [name for name in latents if name not in guide.sites]:
         raise ValueError(
             f"The guide does not sample {missing}, which would then ignore the data. "
             "Build the guide from this model."
         )
-    sites = guide.params | Run.of(guided(plan), batch).params
-    return {name: leaf_of(site) for name, site in sites.items()}
+    Run.of(found(guided(plan)), batch)
+    return found.leaves
 
 
 def _resume(trainer: Trainer, file: Checkpoint, settings: dict[str, Any], run: Run) -> None:

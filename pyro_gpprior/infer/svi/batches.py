@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import data as loading
+from tqdm.auto import tqdm
 
 from ..._checks import check_count, warn
 from ..._random import reseed
@@ -97,9 +98,11 @@ class LoaderBatches(Batches):
         batches = self._epochs()
         for step in itertools.count():
             reseed(seed, _LOADER_STREAM, step)
-            batch = next(batches)
+            batch = _as_arguments(next(batches))
+            if 2 * len(batch.inputs) < self.size:  # Alone, a pass's last rows would weigh too much.
+                batch = Arguments.joined([batch, _as_arguments(next(batches))], self.keys)
             if step >= first_step:
-                yield self._with_others(_as_arguments(batch))
+                yield self._with_others(batch)
 
     def _epochs(self) -> Iterator[Any]:
         for epoch in itertools.count():
@@ -137,4 +140,4 @@ def _count_rows(loader: loading.DataLoader) -> int:
         return len(sampler.data_source)
     if isinstance(sampler, loading.SubsetRandomSampler | loading.DistributedSampler):
         return len(sampler)
-    return sum(len(_as_arguments(batch).inputs) for batch in loader)
+    return sum(len(_as_arguments(batch).inputs) for batch in tqdm(loader, "Counting rows", delay=5))

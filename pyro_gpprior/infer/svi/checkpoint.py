@@ -11,8 +11,10 @@ from pyro import poutine
 from torch import Tensor
 
 from ... import _files
+from ..._random import seeded
 from ..parameters import ReplayParams, whole_value
-from ..sites import Run, is_latent, is_likelihood, is_subsampled, log_density
+from ..sites import Run, is_likelihood, log_density
+from .checksum import checksum
 from .feed import Feed
 from .ranks import Ranks
 
@@ -36,21 +38,27 @@ class Checkpoint:
             "rows": sum(rows for rows, _ in feed.shards) or len(feed.example.inputs),
             "layers": {name: used.fingerprint() for name, used in run.layers.used.items()},
         }
-        # Another split of the rows, or a DataLoader, gives another example.
-        example = None if feed.data is None else [list(shard) for shard in feed.shards]
-        probe = {
-            "example": example,
+        probe: State = {
+            # Another split of the rows, or a DataLoader, gives another example.
+            "example": None if feed.data is None else [list(shard) for shard in feed.shards],
+            "checksum": checksum(feed),
             "latents": {name: site["value"] for name, site in run.latents.items()},
             "params": {name: whole_value(site) for name, site in run.params.items()},
-            "densities": _densities(run),
         }
+        probe["densities"] = _densities(feed, probe)
         self.header = {"settings": settings, "probe": probe}
         if self.saved is None:
             return None
         for key, value in self.saved["settings"].items():
             if settings[key] != value:
-                change = "" if key == "layers" else f" ({value!r}, not {settings[key]!r})"
+                change = (
+                    ""
+                    if key in ("layers", "validation")
+                    else f" ({value!r}, not {settings[key]!r})"
+                )
                 raise self.mismatch(f"other {key}{change}")
+        if len({self.saved["probe"]["checksum"], probe["checksum"]} - {None}) > 1:
+            raise self.mismatch("other data")
         self._check_model(self.saved["probe"], probe, feed)
         return self.saved["training"]
 
@@ -65,7 +73,6 @@ class Checkpoint:
             "resume it, or pass another path to start afresh."
         )
 
-    @torch.no_grad()
     def _check_model(self, saved: State, now: State, feed: Feed) -> None:
         values = {}
         for group in ("latents", "params"):
@@ -73,19 +80,20 @@ class Checkpoint:
             if shapes[0] != shapes[1]:
                 raise self.mismatch(f"other {group}")
             values[group] = {k: v.to(now[group][k]) for k, v in saved[group].items()}
-        model = ReplayParams(values["params"])(poutine.condition(feed.model, values["latents"]))
-        found = _densities(Run.of(model, feed.example))
+        found = _densities(feed, values)
         same_rows = saved["example"] is not None and saved["example"] == now["example"]
         for name in found.keys() | saved["densities"].keys() if same_rows else saved["latents"]:
             pair = (one.get(name, math.nan) for one in (found, saved["densities"]))
             if not math.isclose(*pair, rel_tol=1e-4, abs_tol=1e-4):
-                raise self.mismatch(f"another model or other data at the site {name!r}")
+                raise self.mismatch(f"another model at the site {name!r}")
 
 
-def _densities(run: Run) -> dict[str, float]:
-    """Sites that the model subsamples itself differ from run to run, and are left out."""
-    sites = run.where(lambda site: is_latent(site) or is_likelihood(site))
-    return {name: log_density(s).item() for name, s in sites.items() if not is_subsampled(s)}
+@torch.no_grad()
+def _densities(feed: Feed, values: State) -> dict[str, float]:
+    model = ReplayParams(values["params"])(poutine.condition(feed.model, values["latents"]))
+    with seeded(0):  # For a model with randomness of its own, such as dropout.
+        sites = Run.of(model, feed.example).where(is_likelihood)
+    return {name: log_density(site).item() for name, site in sites.items()}
 
 
 def _read(path: _files.PathLike) -> State | None:

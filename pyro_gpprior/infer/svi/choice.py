@@ -107,6 +107,7 @@ def choose_plan(
         others, _ = _gaussian_guide(model, run, hidden=list(mode.weights.sites))
         guide = ConditionalLaplace(model, data, run, mode, others, beta, is_batched)
         description = f"Laplace for the output weights given the other latents{note}"
+        description = f"Running {description}" if is_batched else description
         return Plan(model, guide, description, steps, 0.02 if is_batched else 0.05, frozen)
     if unserved := [name for name in starved if name in evaluated]:
         warn(

@@ -16,6 +16,7 @@ from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
 
 from ..._checks import warn
+from ..._random import seeded
 from ..arguments import Arguments, Model
 from ..intercepts import Intercepts
 from ..laplace import Mode, colour, gaussian
@@ -52,7 +53,7 @@ class ConditionalLaplace(nn.Module):
         self._mean, self._root = gaussian(mode.precision, mode.shift, beta)
         self.pending: list[Tensor] = []
         if not is_batched:
-            self._intercepts = Intercepts(model, data, run, mode)
+            self._intercepts = Intercepts(model, data, run, mode, beta)
             self._values_of = mode.values_of
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
@@ -111,16 +112,19 @@ class ConditionalLaplace(nn.Module):
         mean, root = self._mean, self._root
         if not self._is_batched:
             mean, root = gaussian(*self._near_mode(others)[0].quadratic(), self._beta)
+
+        def about(vector: Tensor) -> Linearisation:
+            with seeded(0):  # A model that subsamples itself must take the same rows each time.
+                return Linearisation(model, data, weights, others, vector)
+
         with pyro.validation_enabled(False):
-            centre = Linearisation(model, data, weights, others, mean)
+            centre = about(mean)
             precision, _ = centre.quadratic()
             misfits = []
             for _ in range(9):
                 # Opposite steps cancel the slope, and leave the curvature and what it misses.
                 step = colour(0 * mean, root, torch.randn_like(mean))
-                ends = [
-                    Linearisation(model, data, weights, others, mean + s) for s in (step, -step)
-                ]
+                ends = about(mean + step), about(mean - step)
                 drop = centre.log_density - (ends[0].log_density + ends[1].log_density) / 2
                 misfits.append((drop - step @ precision @ step / 2).abs() / self._beta)
         if not torch.stack(misfits).median() < _LARGEST_MISFIT:

@@ -100,6 +100,11 @@ def _pooled(batches: Batches, ranks: Ranks, shards: Sequence[tuple[int, int]]) -
     parts = ranks.gather(Arguments({key: own.values[key].cpu() for key in batches.keys}))
     if any(list(part.values) != batches.keys for part in parts):
         raise ValueError("The ranks disagree on which arguments hold rows. Pass row_args.")
+    if not ranks.is_explicit and len({part.digest() for part in parts}) == 1:
+        raise ValueError(
+            "Every rank holds the same rows, which would count once for each. Give each its own "
+            "shard, or pass distributed=False. If the shards do differ, pass distributed=True."
+        )
     rows = Arguments.joined(parts, batches.keys).values
     values = {k: rows[k].to(v.device) if k in rows else v for k, v in own.values.items()}
     return Batches(Arguments(values), sum(size for _, size in shards), batches.keys)

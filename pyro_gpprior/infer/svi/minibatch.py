@@ -76,6 +76,12 @@ def _row_plates(model: Model, batches: Batches) -> set[str]:
         frames = zip(site["cond_indep_stack"], other["cond_indep_stack"], strict=True)
         changed = {a.name for a, b in frames if a.size != b.size or a.size == -1}
         plates |= changed
+        scales = [torch.as_tensor(one["scale"]) for one in (site, other)]
+        if scales[0].ndim == scales[1].ndim == 0 and scales[0] != scales[1]:
+            raise ValueError(
+                f"The model scales {name!r} by the size of its batch, as run_svi also does. Remove "
+                "that scale."
+            )
         if not changed and not torch.allclose(log_density(site), log_density(other), rtol=1e-6):
             raise ValueError(
                 f"The site {name!r} depends on the rows but is outside their plate, so "

@@ -46,9 +46,12 @@ class Objective:
     def culprit(self, batch: Arguments, leaves: Mapping[str, Tensor]) -> str | None:
         """Repeat a failed step's draws, and name the first site that is not finite."""
         for _ in range(self.elbo.num_particles):
-            with pyro.validation_enabled(False):
-                sites = Run.of(guided(self.plan), batch).where(_has_density)
-                densities = {name: log_density(site) for name, site in sites.items()}
+            try:
+                with pyro.validation_enabled(False):
+                    sites = Run.of(guided(self.plan), batch).where(_has_density)
+                    densities = {name: log_density(site) for name, site in sites.items()}
+            except torch.linalg.LinAlgError:
+                return "The factorisation of a matrix in the model"
             for name, density in densities.items():
                 if not math.isfinite(density.item()):
                     return f"The log density of the site {name!r}"

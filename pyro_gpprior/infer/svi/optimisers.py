@@ -1,11 +1,13 @@
 """The default optimiser and a user's, behind one interface whose state a checkpoint can hold."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from pyro.optim import PyroLRScheduler, PyroOptim
 from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 Leaves = Mapping[str, Tensor]
 
@@ -20,7 +22,7 @@ class FusedAdam:
         self.known: set[Tensor] = set()
         self.adam: torch.optim.Adam | None = None
 
-    def step(self, leaves: Leaves, rate: float) -> None:
+    def step(self, leaves: Leaves, rate: float, loss: float) -> None:
         """``rate`` is the schedule's fraction of the full learning rate."""
         if adam := self._covering(leaves):
             for group in adam.param_groups:
@@ -52,20 +54,27 @@ class UsersOptimiser:
     """It keeps its own learning rate. A scheduler advances once a step."""
 
     def __init__(self, optim: PyroOptim) -> None:
-        self.optim, self.name = optim, getattr(optim.pt_optim_constructor, "__name__", "custom")
+        self.optim = optim
+        made_from = [optim.pt_optim_constructor, optim.pt_optim_args, optim.pt_clip_args]
+        if isinstance(optim, PyroLRScheduler):
+            made_from += [optim.pt_scheduler_constructor, optim.kwargs]
+        self.name = json.dumps(made_from, sort_keys=True, default=_plain_name)
         # An earlier fit of the same parameters must not lend this one its momentum.
         optim.optim_objs.clear()
 
-    def step(self, leaves: Leaves, rate: float) -> None:
+    def step(self, leaves: Leaves, rate: float, loss: float) -> None:
         self.optim(list(dict.fromkeys(leaves.values())))
         if isinstance(self.optim, PyroLRScheduler):
-            self.optim.step()
+            wants_loss = self.optim.pt_scheduler_constructor is ReduceLROnPlateau
+            self.optim.step(*[loss] * wants_loss)
 
     def state(self, leaves: Leaves) -> dict[str, Any]:
         known = {name: leaf for name, leaf in leaves.items() if leaf in self.optim.optim_objs}
         return {name: [p.state_dict() for p in self._parts(leaf)] for name, leaf in known.items()}
 
     def load(self, leaves: Leaves, state: Mapping[str, Any]) -> None:
+        for leaf in leaves.values():
+            leaf.grad = None
         self.optim([leaves[name] for name in state])  # Without gradients, this only builds them.
         for name, values in state.items():
             for part, value in zip(self._parts(leaves[name]), values, strict=True):
@@ -74,3 +83,8 @@ class UsersOptimiser:
     def _parts(self, leaf: Tensor) -> list[Any]:
         part = self.optim.optim_objs[leaf]
         return [part.optimizer, part] if isinstance(self.optim, PyroLRScheduler) else [part]
+
+
+def _plain_name(value: Any) -> str:
+    """Unlike ``repr``, the same in every process."""
+    return getattr(value, "__name__", type(value).__name__)

@@ -24,6 +24,8 @@ class Ranks:
     count: int = 1
     # This rank's fraction of all the rows.
     share: float = 1.0
+    # Whether the user asked for ranks, or a running process group implied them.
+    is_explicit: bool = False
 
     @classmethod
     def join(cls, wanted: bool | None) -> "Ranks":
@@ -35,7 +37,7 @@ class Ranks:
             )
         if wanted is False or not is_ready:
             return cls()
-        return cls(distributed.get_rank(), distributed.get_world_size())
+        return cls(distributed.get_rank(), distributed.get_world_size(), is_explicit=bool(wanted))
 
     def gather(self, value: T) -> list[T]:
         if self.count == 1:
@@ -49,7 +51,7 @@ class Ranks:
         """Each tensor's mean over the ranks, weighted by their rows, in one exchange."""
         if self.count == 1:
             return list(tensors)
-        device = "cuda" if distributed.get_backend() == "nccl" else "cpu"
+        device = "cpu" if "cpu:" in distributed.get_backend_config() else "cuda"
         flat = torch.cat([t.detach().to(device, torch.float64).flatten() for t in tensors])
         flat *= self.share
         with _noticing_losses():

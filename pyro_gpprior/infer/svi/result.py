@@ -53,8 +53,8 @@ class Result:
         )
         return Posterior(self.model, record, self.feed.data, self._standalone_guide(own, params))
 
-    def held_out_loss(self, rows: Arguments) -> float:
-        """The negative log predictive density a row, on the same few draws at every call."""
+    def held_out_loss(self, rows: Arguments) -> Tensor:
+        """Each observation's negative log predictive density, on the same few draws each time."""
         record = self._record(_VALIDATION_DRAWS, disable_progbar=True)
         posterior = Posterior(self.model, record)
         sites = [name for name in self.run.where(is_observation) if name not in record.held]
@@ -65,8 +65,8 @@ class Result:
             "batch_size": _VALIDATION_ROWS_AT_ONCE if self.feed.batches else None,
             "disable_progbar": True,
         }
-        total = sum(posterior.log_predictive(*rows.args, sites=[s], **options).sum() for s in sites)
-        return -float(total) / max(len(rows.inputs), 1)
+        parts = [posterior.log_predictive(*rows.args, sites=[site], **options) for site in sites]
+        return -torch.cat([part.flatten() for part in parts]).double()
 
     @torch.no_grad()
     def _record(self, count: int, disable_progbar: bool) -> Record:

@@ -31,7 +31,7 @@ class NotFinite(FloatingPointError):
 
 
 class Trainer:
-    """``validate`` gives the loss on held-out rows, which stops the fit when it stops falling."""
+    """``validate`` gives the loss of each held-out row. The fit ends when their mean stalls."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Trainer:
         optimiser: FusedAdam | UsersOptimiser,
         schedule: Schedule,
         seed: int,
-        validate: Callable[[], float] | None,
+        validate: Callable[[], Tensor] | None,
         patience: int,
     ) -> None:
         self.objective, self.feed, self.leaves = objective, feed, leaves
@@ -80,8 +80,8 @@ class Trainer:
                 self._go_back_to(self.last_good)
             elif checkpoint is not None and is_writer:
                 checkpoint.save(self.state())
-        if self.best is not None and is_whole:
-            self._go_back_to(self.best)
+        if is_whole:
+            self._keep_the_better_state()
         if not is_whole:
             warn(f"Interrupted at step {self.step} of {self.schedule.end}: the fit is unfinished.")
         elif not self.schedule.is_stopping and (name := self.drift.unsettled(self.leaves)):
@@ -125,9 +125,9 @@ class Trainer:
         step, schedule, scores = self.step, self.schedule, self.validation_losses
         is_due = schedule.is_check_due(step) and step >= self.objective.anneal_steps
         if self.validate is not None and is_due and step not in scores:
-            (score,) = self.feed.ranks.mean([torch.tensor(self.validate())])
+            (score,) = self.feed.ranks.mean([self.validate().mean()])
             scores[step] = score.nan_to_num(math.inf, math.inf).item()
-            best_step = min(scores, key=scores.__getitem__)
+            best_step = min(reversed(scores), key=scores.__getitem__)
             if best_step == step:
                 self.best = self._snapshot()
             has_stalled = sum(checked > best_step for checked in scores) >= self.patience
@@ -136,6 +136,24 @@ class Trainer:
         if step == schedule.end and self.drift.unsettled(self.leaves) and schedule.extend():
             self.drift = Drift()
         return step < schedule.end
+
+    def _keep_the_better_state(self) -> None:
+        """The last one, unless the best beats it by more than the held-out rows' noise."""
+        if self.validate is None or self.best is None:
+            return
+        if not math.isfinite(best_loss := min(self.validation_losses.values())):
+            warn(
+                "The validation rows had no finite loss, so they could not stop the fit. Check "
+                "that each is in the likelihood's support."
+            )
+        if best_loss == self.validation_losses.get(self.step):
+            return
+        last, last_losses = self._snapshot(), self.validate()
+        self._go_back_to(self.best)
+        gains = last_losses - self.validate()
+        error = gains.std(correction=0) / math.sqrt(len(gains))
+        if self.feed.ranks.mean([gains.mean() - 2 * error])[0] <= 0:
+            self._go_back_to(last)
 
     def _take_step(self, batch: Arguments, signals: list[int]) -> None:
         for leaf in self.leaves.values():
@@ -158,7 +176,7 @@ class Trainer:
             self.laplace.adapt(statistics, self.step, self.schedule.steps_past_half(self.step))
         if self.schedule.is_near_end(self.step):
             self.drift.add(self.leaves)
-        self.optimiser.step(self.leaves, self.schedule.rate(self.step))
+        self.optimiser.step(self.leaves, self.schedule.rate(self.step), loss)
         self.losses.append(loss)
         self.is_updating = False
         if is_stop_wanted:
