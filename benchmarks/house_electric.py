@@ -24,7 +24,7 @@ SHORT_FIT = 1500
 
 
 def flow(model, **size):
-    return {"guide": AutoRealNVP(model, init_scale=0.001, **size)}
+    return {"guide": AutoRealNVP(model, **size)}
 
 
 def measure(model, rows, **options):

@@ -4,6 +4,7 @@ import multiprocessing
 import tempfile
 import threading
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -79,6 +80,7 @@ def measure_step(path, is_mapped):
             peak[0] = max(peak[0], own_megabytes())
             time.sleep(0.02)
 
+    warnings.simplefilter("ignore")  # These fits are too short to converge.
     threading.Thread(target=watch, daemon=True).start()
     fit(model, x, y, num_steps=20)
     short, long = (timed(fit, model, x, y, num_steps=steps)[1] for steps in (20, 1020))

@@ -174,9 +174,10 @@ def test_three_classes(rbf_prior):
 def test_with_many_rows_the_hidden_layer_is_learned(rbf_prior, guide_class):
     x = points(5000).float()
     model = regression(GPPriorBNN(rbf_prior, 24, name="f"), noise=None)
-    guide = guide_class and guide_class(model, init_scale=0.01)
+    guide = guide_class and guide_class(model)
     y = torch.sin(2 * x[:, 0]) + 0.1 * torch.randn(5000)
     posterior = svi(model, x, y, guide=guide, batch_size=256, num_steps=800, num_samples=50)
+    assert posterior.samples["noise"].mean() < 0.105  # A guide left too wide inflates it.
     assert posterior.samples["f.hidden_weight"].shape == (50, 24) and len(posterior.losses) == 800
     assert (posterior.predict(x[:200])["mean"].mean(0) - torch.sin(2 * x[:200, 0])).std() < 0.04
 

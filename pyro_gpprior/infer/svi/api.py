@@ -20,7 +20,7 @@ from ..parameters import CollectLeaves, leaf_of, restored
 from ..posterior import Posterior
 from ..sites import Run, is_subsampled
 from .checkpoint import Checkpoint
-from .choice import Plan, choose_plan, default_steps, plan_for_guide
+from .choice import Plan, choose_plan, default_steps, plan_for_guide, slow_parameters
 from .feed import Feed
 from .objective import Objective, guided
 from .optimisers import FusedAdam, UsersOptimiser
@@ -135,7 +135,8 @@ def run_svi(
                 settings["validation"] = sorted(set(ranks.gather(held_out.digest())))
                 validate = partial(result.held_out_loss, held_out)
                 validate()  # Annealing delays the first score, but should not delay an error.
-            optimiser = FusedAdam(plan.learning_rate) if optim is None else UsersOptimiser(optim)
+            slow = slow_parameters(plan.guide, run, is_batched=feed.is_split)
+            optimiser = UsersOptimiser(optim) if optim else FusedAdam(plan.learning_rate, slow)
             trainer = Trainer(
                 Objective(plan, num_particles, beta, anneal_steps),
                 feed,

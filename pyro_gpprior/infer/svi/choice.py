@@ -8,12 +8,14 @@ import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoDiagonalNormal, AutoMultivariateNormal
 from pyro.infer.autoguide.initialization import init_to_value
+from torch import Tensor
 
 from ..._checks import warn
 from ..arguments import Arguments, Model
 from ..laplace import find_mode
 from ..sites import FreezeLayers, Run, is_likelihood, is_subsampled, weight_sites
 from .conditional import ConditionalLaplace
+from .realnvp import NARROW_START, WIDE_START, flows_in, start_narrow
 from .schedule import MOST_STEPS
 from .start import with_far_locations_moved
 
@@ -50,6 +52,12 @@ def starved_layers(run: Run) -> list[str]:
     return layers if count_observations(run) < ROWS_PER_WEIGHT * weights else []
 
 
+def has_many_rows(run: Run, size: int | None = None) -> bool:
+    """For ``size`` latent values, by default all the model's."""
+    size = size or sum(site["value"].numel() for site in run.latents.values())
+    return count_observations(run) >= ROWS_PER_WEIGHT * size
+
+
 def default_steps(run: Run, rows_per_step: float | None) -> int:
     """Ten passes over the data, within limits."""
     passes = 10 * count_observations(run) / rows_per_step if rows_per_step else 0
@@ -70,7 +78,11 @@ def plan_for_guide(model: Model, guide: Any, run: Run, num_steps: int) -> Plan:
             "run_svi chooses one, or use marginal or run_nuts."
         )
     name = getattr(guide, "__name__", type(guide).__name__)
-    return Plan(model, guide, name, num_steps, caveats=_caveats(run))
+    if not has_many_rows(run):
+        return Plan(model, guide, name, num_steps, caveats=_caveats(run))
+    for flow in flows_in(guide):
+        start_narrow(flow)
+    return Plan(model, guide, name, num_steps, 0.02, caveats=_caveats(run))
 
 
 def choose_plan(
@@ -142,6 +154,12 @@ def _caveats(run: Run) -> list[str]:
     ]
 
 
+def slow_parameters(guide: Any, run: Run, *, is_batched: bool) -> set[Tensor]:
+    """At the full rate, the noise of batches from many rows drives a flow far too wide."""
+    flows = flows_in(guide) if is_batched and has_many_rows(run) else []
+    return {parameter for one in flows for parameter in one.flow.parameters()}
+
+
 def _gaussian_guide(model: Model, run: Run, hidden: Sequence[str]) -> tuple[Any, str]:
     size = sum(site["value"].numel() for name, site in run.latents.items() if name not in hidden)
     if size == 0:
@@ -150,7 +168,7 @@ def _gaussian_guide(model: Model, run: Run, hidden: Sequence[str]) -> tuple[Any,
     start = init_to_value(values={name: site["value"] for name, site in run.latents.items()})
     if size <= _MOST_FOR_FULL_RANK:
         return AutoMultivariateNormal(model, start, 0.05), "a full-rank Gaussian"
-    scale = 0.001 if count_observations(run) >= ROWS_PER_WEIGHT * size else 0.1
+    scale = NARROW_START if has_many_rows(run, size) else WIDE_START
     return AutoDiagonalNormal(model, start, scale), "a mean-field Gaussian"
 
 

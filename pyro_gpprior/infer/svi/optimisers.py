@@ -1,7 +1,8 @@
 """The default optimiser and a user's, behind one interface whose state a checkpoint can hold."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,14 +12,16 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 Leaves = Mapping[str, Tensor]
 
+_SLOWDOWN = 0.05
+
 
 class FusedAdam:
     """One Adam over all the parameters, where Pyro would make one for each."""
 
     name = "default"
 
-    def __init__(self, learning_rate: float) -> None:
-        self.learning_rate = learning_rate
+    def __init__(self, learning_rate: float, slow: Set[Tensor]) -> None:
+        self.learning_rate, self.slow = learning_rate, slow
         self.known: set[Tensor] = set()
         self.adam: torch.optim.Adam | None = None
 
@@ -26,7 +29,7 @@ class FusedAdam:
         """``rate`` is the schedule's fraction of the full learning rate."""
         if adam := self._covering(leaves):
             for group in adam.param_groups:
-                group["lr"] = self.learning_rate * rate
+                group["lr"] = self.learning_rate * rate * (_SLOWDOWN if group["is_slow"] else 1)
             adam.step()
 
     def state(self, leaves: Leaves) -> dict[str, Any]:
@@ -40,13 +43,15 @@ class FusedAdam:
                 adam.state[leaf] = {key: value.to(leaf.device) for key, value in values.items()}
 
     def _covering(self, leaves: Leaves) -> torch.optim.Adam | None:
-        if new := [leaf for leaf in dict.fromkeys(leaves.values()) if leaf not in self.known]:
-            self.known.update(new)
+        new = [leaf for leaf in dict.fromkeys(leaves.values()) if leaf not in self.known]
+        self.known.update(new)
+        for is_slow, members in groupby(new, self.slow.__contains__):
+            group = {"params": list(members), "is_slow": is_slow}
             if self.adam is None:
                 # A short memory, since gradients fall by orders of magnitude as a fit settles.
-                self.adam = torch.optim.Adam(new, betas=(0.9, 0.99), fused=True)
+                self.adam = torch.optim.Adam([group], betas=(0.9, 0.99), fused=True)
             else:
-                self.adam.add_param_group({"params": new})
+                self.adam.add_param_group(group)
         return self.adam
 
 

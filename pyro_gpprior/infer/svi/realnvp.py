@@ -15,6 +15,7 @@ from ..._random import seeded
 from ..arguments import Model
 from ..sites import init_for_networks
 
+WIDE_START, NARROW_START = 0.1, 0.001
 _DRAWS_FOR_QUANTILES = 2001
 
 
@@ -31,7 +32,8 @@ class AutoRealNVP(FlatGuide):
         hidden_dim: The width of the two hidden layers of each coupling's network.
         init_loc_fn: Gives each site's starting value. The default is the prior's median, but a
             draw from the prior for a layer's hidden weights.
-        init_scale: The starting standard deviation of every unconstrained latent.
+        init_scale: The starting standard deviation of every unconstrained latent. By default 0.1,
+            or 0.001 where :func:`run_svi` finds many observations for each.
         stick_the_landing: Leave the score term, whose mean is zero, out of the ELBO's gradient,
             which then has no noise at a perfect fit. Turn it off for ``RenyiELBO``.
 
@@ -48,13 +50,13 @@ class AutoRealNVP(FlatGuide):
         num_transforms: int = 4,
         hidden_dim: int = 32,
         init_loc_fn: Callable[..., Any] = init_for_networks,
-        init_scale: float = 0.1,
+        init_scale: float | None = None,
         stick_the_landing: bool = True,
     ) -> None:
         super().__init__(model, init_loc_fn)
         self._num_transforms = check_count(num_transforms, "num_transforms")
         self._hidden_dim = check_count(hidden_dim, "hidden_dim")
-        self._init_scale = check_positive(init_scale, "init_scale")
+        self._init_scale = None if init_scale is None else check_positive(init_scale, "init_scale")
         self._stick_the_landing = bool(stick_the_landing)
         self._size: int | None = None
 
@@ -69,7 +71,8 @@ class AutoRealNVP(FlatGuide):
         self._size = len(start)
         # Without a context these are created directly, and never read from the parameter store.
         self._parameters["loc"] = nn.Parameter(start.clone())
-        self._parameters["log_scale"] = nn.Parameter(torch.full_like(start, self._init_scale).log())
+        scale = torch.full_like(start, self._init_scale or WIDE_START)
+        self._parameters["log_scale"] = nn.Parameter(scale.log())
         flow = _identity_flow(len(start), self._num_transforms, self._hidden_dim)
         self.flow = flow.to(start)
 
@@ -110,6 +113,16 @@ class AutoRealNVP(FlatGuide):
             with seeded(0):
                 self.build(state[prefix + "loc"])
         super()._load_from_state_dict(state, prefix, *args)
+
+
+def flows_in(guide: Any) -> list[AutoRealNVP]:
+    parts = guide.modules() if isinstance(guide, nn.Module) else ()
+    return [part for part in parts if isinstance(part, AutoRealNVP)]
+
+
+def start_narrow(guide: AutoRealNVP) -> None:
+    """Unless the user chose a scale, or the guide is already built."""
+    guide._init_scale = guide._init_scale or NARROW_START
 
 
 class _FlowDistribution(dist.TorchDistribution):
