@@ -24,14 +24,14 @@ def load(folder, seed, device="cpu"):
 
 
 def regression(f, varying_noise=False):
-    """With ``varying_noise``, a second output scales the noise."""
+    """With ``varying_noise``, a second output scales the noise, less steeply than by its exp."""
 
     def model(x, y=None):
         noise = pyro.sample("noise", dist.HalfNormal(x.new_tensor(0.2)))
         with pyro.plate("data", len(x)):
             mean = f(x)
             if varying_noise:
-                mean, noise = mean[..., 0], noise * (5 * mean[..., 1]).tanh().exp()
+                mean, noise = mean[..., 0], noise * mean[..., 1].asinh().exp()
             pyro.deterministic("mean", mean, event_dim=0)
             pyro.deterministic("sd", noise.expand(mean.shape), event_dim=0)
             pyro.sample("y", dist.Normal(mean, noise), obs=y)
