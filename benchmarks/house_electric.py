@@ -1,7 +1,10 @@
 """SVI on all of HouseElectric's training rows, scored on all its test rows."""
 
+import itertools
 import resource
+import time
 import warnings
+from collections import defaultdict
 from functools import partial
 
 from pyro.nn import PyroParam
@@ -100,28 +103,24 @@ def race(data, plot=None, seconds=600):
     """Test error against time, beside GPyTorch's SVGP. Each of our points is a whole fit."""
     warnings.filterwarnings("ignore", "SVI has not converged")
     x, y, x_test, y_test = load(data, 0)
-    checks = [seconds * share for share in (1 / 40, 1 / 10, 1 / 3, 2 / 3, 1)]
-    curves = {}
+    checks = [seconds * share for share in (1 / 20, 1 / 5, 1 / 2, 1)]
+    curves = defaultdict(list)
+
+    def record(name, spent, rmse, nll):
+        curves[name].append((spent, rmse, nll))
+        print(f"| {name} | {spent:.0f} | {rmse:.4f} | {nll:.3f} |", flush=True)
+
+    print("| model | seconds | RMSE | NLL |\n| --- | --- | --- | --- |")
+    ours = {"Matérn, width 256": readme_model, "additive": partial(additive_model, width=512)}
+    for (name, build), steps in itertools.product(ours.items(), (1000, 2000, 4000)):
+        start = time.perf_counter()
+        posterior = fit(build(x), x, y, num_steps=steps)
+        record(name, time.perf_counter() - start, *scores(posterior, x_test, y_test))
     for size, tuned in svgp.TUNED.items():
-        fits = svgp.train(x, y, size, seconds, checks, **tuned)
-        curves[f"SVGP, {size} points"] = [
-            (check, *svgp.scores(*one, x_test, y_test))
-            for check, one in zip(checks, fits, strict=True)
-        ]
-    for name, build in [
-        ("README's model", readme_model),
-        ("additive", partial(additive_model, width=512)),
-    ]:
-        curves[name] = []
-        for steps in (500, 1000, 2000, 4000):
-            posterior, spent = timed(lambda: fit(build(x), x, y, num_steps=steps))  # noqa: B023
-            curves[name].append((spent, *scores(posterior, x_test, y_test)))
-    table = [
-        [name, round(spent), f"{rmse:.4f}", f"{nll:.3f}"]
-        for name, points in curves.items()
-        for spent, rmse, nll in points
-    ]
-    print_table(["model", "seconds", "RMSE", "NLL"], table)
+        for check, one in zip(
+            checks, svgp.train(x, y, size, seconds, checks, **tuned), strict=True
+        ):
+            record(f"SVGP, {size} points", check, *svgp.scores(*one, x_test, y_test))
     if plot:
         draw_race(curves, plot)
 

@@ -84,7 +84,7 @@ assert gap.mean() < 0.15 and 0.75 < ratio.min() and ratio.max() < 1.25, (gap, ra
 
 
 def test_custom_model():
-    names = run("custom_model", num_samples=30, warmup_steps=30, num_chains=1)
+    names = run("custom_model", num_samples=200, warmup_steps=60, num_chains=1)
     errors = (names["rate"].mean(0) / names["true_rate"]).log()
     assert errors.square().mean().sqrt() < 0.25
     assert names["low"] < names["counts"][~names["seen"]].sum() < names["high"]

@@ -106,7 +106,8 @@ class _Reader:
             base = self.read(kernel.base_kernel, columns, selects=False, outermost=outermost)
             return _product([[Term((roles["outputscale"],))], base])
         if kind is gk.MultitaskKernel and outermost:
-            self.task_root = matrix_root(kernel.task_covar_module.covar_matrix.to_dense())
+            tasks = kernel.task_covar_module.covar_matrix.to_dense()
+            self.task_root = matrix_root(tasks).contiguous()  # As a loaded one is, to the last bit.
             return self.read(kernel.data_covar_module, columns, selects=False)
         if isinstance(kernel, gk.IndexKernel):
             raise ValueError(
