@@ -134,7 +134,9 @@ def draw_race(curves, path):
         spent, rmse, _ = zip(*points, strict=True)
         axes.plot(spent, rmse, marker=marker, linestyle="--" if "SVGP" in name else "-", label=name)
     axes.set(xscale="log", xlabel="seconds of fitting", ylabel="test RMSE", ylim=(None, 0.065))
-    axes.legend()
+    axes.minorticks_off()
+    axes.set_xticks(ticks := [10, 30, 100, 300, 600], map(str, ticks))
+    figure.legend(loc="outside upper center", ncols=2)
     figure.savefig(path, dpi=110)
 
 
