@@ -3,13 +3,17 @@
 import argparse
 import inspect
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from gpytorch import kernels
 
+from pyro_gpprior import transfer_prior
 from pyro_gpprior._exact_gp import dense_matrix
+
+transfer = partial(transfer_prior, disable_progbar=True)
 
 
 def print_table(header, rows):

@@ -10,7 +10,7 @@ from functools import partial
 from pyro.nn import PyroParam
 
 from benchmarks import svgp
-from benchmarks.common import matern, print_table, run_chosen, timed
+from benchmarks.common import matern, print_table, run_chosen, timed, transfer
 from benchmarks.house_models import (
     additive_model,
     fit,
@@ -18,7 +18,6 @@ from benchmarks.house_models import (
     readme_model,
     regression,
     scores,
-    transfer,
 )
 from pyro_gpprior import AutoRealNVP, GPPriorBNN, activations
 

@@ -1,7 +1,7 @@
 """The HouseElectric models, and their scores. Settings were chosen on held-out training rows."""
 
 import math
-from functools import cache, partial
+from functools import cache
 
 import pyro
 import pyro.distributions as dist
@@ -9,10 +9,9 @@ import torch
 from gpytorch.kernels import ScaleKernel
 
 import pyro_gpprior
-from benchmarks.common import matern, rbf, rms, with_values
+from benchmarks.common import matern, rbf, rms, transfer, with_values
 from pyro_gpprior import GPPriorBNN, datasets
 
-transfer = partial(pyro_gpprior.transfer_prior, disable_progbar=True)
 DRAWS = 16
 
 

@@ -9,7 +9,6 @@ import torch
 from gpytorch import kernels as gk
 from pyro.nn import PyroParam
 
-import pyro_gpprior
 from benchmarks.common import (
     covariance_error,
     matern,
@@ -20,11 +19,10 @@ from benchmarks.common import (
     rms,
     run_chosen,
     timed,
+    transfer,
 )
 from pyro_gpprior import GPPriorBNN, _demo, datasets, run_svi
 from pyro_gpprior._exact_gp import exact_posterior
-
-transfer = partial(pyro_gpprior.transfer_prior, disable_progbar=True)
 
 
 def algebra():

@@ -22,13 +22,13 @@ from benchmarks.common import (
     rms,
     run_chosen,
     timed,
+    transfer,
     uci_split,
 )
 from pyro_gpprior import GPPriorBNN, metrics
 from pyro_gpprior._exact_gp import exact_posterior
 from pyro_gpprior._heap import warm_heap
 
-transfer = partial(pyro_gpprior.transfer_prior, disable_progbar=True)
 run_nuts = partial(pyro_gpprior.run_nuts, disable_progbar=True)
 WARMUP, DRAWS, WIDTH = 200, 400, 256
 

@@ -24,8 +24,9 @@ from benchmarks.common import (
     rms,
     run_chosen,
     timed,
+    transfer,
 )
-from benchmarks.house_models import fit, readme_model, transfer
+from benchmarks.house_models import fit, readme_model
 from pyro_gpprior import AutoRealNVP, GPPriorBNN
 from pyro_gpprior._exact_gp import exact_posterior
 

@@ -8,7 +8,6 @@ import torch
 from gpytorch import kernels
 from matplotlib.figure import Figure
 
-import pyro_gpprior
 from benchmarks.common import (
     covariance_error,
     matern,
@@ -16,11 +15,11 @@ from benchmarks.common import (
     rbf,
     run_chosen,
     timed,
+    transfer,
     with_values,
 )
 from pyro_gpprior.transfer.losses import squared_wasserstein
 
-transfer = partial(pyro_gpprior.transfer_prior, disable_progbar=True)
 GRID = torch.linspace(-3, 3, 256, dtype=torch.float64)[:, None]
 TRAINED = ["periodic", "mlp", "rational", "pwl"]
 FIXED = ["relu", "tanh", "rbf", "swish", "matern"]

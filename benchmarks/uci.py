@@ -19,13 +19,13 @@ from benchmarks.common import (
     rms,
     run_chosen,
     timed,
+    transfer,
     uci_split,
 )
 from pyro_gpprior import GPPriorBNN
 from pyro_gpprior._exact_gp import exact_posterior
 from pyro_gpprior.distributions import HierarchicalGP
 
-transfer = partial(pyro_gpprior.transfer_prior, disable_progbar=True)
 QUIET = {"disable_progbar": True}
 PAPERS_NOISE = 0.1**0.5
 

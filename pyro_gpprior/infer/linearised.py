@@ -12,7 +12,7 @@ from torch import Tensor
 from ..nn.events import LayerEvaluated, LayerListener
 from ..prior.network import OUTPUT_SITES
 from .arguments import Arguments, Model
-from .sites import Run, Site, is_latent, is_likelihood, layer_site, log_density
+from .sites import Run, Site, has_density, layer_site, log_density
 
 
 class OutputWeights:
@@ -89,7 +89,7 @@ class Linearisation:
         given = {**others, **weights.unflatten(vector)}
         with torch.enable_grad():
             run = Run.of(poutine.condition(model, given), data, listener)
-            sites = run.where(lambda site: is_latent(site) or is_likelihood(site))
+            sites = run.where(has_density)
             terms = [log_density(site) for name, site in sites.items() if name not in weights.sites]
             self.log_density = sum(terms[1:], terms[0])
         self.results = listener.results

@@ -36,6 +36,10 @@ def is_likelihood(site: Site) -> bool:
     return site["type"] == "sample" and site["is_observed"] and not is_deterministic(site)
 
 
+def has_density(site: Site) -> bool:
+    return is_latent(site) or is_likelihood(site)
+
+
 def is_observation(site: Site) -> bool:
     return is_likelihood(site) and not site_is_factor(site) and not site["infer"].get(HELD)
 

@@ -7,7 +7,7 @@ from pyro import poutine
 from pyro.poutine.messenger import Messenger
 
 from ..arguments import Model
-from ..sites import Run, Site, is_latent, is_likelihood, is_subsampled, log_density
+from ..sites import Run, Site, has_density, is_subsampled, log_density
 from .batches import Batches
 
 _VALUES_AT_ONCE = 2**20
@@ -71,7 +71,7 @@ def _row_plates(model: Model, batches: Batches) -> set[str]:
     with torch.no_grad():
         second = Run.of(poutine.condition(model, values), batches.spread(batches.size + 1))
     plates = set()
-    for name, site in first.where(lambda s: is_latent(s) or is_likelihood(s)).items():
+    for name, site in first.where(has_density).items():
         other = second.sites.get(name, site)
         frames = zip(site["cond_indep_stack"], other["cond_indep_stack"], strict=True)
         changed = {a.name for a, b in frames if a.size != b.size or a.size == -1}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..arguments import Arguments, Model
 from ..parameters import leaf_of
-from ..sites import Run, Site, is_latent, is_likelihood, is_observation, log_density
+from ..sites import Run, Site, has_density, is_latent, is_observation, log_density
 from .choice import Plan
 
 _FIRST_STEPS_CHECKED = 10
@@ -48,7 +48,7 @@ class Objective:
         for _ in range(self.elbo.num_particles):
             try:
                 with pyro.validation_enabled(False):
-                    sites = Run.of(guided(self.plan), batch).where(_has_density)
+                    sites = Run.of(guided(self.plan), batch).where(has_density)
                     densities = {name: log_density(site) for name, site in sites.items()}
             except torch.linalg.LinAlgError:
                 return "The factorisation of a matrix in the model"
@@ -74,10 +74,6 @@ def guided(plan: Plan) -> Model:
         return poutine.replay(plan.model, trace=trace)(*args, **kwargs)
 
     return model
-
-
-def _has_density(site: Site) -> bool:
-    return is_latent(site) or is_likelihood(site)
 
 
 class _WatchSupport(Messenger):
