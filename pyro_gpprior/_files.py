@@ -3,8 +3,13 @@
 import hashlib
 import json
 import os
+import re
+import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib.metadata import PackageNotFoundError
+from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +19,12 @@ import torch
 from torch import Tensor
 
 PathLike = str | os.PathLike[str]
+
+_LONGEST_QUOTE = 300
+
+
+class WrongArgument(ValueError):
+    """The file is sound, but what the caller supplied with it does not fit it."""
 
 
 def digest(description: Any, tensors: Mapping[str, Tensor]) -> str:
@@ -38,50 +49,103 @@ def write(
         "description": text,
         "sha256": digest(text, tensors),
     }
+    with suppress(PackageNotFoundError):
+        metadata["written_by"] = installed_version("pyro-gpprior")
     content = safetensors.torch.save({k: _stored(v) for k, v in tensors.items()}, metadata)
-    target = Path(path)
+    target = locate(path)
     if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save to {target}: create the folder {target.parent}.")
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
+        raise FileNotFoundError(f"Cannot save to {path}: create the folder {target.parent}.")
+    partial = target.with_name(f".{target.name[:40]}.{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("wb") as file:
+        with partial.open("xb") as file:
+            with suppress(OSError):  # There may be no old file, or no modes on this disk.
+                shutil.copymode(target, partial)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
+    except OSError as error:
+        error.add_note(f"Could not save to {path}. Any file that was there is unchanged.")
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
-def read(path: PathLike, kind: str, version: int) -> tuple[Any, dict[str, Tensor]]:
-    """The description and CPU tensors of a file that ``write`` made."""
-    if not Path(path).is_file():
+def locate(path: PathLike) -> Path:
+    """Where the bytes are. A rename onto a link or a device would replace that itself."""
+    target = Path(os.path.realpath(Path(path).expanduser()))
+    if target.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Add the name of a file to the path.")
+    if target.exists() and not target.is_file():
+        raise OSError(f"{path} is not a regular file. Pass another path.")
+    return target
+
+
+@contextmanager
+def reading(path: PathLike, kind: str, version: int) -> Iterator[tuple[Any, dict[str, Tensor]]]:
+    """The description and CPU tensors of a file, to be interpreted inside the block."""
+    if not (source := locate(path)).exists():
         raise FileNotFoundError(f"There is no file {path}. Pass the path given to .save().")
     try:
-        with safetensors.safe_open(os.fspath(path), framework="pt") as file:
+        with safetensors.safe_open(os.fspath(source), framework="pt") as file:
             metadata = file.metadata() or {}
             _check_header(path, metadata, kind, version)
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            with interpreting(path, kind):
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(
-            f"{path} is cut short, corrupt or not a saved {kind} ({error}). Copy or save it again."
+            f"{path} is cut short, corrupt or not a saved {kind} ({_short(error)}). "
+            "Copy or save it again."
         ) from error
     text = metadata.get("description", "")
     if digest(text, tensors) != metadata.get("sha256"):
         raise ValueError(f"{path} is corrupt: its checksum does not match. Copy or save it again.")
-    return json.loads(text), tensors
+    with interpreting(path, kind):
+        yield json.loads(text), tensors
+
+
+@contextmanager
+def interpreting(path: PathLike, kind: str) -> Iterator[None]:
+    """Blame the file for a failure in the block. Anyone can write a valid checksum."""
+    try:
+        yield
+    except (WrongArgument, OSError, MemoryError):
+        raise
+    except Exception as error:
+        cause = _short(error)
+        if isinstance(error, KeyError):
+            cause = f"{cause} is missing"
+        elif isinstance(error, RecursionError):
+            cause = "its description is nested too deeply"
+        raise ValueError(
+            f"{path} is not a valid {kind}: {cause}. It was edited, or written by another "
+            "program. Use the original file, or save it again."
+        ) from error
 
 
 def _check_header(path: PathLike, metadata: dict[str, str], kind: str, version: int) -> None:
     found = metadata.get("format", "of another program")
     if found != f"pyro_gpprior.{kind}":
-        raise ValueError(f"{path} is not a saved {kind}: its format is {found}.")
-    stated = metadata.get("version", "")
-    if not stated.isdecimal() or int(stated) > version:
         raise ValueError(
-            f"{path} has format version {stated!r}, newer than the {version} that this release "
-            "reads. Upgrade pyro_gpprior."
+            f"{path} is not a saved {kind}: its format is {_short(found)}. Check the path."
         )
+    stated = metadata.get("version", "")
+    if not re.fullmatch("[1-9][0-9]{0,17}", stated):
+        raise ValueError(
+            f"{path} is corrupt: {_short(stated)!r} is no format version. Copy or save it again."
+        )
+    if int(stated) > version:
+        release = f" to {_short(metadata['written_by'])}" if "written_by" in metadata else ""
+        raise ValueError(
+            f"{path} has format version {stated}, newer than the {version} that this release "
+            f"reads. Upgrade pyro_gpprior{release}."
+        )
+
+
+def _short(value: object) -> str:
+    text = str(value).partition("\n")[0].rstrip(".")
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
 
 
 def _stored(tensor: Tensor) -> Tensor:

@@ -199,9 +199,10 @@ class Posterior:
         if not callable(model):
             raise TypeError(f"model must be the Pyro model of the fit, got {type(model).__name__}.")
         record, layers = Record.load(path, device), LayerListener()
-        # Running the model on zeros shows its layers. If it fails first, prediction checks them.
-        with seeded(0), private_param_store(), torch.no_grad(), contextlib.suppress(Exception):
-            Run.of(model, Arguments.from_skeleton(record.skeleton), layers)
+        # Running the model on zeros shows its layers. Failing that, prediction checks them.
+        if (zeros := record.trial_arguments(device)) is not None:
+            with seeded(0), private_param_store(), torch.no_grad(), contextlib.suppress(Exception):
+                Run.of(model, zeros, layers)
         record.check_layers(Run({}, layers))
         return cls(model, record)
 

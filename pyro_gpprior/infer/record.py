@@ -1,10 +1,11 @@
 """Everything that a posterior keeps, and saves, about a fit."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from tqdm.auto import tqdm
 from .. import _files
 from .._pyro_compat import is_deterministic
 from .._random import seeded
+from .._schema import parse, require
 from ..prior.network import OUTPUT_SITES
 from .arguments import Arguments, Key, Model
 from .replay import Replay, function_values
@@ -21,6 +23,19 @@ from .sites import Run, Site, is_observation, is_subsampled, layer_site, log_den
 VERSION = 1
 TRACKED_ROWS = 1000
 _TENSOR_GROUPS = ("samples", "params", "tracked", "statistics")
+_DTYPES = {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+# No tensor bounds these: a fit may have no latents, and a file holds no data.
+_MOST_DRAWS = 10**7
+_MOST_ARGUMENT_VALUES = 2**36
+_MOST_AXES = 64
+# Up to these sizes, loading runs the model.
+_LONGEST_TRIAL_AXIS = 2**16
+_MOST_TRIAL_VALUES = 2**22
+
+
+class _TensorEntry(TypedDict):
+    shape: list[int]
+    dtype: str
 
 
 @dataclass(frozen=True)
@@ -69,7 +84,25 @@ class Record:
                     "as it was, from the saved prior: LearnedPrior.load."
                 )
 
+    def trial_arguments(self, device: torch.device | str) -> Arguments | None:
+        """Zeros shaped like the fit's arguments, unless a run on them could be costly."""
+        entries = [entry for _, entry in self.skeleton]
+        shapes = [entry["shape"] for entry in entries if isinstance(entry, dict)]
+        # A whole number among the arguments may be a size too.
+        sizes = [n for shape in shapes for n in shape] + [n for n in entries if isinstance(n, int)]
+        if max(sizes, default=0) > _LONGEST_TRIAL_AXIS:
+            return None
+        if sum(map(_extent, shapes)) > _MOST_TRIAL_VALUES:
+            return None
+        zeros = Arguments.from_skeleton(self.skeleton)
+        tensors = {key: value for key, value in zeros.values.items() if isinstance(value, Tensor)}
+        return zeros.replace({key: value.to(device) for key, value in tensors.items()})
+
     def save(self, path: _files.PathLike) -> None:
+        try:
+            self._check()
+        except ValueError as error:
+            raise ValueError(f"This posterior would not load again: {error}.") from error
         description = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
         losses = description.pop("losses")
         tensors = {} if losses is None else {"losses": losses}
@@ -80,10 +113,51 @@ class Record:
 
     @classmethod
     def load(cls, path: _files.PathLike, device: torch.device | str) -> "Record":
-        description, tensors = _files.read(path, "posterior", VERSION)
-        for group in _TENSOR_GROUPS:
-            description[group] = {k: tensors[f"{group}/{k}"].to(device) for k in description[group]}
-        return cls(**description, losses=tensors.get("losses"))
+        with _files.reading(path, "posterior", VERSION) as (description, tensors):
+            optional: dict[str, Any] = {"validation_losses": [], "caveats": []}
+            fields = optional | parse(dict, description, "description")
+            for group in _TENSOR_GROUPS:
+                names = parse(list[str], fields[group], f"description.{group}")
+                fields[group] = {name: tensors.pop(f"{group}/{name}") for name in names}
+            record = parse(cls, fields | {"losses": tensors.pop("losses", None)}, "description")
+            require(not tensors, f"it has the stray tensors {list(tensors)}")
+            record._check()
+        moved = {g: {k: v.to(device) for k, v in fields[g].items()} for g in _TENSOR_GROUPS}
+        return dataclasses.replace(record, **moved)
+
+    def _check(self) -> None:
+        draws, chains = self.num_draws, self.num_chains
+        require(
+            0 < chains <= draws <= _MOST_DRAWS and draws % chains == 0,
+            f"it declares {draws} draws in {chains} chain(s)",
+        )
+        for group in (self.samples, self.tracked, self.statistics):
+            for name, value in group.items():
+                shape = tuple(value.shape)
+                require(shape[:1] == (draws,), f"{name!r} has shape {shape}, for {draws} draws")
+        for name, value in (*self.samples.items(), *self.params.items()):
+            require(not value.isnan().any(), f"{name!r} holds NaN")
+        require(set(self.local_latents) <= set(self.samples), "a local latent has no draws")
+        if self.losses is None or self.statistics:
+            require({"diverging", "tree_depth"} <= set(self.statistics), "it lacks NUTS statistics")
+        require(self.losses is None or self.losses.ndim == 1, "its losses are not a vector")
+        parse(list[tuple[int, float]], self.validation_losses, "validation_losses")
+        entries = list[tuple[Key, _TensorEntry | bool | float | str | None]]
+        for key, entry in parse(entries, self.skeleton, "skeleton"):
+            if isinstance(entry, dict):
+                shape = entry["shape"]
+                require(
+                    entry["dtype"] in _DTYPES
+                    and len(shape) <= _MOST_AXES
+                    and min(shape, default=0) >= 0
+                    and _extent(shape) <= _MOST_ARGUMENT_VALUES,
+                    f"the model's argument {key!r} is declared as {entry}",
+                )
+
+
+def _extent(shape: Sequence[int]) -> int:
+    """The number of values, except that an empty axis does not hide the others."""
+    return math.prod(max(size, 1) for size in shape)
 
 
 @torch.no_grad()

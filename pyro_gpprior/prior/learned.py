@@ -159,14 +159,8 @@ class LearnedPrior:
         cls, path: _files.PathLike, *, activation: nn.Module | type[nn.Module] | None = None
     ) -> "LearnedPrior":
         """Read a saved prior. If its activation is your own, pass that class or an instance."""
-        description, tensors = _files.read(path, "prior", file.VERSION)
-        architecture = file.decode(description, tensors, activation)
-        if not torch.allclose(file.probe(architecture), tensors["probe"], atol=1e-6):
-            raise ValueError(
-                "The activation supplied computes other values than the saved one did. Pass an "
-                "instance built with the same arguments as when the prior was transferred."
-            )
-        return cls(architecture, file.decode_report(description["report"]))
+        with _files.reading(path, "prior", file.VERSION) as (description, tensors):
+            return cls(*file.decode(description, tensors, activation))
 
     def __repr__(self) -> str:
         kernel = " + ".join(block.label for block in self.report.blocks)

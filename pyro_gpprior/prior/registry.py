@@ -2,13 +2,17 @@
 
 import copy
 import inspect
+from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import activations
+from .._files import WrongArgument
 from .._random import seeded
+from .._schema import parse, require
 
 BY_NAME: dict[str, type[nn.Module]] = {
     "periodic": activations.Periodic,
@@ -70,16 +74,50 @@ def describe(activation: nn.Module) -> dict[str, Any]:
     return {"name": "user", "class": class_name(activation)}
 
 
-def rebuild(description: dict[str, Any], user: nn.Module | type[nn.Module] | None) -> nn.Module:
-    """The form of a saved activation. Its values are stored apart."""
+def rebuild(
+    description: dict[str, Any],
+    state: Mapping[str, Tensor],
+    user: nn.Module | type[nn.Module] | None,
+) -> nn.Module:
+    """The form of a saved activation, whose values are ``state``."""
+    is_users = description["name"] == "user"
     with seeded(0):
-        if description["name"] != "user":
-            return BY_NAME[description["name"]](**description["options"]).double()
+        module = _users(description["class"], user) if is_users else _built_in(description, state)
+    saved, built = ({k: tuple(v.shape) for k, v in s.items()} for s in (state, module.state_dict()))
+    if is_users and saved != built:
+        raise WrongArgument(
+            f"The saved activation has parameters {saved}, but the one supplied has {built}. "
+            "Build it with the same arguments as when the prior was transferred."
+        )
+    require(saved == built, f"an activation has parameters {saved}, but its options give {built}")
+    return module
+
+
+def _built_in(description: dict[str, Any], state: Mapping[str, Tensor]) -> nn.Module:
+    name = description["name"]
+    require(name in BY_NAME, f"there is no activation {name!r}")
+    options = parse(dict[str, float | str | list[int]], description["options"], f"{name}'s options")
+    # Building on the meta device would need no formula, but costs seconds of imports.
+    layers = options.get("hidden_dims", ())
+    sizes = [options.get("num_terms", 0), options.get("num_knots", 0), *options.get("degrees", ())]
+    sizes += [m * n for m, n in pairwise([1, *layers, 1])] if layers else []
+    require(
+        sum(sizes) <= sum(value.numel() for value in state.values()) and len(layers) <= len(state),
+        f"the activation {name} declares more parameters than are stored: {options}",
+    )
+    module = BY_NAME[name](**options).double()
+    require(describe(module) == description, f"the activation {name} has the options {options}")
+    return module
+
+
+def _users(expected: str, user: nn.Module | type[nn.Module] | None) -> nn.Module:
+    advice = f"Supply it: LearnedPrior.load(path, activation={expected}(...))."
+    try:
         module = user() if isinstance(user, type) else user
-        expected = description["class"]
-        if not isinstance(module, nn.Module) or type(module).__name__ != expected:
-            raise ValueError(
-                f"This prior uses your own activation class {expected}, and files hold no code. "
-                f"Supply it: LearnedPrior.load(path, activation={expected}(...))."
-            )
-        return elementwise_copy(module)
+        if isinstance(module, nn.Module) and type(module).__name__ == expected:
+            return elementwise_copy(module)
+    except Exception as error:
+        raise WrongArgument(f"The activation supplied fails ({error}). {advice}") from error
+    raise WrongArgument(
+        f"This prior uses your own activation class {expected}, and files hold no code. {advice}"
+    )

@@ -3,8 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from pyro import poutine
@@ -12,15 +11,73 @@ from torch import Tensor
 
 from ... import _files
 from ..._random import seeded
+from ..._schema import parse, require
 from ..parameters import ReplayParams, whole_value
 from ..sites import Run, is_likelihood, log_density
 from .checksum import checksum
 from .feed import Feed
 from .ranks import Ranks
+from .schedule import MOST_STEPS, Drift, Schedule
 
 VERSION = 1
 
 State = dict[str, Any]
+
+
+class _Settings(TypedDict):
+    num_steps: int | None
+    batch_size: int | None
+    num_particles: int
+    beta: float
+    anneal_steps: int
+    validation: list[str] | None
+    patience: int
+    seed: int
+    guide: str
+    optim: str
+    rows: int
+    layers: dict[str, str]
+
+
+class _Probe(TypedDict):
+    example: list[list[int]] | None
+    checksum: str | None
+    latents: dict[str, Tensor]
+    params: dict[str, Tensor]
+    densities: dict[str, float]
+
+
+class _Laplace(TypedDict):
+    precision: Tensor
+    shift: Tensor
+    function_values: list[Tensor]
+
+
+class _Snapshot(TypedDict):
+    parameters: dict[str, Tensor]
+    laplace: _Laplace | None
+
+
+class _Adam(TypedDict):
+    step: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+
+
+class _Training(TypedDict):
+    current: _Snapshot
+    best: _Snapshot | None
+    optimiser: dict[str, Any]
+    schedule: Schedule
+    drift: Drift
+    losses: Tensor
+    validation_losses: dict[int, float]
+
+
+class _Content(TypedDict):
+    settings: _Settings
+    probe: _Probe
+    training: _Training
 
 
 class Checkpoint:
@@ -79,6 +136,10 @@ class Checkpoint:
             shapes = [{k: v.shape for k, v in probe[group].items()} for probe in (saved, now)]
             if shapes[0] != shapes[1]:
                 raise self.mismatch(f"other {group}")
+            # The optimiser's state keeps the precision that it was saved in.
+            for name, value in saved[group].items():
+                if value.dtype != now[group][name].dtype:
+                    raise self.mismatch(f"{name!r} in {value.dtype}, not {now[group][name].dtype}")
             values[group] = {k: v.to(now[group][k]) for k, v in saved[group].items()}
         found = _densities(feed, values)
         same_rows = saved["example"] is not None and saved["example"] == now["example"]
@@ -97,9 +158,57 @@ def _densities(feed: Feed, values: State) -> dict[str, float]:
 
 
 def _read(path: _files.PathLike) -> State | None:
-    if not Path(path).exists():
+    if not _files.locate(path).exists():
         return None
-    return _unpack(*_files.read(path, "checkpoint", VERSION))
+    with _files.reading(path, "checkpoint", VERSION) as (description, tensors):
+        state = _unpack(description, tensors)
+        require(not tensors, f"it has the stray tensors {list(tensors)}")
+        _check(parse(_Content, state, "description"))
+    return state
+
+
+def _check(content: _Content) -> None:
+    """That the parts agree. Whether they are this fit's is for ``Checkpoint.open`` to say."""
+    settings, training = content["settings"], content["training"]
+    schedule, losses, best = training["schedule"], training["losses"], training["best"]
+    require(settings["seed"] >= 0, "its seed is negative")
+    require(not losses.isnan().any(), "its losses hold NaN")
+    require(
+        losses.ndim == 1
+        and 0 <= schedule.start <= len(losses) <= schedule.end
+        and schedule.end <= (settings["num_steps"] or MOST_STEPS)
+        and 0 <= schedule.peak <= 1
+        and 0 <= training["drift"].steps <= len(losses),
+        f"its losses of shape {tuple(losses.shape)} or its drift do not fit its {schedule}",
+    )
+    require((best is None) == (not training["validation_losses"]), "its best state has no score")
+    parameters, laplace = training["current"]["parameters"], training["current"]["laplace"]
+    for snapshot in filter(None, (training["current"], best)):
+        require(snapshot["parameters"].keys() == parameters.keys(), "its best state is another's")
+        for name, value in snapshot["parameters"].items():
+            _check_like(value, parameters[name], name)
+        require((snapshot["laplace"] is None) == (laplace is None), "it lacks a Laplace state")
+        if laplace and (own := snapshot["laplace"]):
+            shift = laplace["shift"]
+            _check_like(own["shift"], shift, "shift")
+            _check_like(own["precision"], shift.expand(len(shift), -1), "precision")
+    for name, totals in training["drift"].totals.items():
+        require(totals.shape == (3, *parameters[name].shape), f"the drift of {name!r} is misshapen")
+    for name, state in training["optimiser"].items():
+        parameter, where = parameters[name], f"optimiser[{name!r}]"
+        if settings["optim"] != "default":
+            parse(list[dict], state, where)
+            continue
+        # The fused Adam does not check shapes, and would write outside a short tensor.
+        for key, value in parse(_Adam, state, where).items():
+            like = value.new_empty(()) if key == "step" else parameter
+            _check_like(value, like, f"{where}.{key}")
+
+
+def _check_like(value: Tensor, like: Tensor, name: str) -> None:
+    found, wanted = (f"{one.dtype} of shape {tuple(one.shape)}" for one in (value, like))
+    require(found == wanted, f"{name} is {found}, not {wanted}")
+    require(not value.isnan().any(), f"{name} holds NaN")
 
 
 def _pack(value: Any, tensors: dict[str, Tensor]) -> Any:
@@ -120,10 +229,12 @@ def _pack(value: Any, tensors: dict[str, Tensor]) -> Any:
     )
 
 
-def _unpack(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+def _unpack(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """Uses ``tensors`` up, so that no file can multiply one by naming it many times."""
     match value:
         case {"tensor": key}:
-            return tensors[key]
+            require(key in tensors, f"the tensor {key!r} is missing")
+            return tensors.pop(key)
         case {"dict": pairs}:
             return {key: _unpack(item, tensors) for key, item in pairs}
         case {"counter": pairs}:
@@ -132,4 +243,5 @@ def _unpack(value: Any, tensors: Mapping[str, Tensor]) -> Any:
             return [_unpack(item, tensors) for item in items]
         case {"tuple": items}:
             return tuple(_unpack(item, tensors) for item in items)
+    require(not isinstance(value, dict | list), "a container does not state its kind")
     return value
