@@ -14,6 +14,8 @@ from pyro_gpprior import transfer_prior
 from pyro_gpprior._exact_gp import dense_matrix
 
 transfer = partial(transfer_prior, disable_progbar=True)
+# Repeated rows would drive it to zero.
+SMALLEST_NOISE = 0.01
 
 
 def print_table(header, rows):
@@ -98,21 +100,37 @@ def covariance_error(prior, kernel, x, **hyperparameters):
 
 
 def maximise_evidence(kernel, x, y, noise_scale=None):
-    """Fit an exact GP's hyperparameters in place, and its noise too unless that is given."""
-    log_noise = torch.tensor(noise_scale or 0.3, dtype=torch.float64).log()
-    free = [*kernel.parameters(), *([] if noise_scale else [log_noise.requires_grad_()])]
-    optimiser = torch.optim.LBFGS(free, max_iter=100, line_search_fn="strong_wolfe")
+    """Fit an exact GP's hyperparameters in place, and its noise too unless that is given.
+
+    Any priors that the kernel has count too.
+    """
+    raw_noise = torch.tensor(-1.5, dtype=torch.float64, requires_grad=True)
+    optimiser = torch.optim.LBFGS(
+        [*kernel.parameters(), raw_noise],
+        max_iter=60,
+        tolerance_change=1e-3,
+        line_search_fn="strong_wolfe",
+    )
+
+    def noise():
+        return noise_scale or SMALLEST_NOISE + raw_noise.exp()
 
     def loss():
         optimiser.zero_grad()
-        covariance = kernel(x).to_dense() + (2 * log_noise).exp() * torch.eye(len(x))
-        root = torch.linalg.cholesky(covariance)
-        value = -torch.distributions.MultivariateNormal(0 * y, scale_tril=root).log_prob(y)
-        value.backward()
-        return value
+        covariance = kernel(x).to_dense() + noise() ** 2 * torch.eye(len(x))
+        with torch.no_grad():
+            root, failed = torch.linalg.cholesky_ex(covariance)
+            if failed:
+                return torch.tensor(1e6)  # The line search has gone too far.
+            precision = torch.cholesky_inverse(root)
+            solved = precision @ y
+        priors = [prior.log_prob(get(part)) for _, part, prior, get, _ in kernel.named_priors()]
+        penalty = -sum(log_prob.sum() for log_prob in priors)
+        ((covariance * (precision - solved.outer(solved))).sum() / 2 + penalty).backward()
+        return (y @ solved / 2 + root.diagonal().log().sum() + penalty).detach()
 
     optimiser.step(loss)
-    return log_noise.exp().item()
+    return noise_scale or noise().item()
 
 
 def gp_classifier(kernel, x, y, new, count):

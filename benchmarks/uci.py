@@ -1,15 +1,19 @@
 """The paper's regression tables: UCI (Tables 1 and 5) and the 1-D task (Table 4)."""
 
 import math
+import sys
 import warnings
+from collections import defaultdict
 from functools import partial
 
 import pyro
 import pyro.distributions as dist
 import torch
-from gpytorch.kernels import ScaleKernel
+from gpytorch.kernels import AdditiveKernel, ScaleKernel
+from gpytorch.priors import LogNormalPrior
+from pyro.infer.autoguide import AutoDiagonalNormal
+from pyro.nn import PyroParam
 
-import pyro_gpprior
 from benchmarks.common import (
     maximise_evidence,
     print_table,
@@ -21,96 +25,143 @@ from benchmarks.common import (
     timed,
     transfer,
     uci_split,
+    with_values,
 )
-from pyro_gpprior import GPPriorBNN
+from pyro_gpprior import GPPriorBNN, run_nuts, run_svi
 from pyro_gpprior._exact_gp import exact_posterior
 from pyro_gpprior.distributions import HierarchicalGP
+from pyro_gpprior.infer.sites import init_for_networks
 
 QUIET = {"disable_progbar": True}
 PAPERS_NOISE = 0.1**0.5
 
 
+def papers_priors(columns, kind=dist.LogNormal):
+    return {"lengthscale": kind(math.log(2 * columns) / 2, 1.0), "outputscale": kind(0.1, 1.0)}
+
+
 def papers_kernel(columns):
-    """An ARD RBF kernel, and the paper's priors for its hyperparameters."""
-    typical = math.sqrt(2 * columns)
-    priors = {
-        "lengthscale": dist.LogNormal(math.log(typical), 1.0),
-        "outputscale": dist.LogNormal(0.1, 1.0),
-    }
-    return ScaleKernel(rbf(typical, ard_num_dims=columns)).double(), priors
+    return ScaleKernel(rbf(math.sqrt(2 * columns), ard_num_dims=columns)).double()
 
 
-def network(f, method, steps, x, y, x_test, y_test, noise=None):
+def scores_of(posterior, x_test, y_test):
     """The predictive mean and log density at the test rows."""
-
-    def model(x, y=None):
-        scale = noise or pyro.sample("noise", dist.HalfNormal(0.5))
-        if method != "minibatch":
-            pyro.sample("y", f.marginal(x, scale), obs=y)
-            return
-        with pyro.plate("data", len(x)):
-            pyro.sample("y", dist.Normal(f(x), scale), obs=y)
-
-    x, y, x_test, y_test = (part.float() for part in (x, y, x_test, y_test))
-    if method == "nuts":
-        options = {"warmup_steps": steps // 2, "num_samples": steps // 2, "max_tree_depth": 7}
-        posterior = pyro_gpprior.run_nuts(model, x, y, num_chains=1, **options, **QUIET)
-    else:
-        options = {"batch_size": 1024 if method == "minibatch" else None, "num_samples": 100}
-        posterior = pyro_gpprior.run_svi(model, x, y, num_steps=steps, **options, **QUIET)
+    x_test, y_test = x_test.float(), y_test.float()
     mean, _ = posterior.predict_moments(x_test, return_sites=["f.value"], **QUIET)["f.value"]
     return mean, posterior.log_predictive(x_test, y_test, **QUIET)
 
 
-def exact_gp(kernel, x, y, x_test, y_test, noise):
-    mean, sd = exact_posterior(kernel, x, y, noise, x_test)
+def by_nuts(f, steps, depth, x, y, x_test, y_test, noise=None):
+    def model(x, y=None):
+        scale = noise or pyro.sample("noise", dist.HalfNormal(0.5))
+        pyro.sample("y", f.marginal(x, scale), obs=y)
+
+    options = {"warmup_steps": steps // 2, "num_samples": steps // 2, "max_tree_depth": depth}
+    posterior = run_nuts(model, x.float(), y.float(), num_chains=1, **options, **QUIET)
+    return scores_of(posterior, x_test, y_test)
+
+
+def exactly(covariance, x, y, x_test, y_test, noise):
+    mean, sd = exact_posterior(covariance, x, y, noise, x_test)
     return mean, dist.Normal(mean, (sd**2 + noise**2).sqrt()).log_prob(y_test)
 
 
-def over_splits(predict, data, name, splits, validate=False):
-    """The RMSE and NLL in the file's units, as mean and sd over the splits, and a split's time."""
-    results = []
+def print_over_splits(fit, data, name, splits, validate):
+    """``fit`` yields each model's name and predictions. Scores are in the file's units."""
+    results = defaultdict(list)
     for split in range(splits):
         x, y, x_test, y_test, unit = uci_split(data, name, split)
         if validate:
             order = torch.randperm(len(x), generator=torch.Generator().manual_seed(split))
             held, kept = order[: len(x) // 10], order[len(x) // 10 :]
             x, y, x_test, y_test = x[kept], y[kept], x[held], y[held]
-        (mean, log_density), seconds = timed(predict, x, y, x_test, y_test)
-        results.append([unit * rms(mean - y_test), math.log(unit) - log_density.mean(), seconds])
-    sd, mean = torch.std_mean(torch.tensor(results), 0, correction=0)
-    return [f"{mean[0]:.4g} ± {sd[0]:.2g}", f"{mean[1]:.3f} ± {sd[1]:.2g}", f"{mean[2]:.0f}"]
+        models = fit(x, y, x_test, y_test)
+        while (result := timed(next, models, None))[0]:
+            (model, (mean, log_density)), seconds = result
+            scores = [unit * rms(mean - y_test), math.log(unit) - log_density.mean(), seconds]
+            results[model].append(scores)
+            print(f"split {split}, {model}:", *(f"{s:.4g}" for s in scores), file=sys.stderr)
+    rows = []
+    for model, scores in results.items():
+        sd, mean = torch.std_mean(torch.tensor(scores), 0, correction=0)
+        spreads = [f"{mean[0]:.4g} ± {sd[0]:.2g}", f"{mean[1]:.3f} ± {sd[1]:.2g}"]
+        rows.append([name, model, *spreads, f"{mean[2]:.0f}"])
+    print_table(["set", "model", "RMSE", "NLL", "seconds a split"], rows)
 
 
-def table_5(data, name="boston", method="nuts", width=128, steps=400, splits=10, validate=False):
-    """One set, by "nuts", "svi", "minibatch" or "exact". --validate scores on training rows."""
+def frozen(data, name="boston", parts=1, width=16384, splits=10, validate=False):
+    """An exact GP with a sum of ARD RBF kernels, and a frozen layer with its fitted prior."""
 
-    def predict(x, y, *test):
-        kernel, priors = papers_kernel(x.shape[1])
-        if method == "exact":
-            return exact_gp(kernel, x, y, *test, maximise_evidence(kernel, x, y))
-        f = GPPriorBNN(transfer(kernel, x), width, name="f", freeze_hidden=False, **priors)
-        return network(f, method, steps, x, y, *test)
+    def part(columns, index):
+        priors = papers_priors(columns, LogNormalPrior)
+        start = math.sqrt(2 * columns) / 3**index
+        base = rbf(start, ard_num_dims=columns, lengthscale_prior=priors["lengthscale"])
+        scaled = ScaleKernel(base, outputscale_prior=priors["outputscale"])
+        return with_values(scaled, outputscale=0.1**index)
 
-    scores = over_splits(predict, data, name, splits, validate)
-    label = "exact GP" if method == "exact" else f"{method}, width {width}"
-    print_table(["set", "model", "RMSE", "NLL", "seconds a split"], [[name, label, *scores]])
+    def fit(x, y, *test):
+        kernel = AdditiveKernel(*(part(x.shape[1], index) for index in range(parts)))
+        noise = maximise_evidence(kernel, x, y)
+        yield f"exact GP, {parts} part(s)", exactly(kernel, x, y, *test, noise)
+        prior = transfer(kernel, x)
+        f = GPPriorBNN(prior, prior.split_width(width, x, noise), freeze_hidden=True)
+        yield f"frozen, width {width}", exactly(f.covariance, x, y, *test, noise)
+
+    print_over_splits(fit, data, name, splits, validate)
 
 
-def table_1(data, activation="periodic", width=128, moment_penalty=0.0, steps=400, splits=10):
-    """Boston, under one prior transferred from the hierarchical GP, with the paper's noise."""
+def sampled(data, name="boston", width=128, steps=100, depth=5, splits=10, validate=False):
+    """The paper's prior and width: NUTS over the hidden layer, lengthscales and noise."""
+
+    def fit(x, y, *test):
+        prior = transfer(papers_kernel(x.shape[1]), x)
+        f = GPPriorBNN(prior, width, name="f", **papers_priors(x.shape[1]))
+        yield f"NUTS, width {width}", by_nuts(f, steps, depth, x, y, *test)
+
+    print_over_splits(fit, data, name, splits, validate)
+
+
+def minibatch(data, name="protein", width=1024, steps=3000, beta=0.1, splits=10, validate=False):
+    """SVI over a sampled hidden layer, on decorrelated inputs."""
+
+    def fit(x, y, x_test, y_test):
+        variances, axes = torch.linalg.eigh(x.T.cov())
+        x, x_test = (rows @ axes / variances.sqrt() for rows in (x, x_test))
+        starts = {"lengthscale": torch.full(x.shape[1:], 2.0), "outputscale": torch.tensor(1.0)}
+        prior = transfer(papers_kernel(x.shape[1]), x)
+        f = GPPriorBNN(prior, width, name="f", **{k: PyroParam(v) for k, v in starts.items()})
+
+        def model(x, y=None):
+            noise = pyro.sample("noise", dist.HalfNormal(0.5))
+            with pyro.plate("data", len(x)):
+                pyro.sample("y", dist.Normal(f(x), noise), obs=y)
+
+        guide = AutoDiagonalNormal(model, init_for_networks, init_scale=0.003)
+        options = {"batch_size": 1024, "num_steps": steps, "beta": beta, "num_samples": 32}
+        posterior = run_svi(model, x.float(), y.float(), guide=guide, **options, **QUIET)
+        yield f"SVI, width {width}", scores_of(posterior, x_test, y_test)
+
+    print_over_splits(fit, data, name, splits, validate)
+
+
+def table_1(data, activation="periodic", width=128, steps=80, depth=5, splits=10, validate=False):
+    """Boston, under priors transferred from the hierarchical GP, with the paper's noise."""
     x = uci_split(data, "boston", 0)[0]
-    kernel, priors = papers_kernel(x.shape[1])
-    target = HierarchicalGP(kernel, **priors)
-    prior = transfer(target, x, activation=activation, moment_penalty=moment_penalty)
-    predict = partial(
-        network, GPPriorBNN(prior, width, name="f"), "nuts", steps, noise=PAPERS_NOISE
-    )
-    row = [activation, width, moment_penalty, *over_splits(predict, data, "boston", splits)]
-    print_table(["activation", "width", "moment penalty", "RMSE", "NLL", "seconds a split"], [row])
+    target = HierarchicalGP(papers_kernel(x.shape[1]), **papers_priors(x.shape[1]))
+    options = {"activation": activation, "num_points": 64, "num_restarts": 0}
+    priors = {weight: transfer(target, x, moment_penalty=weight, **options) for weight in (0, 0.1)}
+
+    def fit(*rows):
+        for weight, prior in priors.items():
+            label = f"{activation}, width {width}, moment penalty {weight}"
+            f = GPPriorBNN(prior, width, name="f")
+            yield label, by_nuts(f, steps, depth, *rows, noise=PAPERS_NOISE)
+
+    print_table(["moment penalty", "prior"], [[*pair] for pair in priors.items()])
+    print_over_splits(fit, data, "boston", splits, validate)
 
 
-def table_4(data, steps=600):
+def table_4(data, steps=200, depth=6):
     """Every fourth row of the 1-D task in turn is held out. The scores are in the data's units."""
     (x, y, _), unit = regression_1d(data), read_csv(data / "regression_1d.csv")[1].std().item()
     kernel, domain = rbf(0.6), (-4.17, 2.45)
@@ -119,8 +170,8 @@ def table_4(data, steps=600):
         "periodic, sampled": GPPriorBNN(transfer(kernel, domain), 128, name="f"),
         "mlp, sampled": GPPriorBNN(transfer(kernel, domain, activation="mlp"), 128, name="f"),
     }
-    models = {"exact GP": partial(exact_gp, kernel)}
-    models |= {name: partial(network, f, "nuts", steps) for name, f in layers.items()}
+    models = {"exact GP": partial(exactly, kernel)}
+    models |= {name: partial(by_nuts, f, steps, depth) for name, f in layers.items()}
     rows = []
     for name, predict in models.items():
         errors, log_densities = [], []
@@ -135,5 +186,5 @@ def table_4(data, steps=600):
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "The fit is poor")
-    run_chosen(__doc__, [table_5, table_1, table_4])
+    warnings.filterwarnings("ignore", "The fit is poor|Priors registered")
+    run_chosen(__doc__, [frozen, sampled, minibatch, table_1, table_4])

@@ -12,8 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+MOST_MATRIX_ENTRIES = 2**28
 _LARGEST_EXACT_FLOAT32_INTEGER = 2**24
 _LIBRARIES = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
+
+with warnings.catch_warnings():
+    torch.broadcast_shapes((1,), (2,))  # Its first use imports SymPy, which adds a warning filter.
 
 
 def warn(message: str) -> None:
@@ -24,19 +28,34 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
+def from_array(value: Any) -> Tensor | None:
+    """A tensor with an array's numbers and with NaN for its gaps, or ``None`` if it has none."""
+    try:
+        array = np.array(value, order="C")
+        if array.dtype == object and value is not None:
+            if hasattr(value, "to_numpy"):  # A frame whose columns differ in type.
+                array = value.to_numpy(dtype=object, na_value=np.nan)
+            array = array.astype(float, order="C")
+    except (TypeError, ValueError):
+        return None
+    if array.dtype.kind not in "fiub":
+        return None
+    if np.ma.is_masked(value):
+        array = np.where(value.mask, np.nan, array)
+    # PyTorch takes only the machine's byte order, and indexes only with wide integers.
+    dtype = np.int64 if array.dtype.kind in "iu" else array.dtype.newbyteorder("=")
+    return torch.from_numpy(array.astype(dtype, copy=False))
+
+
 def as_tensor(value: Any, name: str) -> Tensor:
     """Numbers in any common container as a floating-point tensor. Python floats stay double."""
     if not isinstance(value, Tensor):
-        try:
-            array = np.array(value)
-            if array.dtype.kind not in "fiubO" or value is None:
-                raise TypeError(array.dtype)
-            value = torch.from_numpy(array.astype(float) if array.dtype == object else array)
-        except (TypeError, ValueError) as error:
+        kind, value = type(value).__name__, from_array(value)
+        if value is None:
             raise TypeError(
-                f"{name} must be numeric (a number, tensor or array), got {type(value).__name__}. "
-                "Convert dates and categories to numbers first."
-            ) from error
+                f"{name} must be numeric (a number, tensor or array), got {kind}. "
+                "Convert dates and categories to numbers, and make the rows equally long."
+            )
     if value.is_complex():
         raise TypeError(f"{name} must be real, got {value.dtype}.")
     if value.is_floating_point():
@@ -72,6 +91,14 @@ def as_rows(x: Any, input_dim: int | None, name: str = "x") -> Tensor:
     return x
 
 
+def check_matrix_size(entries: int, what: str, alternative: str) -> None:
+    if entries > MOST_MATRIX_ENTRIES:
+        raise ValueError(
+            f"{what} would have {entries:,} entries ({entries / 2**27:,.1f} GiB in float64), over "
+            f"the limit of {MOST_MATRIX_ENTRIES:,}. {alternative}"
+        )
+
+
 def check_count(value: Any, name: str, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}.")
@@ -100,3 +127,10 @@ def check_choice(value: Any, name: str, choices: Collection[str]) -> str:
 def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     """Whether ``shape`` fits ``target`` on the dimensions that they share, from the right."""
     return all(n in (1, m) for n, m in zip(reversed(shape), reversed(target), strict=False))
+
+
+def base_constraint(constraint: Any) -> Any:
+    """What a constraint on a whole event asks of each entry."""
+    while hasattr(constraint, "base_constraint"):
+        constraint = constraint.base_constraint
+    return constraint

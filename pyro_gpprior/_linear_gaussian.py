@@ -7,6 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# Beyond it, rounding rivals the identity that is added to the Gram matrix.
+_LARGEST_TRACE = 1e14
+_DRAWN_AT_ONCE = 2**22
+
+
+def check_resolvable(gram: Tensor) -> None:
+    if gram.diagonal(dim1=-2, dim2=-1).sum(-1).max() > _LARGEST_TRACE:
+        # Pyro's samplers count an error with the word "singular" as a divergence.
+        raise torch.linalg.LinAlgError(
+            "The noise is so small beside the signal that their covariance is singular in float64, "
+            "and no jitter is added. Raise the noise's scale, or give it a prior that keeps it "
+            "from zero."
+        )
+
 
 class LinearGaussian:
     """Solves with ``I + A A^T``, where ``A`` is the features in units of the noise.
@@ -22,7 +36,7 @@ class LinearGaussian:
         self.by_rows = design.shape[-2] <= design.shape[-1]
         gram = design @ design.mT if self.by_rows else design.mT @ design
         gram.diagonal(dim1=-2, dim2=-1).add_(1)
-        # Pyro's samplers count the error that this raises as a divergence.
+        check_resolvable(gram)
         self.root = torch.linalg.cholesky(gram)
 
     def fit(self, residual: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,12 +59,16 @@ class LinearGaussian:
         constant = self.design.shape[-2] * math.log(math.tau) / 2
         return -(by_row + weights.square().sum((-2, -1)) / 2 + log_det + constant)
 
-    def sample_weights(self) -> Tensor:
-        shape = (*self.residual.shape[:-2], self.design.shape[-1], 1)
-        prior = self.residual.new_empty(shape).normal_()
-        # Matheron's rule: correct a prior draw by the fit to what it leaves unexplained.
-        unexplained = self.residual - self.design @ prior - torch.randn_like(self.residual)
-        return (prior + self.fit(unexplained)[0]).squeeze(-1)
+    def sample_weights(self, count: int) -> Tensor:
+        """``(count, ..., weights)``."""
+        *batch, rows, _ = self.residual.shape
+        draws = []
+        for part in torch.arange(count).split(max(1, _DRAWN_AT_ONCE // self.residual.numel())):
+            prior = self.residual.new_empty(*batch, self.design.shape[-1], len(part)).normal_()
+            noise = self.residual.new_empty(*batch, rows, len(part)).normal_()
+            # Matheron's rule: correct a prior draw by the fit to what it leaves unexplained.
+            draws.append(prior + self.fit(self.residual - self.design @ prior - noise)[0])
+        return torch.cat(draws, -1).movedim(-1, 0)
 
     def leave_one_out_log_prob(self) -> Tensor:
         precision, misfit = self.precision_diagonal(), self.best_fit[1]

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from itertools import takewhile
 from typing import Any
@@ -15,6 +15,7 @@ from pyro.nn import PyroModule
 from pyro.poutine import runtime
 from pyro.poutine.condition_messenger import ConditionMessenger
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.utils.weak import WeakIdKeyDictionary
 
 PREDICTIVE_PLATE = "_num_predictive_samples"
@@ -48,6 +49,22 @@ def private_param_store() -> Iterator[None]:
         store._params, store._param_to_name, store._constraints = saved
 
 
+@contextmanager
+def validation(is_enabled: bool | None = None) -> Iterator[None]:
+    """As ``pyro.validation_enabled``, which does not restore PyTorch's own switch.
+
+    ``None`` only sets that switch to Pyro's: importing Zuko turns it off.
+    """
+    before = Distribution._validate_args
+    try:
+        if is_enabled is None:
+            Distribution.set_default_validate_args(pyro.distributions.is_validation_enabled())
+        with nullcontext() if is_enabled is None else pyro.validation_enabled(is_enabled):
+            yield
+    finally:
+        Distribution.set_default_validate_args(before)
+
+
 def claim_parameters(parameters: Iterable[tuple[str, nn.Parameter]]) -> None:
     """Stop another module of the same name from lending these its values through the store.
 
@@ -65,12 +82,12 @@ def claim_parameters(parameters: Iterable[tuple[str, nn.Parameter]]) -> None:
 
 
 class FlatGuide(AutoContinuous):
-    """``AutoContinuous`` with public hooks, and copies that leave the original whole."""
+    """``AutoContinuous`` with hooks of its own, and copies that leave the original whole."""
 
-    def build(self, start: Tensor) -> None:
+    def _build(self, start: Tensor) -> None:
         raise NotImplementedError
 
-    def unpack(self, latent: Tensor) -> dict[str, Tensor]:
+    def _unpack(self, latent: Tensor) -> dict[str, Tensor]:
         return {
             site["name"]: torch.distributions.biject_to(site["fn"].support)(value)
             for site, value in self._unpack_latent(latent)
@@ -78,7 +95,7 @@ class FlatGuide(AutoContinuous):
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         super()._setup_prototype(*args, **kwargs)
-        self.build(self._init_loc())
+        self._build(self._init_loc())
 
     def __getstate__(self) -> dict[str, Any]:
         return PyroModule.__getstate__(self) | {"_model": None, "master": None}

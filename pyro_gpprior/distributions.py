@@ -1,6 +1,7 @@
 """Distributions over function values."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn
 
@@ -10,7 +11,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ._checks import as_rows, check_count
+from ._checks import as_rows, check_count, check_matrix_size
 from ._exact_gp import dense_matrix
 from ._linear_gaussian import LinearGaussian, LogProb
 
@@ -111,9 +112,10 @@ class MarginalNormal(TorchDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         return LogProb.apply(*self._system(value)).to(self.loc.dtype)
 
-    def sample_weights(self, value: Tensor) -> Tensor:
-        """An exact draw of the weights given the observations, ``(..., weights)``."""
-        return LinearGaussian(*self._system(value)).sample_weights().to(self.loc.dtype)
+    def sample_weights(self, value: Tensor, sample_shape: Any = ()) -> Tensor:
+        """Exact draws of the weights given the observations, ``(*sample_shape, ..., weights)``."""
+        draws = LinearGaussian(*self._system(value)).sample_weights(math.prod(sample_shape))
+        return draws.reshape(*sample_shape, *draws.shape[1:]).to(self.loc.dtype)
 
     def leave_one_out_log_prob(self, value: Tensor) -> Tensor:
         """Each row's log density given all the others, ``(..., rows)``."""
@@ -139,7 +141,8 @@ class HierarchicalGP:
     """A target for ``transfer_prior``: a GP whose hyperparameters are redrawn for each function.
 
     Each keyword names a hyperparameter of exactly one part of the GPyTorch ``kernel`` and gives
-    its distribution. A scalar one is drawn independently for each ARD dimension.
+    its distribution. A scalar one is drawn independently for each ARD dimension. So that a smooth
+    kernel can be factored, each draw has white noise of ``jitter`` times its largest variance.
 
     >>> from gpytorch.kernels import RBFKernel
     >>> from pyro.distributions import LogNormal
@@ -147,6 +150,8 @@ class HierarchicalGP:
     >>> target(torch.linspace(0, 1, 5), 3).shape
     torch.Size([3, 5])
     """
+
+    jitter: ClassVar[float] = 1e-8
 
     def __init__(self, kernel: Kernel, **priors: Distribution) -> None:
         self._kernel = copy.deepcopy(kernel).cpu().double().requires_grad_(False)
@@ -159,9 +164,14 @@ class HierarchicalGP:
     def __call__(self, x: Any, num_samples: int) -> Tensor:
         """Function draws, ``(num_samples, rows)``."""
         x = as_rows(x, None)
+        check_matrix_size(len(x) ** 2, "The GP's covariance", "Pass fewer rows.")
         draws = torch.arange(check_count(num_samples, "num_samples"))
         batches = draws.split(max(1, _ELEMENTS_AT_ONCE // len(x) ** 2))
         return torch.cat([self._draw(x.cpu().double(), len(batch)) for batch in batches]).to(x)
+
+    def __repr__(self) -> str:
+        priors = "".join(f"{name}={prior}, " for name, prior in self._priors.items())
+        return f"HierarchicalGP({type(self._kernel).__name__}, {priors}jitter={self.jitter:g})"
 
     def _draw(self, x: Tensor, count: int) -> Tensor:
         # GPyTorch's own expand_batch breaks sums, products and active_dims.
@@ -178,8 +188,8 @@ class HierarchicalGP:
             setattr(owner, name, prior.expand(shape).sample().to(raw))
         covariance = dense_matrix(kernel, x)
         diagonal = covariance.diagonal(dim1=-2, dim2=-1)
-        jitter = torch.diag_embed(1e-8 * diagonal.amax(-1, keepdim=True).expand_as(diagonal))
-        root = torch.linalg.cholesky(covariance + jitter)
+        diagonal += self.jitter * diagonal.amax(-1, keepdim=True)
+        root = torch.linalg.cholesky(covariance)
         return (root @ torch.randn(count, len(x), 1, dtype=x.dtype)).squeeze(-1)
 
 

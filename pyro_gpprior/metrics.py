@@ -8,12 +8,14 @@ Two finite samples of one distribution do not score zero. Read any score against
 floor: the same measure between two independent sets of the target's own draws, of the same sizes.
 """
 
-from collections.abc import Collection
 from typing import Literal
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
+
+from ._checks import as_tensor, check_choice, check_finite, check_matrix_size
+from ._random import seeded
 
 __all__ = ["compare", "curve_distance", "mmd", "rmse", "wasserstein"]
 
@@ -46,10 +48,14 @@ def wasserstein(a: _Values, b: _Values, *, order: Literal[1, 2]) -> float:
         >>> wasserstein([[0.0, 0.0]], [[0.0, 1.0], [0.0, 7.0]], order=2)
         5.0
     """
-    import ot
+    with seeded(0):  # The import draws from NumPy's global generator.
+        import ot
 
-    _check_option("order", order, (1, 2))
-    cost = _squared_distances(*_as_draws(a, b)) ** (order / 2)
+    if order not in (1, 2):
+        raise ValueError(f"order must be 1 or 2, got {order!r}.")
+    a, b = _as_draws(a, b)
+    _check_pairs(len(a), len(b))
+    cost = _squared_distances(a, b) ** (order / 2)
     # The solver's tolerances are absolute, so hand it costs of order one.
     unit = cost.max() or 1.0
     plan, log = ot.emd([], [], cost / unit, numItermax=_MAX_TRANSPORT_ITERATIONS, log=True)
@@ -86,8 +92,9 @@ def mmd(a: _Values, b: _Values, *, kernel: Literal["linear", "polynomial", "rbf"
         >>> mmd([[0.0], [0.0]], [[2.0], [4.0]], kernel="linear")
         8.0
     """
-    _check_option("kernel", kernel, ("linear", "polynomial", "rbf"))
+    check_choice(kernel, "kernel", ("linear", "polynomial", "rbf"))
     a, b = _as_draws(a, b)
+    _check_pairs(*[max(len(a), len(b))] * 2)
     unbiased = kernel != "rbf"
     if unbiased and min(len(a), len(b)) < 2:
         raise ValueError(
@@ -130,8 +137,8 @@ def curve_distance(
         >>> curve_distance([[0.0, 0.0], [2.0, 14.0]], [[0.0, 0.0]], statistic="mean", norm="l2")
         5.0
     """
-    _check_option("statistic", statistic, ("mean", "median"))
-    _check_option("norm", norm, ("l1", "l2", "mse"))
+    check_choice(statistic, "statistic", ("mean", "median"))
+    check_choice(norm, "norm", ("l1", "l2", "mse"))
     curve_a, curve_b = (
         draws.mean(axis=0) if statistic == "mean" else np.median(draws, axis=0)
         for draws in _as_draws(a, b)
@@ -190,6 +197,11 @@ def rmse(prediction: _Values, target: _Values) -> float:
     return float(np.sqrt(np.square(prediction - target).mean()))
 
 
+def _check_pairs(n: int, m: int) -> None:
+    advice = "Pass a few thousand draws a set, with one function a row."
+    check_matrix_size(n * m, "The matrix of draws by draws", advice)
+
+
 def _squared_distances(a: _Array, b: _Array) -> _Array:
     # A matrix product is fast but cancels: centre first, and call zero what is only rounding.
     centre = a.mean(axis=0)
@@ -199,29 +211,12 @@ def _squared_distances(a: _Array, b: _Array) -> _Array:
     return np.where(squared < 1e-14 * norms, 0.0, squared)
 
 
-def _check_option(name: str, value: object, options: Collection[object]) -> None:
-    if value not in options:
-        raise ValueError(f"Unknown {name} {value!r}. Choose one of {list(options)}.")
-
-
 def _as_array(name: str, values: _Values) -> _Array:
-    if isinstance(values, torch.Tensor):
-        values = values.detach().cpu()
-        values = (values if values.is_complex() else values.double()).numpy(force=True)
-    try:
-        array = np.asarray(values).astype(np.float64, casting="same_kind", copy=False)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(
-            f"{name} is not a rectangular array of real numbers. Pass one real tensor or array."
-        ) from error
-    if array.size == 0:
-        raise ValueError(f"{name} is empty, with shape {array.shape}. Pass at least one value.")
-    if not np.isfinite(array).all():
-        raise ValueError(
-            f"{name} has {np.count_nonzero(~np.isfinite(array))} NaN or infinite values. "
-            "Drop the rows that hold them, or check what produced them for divergence."
-        )
-    return array
+    tensor = as_tensor(values, name).detach().cpu().double()
+    if tensor.numel() == 0:
+        raise ValueError(f"{name} is empty (shape {tuple(tensor.shape)}). Pass at least one value.")
+    check_finite(tensor, name)
+    return tensor.numpy(force=True)
 
 
 def _as_draws(a: _Values, b: _Values) -> tuple[_Array, _Array]:

@@ -43,6 +43,7 @@ _CLASS_STYLES: tuple[dict[str, Any], ...] = (
     {"marker": "^", "color": "black", "edgecolors": "white"},
 )
 _MOST_SCATTERED_ROWS = 100
+_MOST_CURVE_ROWS = 1500
 
 
 @torch.no_grad()
@@ -73,7 +74,7 @@ def prior_draws(
             f"prior_draws needs a prior with one input, but this has {prior.input_dim}. "
             "plots.covariance takes any number."
         )
-    count, x = check_count(num_samples, "num_samples"), _rows(x, 1).sort(0).values
+    count, x = check_count(num_samples, "num_samples"), _for_a_curve(_rows(x, 1))
     own, target = _matrices(prior, kernel, x)
     # A smooth kernel's matrix is singular, so it has no Cholesky factor.
     values, vectors = torch.linalg.eigh(target)
@@ -113,7 +114,7 @@ def covariance(
     x = _rows(x, (prior.prior if isinstance(prior, GPPriorBNN) else prior).input_dim)
     is_curve = x.shape[1] == 1
     if is_curve:
-        x = x.sort(0).values
+        x = _for_a_curve(x)
     elif len(x) > _MOST_SCATTERED_ROWS:
         x = x[np.random.default_rng(0).choice(len(x), _MOST_SCATTERED_ROWS, replace=False)]
     own, target = _matrices(prior, kernel, x)
@@ -333,6 +334,11 @@ def _rows(x: Any, columns: int, name: str = "x") -> Tensor:
     if x.ndim != 2:
         raise ValueError(f"{name} has shape {tuple(x.shape)}; expected (rows, {columns}).")
     return x
+
+
+def _for_a_curve(x: Tensor) -> Tensor:
+    """Sorted, and thinned so that a rows-by-rows matrix stays small."""
+    return x.sort(0).values[:: math.ceil(len(x) / _MOST_CURVE_ROWS)]
 
 
 def _vector(value: Any, name: str, rows: int) -> Tensor:

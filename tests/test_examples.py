@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 import matplotlib
-from matplotlib import pyplot as plt
 
 ROOT = Path(__file__).parents[1]
 
@@ -25,5 +24,5 @@ def test_readme():
 def test_plots_page(tmp_path, monkeypatch):
     matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)
-    plt.close(run("docs/plots.md")["figure"])
+    run("docs/plots.md")
     assert (tmp_path / "widths.png").read_bytes().startswith(b"\x89PNG")

@@ -23,12 +23,6 @@ X = np.linspace(-2, 2, 9)
 GRID = torch.cartesian_prod(torch.linspace(0, 1, 21), torch.linspace(0, 1, 21))
 
 
-@pytest.fixture(autouse=True)
-def _close_figures():
-    yield
-    plt.close("all")
-
-
 def gaussian(a, b, lengthscale=1.0):
     return np.exp(-0.5 * (np.subtract.outer(a, b) / lengthscale) ** 2)
 

@@ -8,7 +8,6 @@ import nbformat
 import numpy as np
 import pytest
 import torch
-from matplotlib import pyplot as plt
 from nbclient import NotebookClient
 
 from pyro_gpprior import datasets
@@ -26,7 +25,6 @@ def _restore_state():
     dtype = torch.get_default_dtype()
     yield
     torch.set_default_dtype(dtype)
-    plt.close("all")
 
 
 def shortened(name, **parameters):

@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from pyro.distributions import Delta
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from .. import _files
+from .._checks import from_array
 
 Model = Callable[..., Any]
 Key = int | str
@@ -24,7 +27,14 @@ class Arguments:
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> "Arguments":
         values: dict[Key, Any] = {**dict(enumerate(args)), **(kwargs or {})}  # type: ignore[dict-item]
-        return cls({}).replace(values)
+        arguments = cls({}).replace(values)
+        key, first = next(iter(arguments.values.items()), (0, None))
+        if isinstance(first, Tensor) and first.shape[:1] == (0,):
+            raise ValueError(
+                f"The model's argument {key!r} is empty (shape {tuple(first.shape)}). "
+                "Pass at least one row."
+            )
+        return arguments
 
     @classmethod
     def joined(cls, parts: Sequence["Arguments"], keys: Sequence[Key]) -> "Arguments":
@@ -35,7 +45,8 @@ class Arguments:
         return Arguments({**self.values, **{k: _as_tensor_if_array(v) for k, v in values.items()}})
 
     def call(self, function: Model) -> Any:
-        return function(*self.args, **self.kwargs)
+        with CastObservations():
+            return function(*self.args, **self.kwargs)
 
     @property
     def args(self) -> list[Any]:
@@ -99,6 +110,24 @@ class Arguments:
         return cls({key: zeros(v) if isinstance(v, dict) else v for key, v in skeleton})
 
 
+class CastObservations(Messenger):
+    """Makes floats of the integer and boolean labels that PyTorch's likelihoods refuse.
+
+    The arguments cannot be cast beforehand, since other integers among them index tensors.
+    """
+
+    def _pyro_sample(self, msg: Any) -> None:
+        value, fn = msg["value"], msg["fn"]
+        if not msg["is_observed"] or not isinstance(value, Tensor) or value.is_floating_point():
+            return
+        while hasattr(fn, "base_dist"):
+            fn = fn.base_dist
+        if isinstance(fn, torch.distributions.Bernoulli):
+            msg["value"] = value.to(fn.logits.dtype)
+        elif value.dtype == torch.bool and not isinstance(fn, Delta):
+            msg["value"] = value.to(torch.get_default_dtype())
+
+
 def _nested_tensors(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor) and value.ndim:
         yield value
@@ -108,17 +137,14 @@ def _nested_tensors(value: Any) -> Iterator[Tensor]:
 
 
 def _as_tensor_if_array(value: Any) -> Any:
+    if isinstance(value, Tensor):  # Data is not fitted, whatever computed it.
+        return value.detach() if value.requires_grad and type(value) is Tensor else value
     if not isinstance(value, np.ndarray) and not hasattr(value, "to_numpy"):
         return value
     if isinstance(value, np.memmap) and value.dtype.kind in "fiub":
         return _in_place(value)
-    array = np.array(value)
-    if array.dtype == object:  # A frame whose columns differ in type.
-        try:
-            array = array.astype(float)
-        except (TypeError, ValueError):
-            return value
-    return torch.from_numpy(array) if array.dtype.kind in "fiub" else value
+    tensor = from_array(value)
+    return value if tensor is None else tensor
 
 
 def _in_place(mapped: np.memmap) -> Tensor:

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-import pyro
 import torch
 from torch import Tensor
 from torch.distributions import biject_to
 
+from .._pyro_compat import validation
 from .arguments import Arguments, Model
 from .laplace import Mode, newton
 from .sites import Run
@@ -43,7 +43,7 @@ class Intercepts:
                 continue
             budget -= start.numel()
             steps = torch.eye(start.numel()).to(start).view(-1, *start.shape) / 2
-            with pyro.validation_enabled(False):
+            with validation(False):
                 slopes = torch.stack([slope(name, start, step) for step in steps], 1)
             if slopes.any():
                 self.starts[name], self.slopes[name] = start, slopes

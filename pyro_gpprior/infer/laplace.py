@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import pyro
 import torch
 from torch import Tensor
 
+from .._linear_gaussian import check_resolvable
+from .._pyro_compat import validation
 from .arguments import Arguments, Model
 from .linearised import Channels, Linearisation, OutputWeights
 from .sites import Run
@@ -41,6 +42,7 @@ class Mode:
 
 def gaussian(precision: Tensor, shift: Tensor, beta: float = 1.0) -> tuple[Tensor, Tensor]:
     """The mean and the precision's Cholesky factor, once the standard normal prior is added."""
+    check_resolvable(precision / beta)
     identity = torch.eye(len(shift), dtype=shift.dtype, device=shift.device)
     root = torch.linalg.cholesky_ex(precision / beta + identity).L
     return torch.cholesky_solve(shift[:, None] / beta, root)[:, 0], root
@@ -71,7 +73,7 @@ def find_mode(
     others = {name: s["value"] for name, s in run.latents.items() if name not in weights.sites}
     # Not zero, which is a saddle when layers multiply.
     start = 0.01 * events[0].parts[0].new_empty(weights.size, dtype=torch.float64).normal_()
-    with pyro.validation_enabled(False):
+    with validation(False):
         near = Linearisation(model, data, weights, others, 10 * start)
         if found := near.feeding_layers():
             return find_mode(model, data, run, layers, beta, [*feeding, *sorted(found)])

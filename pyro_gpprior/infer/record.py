@@ -175,8 +175,10 @@ def make_record(
 ) -> Record:
     """Complete a fit's draws. ``shown`` is the part of ``data`` to keep function values for."""
     progress = partial(tqdm, total=num_draws, disable=disable_progbar, leave=False, delay=2)
-    if run.layers.marginalised:
-        replay = Replay(model, samples, params, redraw=False)
+    replay = Replay(model, samples, params, redraw=False)
+    if run.layers.marginalised and not any(value.numel() for value in samples.values()):
+        samples = samples | _exact_weights(replay.run(data, 0), (num_draws,))
+    elif run.layers.marginalised:
         draws = progress(range(num_draws), desc="Output weights")
         samples = samples | stack([_exact_weights(replay.run(data, draw)) for draw in draws])
     internal = weight_sites(list(run.layers.used))
@@ -237,12 +239,13 @@ def _held_sites(replay: Replay, data: Arguments) -> list[str]:
     return held
 
 
-def _exact_weights(run: Run) -> dict[str, Tensor]:
+def _exact_weights(run: Run, sample_shape: tuple[int, ...] = ()) -> dict[str, Tensor]:
     values: dict[str, Tensor] = {}
     for event in run.layers.marginalised:
         fn, observed = run.marginal_site(event)
         sizes = {s: event.network.shapes[s][0] for s in OUTPUT_SITES if s in event.network.shapes}
-        parts = fn.sample_weights(observed).split(list(sizes.values()), -1)
+        weights = fn.sample_weights(observed, sample_shape)
+        parts = [part.contiguous() for part in weights.split(list(sizes.values()), -1)]
         values |= {layer_site(event.name, s): part for s, part in zip(sizes, parts, strict=True)}
     return values
 

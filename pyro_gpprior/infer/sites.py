@@ -1,9 +1,11 @@
 """What one run of a model shows about its sites and layers."""
 
+import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
@@ -12,7 +14,7 @@ from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_factor, site_is_subsample
 from torch import Tensor
-from torch.distributions import Independent
+from torch.distributions import Distribution, Independent
 
 from .._checks import check_finite
 from .._pyro_compat import is_deterministic
@@ -83,15 +85,15 @@ class Run:
         if not callable(model):
             raise TypeError(f"model must be a Pyro model, a callable; got {type(model).__name__}.")
         with torch.no_grad():
-            run = cls.of(InitMessenger(_init_if_continuous)(model), arguments)
+            run = cls.of(_RequireStart()(InitMessenger(_init_if_continuous)(model)), arguments)
         check_observations(run)
         if not run.where(is_likelihood):
             raise ValueError(
                 "The model observes nothing with these arguments, so the posterior would be the "
                 "prior. Pass the targets too, as in run_nuts(model, x, y)."
             )
-        for event in run.layers.marginalised:
-            run.marginal_site(event)
+        for fn, value in map(run.marginal_site, run.layers.marginalised):
+            fn.log_prob(value)  # Says now if the noise is too small, and not as a failed step.
         return run
 
     def where(self, test: Any) -> dict[str, Site]:
@@ -147,6 +149,16 @@ class FreezeLayers(Messenger):
             msg.update(value=torch.empty(0), stop=True)
 
 
+class _RequireStart(Messenger):
+    def _pyro_param(self, msg: Site) -> None:
+        has_start = any(not isinstance(v, str | None) for v in (*msg["args"], msg["value"]))
+        if not has_start and msg["name"] not in pyro.get_param_store():
+            raise ValueError(
+                f"The parameter {msg['name']!r} has no starting value, and a fit has a parameter "
+                f"store of its own. Write pyro.param({msg['name']!r}, start)."
+            )
+
+
 def weight_sites(layers: Sequence[str]) -> set[str]:
     return {layer_site(layer, site) for layer in layers for site in HIDDEN_SITES + OUTPUT_SITES}
 
@@ -171,6 +183,11 @@ def check_observations(run: Run) -> None:
 def _check_observation(site: Site) -> None:
     name, value, fn = site["name"], site["value"], site["fn"]
     if not isinstance(value, Tensor):
+        if isinstance(fn, Distribution) and not isinstance(value, numbers.Number):
+            raise TypeError(
+                f"The site {name!r} observes a {type(value).__name__}. Pass the targets to the "
+                "model as a numeric tensor or array; convert dates and categories to numbers first."
+            )
         return
     if site["mask"] is None and not isinstance(fn, dist.MaskedDistribution):
         check_finite(value, f"The observed site {name!r}")

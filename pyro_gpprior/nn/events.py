@@ -33,6 +33,8 @@ class LayerEvaluated:
     parts: Sequence[Tensor]
     # For each part, the matrix that takes the output weights and biases to it.
     features: Callable[[], Sequence[Tensor]]
+    # Why the prior does not suit the inputs, if it does not.
+    misfit: Callable[[], str | None]
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class LayerMarginalised:
     name: str
     network: Network
     features: Tensor
+    misfit: Callable[[], str | None]
 
 
 Event = LayerUsed | LayerEvaluated | LayerMarginalised

@@ -1,6 +1,7 @@
 """One draw of a layer's function."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from .._checks import as_rows, as_tensor
 from ..prior.architecture import Setting
+from ..prior.coverage import Bounds, misfit
 from ..prior.network import Network, Weights
 from .events import LayerEvaluated, announce
 from .plates import Plates
@@ -24,18 +26,17 @@ class SampledFunction:
         weights: Weights,
         plates: Plates,
         dtype: torch.dtype,
+        bounds: Bounds,
     ) -> None:
         self._name, self._network, self._setting = name, network, setting
         self._weights, self._plates, self._dtype = weights, plates, dtype
-        self._rows_are_checked = False
+        self._bounds, self._rows_are_checked = bounds, False
 
     def __call__(self, x: Any) -> Tensor:
         """``(..., rows)``, or ``(..., rows, output_dim)``."""
         x = self._inputs(x)
         value = self._network.evaluate(x, self._setting, self._weights)
-        event = LayerEvaluated(self._name, self._network, [value], lambda: [self._features(x)])
-        announce(event)
-        return event.parts[0]
+        return self._announced(x, [value], lambda: [self._features(x)])[0]
 
     def components(self, x: Any) -> tuple[Tensor, ...]:
         """The terms that sum to the function, in the order of ``prior.report.blocks``."""
@@ -46,9 +47,17 @@ class SampledFunction:
             matrix, owners = self._features(x), self._network.column_blocks().to(x.device)
             return [matrix * (owners == block) for block in range(len(parts))]
 
-        event = LayerEvaluated(self._name, self._network, parts, features)
+        return self._announced(x, parts, features)
+
+    def _announced(
+        self, x: Tensor, parts: Sequence[Tensor], features: Callable[[], Sequence[Tensor]]
+    ) -> tuple[Tensor, ...]:
+        event = LayerEvaluated(self._name, self._network, parts, features, partial(self._misfit, x))
         announce(event)
         return tuple(event.parts)
+
+    def _misfit(self, x: Tensor) -> str | None:
+        return misfit(self._network.architecture, self._setting.values, x, self._bounds)
 
     def _features(self, x: Tensor) -> Tensor:
         return self._network.features(x, self._setting, self._weights)

@@ -10,7 +10,7 @@ from pyro.nn import PyroParam, PyroSample
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
-from .._checks import as_tensor
+from .._checks import as_tensor, base_constraint
 from ..prior.architecture import Architecture
 from .plates import Plates, warn_ambiguous
 
@@ -94,8 +94,7 @@ def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 
 def _is_positive(support: Any) -> bool:
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
+    support = base_constraint(support)
     if support is constraints.simplex:
         return True
     return bool((torch.as_tensor(getattr(support, "lower_bound", -1.0)) >= 0).all())

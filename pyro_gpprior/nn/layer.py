@@ -1,5 +1,6 @@
 """``GPPriorBNN``."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -12,7 +13,7 @@ from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
 from .. import _files
-from .._checks import as_rows, as_tensor, broadcasts_to, check_count, warn
+from .._checks import as_rows, as_tensor, broadcasts_to, check_count, check_matrix_size, warn
 from .._pyro_compat import claim_parameters, is_conditioned, site_name
 from ..distributions import MarginalNormal
 from ..prior import file
@@ -152,8 +153,9 @@ class GPPriorBNN(PyroModule):
             value = pyro.deterministic(site_name(self, "value"), function(x))
             mean, scale = (plates.restore_row_slot(v, 1) for v in (loc + value, noise_scale))
             return dist.Normal(mean, scale).to_event(1)
+        check_marginal_size(math.prod(plates.batch_shape) * x.shape[-2], self._network)
         features = plates.restore_row_slot(function._features(x), 2)
-        announce(LayerMarginalised(name, function._network, features))
+        announce(LayerMarginalised(name, function._network, features, partial(function._misfit, x)))
         if pyro.poutine.get_mask() is False:
             # Predictive takes the names and shapes of what it returns from a run without draws.
             unknown = x.new_full((*plates.batch_shape, x.shape[-2]), torch.nan)
@@ -178,6 +180,7 @@ class GPPriorBNN(PyroModule):
         a = x1.double()
         b = a if x2 is None else as_rows(x2, architecture.input_dim, "x2").to(a)
         if self._freeze_hidden:
+            architecture.check_covariance_size(a, b)
             left, right = (self._network.features(x, setting, {}) for x in (a, b))
             covariance = left @ right.mT
         else:
@@ -247,8 +250,8 @@ class GPPriorBNN(PyroModule):
             for site, value in weights.items()
             if site in network.shapes
         }
-        setting = architecture.setting(values)
-        return SampledFunction(name, network, setting, weights, plates, self._zero.dtype)
+        setting, bounds = architecture.setting(values), self.prior.report._bounds
+        return SampledFunction(name, network, setting, weights, plates, self._zero.dtype, bounds)
 
     def _hyperparameter(self, name: str, plates: Plates) -> Tensor:
         if name not in self._priors:
@@ -300,6 +303,15 @@ class GPPriorBNN(PyroModule):
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> "GPPriorBNN":
         self._priors = {name: forms.map_tensors(prior, fn) for name, prior in self._priors.items()}
         return super()._apply(fn, *args, **kwargs)
+
+
+def check_marginal_size(rows: int, network: Network) -> None:
+    check_matrix_size(
+        rows * sum(network.widths),
+        "marginal's matrix of rows by width",
+        "Observe Normal(f(x), noise) inside a plate over the rows, and fit it with "
+        "run_svi(..., batch_size=1024).",
+    )
 
 
 def _weight_prior(layer: GPPriorBNN, site: str) -> dist.TorchDistribution:

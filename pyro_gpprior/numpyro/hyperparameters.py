@@ -11,6 +11,7 @@ from jax.core import Tracer
 from numpyro.distributions import Distribution, constraints
 from pyro.nn import PyroParam
 
+from .._checks import base_constraint
 from ..nn import hyperparameters as pyro_forms
 from ..prior.architecture import Architecture
 from .arrays import as_array, stand_in
@@ -37,7 +38,7 @@ def as_site_prior(architecture: Architecture, name: str, prior: Any) -> Distribu
 def as_param(architecture: Architecture, name: str, param: PyroParam) -> tuple[Any, Any]:
     """The start and the constraint for ``numpyro.param``."""
     start, constraint, _ = pyro_forms.as_param(architecture, name, param)
-    base = _base(constraint)
+    base = base_constraint(constraint)
     if base is torch.distributions.constraints.simplex:
         return start, constraints.simplex
     if not hasattr(base, "lower_bound"):
@@ -64,14 +65,8 @@ def from_call(architecture: Architecture, name: str, given: Any, plates: Plates)
     return aligned
 
 
-def _base(constraint: Any) -> Any:
-    while hasattr(constraint, "base_constraint"):
-        constraint = constraint.base_constraint
-    return constraint
-
-
 def _is_positive(support: Any) -> bool:
-    if _base(support) is constraints.simplex:
+    if base_constraint(support) is constraints.simplex:
         return True
-    bound = getattr(_base(support), "lower_bound", -1.0)
+    bound = getattr(base_constraint(support), "lower_bound", -1.0)
     return isinstance(bound, Tracer) or bool((np.asarray(bound) >= 0).all())

@@ -14,7 +14,7 @@ from jax.core import Tracer
 from pyro.nn import PyroParam, PyroSample
 
 from .._checks import broadcasts_to, warn
-from ..nn.layer import MASKED_MARGINAL
+from ..nn.layer import MASKED_MARGINAL, check_marginal_size
 from ..nn.layer import GPPriorBNN as PyroLayer
 from ..prior.learned import LearnedPrior, Width
 from ..prior.network import OUTPUT_SITES
@@ -129,6 +129,7 @@ class GPPriorBNN:
                 f"The draws hold no {self.name}.output_weight, so these predictions ignore the "
                 "data. Add it first: f.with_output_weights(rng_key, model, samples, x, y)."
             )
+        check_marginal_size(math.prod(plates.shape) * len(stand_in(x, "x")), self._network)
         features = _with_row_slot(function._features(x), 2)
         scale, loc = _by_row(features.shape[-2], plates, noise_scale=noise_scale, loc=loc)
         columns = tuple((name, shapes[site][0]) for site, (name, _) in outputs.items())

@@ -7,8 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
-from ..prior.blocks import Block, Factor, Reference
+from .._checks import warn
+from ..prior.blocks import MOST_ROUNDING, TOO_FAR, Block, Factor, Reference
 from ..prior.frozen import FrozenBlock
 from ..prior.network import HIDDEN_SITES, OUTPUT_SITES, Network
 from .activations import activate, cos_of_turns
@@ -45,11 +47,11 @@ def _hidden(
     network: Network, x: Any, setting: Setting, weights: Values
 ) -> Iterator[tuple[Array, Array]]:
     """Each block's units, ``(rows, width)``, and their gain."""
-    if network._frozen is not None:
-        yield from (_frozen_hidden(frozen, x, setting) for frozen in network._frozen)
+    if network.frozen is not None:
+        yield from (_frozen_hidden(frozen, x, setting) for frozen in network.frozen)
         return
     architecture = network.architecture
-    parts = [_split(weights[site], network._hidden_sizes[site]) for site in HIDDEN_SITES]
+    parts = [_split(weights[site], network.hidden_sizes[site]) for site in HIDDEN_SITES]
     for block, width, *flat in zip(architecture.blocks, network.widths, *parts, strict=True):
         sizes = block.hidden_sizes(architecture.units)
         w, b = (_split(v.reshape(-1, width), n) for v, n in zip(flat, sizes, strict=True))
@@ -122,17 +124,19 @@ def _points(factor: Factor, x: Any, values: Values) -> tuple[Array, Array | None
     given = {role: _read(reference, values) for role, reference in factor.roles.items()}
     match factor.kind:
         case "scaled":
-            z = x / given["lengthscale"] if given else x
+            z = _resolved(x / given["lengthscale"] if given else x)
             if factor.reach is not None:
                 warn_if(jnp.linalg.norm(jnp.ptp(z, 0)) > 2 * factor.reach, factor.beyond_reach)
             return z, None
         case "circle":
-            angle, root = math.tau * x / given["period_length"], jnp.sqrt(given["lengthscale"])
+            angle = _resolved(math.tau * x / given["period_length"])
+            root = jnp.sqrt(given["lengthscale"])
             return jnp.concatenate([jnp.cos(angle) / root, jnp.sin(angle) / root], -1), None
         case "cosine":
-            return jnp.zeros_like(x), (math.pi * x / given["period_length"])[:, :1]
+            return jnp.zeros_like(x), _resolved(math.pi * x / given["period_length"])[:, :1]
         case "spectral":
-            return math.tau * x * given["scale"], (math.tau * x * given["mean"])[:, :1]
+            z, angle = (_resolved(math.tau * x * given[key]) for key in ("scale", "mean"))
+            return z, angle[:, :1]
         case "linear":
             return x * jnp.sqrt(given["variance"]), None
         case "polynomial":
@@ -140,8 +144,15 @@ def _points(factor: Factor, x: Any, values: Values) -> tuple[Array, Array | None
     raise ValueError(f"Unknown kind of factor {factor.kind!r}. Upgrade pyro_gpprior.")
 
 
+def _resolved(z: Array) -> Array:
+    # Inference runs the model once before it traces it.
+    if not isinstance(z, Tracer) and jnp.abs(z).max() > MOST_ROUNDING / jnp.finfo(z.dtype).eps:
+        warn(TOO_FAR.format("Call numpyro.enable_x64()"))
+    return z
+
+
 def _bias_gains(network: Network, setting: Setting) -> Iterator[Array | None]:
-    for block, biased in zip(network.architecture.blocks, network._biased, strict=True):
+    for block, biased in zip(network.architecture.blocks, network.biased, strict=True):
         if biased:
             scales = setting.units[block.factors[0].unit].scales
             yield _amplitude(block, setting) * scales["output_bias"]

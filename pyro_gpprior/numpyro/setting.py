@@ -10,7 +10,7 @@ from torch import nn
 
 from ..prior.architecture import Architecture
 from ..prior.hypernetwork import Layers, Ranges
-from ..prior.unit import _STATE, SCALES, Unit
+from ..prior.unit import STATE, Unit
 from .arrays import as_array, warn_if
 
 Values = Mapping[str, Array]
@@ -42,7 +42,7 @@ def make_setting(architecture: Architecture, overrides: Values) -> Setting:
 
 def _split(unit: Unit, values: Values) -> UnitValues:
     scales = {name: values[name] for name in unit.scales}
-    return UnitValues(unit.activation, scales, {name: values[_STATE + name] for name in unit.state})
+    return UnitValues(unit.activation, scales, {name: values[STATE + name] for name in unit.state})
 
 
 def _position(ranges: Ranges, values: Values) -> Array:
@@ -71,8 +71,7 @@ def _run(layers: Layers, position: Array) -> Array:
 
 
 def _move(unit: Unit, values: dict[str, Array], names: tuple[str, ...], step: Array) -> None:
-    magnitudes = {*SCALES, *(_STATE + k for k in ("amplitude", "frequency") if unit.is_periodic)}
     for name in names:
         value = values[name]
         part, step = step[: value.size].reshape(value.shape), step[value.size :]
-        values[name] = value * jnp.exp(part) if name in magnitudes else value + part
+        values[name] = value * jnp.exp(part) if name in unit.magnitudes else value + part

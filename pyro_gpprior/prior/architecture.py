@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._checks import as_tensor, warn
+from .._checks import as_tensor, check_matrix_size, warn
 from .blocks import Block, Values
 from .hypernetwork import Hypernetwork
 from .unit import Unit
+
+_ENTRIES_AT_ONCE = 2**21
 
 
 class Setting(NamedTuple):
@@ -42,7 +44,27 @@ class Architecture:
 
     def covariance(self, x1: Tensor, x2: Tensor, setting: Setting) -> Tensor:
         """The covariance of one output of the infinitely wide network."""
-        return sum((block.covariance(x1, x2, *setting) for block in self.blocks), x1.new_zeros(()))
+        self.check_covariance_size(x1, x2)
+        if len(chunks := x1.split(max(1, _ENTRIES_AT_ONCE // x2[..., 0].numel()), -2)) == 1:
+            return sum((b.covariance(x1, x2, *setting) for b in self.blocks), x1.new_zeros(()))
+        batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
+        result, start = x1.new_zeros(*batch, x1.shape[-2], x2.shape[-2]), 0
+        for chunk in chunks:
+            for block in self.blocks:
+                result.narrow(-2, start, chunk.shape[-2]).add_(
+                    block.covariance(chunk, x2, *setting)
+                )
+            start += chunk.shape[-2]
+        return result
+
+    def check_covariance_size(self, x1: Tensor, x2: Tensor) -> None:
+        batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2]).numel()
+        check_matrix_size(
+            batch * x1.shape[-2] * x2.shape[-2] * (self.num_tasks or 1) ** 2,
+            "This covariance",
+            "Pass fewer rows, or a block at a time as covariance(x1, x2). To draw functions, use "
+            "function_dist or GPPriorBNN, which need no such matrix.",
+        )
 
     def across_tasks(self, covariance: Tensor) -> Tensor:
         """Interleave the tasks within each row, as GPyTorch does."""

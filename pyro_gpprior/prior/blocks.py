@@ -13,6 +13,13 @@ from .unit import Points, Unit
 
 Values = Mapping[str, Tensor]
 
+# In lengthscales or radians: the rounding error beyond which a function turns visibly noisy.
+MOST_ROUNDING = 4e-3
+TOO_FAR = (
+    "x is so many lengthscales or periods from the centre of the prior's domain that rounding "
+    "makes the function inexact. {}, or transfer the prior with these inputs as its domain."
+)
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -65,16 +72,18 @@ class Factor:
         given = {role: reference.read(values, x) for role, reference in self.roles.items()}
         match self.kind:
             case "scaled":
-                return Points(self._within_reach(x / given["lengthscale"] if given else x))
+                z = _resolved(x / given["lengthscale"] if given else x)
+                return Points(self._within_reach(z))
             case "circle":
-                angle = 2 * math.pi * x / given["period_length"]
+                angle = _resolved(2 * math.pi * x / given["period_length"])
                 radius = given["lengthscale"].rsqrt()  # GPyTorch does not square this one.
                 return Points(torch.cat([radius * angle.cos(), radius * angle.sin()], -1))
             case "cosine":
-                return Points(torch.zeros_like(x), (math.pi * x / given["period_length"])[..., 0])
+                angle = _resolved(math.pi * x / given["period_length"])
+                return Points(torch.zeros_like(x), angle[..., 0])
             case "spectral":
-                angle = 2 * math.pi * x
-                return Points(angle * given["scale"], (angle * given["mean"])[..., 0])
+                z, angle = (_resolved(2 * math.pi * x * given[key]) for key in ("scale", "mean"))
+                return Points(z, angle[..., 0])
             case "linear":
                 return Points(x * given["variance"].sqrt())
             case "polynomial":
@@ -150,3 +159,11 @@ def factor_hidden(
     if bias.shape[-2] == 1:
         return hidden, scale
     return scale * hidden + unit.scale("output_bias", hidden) * bias[..., 1:, :], 1.0
+
+
+def _resolved(z: Tensor) -> Tensor:
+    # A value with a gradient may be a sampler's wild trial, which it will reject anyway.
+    is_checked = z.dtype != torch.float64 and not z.requires_grad
+    if is_checked and z.abs().max() > MOST_ROUNDING / torch.finfo(z.dtype).eps:
+        warn(TOO_FAR.format("Pass x in float64"))
+    return z

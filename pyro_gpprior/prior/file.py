@@ -96,6 +96,7 @@ def decode(
     require(
         len(report.blocks) == len(blocks)
         and all(block.variance >= 0 for block in report.blocks)
+        and len(report._bounds) in (0, 2 * found["input_dim"])
         and len(report._noise_scales) == len(report._divergences) > 0,
         "its report does not fit it",
     )

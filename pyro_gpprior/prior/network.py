@@ -43,11 +43,11 @@ class Network:
         self.architecture, self.widths = architecture, widths
         self.output_dim = architecture.num_tasks or output_dim
         blocks, units = architecture.blocks, architecture.units
-        self._biased = [block.has_output_bias(units) for block in blocks]
-        self._frozen = None
+        self.biased = [block.has_output_bias(units) for block in blocks]
+        self.frozen = None
         if frozen_seed is not None:
             shaped = architecture.hypernetwork.shaped if architecture.hypernetwork else {}
-            self._frozen = [
+            self.frozen = [
                 FrozenBlock(
                     block,
                     units,
@@ -58,17 +58,17 @@ class Network:
                 for index, (block, width) in enumerate(zip(blocks, widths, strict=True))
             ]
         per_unit = [block.hidden_sizes(units) for block in blocks]
-        self._hidden_sizes = {
+        self.hidden_sizes = {
             site: [sum(sizes[k]) * width for sizes, width in zip(per_unit, widths, strict=True)]
             for k, site in enumerate(HIDDEN_SITES)
         }
         outputs = () if self.output_dim is None else (self.output_dim,)
         self.shapes: dict[str, tuple[int, ...]] = {}
-        if self._frozen is None:
-            self.shapes = {site: (sum(sizes),) for site, sizes in self._hidden_sizes.items()}
+        if self.frozen is None:
+            self.shapes = {site: (sum(sizes),) for site, sizes in self.hidden_sizes.items()}
         self.shapes["output_weight"] = (sum(widths), *outputs)
-        if any(self._biased):
-            self.shapes["output_bias"] = (sum(self._biased), *outputs)
+        if any(self.biased):
+            self.shapes["output_bias"] = (sum(self.biased), *outputs)
 
     @property
     def num_weights(self) -> int:
@@ -114,13 +114,11 @@ class Network:
     def column_blocks(self) -> Tensor:
         """The block that each column of :meth:`features` belongs to."""
         blocks = torch.arange(len(self.widths))
-        return torch.cat(
-            [blocks.repeat_interleave(torch.tensor(self.widths)), blocks[self._biased]]
-        )
+        return torch.cat([blocks.repeat_interleave(torch.tensor(self.widths)), blocks[self.biased]])
 
     def _components(self, x: Tensor, setting: Setting, weights: Weights) -> list[Tensor]:
         output_weights = weights["output_weight"].split(list(self.widths), -2)
-        biases = iter(weights["output_bias"].split(1, -2) if any(self._biased) else ())
+        biases = iter(weights["output_bias"].split(1, -2) if any(self.biased) else ())
         results = []
         for (units, gain), bias_gain, weight in zip(
             self._hidden(x, setting, weights),
@@ -135,16 +133,16 @@ class Network:
     def _hidden(
         self, x: Tensor, setting: Setting, weights: Weights
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        if self._frozen is not None:
-            yield from (block.hidden(x, *setting) for block in self._frozen)
+        if self.frozen is not None:
+            yield from (block.hidden(x, *setting) for block in self.frozen)
             return
-        parts = [weights[site].split(self._hidden_sizes[site], -1) for site in HIDDEN_SITES]
+        parts = [weights[site].split(self.hidden_sizes[site], -1) for site in HIDDEN_SITES]
         for block, width, w, b in zip(self.architecture.blocks, self.widths, *parts, strict=True):
             shape = (-1, width)
             yield block.hidden(x, *setting, w.unflatten(-1, shape), b.unflatten(-1, shape))
 
     def _bias_gains(self, x: Tensor, setting: Setting) -> Iterator[Tensor | None]:
-        for block, biased in zip(self.architecture.blocks, self._biased, strict=True):
+        for block, biased in zip(self.architecture.blocks, self.biased, strict=True):
             if biased:
                 unit = setting.units[block.factors[0].unit]
                 yield block.amplitude(setting.values, x) * unit.scale("output_bias", x)

@@ -46,6 +46,8 @@ class Report:
     _values_read: str
     _noise_scales: tuple[float, ...]
     _divergences: tuple[float, ...]
+    # The domain's lows and then its highs, unless its file lacks them.
+    _bounds: tuple[float, ...] = ()
 
     @property
     def block_errors(self) -> tuple[float, ...]:

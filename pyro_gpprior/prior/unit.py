@@ -13,7 +13,7 @@ from .._cosine_sum import cosine_sum
 from ..activations import Periodic
 
 SCALES = ("hidden_weight", "hidden_bias", "output_weight", "output_bias")
-_STATE = "activation."
+STATE = "activation."
 
 
 class Points(NamedTuple):
@@ -45,7 +45,7 @@ class Unit:
         tensors = {name: torch.as_tensor(v, dtype=torch.float64) for name, v in values.items()}
         tensors["hidden_weight"] = tensors["hidden_weight"].reshape(-1)
         for name, value in activation.double().state_dict().items():
-            tensors[_STATE + name] = value.clone()
+            tensors[STATE + name] = value.clone()
         return cls(activation, tensors, is_global)
 
     @property
@@ -62,7 +62,7 @@ class Unit:
 
     @property
     def state(self) -> dict[str, Tensor]:
-        return {k.removeprefix(_STATE): v for k, v in self.values.items() if k not in SCALES}
+        return {k.removeprefix(STATE): v for k, v in self.values.items() if k not in SCALES}
 
     @property
     def terms(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -70,9 +70,14 @@ class Unit:
         state = self.state
         return state["amplitude"], state["frequency"], state["phase"]
 
+    @property
+    def magnitudes(self) -> set[str]:
+        periodic = (STATE + "amplitude", STATE + "frequency") if self.is_periodic else ()
+        return {*SCALES, *periodic}
+
     def trainable(self, learn: tuple[str, ...]) -> tuple[str, ...]:
         """The names in ``values`` that ``learn`` covers."""
-        parameters = [_STATE + k for k, v in self.activation.named_parameters() if v.requires_grad]
+        parameters = [STATE + k for k, v in self.activation.named_parameters() if v.requires_grad]
         scales = self.scales if "scales" in learn else ()
         return (*scales, *(parameters if "activation" in learn else ()))
 
@@ -84,14 +89,11 @@ class Unit:
 
     def with_terms(self, amplitude: Tensor, frequency: Tensor, phase: Tensor) -> "Unit":
         terms = {"amplitude": amplitude, "frequency": frequency, "phase": phase}
-        return self.replace({_STATE + name: value for name, value in terms.items()})
+        return self.replace({STATE + name: value for name, value in terms.items()})
 
     def moved(self, names: tuple[str, ...], step: Tensor) -> "Unit":
         """Move ``names`` by the flat ``step``: in logarithms where a value is a magnitude."""
-        magnitudes = set(SCALES)
-        if self.is_periodic:
-            magnitudes |= {_STATE + "amplitude", _STATE + "frequency"}
-        batch = step.shape[:-1]
+        batch, magnitudes = step.shape[:-1], self.magnitudes
         values = {k: v.to(step.device).expand(batch + v.shape) for k, v in self.values.items()}
         sizes = [self.values[name].numel() for name in names]
         for name, part in zip(names, step.split(sizes, -1), strict=True):

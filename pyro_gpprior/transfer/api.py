@@ -21,6 +21,7 @@ from .scoring import score, warn_if_poor
 from .targets import read_draws
 
 _DRAWS_FOR_A_COVARIANCE = 8192
+_MOST_POINTS = 4096
 
 
 def transfer_prior(
@@ -103,6 +104,11 @@ def transfer_prior(
     )
     if not 1e-4 <= options.relative_noise <= 1:
         raise ValueError(f"relative_noise must be between 1e-4 and 1, got {relative_noise}.")
+    if (options.num_points or 0) > _MOST_POINTS:
+        raise ValueError(
+            f"num_points must be at most {_MOST_POINTS:,}, got {num_points:,}: each step factors a "
+            "matrix of that size. The default serves a domain of any number of rows."
+        )
     if condition_on is not None and (method != "auto" or moment_penalty):
         raise ValueError("condition_on works with method='auto' and no moment_penalty.")
     family = None if condition_on is None else KernelFamily(target, condition_on)

@@ -78,6 +78,7 @@ def score(
         _values_read=_values_read(architecture),
         _noise_scales=tuple(noise_scales.tolist()),
         _divergences=tuple(torch.stack(divergences).amax(0).tolist()),
+        _bounds=(*domain.low.tolist(), *domain.high.tolist()),
     )
 
 

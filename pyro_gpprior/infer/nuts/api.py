@@ -11,12 +11,13 @@ from torch.distributions import Independent, Normal
 from tqdm.auto import tqdm
 
 from ..._checks import check_count, check_positive, warn
-from ..._pyro_compat import private_param_store
+from ..._pyro_compat import private_param_store, validation
 from ..._random import fresh_seed, seeded
 from ..arguments import Arguments, Model
 from ..parameters import InheritParams, ReplayParams, whole_value
 from ..posterior import Posterior
 from ..record import make_record, stack
+from ..scales import warn_if_off_scale
 from ..sites import Run, is_observation, is_subsampled, log_density, weight_sites
 from .chain import Sampler, Transition
 from .potential import Potential
@@ -64,9 +65,10 @@ def run_nuts(
         raise ValueError(f"target_accept_prob must be below 1, got {target_accept_prob}.")
     data = Arguments.of(args, model_kwargs)
     inherit = InheritParams()
-    with seeded(seed), private_param_store():
+    with seeded(seed), private_param_store(), validation():
         run = Run.at_start(inherit(model) if callable(model) else model, data)
         _check_model(run)
+        warn_if_off_scale(inherit(model), data, run)
         params = {name: whole_value(site) for name, site in run.params.items()}
         if not run.latents:  # The output weights are all there is, and their draws are exact.
             count, method = num_chains * num_samples, "exact draws of the output weights"

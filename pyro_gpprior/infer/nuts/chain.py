@@ -4,13 +4,12 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import pyro
 import torch
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
 from torch import Tensor
 
 from ..._heap import warm_heap
-from ..._pyro_compat import RecordingNUTS, private_param_store
+from ..._pyro_compat import RecordingNUTS, private_param_store, validation
 from ..._random import seeded
 from ..sites import Run, Site
 from .adaptation import LATENTS, MassMatrix, StepSizeSearch
@@ -41,7 +40,7 @@ class Sampler:
 
     def chain(self, index: int) -> Generator[Transition]:
         warm_heap()
-        with private_param_store(), pyro.validation_enabled(False), torch.enable_grad():
+        with private_param_store(), validation(False), torch.enable_grad():
             with seeded(self.seed, stream=2 * index):
                 starts = [self.start() for _ in range(4)]
                 compiled = traced(self.potential, starts) if self.jit_compile else None
@@ -74,7 +73,7 @@ class Sampler:
     def _transitions(self, function: Function, start: Tensor) -> Generator[Transition, None, bool]:
         """Returns false at once if a traced potential ever differs from the model's."""
         kernel = RecordingNUTS(
-            potential_fn=lambda state: function(state[LATENTS]),
+            potential_fn=lambda state: _or_divergent(function, state[LATENTS]),
             target_accept_prob=self.target_accept_prob,
             max_tree_depth=self.max_tree_depth,
         )
@@ -101,3 +100,13 @@ class Sampler:
             if name in self.weight_sites and hidden in templates:
                 slices.append(slice(start, end))
         return slices
+
+
+def _or_divergent(function: Function, vector: Tensor) -> Tensor:
+    """A distribution built outside the model keeps its checks, which a wild trial can fail."""
+    try:
+        return function(vector)
+    except ValueError as error:
+        if "but found invalid values" not in str(error):
+            raise
+        return vector.sum() * torch.nan

@@ -16,6 +16,7 @@ from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
 
 from ..._checks import warn
+from ..._pyro_compat import validation
 from ..._random import seeded
 from ..arguments import Arguments, Model
 from ..intercepts import Intercepts
@@ -117,7 +118,7 @@ class ConditionalLaplace(nn.Module):
             with seeded(0):  # A model that subsamples itself must take the same rows each time.
                 return Linearisation(model, data, weights, others, vector)
 
-        with pyro.validation_enabled(False):
+        with validation(False):
             centre = about(mean)
             precision, _ = centre.quadratic()
             misfits = []

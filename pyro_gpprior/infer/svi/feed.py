@@ -45,20 +45,20 @@ class Feed:
     ) -> "Feed":
         data, batches = _read(args, kwargs, batch_size, row_args, ranks)
         if batches is None:
-            if data is not None and len(data.inputs) > _MANY_ROWS_FOR_ONE_STEP:
+            if len(data.inputs) > _MANY_ROWS_FOR_ONE_STEP:
                 warn(
                     f"Every step will use all {len(data.inputs):,} rows, which is slow. Pass "
                     "batch_size=1024, unless the model subsamples them itself."
                 )
-            whole = data or Arguments({})
-            return cls(model, whole, whole, whole, ranks)
+            return cls(model, data, data, data, ranks)
         check_missing_values(model, batches)
         shards = ranks.gather((batches.rows, batches.size))
         rows = sum(rows for rows, _ in shards)
         ranks = dataclasses.replace(ranks, share=batches.rows / rows)
         pool = batches if ranks.count == 1 else _pooled(batches, ranks, shards)
         example, shown = pool.spread(pool.size), pool.spread(min(pool.held, TRACKED_ROWS))
-        return cls(rescaled(model, pool, rows), data, example, shown, ranks, batches, shards)
+        whole = None if isinstance(batches, LoaderBatches) else data
+        return cls(rescaled(model, pool, rows), whole, example, shown, ranks, batches, shards)
 
     @property
     def rows_per_step(self) -> int | None:
@@ -81,11 +81,12 @@ def _read(
     batch_size: int | None,
     row_args: Sequence[Key] | None,
     ranks: Ranks,
-) -> tuple[Arguments | None, Batches | None]:
+) -> tuple[Arguments, Batches | None]:
     if args and isinstance(args[0], DataLoader):
         if batch_size is not None or row_args is not None:
             raise ValueError("A DataLoader makes its own batches. Drop batch_size and row_args.")
-        return None, LoaderBatches(args[0], Arguments.of(args[1:], kwargs))
+        batches = LoaderBatches(args[0], Arguments.of(args[1:], kwargs))
+        return batches.data, batches
     data = Arguments.of(args, kwargs)
     if batch_size is not None or ranks.count > 1:
         return data, Batches(data, batch_size, row_args)

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from typing import Any
 
-import pyro
 import torch
 from pyro import poutine
 from pyro.infer import Trace_ELBO
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from ..arguments import Arguments, Model
+from ..._pyro_compat import validation
+from ..arguments import Arguments, CastObservations, Model
 from ..parameters import leaf_of
 from ..sites import Run, Site, has_density, is_latent, is_observation, log_density
 from .choice import Plan
@@ -35,8 +35,9 @@ class Objective:
             guide = _TemperLatents(beta, is_guide=True)(guide)
         # Pyro's checks cost a fifth of a step. Only the data changes in kind between steps.
         is_checked = step < _FIRST_STEPS_CHECKED or step % _CHECK_EVERY == 0
-        checks = nullcontext() if is_checked else pyro.validation_enabled(False)
-        with checks, _WatchSupport() as watch, poutine.trace(param_only=True) as tracer:
+        checks = nullcontext() if is_checked else validation(False)
+        watch, tracer = _WatchSupport(), poutine.trace(param_only=True)
+        with checks, watch, tracer, CastObservations():
             loss = self.elbo.loss_and_grads(model, guide, *batch.args, **batch.kwargs)
         if watch.is_breached:
             for site in Run.of(guided(self.plan), batch).where(is_observation).values():
@@ -47,7 +48,7 @@ class Objective:
         """Repeat a failed step's draws, and name the first site that is not finite."""
         for _ in range(self.elbo.num_particles):
             try:
-                with pyro.validation_enabled(False):
+                with validation(False):
                     sites = Run.of(guided(self.plan), batch).where(has_density)
                     densities = {name: log_density(site) for name, site in sites.items()}
             except torch.linalg.LinAlgError:

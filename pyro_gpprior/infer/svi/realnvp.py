@@ -5,15 +5,17 @@ from typing import Any, ClassVar
 
 import pyro.distributions as dist
 import torch
-import zuko
 from pyro.params import param_with_module_name
 from torch import Tensor, nn
 
 from ..._checks import check_count, check_positive
-from ..._pyro_compat import FlatGuide, claim_parameters, site_name
+from ..._pyro_compat import FlatGuide, claim_parameters, site_name, validation
 from ..._random import seeded
 from ..arguments import Model
 from ..sites import init_for_networks
+
+with validation():  # Or the import would turn off every distribution's checks, for good.
+    import zuko
 
 WIDE_START, NARROW_START = 0.1, 0.001
 _DRAWS_FOR_QUANTILES = 2001
@@ -60,7 +62,7 @@ class AutoRealNVP(FlatGuide):
         self._stick_the_landing = bool(stick_the_landing)
         self._size: int | None = None
 
-    def build(self, start: Tensor) -> None:
+    def _build(self, start: Tensor) -> None:
         if self._size is not None:
             if self._size != len(start):
                 raise ValueError(
@@ -105,13 +107,13 @@ class AutoRealNVP(FlatGuide):
                 self(*args, **kwargs)
             draws = self.get_posterior().sample((_DRAWS_FOR_QUANTILES,)).sort(0).values
         ranks = [round(float(q) * (_DRAWS_FOR_QUANTILES - 1)) for q in quantiles]
-        values = [self.unpack(draws[rank]) for rank in ranks]
+        values = [self._unpack(draws[rank]) for rank in ranks]
         return {name: torch.stack([value[name] for value in values]) for name in values[0]}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         if self._size is None and prefix + "loc" in state:
             with seeded(0):
-                self.build(state[prefix + "loc"])
+                self._build(state[prefix + "loc"])
         super()._load_from_state_dict(state, prefix, *args)
 
 

@@ -1,15 +1,15 @@
 """A start for SVI, whose small steps cannot reach an intercept far from its prior's median."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
-import pyro
 import torch
 from pyro import poutine
 from pyro.distributions import constraints
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_value
 from torch import Tensor
 
+from ..._checks import base_constraint
+from ..._pyro_compat import validation
 from ..arguments import Arguments, Model
 from ..sites import Run, is_likelihood, log_density, weight_sites
 
@@ -23,7 +23,8 @@ def with_far_locations_moved(model: Model, data: Arguments, run: Run) -> Run:
     free = {
         name: value.clone().requires_grad_()
         for name, value in start.items()
-        if name not in weights and _is_real(run.sites[name]["fn"].support)
+        if name not in weights
+        and base_constraint(run.sites[name]["fn"].support) is constraints.real
     }
     if not free:
         return run
@@ -40,7 +41,7 @@ def with_far_locations_moved(model: Model, data: Arguments, run: Run) -> Run:
         return value.detach()
 
     optimiser = torch.optim.LBFGS(list(free.values()), max_iter=30, line_search_fn="strong_wolfe")
-    with pyro.validation_enabled(False):
+    with validation(False):
         try:
             optimiser.step(loss)
         except RuntimeError:  # The search overflowed; the prior's median is still a start.
@@ -51,9 +52,3 @@ def with_far_locations_moved(model: Model, data: Arguments, run: Run) -> Run:
             needed = [name for name in free if total(free | {name: start[name]}, observed) < bar]
             values = start | {name: free[name].detach() for name in needed}
             return Run.of(InitMessenger(init_to_value(values=values))(model), data)
-
-
-def _is_real(support: Any) -> bool:
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
-    return support is constraints.real

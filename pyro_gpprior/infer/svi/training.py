@@ -22,6 +22,10 @@ from .schedule import Drift, Schedule
 from .signals import deferred_signals
 
 _STEP_STREAM = 2**18
+_USUAL_ADVICE = (
+    "Standardise the data, check that it is in the likelihood's support, or pass optim= with a "
+    "lower learning rate."
+)
 
 
 class NotFinite(FloatingPointError):
@@ -159,17 +163,20 @@ class Trainer:
         for leaf in self.leaves.values():
             leaf.grad = None
         reseed(self.seed, _STEP_STREAM, self.step)
+        advice = _USUAL_ADVICE
         try:
             loss, used = self.objective.backward(batch, self.step)
             self.leaves |= used
-        except (ValueError, torch.linalg.LinAlgError):  # What Pyro's checks make of a NaN.
+        except (ValueError, torch.linalg.LinAlgError) as error:  # What checks make of a NaN.
             if self._culprit(batch) is None:
                 raise
             loss = math.nan
+            if isinstance(error, torch.linalg.LinAlgError):
+                advice = str(error)
         loss, is_stop_wanted = self._share(loss, bool(signals))
         slopes = [leaf.grad.sum().cpu() for leaf in self.leaves.values() if leaf.grad is not None]
         if not math.isfinite(loss + sum(slope.item() for slope in slopes)):
-            raise self._not_finite(batch)
+            raise self._not_finite(batch, advice)
         statistics = self.feed.ranks.mean(self.laplace.pending) if self.laplace else []
         self.last_good, self.is_updating = self._snapshot(), True
         if self.laplace:
@@ -198,12 +205,11 @@ class Trainer:
         reseed(self.seed, _STEP_STREAM, self.step)
         return self.objective.culprit(batch, self.leaves)
 
-    def _not_finite(self, batch: Arguments) -> NotFinite:
+    def _not_finite(self, batch: Arguments, advice: str) -> NotFinite:
         culprit = next(filter(None, self.feed.ranks.gather(self._culprit(batch))), "The loss")
         return NotFinite(
-            f"{culprit} is not finite at step {self.step}. Standardise the data, check that it is "
-            "in the likelihood's support, or pass optim= with a lower learning rate. The last "
-            "good state is kept as this error's .posterior."
+            f"{culprit} is not finite at step {self.step}. {advice} The last good state is kept "
+            "as this error's .posterior."
         )
 
     def _snapshot(self) -> State:

@@ -1,0 +1,67 @@
+"""Warn before a fit if the data is far off the scale of the prior."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+from pyro.distributions import MaskedDistribution
+from torch import Tensor
+
+from .._checks import base_constraint, warn
+from .._random import seeded
+from .arguments import Arguments, Model
+from .sites import Run, Site, is_observation
+
+_MOST_DRAWS = 24
+_TOO_LARGE = 4.0
+_TOO_SMALL = 0.01
+_REMEDY = "Standardise the targets, or set outputscale and the noise's prior in their units."
+
+
+@torch.no_grad()
+def warn_if_off_scale(model: Model, data: Arguments, run: Run) -> None:
+    """A complaint stands only if it holds at every one of some draws from the prior."""
+    if not run.layers.used:
+        return
+    complaints = None
+    # A draw from far out in a prior's tail may upset the model, which is no matter here.
+    with seeded(0), warnings.catch_warnings(action="ignore"):
+        for _ in range(_MOST_DRAWS):
+            with suppress(ValueError, RuntimeError):
+                found = set(_complaints(Run.of(model, data), Run.of(model, data)))
+                complaints = found if complaints is None else complaints & found
+                if not complaints:
+                    return
+    for complaint in sorted(complaints or ()):
+        warn(complaint)
+
+
+def _complaints(run: Run, other: Run) -> Iterator[str]:
+    for events in (run.layers.evaluated, run.layers.marginalised):
+        misfits = ((event.name, event.misfit()) for event in events)
+        yield from (f"The inputs of {name!r} {misfit}" for name, misfit in misfits if misfit)
+    for name, site in run.where(is_observation).items():
+        if name not in other.sites or not _has_a_scale(site):
+            continue
+        y, a, b = _unmasked(site, site["value"], *(r.sites[name]["fn"]() for r in (run, other)))
+        is_count = site["fn"].support.is_discrete
+        if (y - a).abs().median() > _TOO_LARGE * (a - b).abs().median().clamp_min(float(is_count)):
+            yield f"The values of {name!r} lie far beyond what the prior can produce. {_REMEDY}"
+        elif not is_count and len(y) > 2 and 0 < y.std() < _TOO_SMALL * a.std():
+            yield f"The values of {name!r} vary far less than any draw of the prior. {_REMEDY}"
+
+
+def _has_a_scale(site: Site) -> bool:
+    fn = site["fn"]
+    support = base_constraint(getattr(fn, "support", None))
+    while hasattr(fn, "base_dist") and not isinstance(fn, MaskedDistribution):
+        fn = fn.base_dist
+    is_plain = isinstance(site["value"], Tensor) and not isinstance(fn, MaskedDistribution)
+    return is_plain and support is not None and not hasattr(support, "upper_bound")
+
+
+def _unmasked(site: Site, *values: Tensor) -> list[Tensor]:
+    mask = torch.as_tensor(True if site["mask"] is None else site["mask"], device=values[0].device)
+    mask, *values = torch.broadcast_tensors(mask[(..., *[None] * site["fn"].event_dim)], *values)
+    return [value[mask].double() for value in values]

@@ -1,0 +1,235 @@
+"""Data as users hold it gives the result of clean tensors, and mistakes name their cause."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from gpytorch.kernels import LinearKernel, PeriodicKernel
+
+from pyro_gpprior import GPPriorBNN
+from tests.helpers import (
+    assert_matches,
+    gp_posterior,
+    gram,
+    marginal,
+    nuts,
+    rbf,
+    regression,
+    scaled,
+    svi,
+    transfer,
+)
+
+# Whole numbers, so that every container holds the same values.
+X = np.array([[-2, 1, 0], [-1, 0, 2], [0, 2, 1], [1, -1, -2], [2, 0, 1], [0, -2, -1]], float)
+Y = np.array([1, 0, 0, 1, 1, 0], float)
+
+
+def frame(a):
+    index = np.arange(len(a))[::-1]
+    return pd.Series(a, index) if a.ndim == 1 else pd.DataFrame(a, index, list("abc"))
+
+
+def read_only(a):
+    a = a.copy()
+    a.flags.writeable = False
+    return a
+
+
+HELD_AS = {
+    "array": np.array,
+    "float32": lambda a: a.astype("float32"),
+    "int8": lambda a: a.astype("int8"),
+    "big-endian": lambda a: a.astype(">f8"),
+    "objects": lambda a: a.astype(object),
+    "column-major": np.asfortranarray,
+    "reversed view": lambda a: a[::-1].copy()[::-1],
+    "read-only": read_only,
+    "masked array": np.ma.masked_invalid,
+    "frame": frame,
+    "nullable frame": lambda a: frame(a).astype("Int64"),
+    "mixed frame": lambda a: frame(a).astype({"a": int, "b": "Float32"} if a.ndim > 1 else bool),
+    "integer tensor": lambda a: torch.tensor(a).long(),
+    "strided tensor": lambda a: torch.tensor(a).repeat_interleave(2, 0)[::2],
+    "tensor with a history": lambda a: torch.tensor(a, requires_grad=True) * 1,
+}
+
+
+def quick_svi(model, *args, **options):
+    return svi(model, *args, **{"num_steps": 2, "num_samples": 3} | options)
+
+
+def quick_nuts(model, *args):
+    options = {"num_samples": 2, "warmup_steps": 0, "num_chains": 1, "max_tree_depth": 1}
+    return nuts(model, *args, jit_compile=False, **options)
+
+
+def classifier(f):
+    def model(x, y=None):
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Bernoulli(logits=f(x)), obs=y)
+
+    return model
+
+
+def results(prior, x, y):
+    f = GPPriorBNN(prior, 8, name="f", freeze_hidden=True)
+    weights = torch.linspace(-1, 1, prior.weight_dist(4).event_shape[0])
+    values = [prior.covariance(x), prior.evaluate(x, weights), f.covariance(x)]
+    for posterior in (
+        quick_svi(marginal(f, None), x, y),
+        quick_svi(classifier(f), x, y, batch_size=4),
+        quick_nuts(classifier(f), x, y),
+    ):
+        values += [
+            posterior.predict(x, return_sites=["f.value"])["f.value"],
+            posterior.log_predictive(x, y),
+        ]
+    return values
+
+
+@pytest.fixture(scope="module")
+def from_clean_tensors(ard_prior):
+    """Random numbers differ by dtype, so there is one for each."""
+    x, y = torch.tensor(X), torch.tensor(Y)
+    return {t: results(ard_prior, x.to(t), y.to(t)) for t in (torch.float32, torch.float64)}
+
+
+@pytest.mark.parametrize("kind", HELD_AS)
+def test_every_container_gives_the_result_of_clean_tensors(kind, ard_prior, from_clean_tensors):
+    got = results(ard_prior, HELD_AS[kind](X), HELD_AS[kind](Y))
+    torch.testing.assert_close(got, from_clean_tensors[got[0].dtype], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["int8", "frame", "read-only", "tensor with a history"])
+def test_a_domain_in_any_container_gives_the_same_prior(kind):
+    kernel, x = rbf(ard_num_dims=3) * LinearKernel(), torch.tensor(X)
+    got, wanted = (transfer(kernel, domain) for domain in (HELD_AS[kind](X), x))
+    weights = wanted.weight_dist(4).sample()
+    assert torch.equal(got.evaluate(x, weights), wanted.evaluate(x, weights))
+
+
+def test_category_codes_still_index():
+    def model(group, y):
+        level = pyro.sample("level", dist.Normal(0.0, 10.0).expand([2]).to_event(1))
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(level[group], 1.0), obs=y)
+
+    codes = pd.Series(list("abbaab"), dtype="category").cat.codes
+    got, wanted = (quick_nuts(model, g, Y) for g in (codes, torch.tensor([0, 1, 1, 0, 0, 1])))
+    assert torch.equal(got.samples["level"], wanted.samples["level"])
+
+
+@pytest.mark.parametrize(
+    "rows", [X[:1], X[[0, 0, 0, 1]], X * [1, 0, 1] + [0, 7, 0]], ids=["one", "repeated", "constant"]
+)
+def test_degenerate_rows_give_the_exact_gps_posterior(rows):
+    x, y = torch.tensor(rows), torch.tensor(Y[: len(rows)])
+    kernel, new = rbf(2.0, ard_num_dims=3), x[:1] + torch.tensor([[0.0, 0, 0], [1, 0, 0]])
+    f = GPPriorBNN(transfer(kernel, x), 1024, name="f", freeze_hidden=True)
+    draws = nuts(marginal(f), x, y, num_samples=100).predict(new)["f.value"]
+    assert_matches(draws, *gp_posterior(gram(kernel, torch.cat([x, new])), y), ess=200)
+
+
+def with_gap(a, value=np.nan):
+    a = a.copy()
+    a[2] = value
+    return a
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "error", "message"),
+    [
+        (with_gap(X), Y, ValueError, r"NaN or infinity, first at index \[2, 0\]"),
+        (X, with_gap(Y, np.inf), ValueError, r"NaN or infinity, first at index \[2\]"),
+        (frame(with_gap(X)).astype("Int64"), Y, ValueError, "NaN or infinity"),
+        (X, np.ma.masked_equal(with_gap(Y, -999), -999), ValueError, "NaN or infinity"),
+        (X[:0], Y[:0], ValueError, "is empty"),
+        (X[:, :2], Y, ValueError, r"x has shape \(\d, 2\); expected \(rows, 3\)"),
+        (X, Y[:5], ValueError, "same number of rows"),
+        (X, Y[:1], ValueError, "same number of rows"),
+        (X, Y[:, None], ValueError, r"squeeze a \(rows, 1\) column"),
+        (X, pd.DataFrame(Y), ValueError, r"squeeze a \(rows, 1\) column"),
+        (X, list(Y), TypeError, "'y' observes a list"),
+        (X, pd.Series(list("abbaab")), TypeError, "convert dates and categories"),
+        (frame(X).assign(c=pd.Timestamp("2020")), Y, TypeError, "x must be numeric"),
+        (X, None, ValueError, "Pass the targets too"),
+    ],
+)
+def test_mistakes_in_the_data_name_their_cause(x, y, error, message, ard_prior):
+    f = GPPriorBNN(ard_prior, 8, name="f", freeze_hidden=True)
+    fits = [(run, model, {}) for run in (svi, nuts) for model in (regression(f), marginal(f))]
+    if error is ValueError:
+        fits.append((svi, regression(f), {"batch_size": 4}))
+    for run, model, options in fits:
+        with pytest.raises(error, match=message):
+            run(model, x, y, **options)
+
+
+@pytest.mark.parametrize(
+    ("x", "message"), [(with_gap(X), "NaN"), (X[:0], "is empty"), (X.T, r"expected \(rows, 3\)")]
+)
+def test_prediction_checks_its_inputs_too(x, message, ard_prior):
+    posterior = quick_nuts(regression(GPPriorBNN(ard_prior, 4)), X, Y)
+    for method in (posterior.predict, posterior.predict_moments):
+        with pytest.raises(ValueError, match=message):
+            method(x)
+
+
+def test_a_parameter_without_a_start_says_so():
+    pyro.param("level", torch.zeros(()))
+
+    def model(y):
+        pyro.sample("y", dist.Normal(pyro.param("level"), 1.0).expand([6]).to_event(1), obs=y)
+
+    with pytest.raises(ValueError, match=r"Write pyro.param\('level', start\)"):
+        svi(model, Y)
+
+
+LINE = torch.linspace(-3, 3, 30).double()
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "message"),
+    [
+        (LINE, 350 + LINE.sin(), "'y' lie far beyond"),
+        (LINE, 100 * LINE.sin(), "'y' lie far beyond"),
+        (LINE, 1e-4 * LINE.sin(), "'y' vary far less"),
+        (1e4 * LINE, LINE.sin(), "inputs of 'f' are many lengthscales apart"),
+        (1e-6 * LINE, LINE.sin(), "inputs of 'f' span a tiny part"),
+    ],
+)
+def test_data_far_off_the_priors_scale_warns(x, y, message, rbf_prior):
+    f = GPPriorBNN(rbf_prior, 8, name="f", lengthscale=dist.LogNormal(0.0, 1.0))
+    for run, model in ((quick_nuts, regression(f, None)), (quick_svi, marginal(f, None))):
+        with pytest.warns(UserWarning, match=message):
+            run(model, x, y)
+
+
+@pytest.mark.filterwarnings("ignore:The fit is poor")
+def test_inputs_off_a_local_priors_domain_warn(rbf_prior):
+    local = transfer(rbf(), (-3, 3), activation="rbf", num_steps=1)
+    with pytest.warns(UserWarning, match="far outside the domain"):
+        quick_nuts(regression(GPPriorBNN(local, 8)), LINE + 20, LINE.sin())
+    with warnings.catch_warnings(action="error"):
+        quick_nuts(regression(GPPriorBNN(local, 8)), LINE + 1, LINE.sin())
+        quick_nuts(regression(GPPriorBNN(rbf_prior, 8)), LINE + 20, LINE.sin())
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_prior_in_the_datas_units_does_not_warn():
+    x, y = 1e4 * LINE, 100 * LINE.sin()
+    for kernel in (rbf(1e4), rbf(1e4) + rbf(1.0), rbf(1e9) * PeriodicKernel()):
+        f = GPPriorBNN(transfer(scaled(kernel, 1e4), x), 8)
+        quick_nuts(regression(f), x, y)
+
+    def with_a_level_and_placeholders(x, y):
+        level = pyro.sample("level", dist.Normal(0.0, 1e4))
+        with pyro.plate("data", len(x)), pyro.poutine.mask(mask=x > 0):
+            pyro.sample("y", dist.Normal(level + f(x), 1.0), obs=y)
+
+    quick_nuts(with_a_level_and_placeholders, x, torch.where(x > 0, y + 5000, -1e9))
