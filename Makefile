@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint docs tutorials
+.PHONY: install demo test lint docs tutorials check-install
 
 install: $(INSTALLED)
 
@@ -31,3 +31,7 @@ docs: install
 # Runs the notebooks at full length and stores their outputs.
 tutorials: install
 	$(BIN)/python tutorials/refresh.py tutorials/*.ipynb
+
+# Installs the last commit from its git URL, by way of a wheel, and runs that copy's demo elsewhere.
+check-install: install
+	PYTHON=$(abspath $(BIN))/python .ci/check-install

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import torch
 from gpytorch import kernels
 
@@ -91,6 +93,24 @@ def matern(nu=2.5, lengthscale=1.0, **options):
 
 def rbf(lengthscale=1.0, **options):
     return with_values(kernels.RBFKernel(**options), lengthscale=lengthscale)
+
+
+def plain_model(f, noise=None):
+    def model(x, y=None):
+        scale = noise or pyro.sample("noise", dist.HalfNormal(1.0))
+        with pyro.plate("data", len(x)):
+            mean = pyro.deterministic("mean", f(x), event_dim=0)
+            pyro.sample("y", dist.Normal(mean, scale), obs=y)
+
+    return model
+
+
+def marginal_model(f, noise=None):
+    def model(x, y=None):
+        scale = noise or pyro.sample("noise", dist.HalfNormal(1.0))
+        pyro.sample("y", f.marginal(x, scale), obs=y)
+
+    return model
 
 
 @torch.no_grad()

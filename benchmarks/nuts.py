@@ -14,7 +14,9 @@ from pyro.ops.stats import effective_sample_size
 import pyro_gpprior
 from benchmarks.common import (
     gp_classifier,
+    marginal_model,
     matern,
+    plain_model,
     print_table,
     rbf,
     read_csv,
@@ -31,24 +33,6 @@ from pyro_gpprior._heap import warm_heap
 
 run_nuts = partial(pyro_gpprior.run_nuts, disable_progbar=True)
 WARMUP, DRAWS, WIDTH = 200, 400, 256
-
-
-def plain_model(f):
-    def model(x, y=None):
-        noise = pyro.sample("noise", dist.HalfNormal(1.0))
-        with pyro.plate("data", len(x)):
-            mean = pyro.deterministic("mean", f(x), event_dim=0)
-            pyro.sample("y", dist.Normal(mean, noise), obs=y)
-
-    return model
-
-
-def marginal_model(f, noise=None):
-    def model(x, y=None):
-        scale = noise or pyro.sample("noise", dist.HalfNormal(1.0))
-        pyro.sample("y", f.marginal(x, scale), obs=y)
-
-    return model
 
 
 def stock_pyro(prior, x, y, new):

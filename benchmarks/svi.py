@@ -17,6 +17,7 @@ import pyro_gpprior
 from benchmarks.common import (
     gp_classifier,
     matern,
+    plain_model,
     print_table,
     rbf,
     read_csv,
@@ -37,12 +38,7 @@ def small(data):
     """The default guide against an exact GP, on 64 rows of regression and on banana."""
     (x, y, grid), kernel, noise = regression_1d(data), rbf(0.6), 0.1**0.5
     f = GPPriorBNN(transfer(kernel, x), name="f")
-
-    def regression(x, y=None):
-        with pyro.plate("data", len(x)):
-            pyro.sample("y", dist.Normal(pyro.deterministic("mean", f(x), 0), noise), obs=y)
-
-    posterior, seconds = timed(run_svi, regression, x, y)
+    posterior, seconds = timed(run_svi, plain_model(f, noise), x, y)
     mean, sd = posterior.predict_moments(grid, disable_progbar=True)["mean"]
     exact_mean, exact_sd = exact_posterior(kernel, x, y, noise, grid)
     ratios = f"{(sd / exact_sd).min():.2f} to {(sd / exact_sd).max():.2f}"

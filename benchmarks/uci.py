@@ -6,7 +6,6 @@ import warnings
 from collections import defaultdict
 from functools import partial
 
-import pyro
 import pyro.distributions as dist
 import torch
 from gpytorch.kernels import AdditiveKernel, ScaleKernel
@@ -15,7 +14,9 @@ from pyro.infer.autoguide import AutoDiagonalNormal
 from pyro.nn import PyroParam
 
 from benchmarks.common import (
+    marginal_model,
     maximise_evidence,
+    plain_model,
     print_table,
     rbf,
     read_csv,
@@ -52,10 +53,7 @@ def scores_of(posterior, x_test, y_test):
 
 
 def by_nuts(f, steps, depth, x, y, x_test, y_test, noise=None):
-    def model(x, y=None):
-        scale = noise or pyro.sample("noise", dist.HalfNormal(0.5))
-        pyro.sample("y", f.marginal(x, scale), obs=y)
-
+    model = marginal_model(f, noise)
     options = {"warmup_steps": steps // 2, "num_samples": steps // 2, "max_tree_depth": depth}
     posterior = run_nuts(model, x.float(), y.float(), num_chains=1, **options, **QUIET)
     return scores_of(posterior, x_test, y_test)
@@ -89,7 +87,7 @@ def print_over_splits(fit, data, name, splits, validate):
     print_table(["set", "model", "RMSE", "NLL", "seconds a split"], rows)
 
 
-def frozen(data, name="boston", parts=1, width=16384, splits=10, validate=False):
+def frozen(data, name="boston", parts=3, width=16384, splits=10, validate=False):
     """An exact GP with a sum of ARD RBF kernels, and a frozen layer with its fitted prior."""
 
     def part(columns, index):
@@ -130,12 +128,7 @@ def minibatch(data, name="protein", width=1024, steps=3000, beta=0.1, splits=10,
         starts = {"lengthscale": torch.full(x.shape[1:], 2.0), "outputscale": torch.tensor(1.0)}
         prior = transfer(papers_kernel(x.shape[1]), x)
         f = GPPriorBNN(prior, width, name="f", **{k: PyroParam(v) for k, v in starts.items()})
-
-        def model(x, y=None):
-            noise = pyro.sample("noise", dist.HalfNormal(0.5))
-            with pyro.plate("data", len(x)):
-                pyro.sample("y", dist.Normal(f(x), noise), obs=y)
-
+        model = plain_model(f)
         guide = AutoDiagonalNormal(model, init_for_networks, init_scale=0.003)
         options = {"batch_size": 1024, "num_steps": steps, "beta": beta, "num_samples": 32}
         posterior = run_svi(model, x.float(), y.float(), guide=guide, **options, **QUIET)

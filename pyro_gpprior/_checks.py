@@ -91,6 +91,20 @@ def as_rows(x: Any, input_dim: int | None, name: str = "x") -> Tensor:
     return x
 
 
+def check_observed_rows(shape: tuple[int, ...], batch_shape: tuple[int, ...], rows: int) -> None:
+    """For a distribution whose event is all the rows."""
+    if shape[-1:] != (rows,):
+        raise ValueError(
+            f"The observations have shape {tuple(shape)}, but the last dimension must hold the "
+            f"{rows} rows. Squeeze a (rows, 1) column."
+        )
+    if len(batch_shape) > 1 and batch_shape[-1:] == (1,) < shape[-2:-1]:
+        raise ValueError(
+            f"The observations have shape {tuple(shape)}, which would broadcast against the "
+            f"plates' shape {tuple(batch_shape)}. Pass y[..., None, :]."
+        )
+
+
 def check_matrix_size(entries: int, what: str, alternative: str) -> None:
     if entries > MOST_MATRIX_ENTRIES:
         raise ValueError(

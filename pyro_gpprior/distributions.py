@@ -11,7 +11,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ._checks import as_rows, check_count, check_matrix_size
+from ._checks import as_rows, check_count, check_matrix_size, check_observed_rows
 from ._exact_gp import dense_matrix
 from ._linear_gaussian import LinearGaussian, LogProb
 
@@ -122,16 +122,7 @@ class MarginalNormal(TorchDistribution):
         return LinearGaussian(*self._system(value)).leave_one_out_log_prob().to(self.loc.dtype)
 
     def _system(self, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if value.shape[-1:] != self.event_shape:
-            raise ValueError(
-                f"The observations have shape {tuple(value.shape)}, but the last dimension must "
-                f"hold the {self.event_shape[0]} rows. Squeeze a (rows, 1) column."
-            )
-        if len(self.batch_shape) > 1 and self.batch_shape[-1:] == (1,) < value.shape[-2:-1]:
-            raise ValueError(
-                f"The observations have shape {tuple(value.shape)}, which would broadcast against "
-                f"the plates' shape {tuple(self.batch_shape)}. Pass y.unsqueeze(-2)."
-            )
+        check_observed_rows(value.shape, self.batch_shape, self.event_shape[0])
         if self._validate_args:
             self._validate_sample(value)
         return self.features, self.noise_scale, value.double() - self.loc

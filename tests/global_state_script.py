@@ -16,6 +16,8 @@ import pyro.distributions as dist
 import scipy.optimize  # noqa: F401  It adds warning filters for its own classes.
 import torch
 
+changes = {}
+
 
 def state():
     return {
@@ -41,35 +43,38 @@ def watch(name, function, /, *args, **kwargs):
     return result
 
 
-changes, folder, quiet = {}, Path(sys.argv[1]), {"disable_progbar": True}
-torch.set_num_threads(1)
-pyro.param("f.lengthscale", torch.tensor(3.0))
-watch("a control", torch.rand, 1)
-gp = watch("import", importlib.import_module, "pyro_gpprior")
-x, kernel = torch.linspace(-3, 3, 12), gpytorch.kernels.RBFKernel()
-options = {"activation": "mlp", "method": "monte_carlo", "num_steps": 1, "num_points": 8}
-local = watch("transfer", gp.transfer_prior, kernel, x, **options, **quiet)
-watch("save a prior", local.save, folder / "prior")
-watch("load a prior", gp.LearnedPrior.load, folder / "prior")
-prior = gp.transfer_prior(kernel, x, **quiet)
-f = watch("layer", gp.GPPriorBNN, prior, 8, name="f", freeze_hidden=True)
+def main(folder):
+    quiet = {"disable_progbar": True}
+    torch.set_num_threads(1)
+    pyro.param("f.lengthscale", torch.tensor(3.0))
+    watch("a control", torch.rand, 1)
+    gp = watch("import", importlib.import_module, "pyro_gpprior")
+    x, kernel = torch.linspace(-3, 3, 12), gpytorch.kernels.RBFKernel()
+    options = {"activation": "mlp", "method": "monte_carlo", "num_steps": 1, "num_points": 8}
+    local = watch("transfer", gp.transfer_prior, kernel, x, **options, **quiet)
+    watch("save a prior", local.save, folder / "prior")
+    watch("load a prior", gp.LearnedPrior.load, folder / "prior")
+    prior = gp.transfer_prior(kernel, x, **quiet)
+    f = watch("layer", gp.GPPriorBNN, prior, 8, name="f", freeze_hidden=True)
+
+    def model(x, y=None):
+        noise = pyro.sample("noise", dist.HalfNormal(1.0))
+        pyro.sample("y", f.marginal(x, noise), obs=y)
+
+    options = {"num_steps": 2, "num_samples": 4, "checkpoint": folder / "checkpoint"}
+    watch("svi", gp.run_svi, model, x, x.sin(), guide=gp.AutoRealNVP(model), **options, **quiet)
+    options = {"num_samples": 4, "warmup_steps": 2, "max_tree_depth": 2, "parallel": False}
+    posterior = watch("nuts", gp.run_nuts, model, x, x.sin(), seed=None, **options, **quiet)
+    draws = watch("predict", posterior.predict, x)["y"]
+    watch("summary", posterior.summary)
+    watch("arviz", posterior.to_arviz)
+    watch("save a posterior", posterior.save, folder / "posterior")
+    watch("load a posterior", gp.Posterior.load, folder / "posterior", model)
+    watch("metrics", gp.metrics.compare, draws, draws)
+    watch("plots", gp.plots.prior_draws, prior, kernel, x)
+    watch("data", gp.datasets.mauna_loa)
+    print(json.dumps(changes))
 
 
-def model(x, y=None):
-    noise = pyro.sample("noise", dist.HalfNormal(1.0))
-    pyro.sample("y", f.marginal(x, noise), obs=y)
-
-
-options = {"num_steps": 2, "num_samples": 4, "checkpoint": folder / "checkpoint"}
-watch("svi", gp.run_svi, model, x, x.sin(), guide=gp.AutoRealNVP(model), **options, **quiet)
-options = {"num_samples": 4, "warmup_steps": 2, "max_tree_depth": 2, "parallel": False}
-posterior = watch("nuts", gp.run_nuts, model, x, x.sin(), seed=None, **options, **quiet)
-draws = watch("predict", posterior.predict, x)["y"]
-watch("summary", posterior.summary)
-watch("arviz", posterior.to_arviz)
-watch("save a posterior", posterior.save, folder / "posterior")
-watch("load a posterior", gp.Posterior.load, folder / "posterior", model)
-watch("metrics", gp.metrics.compare, draws, draws)
-watch("plots", gp.plots.prior_draws, prior, kernel, x)
-watch("data", gp.datasets.mauna_loa)
-print(json.dumps(changes))
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

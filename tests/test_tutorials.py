@@ -4,14 +4,13 @@ import re
 from pathlib import Path
 
 import matplotlib
-import nbformat
 import numpy as np
 import pytest
 import torch
-from nbclient import NotebookClient
 
 from pyro_gpprior import datasets
 
+nbformat, nbclient = (pytest.importorskip(name) for name in ("nbformat", "nbclient"))
 matplotlib.use("agg")
 
 TUTORIALS = Path(__file__).parents[1] / "tutorials"
@@ -78,7 +77,7 @@ assert gap.mean() < 0.15 and 0.75 < ratio.min() and ratio.max() < 1.25, (gap, ra
 """
     first, last = map(nbformat.v4.new_code_cell, (before, after))
     notebook.cells = [first, *notebook.cells, last]
-    NotebookClient(notebook, timeout=300).execute()
+    nbclient.NotebookClient(notebook, timeout=300).execute()
 
 
 def test_custom_model():

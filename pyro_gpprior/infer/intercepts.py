@@ -23,8 +23,7 @@ class Intercepts:
 
     @torch.no_grad()
     def __init__(self, model: Model, data: Arguments, run: Run, mode: Mode, beta: float) -> None:
-        others = {k: s["value"] for k, s in run.latents.items() if k not in mode.weights.sites}
-        layers = tuple(f"{name}." for name in run.layers.used)
+        others, layers = dict(mode.others), tuple(f"{name}." for name in run.layers.used)
         self.transforms = {name: biject_to(run.sites[name]["fn"].support) for name in others}
         self.starts: dict[str, Tensor] = {}
         self.slopes: dict[str, Tensor] = {}

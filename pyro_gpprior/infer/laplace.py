@@ -22,7 +22,8 @@ _MOST_WORK = 2e10
 class Mode:
     weights: OutputWeights
     vector: Tensor
-    # The layers' results, without their history, at the other latents' values.
+    others: Mapping[str, Tensor]
+    # The layers' results, without their history, at those other latents' values.
     results: list[Channels]
     # The likelihood's quadratic there, as Linearisation.quadratic gives it.
     precision: Tensor
@@ -84,7 +85,7 @@ def find_mode(
     if not (precision.any() and precision.isfinite().all()):
         return None
     results = [replace(r, leaf=r.leaf.detach(), design=r.design.detach()) for r in near.results]
-    return Mode(weights, vector, results, precision, shift, work, feeding)
+    return Mode(weights, vector, others, results, precision, shift, work, feeding)
 
 
 def newton(

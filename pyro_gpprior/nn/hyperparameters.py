@@ -1,6 +1,7 @@
 """The forms in which a layer takes a hyperparameter: fixed, sampled or optimised."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -36,15 +37,19 @@ def read(
 
 
 def _as_site_prior(architecture: Architecture, name: str, prior: Any) -> TorchDistribution:
-    """The distribution of the whole hyperparameter as one event."""
     if not hasattr(prior, "to_event"):
         raise TypeError(f"{name} must come from pyro.distributions, not torch.distributions.")
-    event, shape = architecture.defaults[name].shape, prior.shape()
-    if prior.event_dim == 0 and shape.numel() == 1 and len(shape) <= len(event):
+    return as_one_event(architecture, name, prior, _is_positive(prior.support))
+
+
+def as_one_event(architecture: Architecture, name: str, prior: Any, is_positive: bool) -> Any:
+    """A Pyro or NumPyro distribution, as that of the whole hyperparameter."""
+    event, shape = tuple(architecture.defaults[name].shape), prior.shape()
+    if prior.event_dim == 0 and math.prod(shape) == 1 and len(shape) <= len(event):
         prior = prior.expand(event)
     elif [n for n in shape if n != 1] != [n for n in event if n != 1]:
         raise architecture.shape_error(name, shape)
-    if not architecture.is_conditioned_on(name) and not _is_positive(prior.support):
+    if not architecture.is_conditioned_on(name) and not is_positive:
         raise ValueError(
             f"{name} must be positive, but its distribution has support {prior.support}. "
             "Use one such as LogNormal or Gamma."

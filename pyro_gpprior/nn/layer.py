@@ -1,6 +1,5 @@
 """``GPPriorBNN``."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -13,21 +12,17 @@ from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
 from .. import _files
-from .._checks import as_rows, as_tensor, broadcasts_to, check_count, check_matrix_size, warn
+from .._checks import as_rows, as_tensor, broadcasts_to, check_count, warn
 from .._pyro_compat import claim_parameters, is_conditioned, site_name
 from ..distributions import MarginalNormal
 from ..prior import file
 from ..prior.learned import LearnedPrior, Width
 from ..prior.network import HIDDEN_SITES, OUTPUT_SITES, Network, split_width
 from . import hyperparameters as forms
+from . import refusals
 from .events import LayerMarginalised, LayerUsed, announce
 from .function import SampledFunction
 from .plates import Plates, warn_ambiguous
-
-MASKED_MARGINAL = (
-    "marginal couples all the rows, so no mask or scale can act on single ones. "
-    "Drop the rows beforehand: f.marginal(x[keep], noise)."
-)
 
 
 class GPPriorBNN(PyroModule):
@@ -135,16 +130,8 @@ class GPPriorBNN(PyroModule):
         ``<name>.value``. ``noise_scale`` and ``loc`` are numbers or have one entry for each row.
         """
         plates, name = Plates.current(), site_name(self)
-        if plates.row_plate is not None:
-            raise ValueError(
-                f"marginal couples all the rows, so it cannot be used inside the plate "
-                f"{plates.row_plate.name!r}. Call it outside; put a plate of groups at dim=-2."
-            )
         with plates.outside_rows() as by_row:
-            if by_row:
-                raise ValueError(MASKED_MARGINAL)
-        if self._network.output_dim is not None:
-            raise ValueError("marginal needs a layer with one output. Use one layer for each.")
+            refusals.check_marginal(plates.row_plate, bool(by_row), self._network)
         function = self._draw(plates, hyperparameters, self._weight_if_given)
         x = function._inputs(x)
         noise_scale = _by_row(noise_scale, "noise_scale", x, plates)
@@ -153,7 +140,7 @@ class GPPriorBNN(PyroModule):
             value = pyro.deterministic(site_name(self, "value"), function(x))
             mean, scale = (plates.restore_row_slot(v, 1) for v in (loc + value, noise_scale))
             return dist.Normal(mean, scale).to_event(1)
-        check_marginal_size(math.prod(plates.batch_shape) * x.shape[-2], self._network)
+        refusals.check_marginal_size(plates.shape, x.shape[-2], self._network)
         features = plates.restore_row_slot(function._features(x), 2)
         announce(LayerMarginalised(name, function._network, features, partial(function._misfit, x)))
         if pyro.poutine.get_mask() is False:
@@ -267,10 +254,7 @@ class GPPriorBNN(PyroModule):
         except RuntimeError as error:
             if "Multiple sample sites" not in str(error):
                 raise
-            raise RuntimeError(
-                f"Multiple sample sites named {site_name(self, site)!r}. Give each layer its own "
-                "name=, and use .sample_function() to evaluate one layer on several inputs."
-            ) from error
+            raise refusals.repeated_site(site_name(self, site)) from error
 
     def _weight_if_given(self, site: str) -> Tensor | None:
         if site not in OUTPUT_SITES:
@@ -284,11 +268,7 @@ class GPPriorBNN(PyroModule):
         fits = value.shape[max(value.ndim - len(event), 0) :] == event
         aligned = plates.align(value, len(event)) if fits else None
         if aligned is None:
-            raise ValueError(
-                f"{site_name(self, site)} was given a value of shape {tuple(value.shape)}, but its "
-                f"event shape is {event} and its plates have shape {plates.shape}. Use draws from "
-                "a layer of the same prior and width, through Predictive or one at a time."
-            )
+            raise refusals.wrong_draw(site_name(self, site), value.shape, event, plates.shape)
         return aligned
 
     def _fingerprint(self) -> str:
@@ -303,15 +283,6 @@ class GPPriorBNN(PyroModule):
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> "GPPriorBNN":
         self._priors = {name: forms.map_tensors(prior, fn) for name, prior in self._priors.items()}
         return super()._apply(fn, *args, **kwargs)
-
-
-def check_marginal_size(rows: int, network: Network) -> None:
-    check_matrix_size(
-        rows * sum(network.widths),
-        "marginal's matrix of rows by width",
-        "Observe Normal(f(x), noise) inside a plate over the rows, and fit it with "
-        "run_svi(..., batch_size=1024).",
-    )
 
 
 def _weight_prior(layer: GPPriorBNN, site: str) -> dist.TorchDistribution:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._checks import broadcasts_to, warn
 from .._pyro_compat import PREDICTIVE_PLATE, VECTORISING_PLATES
+from .refusals import wrong_row_plate
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,7 @@ class Plates:
     def check_rows(self, rows: int) -> None:
         plate = self.row_plate
         if plate is not None and plate.size not in (-1, rows):
-            raise ValueError(
-                f"The plate {plate.name!r} at dim=-1 has size {plate.size}, but x has {rows} rows. "
-                "That dimension is for the rows: index x as the plate does, or, for one function "
-                f"a group, write pyro.plate({plate.name!r}, ..., dim=-2)."
-            )
+            raise wrong_row_plate(plate.name, plate.size, rows)
 
     def align(self, value: Tensor, event_dim: int, name: str | None = None) -> Tensor | None:
         """``value`` without the row slot, or ``None`` if its batch shape fits no plate.

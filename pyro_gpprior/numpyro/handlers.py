@@ -12,6 +12,7 @@ from numpyro import handlers
 from numpyro.primitives import _PYRO_STACK
 
 from .._checks import broadcasts_to
+from ..nn import refusals
 
 _GIVE_VALUES = (handlers.substitute, handlers.condition, handlers.scope)
 
@@ -33,11 +34,7 @@ class Plates:
     def check_rows(self, rows: int) -> None:
         plate = self.row_plate
         if plate is not None and plate.subsample_size != rows:
-            raise ValueError(
-                f"The plate {plate.name!r} at dim=-1 has size {plate.subsample_size}, but x has "
-                f"{rows} rows. That dimension is for the rows: index x as the plate does, or, for "
-                f"one function a group, write numpyro.plate({plate.name!r}, ..., dim=-2)."
-            )
+            raise refusals.wrong_row_plate(plate.name, plate.subsample_size, rows)
 
     def align(self, value: Array, event_dim: int) -> Array | None:
         """``value`` without the row slot, or ``None`` if its batch shape fits no plate."""
@@ -78,10 +75,7 @@ def sample(name: str, prior: Any) -> Any:
     except AssertionError as error:
         if "unique names" not in str(error):
             raise
-        raise RuntimeError(
-            f"Multiple sample sites named {name!r}. Give each layer its own name=, and use "
-            ".sample_function() to evaluate one layer on several inputs."
-        ) from error
+        raise refusals.repeated_site(name) from error
 
 
 def look_up(name: str, prior: Any) -> tuple[str, bool]:

@@ -1,6 +1,5 @@
 """The forms in which the layer takes a hyperparameter: fixed, sampled or optimised."""
 
-import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,20 +18,9 @@ from .handlers import Plates
 
 
 def as_site_prior(architecture: Architecture, name: str, prior: Any) -> Distribution:
-    """The distribution of the whole hyperparameter as one event."""
     if not isinstance(prior, Distribution):
         raise TypeError(f"{name} must come from numpyro.distributions, not from Pyro or PyTorch.")
-    event, shape = tuple(architecture.defaults[name].shape), prior.shape()
-    if prior.event_dim == 0 and math.prod(shape) == 1 and len(shape) <= len(event):
-        prior = prior.expand(event)
-    elif [n for n in shape if n != 1] != [n for n in event if n != 1]:
-        raise architecture.shape_error(name, shape)
-    if not architecture.is_conditioned_on(name) and not _is_positive(prior.support):
-        raise ValueError(
-            f"{name} must be positive, but its distribution has support {prior.support}. "
-            "Use one such as LogNormal or Gamma."
-        )
-    return prior.to_event()
+    return pyro_forms.as_one_event(architecture, name, prior, _is_positive(prior.support))
 
 
 def as_param(architecture: Architecture, name: str, param: PyroParam) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ from jax.core import Tracer
 from pyro.nn import PyroParam, PyroSample
 
 from .._checks import broadcasts_to, warn
-from ..nn.layer import MASKED_MARGINAL, check_marginal_size
+from ..nn import refusals
 from ..nn.layer import GPPriorBNN as PyroLayer
 from ..prior.learned import LearnedPrior, Width
 from ..prior.network import OUTPUT_SITES
@@ -96,16 +96,8 @@ class GPPriorBNN:
         ``<name>.value``. ``noise_scale`` and ``loc`` are numbers or have one entry for each row.
         """
         plates, shapes = Plates.current(), self._network.shapes
-        if plates.row_plate is not None:
-            raise ValueError(
-                f"marginal couples all the rows, so it cannot be used inside the plate "
-                f"{plates.row_plate.name!r}. Call it outside; put a plate of groups at dim=-2."
-            )
         with handlers.outside_rows() as by_row:
-            if by_row:
-                raise ValueError(MASKED_MARGINAL)
-        if self._network.output_dim is not None:
-            raise ValueError("marginal needs a layer with one output. Use one layer for each.")
+            refusals.check_marginal(plates.row_plate, by_row, self._network)
         noise_is_inferred = isinstance(noise_scale, Tracer)
         if not noise_is_inferred and not (stand_in(noise_scale, "noise_scale") > 0).all():
             raise ValueError("noise_scale must be positive. For exact data, use a small one.")
@@ -129,7 +121,7 @@ class GPPriorBNN:
                 f"The draws hold no {self.name}.output_weight, so these predictions ignore the "
                 "data. Add it first: f.with_output_weights(rng_key, model, samples, x, y)."
             )
-        check_marginal_size(math.prod(plates.shape) * len(stand_in(x, "x")), self._network)
+        refusals.check_marginal_size(plates.shape, function._inputs(x).shape[-2], self._network)
         features = _with_row_slot(function._features(x), 2)
         scale, loc = _by_row(features.shape[-2], plates, noise_scale=noise_scale, loc=loc)
         columns = tuple((name, shapes[site][0]) for site, (name, _) in outputs.items())
@@ -210,11 +202,7 @@ class GPPriorBNN:
         fits = value.shape[max(value.ndim - len(event), 0) :] == event
         aligned = plates.align(value, len(event)) if fits else None
         if aligned is None:
-            raise ValueError(
-                f"{name} was given a value of shape {value.shape}, but its event shape is {event} "
-                f"and its plates have shape {plates.shape}. Use draws from a layer of the same "
-                "prior and width, through Predictive or one at a time."
-            )
+            raise refusals.wrong_draw(name, value.shape, event, plates.shape)
         return aligned
 
 

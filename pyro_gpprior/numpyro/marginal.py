@@ -12,7 +12,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from numpyro import handlers
 from numpyro.distributions import Distribution, ExpandedDistribution, constraints
 
-from .._checks import check_count
+from .._checks import check_count, check_observed_rows
 from .arrays import anywhere, as_array, warn_if
 
 # Roughly the error, in nats, that rounding may put in a log density.
@@ -91,17 +91,7 @@ class MarginalNormal(Distribution):
         return weights, self.loc + jnp.einsum("...nk,...k->...n", self.features, weights) + noise
 
     def _whiten(self, value: Any, loc: Array) -> tuple[Array, Array]:
-        shape = jnp.shape(value)
-        if shape[-1:] != self.event_shape:
-            raise ValueError(
-                f"The observations have shape {shape}, but the last dimension must hold the "
-                f"{self.event_shape[0]} rows. Squeeze a (rows, 1) column."
-            )
-        if self.batch_shape[-1:] == (1,) < shape[-2:-1] and len(self.batch_shape) > 1:
-            raise ValueError(
-                f"The observations have shape {shape}, which would broadcast against the plates' "
-                f"shape {self.batch_shape}. Pass y[..., None, :]."
-            )
+        check_observed_rows(jnp.shape(value), self.batch_shape, self.event_shape[0])
         precision = 1 / self.noise_scale
         return self.features * precision[..., None], (as_array(value) - loc) * precision
 

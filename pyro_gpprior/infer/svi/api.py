@@ -135,9 +135,11 @@ def run_svi(
             result, validate = Result(model, feed, plan, run, row_args, seed), None
             if validation is not None:
                 held_out = _held_out(validation, feed)
-                settings["validation"] = sorted(set(ranks.gather(held_out.digest())))
                 validate = partial(result.held_out_loss, held_out)
-                validate()  # Annealing delays the first score, but should not delay an error.
+                if file is not None:
+                    settings["validation"] = sorted(set(ranks.gather(held_out.digest())))
+                if anneal_steps:
+                    validate()  # Annealing delays the first score, but should not delay an error.
             slow = slow_parameters(plan.guide, run, is_batched=feed.is_split)
             optimiser = UsersOptimiser(optim) if optim else FusedAdam(plan.learning_rate, slow)
             trainer = Trainer(

@@ -28,6 +28,7 @@ _MOST_FOR_FULL_RANK = 64
 class Plan:
     model: Model
     guide: Any
+    # A checkpoint compares this, so its wording is part of that format.
     description: str
     num_steps: int
     learning_rate: float = 0.01
