@@ -1,7 +1,7 @@
 """The deep-network priors of Tran et al. (2022), written from their published description.
 
 Each is a tanh network whose layers compute ``h W / sqrt(fan_in) + b``, with a learned prior on
-every ``W`` and ``b``.
+every ``W`` and ``b``. Their randomness is in Pyro sites, so that NUTS can sample their posteriors.
 
 They are fitted by the closed-form 2-Wasserstein distance on sample moments, not by the original
 1-Wasserstein dual. In a minute on one thread, a critic with a gradient penalty left the flow prior
@@ -13,22 +13,28 @@ import math
 from collections.abc import Callable
 from itertools import pairwise
 
+import pyro
+import pyro.distributions as dist
 import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
-from torch.distributions import Gamma
 
 
 class GaussianWeights(nn.Module):
     """Independent zero-mean normals that share one learned scale."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, name: str, size: int) -> None:
         super().__init__()
-        self.size = size
+        self.name, self.size = name, size
         self.log_scale = nn.Parameter(torch.zeros(()))
 
     def forward(self, num_draws: int) -> Tensor:
-        return self.log_scale.exp() * torch.randn(num_draws, self.size)
+        return self.log_scale.exp() * self.standard(num_draws)
+
+    def standard(self, num_draws: int) -> Tensor:
+        return pyro.sample(
+            self.name, dist.Normal(0.0, 1.0).expand([num_draws, self.size]).to_event()
+        )
 
 
 class HierarchicalWeights(GaussianWeights):
@@ -37,20 +43,21 @@ class HierarchicalWeights(GaussianWeights):
     The rate is ``shape * scale ** 2``, so that the shape can move without changing the scale.
     """
 
-    def __init__(self, size: int) -> None:
-        super().__init__(size)
+    def __init__(self, name: str, size: int) -> None:
+        super().__init__(name, size)
         self.log_shape = nn.Parameter(torch.tensor(math.log(10.0)))
 
     def forward(self, num_draws: int) -> Tensor:
         shape = self.log_shape.exp()
-        return super().forward(num_draws) * Gamma(shape, shape).rsample((num_draws, 1)).rsqrt()
+        precision = dist.Gamma(shape, shape).expand([num_draws, 1]).to_event()
+        return super().forward(num_draws) * pyro.sample(f"{self.name}_precision", precision).rsqrt()
 
 
 class FlowWeights(GaussianWeights):
     """Normals through planar flows, ``z + u tanh(w . z + b)``, then an affine map per weight."""
 
-    def __init__(self, size: int, num_flows: int = 4) -> None:
-        super().__init__(size)
+    def __init__(self, name: str, size: int, num_flows: int = 4) -> None:
+        super().__init__(name, size)
         self.u = nn.Parameter(0.1 * torch.randn(num_flows, size))
         self.w = nn.Parameter(torch.randn(num_flows, size))
         self.b = nn.Parameter(torch.zeros(num_flows))
@@ -58,7 +65,7 @@ class FlowWeights(GaussianWeights):
         self.log_relative_scale = nn.Parameter(torch.zeros(size))
 
     def forward(self, num_draws: int) -> Tensor:
-        z = torch.randn(num_draws, self.size)
+        z = self.standard(num_draws)
         # Dividing by the root of the size lets one learning rate serve every layer.
         root = math.sqrt(self.size)
         for u, w, b in zip(self.u / root, self.w / root, self.b, strict=True):
@@ -73,11 +80,13 @@ class FlowWeights(GaussianWeights):
 class DeepPrior(nn.Module):
     """A distribution over tanh networks with one input and one output."""
 
-    def __init__(self, family: Callable[[int], nn.Module], depth: int, width: int = 50) -> None:
+    def __init__(
+        self, family: Callable[[str, int], nn.Module], depth: int, width: int = 50
+    ) -> None:
         super().__init__()
-        layers = list(pairwise([1, *[width] * depth, 1]))
-        self.weights = nn.ModuleList(family(fan_in * fan_out) for fan_in, fan_out in layers)
-        self.biases = nn.ModuleList(family(fan_out) for _, fan_out in layers)
+        layers = list(enumerate(pairwise([1, *[width] * depth, 1])))
+        self.weights = nn.ModuleList(family(f"weight_{i}", m * n) for i, (m, n) in layers)
+        self.biases = nn.ModuleList(family(f"bias_{i}", n) for i, (_, n) in layers)
 
     def forward(self, x: Tensor, num_draws: int) -> Tensor:
         """Function draws, ``(num_draws, points)``, at inputs ``(points,)``."""

@@ -152,7 +152,9 @@ class FreezeLayers(Messenger):
 class _RequireStart(Messenger):
     def _pyro_param(self, msg: Site) -> None:
         has_start = any(not isinstance(v, str | None) for v in (*msg["args"], msg["value"]))
-        if not has_start and msg["name"] not in pyro.get_param_store():
+        store = pyro.get_param_store()
+        # With module_local_params, a module's parameters do not ask the store.
+        if msg["fn"] == store.get_param and not has_start and msg["name"] not in store:
             raise ValueError(
                 f"The parameter {msg['name']!r} has no starting value, and a fit has a parameter "
                 f"store of its own. Write pyro.param({msg['name']!r}, start)."

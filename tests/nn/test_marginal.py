@@ -69,7 +69,7 @@ def test_one_function_a_group(rbf_prior, data):
     mean, sd = gp_posterior(f.covariance(torch.cat([x, NEW])), y)
     assert_matches(posterior.predict(NEW)["f.value"], torch.stack([mean, -mean]), sd, ess=400)
     assert posterior.log_predictive(x, both.unsqueeze(-2)).shape == (2, 30)
-    with pytest.raises(ValueError, match="unsqueeze"):
+    with pytest.raises(ValueError, match=r"Pass y\[\.\.\., None, :\]"):
         poutine.trace(model).get_trace(x, both).log_prob_sum()
 
 
