@@ -1,8 +1,8 @@
 """How time and memory grow when a job is made ten times as large."""
 
-import resource
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 
 import torch
 
@@ -45,15 +45,21 @@ JOBS = {
 }
 
 
+def megabytes(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1e3
+
+
 def measure(job, rows):
-    """Seconds, and the megabytes by which the job raises the peak of a fresh process."""
+    """Seconds, and the megabytes by which the job raises a fresh process's memory at its peak."""
     torch.manual_seed(0)
     prior = transfer(matern(ard_num_dims=4), (-3, 3))
     job(prior, torch.randn(200, 4))()
     run = job(prior, torch.randn(rows, 4))
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    Path("/proc/self/clear_refs").write_text("5")  # Linux then forgets the peak so far.
+    before = megabytes("VmRSS")
     _, seconds = timed(run)
-    return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    return seconds, megabytes("VmHWM") - before
 
 
 def main():

@@ -184,5 +184,5 @@ def table_4(data, steps=300, depth=7):
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "The fit is poor|Priors registered")
+    warnings.filterwarnings("ignore", "The fit is poor|Priors registered|There are fewer than")
     run_chosen(__doc__, [frozen, sampled, minibatch, table_1, table_4])

@@ -50,18 +50,30 @@ def from_array(value: Any) -> Tensor | None:
 def as_tensor(value: Any, name: str) -> Tensor:
     """Numbers in any common container as a floating-point tensor. Python floats stay double."""
     if not isinstance(value, Tensor):
-        kind, value = type(value).__name__, from_array(value)
+        given, value = value, from_array(value)
         if value is None:
             raise TypeError(
-                f"{name} must be numeric (a number, tensor or array), got {kind}. "
+                f"{name} must be numeric (a number, tensor or array), got {_describe(given)}. "
                 "Convert dates and categories to numbers, and make the rows equally long."
             )
     if value.is_complex():
         raise TypeError(f"{name} must be real, got {value.dtype}.")
     if value.is_floating_point():
         return value
-    exact = value.numel() == 0 or value.double().abs().max() <= _LARGEST_EXACT_FLOAT32_INTEGER
-    return value.to(torch.get_default_dtype() if exact else torch.float64)
+    return value.to(torch.float64 if exceeds_float32(value) else torch.get_default_dtype())
+
+
+def exceeds_float32(value: Tensor) -> bool:
+    """Whether these are integers that float32 may round."""
+    if value.is_floating_point() or value.numel() == 0:
+        return False
+    return bool(value.double().abs().max() > _LARGEST_EXACT_FLOAT32_INTEGER)
+
+
+def _describe(value: Any) -> str:
+    if hasattr(value, "select_dtypes"):
+        return f"a frame with the columns {list(value.select_dtypes(exclude=['number', 'bool']))}"
+    return type(value).__name__ + (f" of {value.dtype}" if hasattr(value, "dtype") else "")
 
 
 def check_finite(value: Tensor, name: str) -> None:

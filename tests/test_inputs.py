@@ -156,7 +156,7 @@ def with_gap(a, value=np.nan):
         (X, pd.DataFrame(Y), ValueError, r"squeeze a \(rows, 1\) column"),
         (X, list(Y), TypeError, "'y' observes a list"),
         (X, pd.Series(list("abbaab")), TypeError, "convert dates and categories"),
-        (frame(X).assign(c=pd.Timestamp("2020")), Y, TypeError, "x must be numeric"),
+        (frame(X).assign(c=pd.Timestamp("2020")), Y, TypeError, r"x must be numeric.*\['c'\]"),
         (X, None, ValueError, "Pass the targets too"),
     ],
 )
@@ -216,8 +216,12 @@ def test_inputs_off_a_local_priors_domain_warn(rbf_prior):
     with pytest.warns(UserWarning, match="far outside the domain"):
         quick_nuts(regression(GPPriorBNN(local, 8)), LINE + 20, LINE.sin())
     with warnings.catch_warnings(action="error"):
-        quick_nuts(regression(GPPriorBNN(local, 8)), LINE + 1, LINE.sin())
-        quick_nuts(regression(GPPriorBNN(rbf_prior, 8)), LINE + 20, LINE.sin())
+        posterior = quick_nuts(regression(GPPriorBNN(local, 8)), LINE + 1, LINE.sin())
+        posterior.predict(LINE)
+        quick_nuts(regression(GPPriorBNN(rbf_prior, 8)), LINE + 20, LINE.sin()).predict(LINE + 50)
+    with pytest.warns(UserWarning, match="far outside the domain") as caught:
+        posterior.predict(torch.cat([LINE, LINE[:1] + 20]), batch_size=8)
+    assert len(caught) == 1
 
 
 @pytest.mark.filterwarnings("error")
@@ -233,3 +237,92 @@ def test_a_prior_in_the_datas_units_does_not_warn():
             pyro.sample("y", dist.Normal(level + f(x), 1.0), obs=y)
 
     quick_nuts(with_a_level_and_placeholders, x, torch.where(x > 0, y + 5000, -1e9))
+
+
+@pytest.mark.filterwarnings("error:The (inputs|values) of")
+def test_long_series_clusters_and_vague_effects_do_not_warn(rbf_prior):
+    f, series = GPPriorBNN(rbf_prior, 8, freeze_hidden=True), torch.arange(60_000).double() / 10
+    quick_svi(regression(f), series, series.sin(), batch_size=256)
+    visits = (30 * torch.arange(600)[:, None] + 0.3 * torch.arange(5)).double().flatten()
+    quick_svi(marginal(f), visits, visits.sin())
+
+    def with_vague_effects(x, y):
+        effect = pyro.sample("effect", dist.Normal(0.0, 1000.0).expand([5]).to_event(1))
+        pyro.sample("y", f.marginal(x, 0.2, effect[torch.arange(len(x)) % 5]), obs=y)
+
+    quick_svi(with_vague_effects, LINE, LINE.sin())
+
+
+def test_sparse_rows_warn_under_batches_too(rbf_prior):
+    x = 100 * torch.arange(20_000).double()
+    with pytest.warns(UserWarning, match="many lengthscales apart"):
+        quick_svi(regression(GPPriorBNN(rbf_prior, 8)), x, x.sin(), batch_size=256)
+
+
+def test_integer_timestamps_keep_their_digits_in_the_model(rbf_prior):
+    seconds = pd.Series(1_700_000_000 + 10 * np.arange(30))
+    f = GPPriorBNN(rbf_prior, 8, freeze_hidden=True)
+
+    def model(t, y=None):
+        pyro.sample("y", f.marginal(pyro.deterministic("z", (t - 1.7e9) / 100), 0.2), obs=y)
+
+    z = quick_svi(model, seconds, LINE.sin()).predict(seconds)["z"][0]
+    torch.testing.assert_close(z, torch.arange(30).double() / 10)
+
+
+def test_a_rows_latent_is_not_reused_for_the_next_timestamps():
+    def model(t, y=None):
+        with pyro.plate("data", len(t)):
+            pyro.sample("y", dist.Normal(pyro.sample("shock", dist.Normal(0.0, 1.0)), 0.1), obs=y)
+
+    seconds = 1.7e9 + np.arange(6)
+    posterior = quick_nuts(model, seconds, Y)
+    with pytest.warns(UserWarning, match="not the training inputs"):
+        shocks = posterior.predict(seconds + 6, return_sites=["shock"], num_samples=400)["shock"]
+    assert abs(shocks.std() - 1) < 5 / (2 * shocks.numel()) ** 0.5
+
+
+@pytest.mark.parametrize(
+    ("read", "x", "hint"),
+    [
+        (lambda x: x["a"], frame(X), "without their column names"),
+        (lambda x: x["a"], pd.DataFrame({"a": Y}), "without their column names"),
+        (lambda x: torch.ones(2)[x], pd.Series(list("abbaab"), dtype="category"), "cat.codes"),
+        (lambda x: x @ torch.ones(3), X, "set_default_dtype"),
+        (lambda x: torch.ones(()).expand(2**25)[x], np.full(6, 2**24 + 1), "pass it as a tensor"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
+def test_pytorchs_errors_on_converted_arguments_get_a_remedy(read, x, hint):
+    def model(x, y):
+        pyro.sample("y", dist.Normal(read(x), 1.0).to_event(1), obs=y)
+
+    with pytest.raises((TypeError, IndexError, RuntimeError), match=hint):
+        quick_svi(model, x, Y)
+
+
+def test_labels_that_start_at_one_are_named(ard_prior):
+    f = GPPriorBNN(ard_prior, 4, output_dim=2)
+
+    def model(x, y):
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Categorical(logits=f(x)), obs=y)
+
+    with pytest.raises(ValueError, match=r"from 1 to 2, but its classes are .* 0 to 1"):
+        quick_svi(model, X, Y.astype(int) + 1)
+
+
+@pytest.mark.parametrize("batch_size", [None, 3])
+def test_a_likelihood_whose_shape_is_a_plain_tuple(batch_size, ard_prior):
+    """With its gate at zero, this one is a Poisson."""
+    f, gate = GPPriorBNN(ard_prior, 8, name="f"), torch.tensor(1e-12).double()
+
+    def fit(likelihood):
+        def model(x, y=None):
+            with pyro.plate("data", len(x)):
+                pyro.sample("y", likelihood(f(x).exp()), obs=y)
+
+        return quick_svi(model, X, Y, batch_size=batch_size).log_predictive(X, Y)
+
+    inflated = fit(lambda rate: dist.ZeroInflatedPoisson(rate, gate=gate))
+    torch.testing.assert_close(inflated, fit(dist.Poisson), atol=1e-4, rtol=1e-4)

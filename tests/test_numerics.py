@@ -55,14 +55,25 @@ def test_float32_a_million_lengthscales_from_the_origin(kernel):
     x = (LINE + 1e6).float()
     near, far = transfer(kernel, (-3, 3)), transfer(kernel, x)
     weights = far.weight_dist(64).sample()
+    with pytest.warns(UserWarning, match="Keep x in float64"):
+        rounded = far.evaluate(x, weights)
     with warnings.catch_warnings(action="error"):
-        assert error(far.evaluate(x, weights), far.evaluate(x.double(), weights)) < 1e-4
+        assert error(rounded, far.evaluate(x.double(), weights)) < 1e-4
         for prior in (near, far):
             assert error(prior.covariance(x), gram(kernel, LINE[:, None])) < 0.01
         GPPriorBNN(near, 8)(x.double())
     for freeze_hidden in (True, False):
-        with pytest.warns(UserWarning, match="Pass x in float64"):
+        with pytest.warns(UserWarning, match="Keep x in float64"):
             GPPriorBNN(near, 8, freeze_hidden=freeze_hidden)(x)
+
+
+@pytest.mark.filterwarnings("error")
+def test_years_in_float32_are_fine():
+    years = torch.linspace(1958, 2020, 50)
+    kernel = rbf(0.5) + with_values(kernels.PeriodicKernel(), period_length=1.0)
+    prior = transfer(kernel, years)
+    weights = prior.weight_dist(64).sample()
+    assert error(prior.evaluate(years, weights), prior.evaluate(years.double(), weights)) < 1e-3
 
 
 def test_a_covariance_in_chunks_is_the_kernels(rbf_prior):

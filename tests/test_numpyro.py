@@ -204,6 +204,29 @@ def test_float32_says_when_it_is_not_enough():
         jax.effects_barrier()
 
 
+def test_timestamps_warn_only_once_they_are_rounded():
+    seconds = 1.7e9 + np.arange(10.0)
+    prior = pyro_gpprior.transfer_prior(gk.RBFKernel(), seconds, disable_progbar=True)
+    f = handlers.seed(GPPriorBNN(prior, 4), 0)
+    with jax.enable_x64(False):
+        with warnings.catch_warnings(action="error"):
+            assert len(np.unique(f(seconds))) == 10
+        with pytest.warns(UserWarning, match="Keep x in float64"):
+            jax.jit(f)(seconds)
+        with pytest.warns(UserWarning, match="enable_x64"):
+            handlers.seed(GPPriorBNN(prior, 4), 0)(seconds + 1e6)
+
+
+def test_output_weights_are_not_drawn_for_a_missing_target():
+    f = GPPriorBNN(prior_for("default"), 4, freeze_hidden=True)
+
+    def model(y):
+        numpyro.sample("y", f.marginal(X, 0.1), obs=y)
+
+    with pytest.raises(ValueError, match="'y' holds NaN"):
+        f.with_output_weights(KEY, model, {}, np.append(Y[1:], np.nan), num_samples=2)
+
+
 def test_leaving_the_hypernetworks_range_warns_under_jit_vmap_and_grad():
     f = GPPriorBNN(prior_for("hypernetwork"), 4)
     slope = jax.jit(jax.vmap(jax.grad(lambda a: handlers.seed(f, 0)(X, alpha=a).sum())))

@@ -1,7 +1,9 @@
 """A model's arguments, and the rows within them."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +14,26 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from .. import _files
-from .._checks import from_array
+from .._checks import exceeds_float32, from_array
 
 Model = Callable[..., Any]
 Key = int | str
+
+# PyTorch's messages for what goes wrong with frames and arrays, and what to do about each.
+_HINTS = {
+    r"invalid data type 'str'|too many indices for tensor": (
+        "Numeric frames and arrays reach the model as tensors, without their column names. Pass "
+        "each column as an argument of its own, and text as codes, such as series.cat.codes."
+    ),
+    r"same dtype|expected scalar type": (
+        "NumPy and pandas hold float64, and PyTorch makes float32. Cast the data with "
+        ".astype('float32'), or call torch.set_default_dtype(torch.float64)."
+    ),
+    r"tensors used as indices": (
+        "An array of integers beyond 2**24 reaches the model as float64. To index with it, pass "
+        "it as a tensor."
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -85,7 +103,7 @@ class Arguments:
         return next(_nested_tensors(self.values), torch.empty(0))
 
     def inputs_digest(self) -> str:
-        return _files.digest(None, {"inputs": self.inputs.float()})
+        return _files.digest(None, {"inputs": self.inputs.double()})
 
     def digest(self) -> str:
         """A checksum of the plain options and of the tensors, in any container."""
@@ -128,6 +146,18 @@ class CastObservations(Messenger):
             msg["value"] = value.to(torch.get_default_dtype())
 
 
+@contextmanager
+def explained() -> Iterator[None]:
+    """Adds the remedy to an error that the conversion of the arguments may have caused."""
+    try:
+        yield
+    except (TypeError, IndexError, RuntimeError) as error:
+        for pattern, hint in _HINTS.items():
+            if re.search(pattern, str(error)):
+                error.add_note(hint)
+        raise
+
+
 def _nested_tensors(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor) and value.ndim:
         yield value
@@ -144,7 +174,10 @@ def _as_tensor_if_array(value: Any) -> Any:
     if isinstance(value, np.memmap) and value.dtype.kind in "fiub":
         return _in_place(value)
     tensor = from_array(value)
-    return value if tensor is None else tensor
+    if tensor is None:
+        return value
+    # PyTorch computes an integer minus a float in float32, which would round timestamps.
+    return tensor.double() if exceeds_float32(tensor) else tensor
 
 
 def _in_place(mapped: np.memmap) -> Tensor:

@@ -21,6 +21,7 @@ from .arguments import Arguments, Model
 from .likelihood import pointwise_log_likelihood
 from .record import Record, is_output, stack
 from .replay import Reader, Replay, function_values
+from .scales import domain_complaints
 from .sites import Run, check_observations, is_observation, layer_site
 
 if TYPE_CHECKING:
@@ -277,13 +278,16 @@ class Posterior:
                 )
         elif record.local_latents:
             batch_size = None  # The draws of those latents cover all the rows at once.
-        is_checked = False
+        is_checked, said = False, set[str]()
 
         def checked_read(run: Run) -> dict[str, Tensor]:
             nonlocal is_checked
             if not is_checked:
                 record.check_layers(run)
                 is_checked = True
+            for complaint in domain_complaints(run) - said:
+                said.add(complaint)
+                warn(complaint)
             return read(run)
 
         replay = Replay(self._model, samples, record.params, redraw, record.held)

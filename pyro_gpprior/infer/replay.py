@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -37,7 +38,7 @@ class _UseDraw(Messenger):
         if msg["name"] in self.values:
             msg["value"] = value = self.values[msg["name"]]
             frames = msg["cond_indep_stack"]
-            if frames and is_latent(msg) and value.numel() not in (0, msg["fn"].shape().numel()):
+            if frames and is_latent(msg) and value.numel() not in (0, math.prod(msg["fn"].shape())):
                 raise ValueError(
                     f"The draws of {msg['name']!r} have shape {tuple(value.shape)}, but here its "
                     f"shape is {tuple(msg['fn'].shape())}. Keep its plates and, for a layer, its "

@@ -1,7 +1,7 @@
-"""Warn before a fit if the data is far off the scale of the prior."""
+"""Warn if the data is far off the scale of the prior, or outside its domain."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._checks import base_constraint, warn
 from .._random import seeded
+from ..prior.coverage import Coverage
 from .arguments import Arguments, Model
 from .sites import Run, Site, is_observation
 
@@ -17,11 +18,16 @@ _MOST_DRAWS = 24
 _TOO_LARGE = 4.0
 _TOO_SMALL = 0.01
 _REMEDY = "Standardise the targets, or set outputscale and the noise's prior in their units."
+_REMEDY_FOR_COUNTS = "Add an intercept or an offset, or raise outputscale."
+_OF_PARAMETERS = " Parameters are judged at their starting values."
 
 
 @torch.no_grad()
-def warn_if_off_scale(model: Model, data: Arguments, run: Run) -> None:
-    """A complaint stands only if it holds at every one of some draws from the prior."""
+def warn_if_off_scale(model: Model, data: Arguments, run: Run, share: float = 1.0) -> None:
+    """A complaint stands only if it holds at every one of some draws from the prior.
+
+    ``share`` is the part of all the rows that ``data`` holds.
+    """
     if not run.layers.used:
         return
     complaints = None
@@ -29,7 +35,7 @@ def warn_if_off_scale(model: Model, data: Arguments, run: Run) -> None:
     with seeded(0), warnings.catch_warnings(action="ignore"):
         for _ in range(_MOST_DRAWS):
             with suppress(ValueError, RuntimeError):
-                found = set(_complaints(Run.of(model, data), Run.of(model, data)))
+                found = set(_complaints(Run.of(model, data), Run.of(model, data), share))
                 complaints = found if complaints is None else complaints & found
                 if not complaints:
                     return
@@ -37,19 +43,45 @@ def warn_if_off_scale(model: Model, data: Arguments, run: Run) -> None:
         warn(complaint)
 
 
-def _complaints(run: Run, other: Run) -> Iterator[str]:
-    for events in (run.layers.evaluated, run.layers.marginalised):
-        misfits = ((event.name, event.misfit()) for event in events)
-        yield from (f"The inputs of {name!r} {misfit}" for name, misfit in misfits if misfit)
+def domain_complaints(run: Run) -> set[str]:
+    return _about_inputs(run, Coverage.off_domain)
+
+
+def _about_inputs(run: Run, judge: Callable[[Coverage], str | None]) -> set[str]:
+    return {
+        f"The inputs of {event.name!r} {misfit}"
+        for events in (run.layers.evaluated, run.layers.marginalised)
+        for event in events
+        if (misfit := judge(event.coverage))
+    }
+
+
+def _complaints(run: Run, other: Run, share: float) -> Iterator[str]:
+    yield from _about_inputs(run, lambda inputs: inputs.off_domain() or inputs.off_scale(share))
+    note = _OF_PARAMETERS if run.params else ""
     for name, site in run.where(is_observation).items():
         if name not in other.sites or not _has_a_scale(site):
             continue
         y, a, b = _unmasked(site, site["value"], *(r.sites[name]["fn"]() for r in (run, other)))
         is_count = site["fn"].support.is_discrete
         if (y - a).abs().median() > _TOO_LARGE * (a - b).abs().median().clamp_min(float(is_count)):
-            yield f"The values of {name!r} lie far beyond what the prior can produce. {_REMEDY}"
-        elif not is_count and len(y) > 2 and 0 < y.std() < _TOO_SMALL * a.std():
-            yield f"The values of {name!r} vary far less than any draw of the prior. {_REMEDY}"
+            remedy = (_REMEDY_FOR_COUNTS if is_count else _REMEDY) + note
+            yield f"The values of {name!r} lie far beyond what the prior can produce. {remedy}"
+        # A vague prior on the user's own sites does no harm, so the layers must be too wide too.
+        elif (
+            not is_count
+            and len(y) > 2
+            and 0 < y.std() < _TOO_SMALL * a.std().clamp_max(_spread(run))
+        ):
+            remedy = _REMEDY + note
+            yield f"The values of {name!r} vary far less than any draw of the prior. {remedy}"
+
+
+def _spread(run: Run) -> float:
+    """The most that a layer's values vary."""
+    spreads = [part.std() for event in run.layers.evaluated for part in event.parts]
+    spreads += [event.features.std(-2).norm(dim=-1).max() for event in run.layers.marginalised]
+    return max(map(float, spreads), default=0.0)
 
 
 def _has_a_scale(site: Site) -> bool:

@@ -21,7 +21,7 @@ from .._pyro_compat import is_deterministic
 from ..distributions import MarginalNormal
 from ..nn.events import LayerListener, LayerMarginalised
 from ..prior.network import HIDDEN_SITES, OUTPUT_SITES
-from .arguments import Arguments, Model
+from .arguments import Arguments, Model, explained
 
 Site = Any  # Pyro's own Message type marks every field as optional.
 
@@ -84,7 +84,7 @@ class Run:
         """A run at the latents' initial values, checked for mistakes that would be silent."""
         if not callable(model):
             raise TypeError(f"model must be a Pyro model, a callable; got {type(model).__name__}.")
-        with torch.no_grad():
+        with torch.no_grad(), explained():
             run = cls.of(_RequireStart()(InitMessenger(_init_if_continuous)(model)), arguments)
         check_observations(run)
         if not run.where(is_likelihood):
@@ -187,12 +187,18 @@ def _check_observation(site: Site) -> None:
     if not isinstance(value, Tensor):
         if isinstance(fn, Distribution) and not isinstance(value, numbers.Number):
             raise TypeError(
-                f"The site {name!r} observes a {type(value).__name__}. Pass the targets to the "
-                "model as a numeric tensor or array; convert dates and categories to numbers first."
+                f"The site {name!r} observes a {type(value).__name__}. Pass the targets as a "
+                "numeric tensor or array, in an argument of their own; convert dates and "
+                "categories to numbers first."
             )
         return
     if site["mask"] is None and not isinstance(fn, dist.MaskedDistribution):
         check_finite(value, f"The observed site {name!r}")
+        if isinstance(fn, torch.distributions.Categorical) and not fn.support.check(value).all():
+            raise ValueError(
+                f"The site {name!r} observes labels from {value.min()} to {value.max()}, but its "
+                f"classes are the whole numbers 0 to {fn.support.upper_bound}. Renumber them."
+            )
     try:
         size = torch.broadcast_shapes(value.shape, fn.shape()).numel()
     except RuntimeError:

@@ -8,6 +8,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import effectful
 from torch import Tensor
 
+from ..prior.coverage import Coverage
 from ..prior.network import Network
 
 _TYPE = "gpprior"
@@ -33,8 +34,7 @@ class LayerEvaluated:
     parts: Sequence[Tensor]
     # For each part, the matrix that takes the output weights and biases to it.
     features: Callable[[], Sequence[Tensor]]
-    # Why the prior does not suit the inputs, if it does not.
-    misfit: Callable[[], str | None]
+    coverage: Coverage
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class LayerMarginalised:
     name: str
     network: Network
     features: Tensor
-    misfit: Callable[[], str | None]
+    coverage: Coverage
 
 
 Event = LayerUsed | LayerEvaluated | LayerMarginalised

@@ -1,7 +1,6 @@
 """One draw of a layer's function."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from .._checks import as_rows, as_tensor
 from ..prior.architecture import Setting
-from ..prior.coverage import Bounds, misfit
+from ..prior.coverage import Bounds, Coverage
 from ..prior.network import Network, Weights
 from .events import LayerEvaluated, announce
 from .plates import Plates
@@ -52,12 +51,12 @@ class SampledFunction:
     def _announced(
         self, x: Tensor, parts: Sequence[Tensor], features: Callable[[], Sequence[Tensor]]
     ) -> tuple[Tensor, ...]:
-        event = LayerEvaluated(self._name, self._network, parts, features, partial(self._misfit, x))
+        event = LayerEvaluated(self._name, self._network, parts, features, self._coverage(x))
         announce(event)
         return tuple(event.parts)
 
-    def _misfit(self, x: Tensor) -> str | None:
-        return misfit(self._network.architecture, self._setting.values, x, self._bounds)
+    def _coverage(self, x: Tensor) -> Coverage:
+        return Coverage(self._network.architecture, self._setting.values, x, self._bounds)
 
     def _features(self, x: Tensor) -> Tensor:
         return self._network.features(x, self._setting, self._weights)

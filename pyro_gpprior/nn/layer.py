@@ -142,7 +142,7 @@ class GPPriorBNN(PyroModule):
             return dist.Normal(mean, scale).to_event(1)
         refusals.check_marginal_size(plates.shape, x.shape[-2], self._network)
         features = plates.restore_row_slot(function._features(x), 2)
-        announce(LayerMarginalised(name, function._network, features, partial(function._misfit, x)))
+        announce(LayerMarginalised(name, function._network, features, function._coverage(x)))
         if pyro.poutine.get_mask() is False:
             # Predictive takes the names and shapes of what it returns from a run without draws.
             unknown = x.new_full((*plates.batch_shape, x.shape[-2]), torch.nan)

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from jax import Array
 
+from ..prior.architecture import Architecture
 from ..prior.network import Network
 from . import network as arithmetic
 from .arrays import checked_rows, map_batch, stand_in
@@ -52,8 +54,18 @@ class SampledFunction:
             if shape[-1] > 1 or one_row:
                 # Another layer's result, batched by the same plates.
                 x = (x if isinstance(x, Array) else np.asarray(x))[..., None]
+        if getattr(x, "dtype", None) == np.float32:
+            _warn_if_rounded(self._network.architecture)
         x = checked_rows(x, input_dim)
         if not self._rows_are_checked:
             plates.check_rows(x.shape[-2])
             self._rows_are_checked = True
         return x
+
+
+def _warn_if_rounded(architecture: Architecture) -> None:
+    """Inputs may be traced, so the centre of the domain goes through the check in their place."""
+    for factor in (factor for block in architecture.blocks for factor in block.factors):
+        centre = torch.zeros(1, architecture.input_dim, dtype=torch.float32)
+        centre[:, factor.columns] = centre.new_tensor(factor.centre)
+        factor.points(centre, architecture.defaults)

@@ -12,8 +12,8 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from numpyro import handlers
 from numpyro.distributions import Distribution, ExpandedDistribution, constraints
 
-from .._checks import check_count, check_observed_rows
-from .arrays import anywhere, as_array, warn_if
+from .._checks import check_count, check_finite, check_observed_rows
+from .arrays import anywhere, as_array, stand_in, warn_if
 
 # Roughly the error, in nats, that rounding may put in a log density.
 _TOLERANCE = 0.01
@@ -147,6 +147,7 @@ def _site_weights(key: Array, site: Mapping[str, Any]) -> dict[str, Array]:
             f"The output weights have no exact draw, because {site['name']!r} is masked, scaled, "
             "subsampled, transformed or unobserved. Use f(x) and a Normal in place of marginal."
         )
+    check_finite(stand_in(site["value"], site["name"]), f"The observed site {site['name']!r}")
     batch_shape = jnp.broadcast_shapes(site["fn"].batch_shape, jnp.shape(site["value"])[:-1])
     flat, weights = marginal.sample_weights(key, site["value"], batch_shape), {}
     for name, count in marginal.sites:

@@ -16,8 +16,8 @@ Values = Mapping[str, Tensor]
 # In lengthscales or radians: the rounding error beyond which a function turns visibly noisy.
 MOST_ROUNDING = 4e-3
 TOO_FAR = (
-    "x is so many lengthscales or periods from the centre of the prior's domain that rounding "
-    "makes the function inexact. {}, or transfer the prior with these inputs as its domain."
+    "x is so many lengthscales or periods from zero, or from the prior's domain, that rounding "
+    "makes the function inexact. {}, or subtract an offset from x and transfer the prior on that."
 )
 
 
@@ -72,17 +72,17 @@ class Factor:
         given = {role: reference.read(values, x) for role, reference in self.roles.items()}
         match self.kind:
             case "scaled":
-                z = _resolved(x / given["lengthscale"] if given else x)
+                z = self._rescaled(x, 1 / given["lengthscale"] if given else 1.0)
                 return Points(self._within_reach(z))
             case "circle":
-                angle = _resolved(2 * math.pi * x / given["period_length"])
+                angle = self._rescaled(x, math.tau / given["period_length"])
                 radius = given["lengthscale"].rsqrt()  # GPyTorch does not square this one.
                 return Points(torch.cat([radius * angle.cos(), radius * angle.sin()], -1))
             case "cosine":
-                angle = _resolved(math.pi * x / given["period_length"])
+                angle = self._rescaled(x, math.pi / given["period_length"])
                 return Points(torch.zeros_like(x), angle[..., 0])
             case "spectral":
-                z, angle = (_resolved(2 * math.pi * x * given[key]) for key in ("scale", "mean"))
+                z, angle = (self._rescaled(x, math.tau * given[key]) for key in ("scale", "mean"))
                 return Points(z, angle[..., 0])
             case "linear":
                 return Points(x * given["variance"].sqrt())
@@ -90,6 +90,16 @@ class Factor:
                 x, offset = torch.broadcast_tensors(x, given["offset"].sqrt())
                 return Points(torch.cat([x, offset[..., :1]], -1))
         raise ValueError(f"Unknown kind of factor {self.kind!r}. Upgrade pyro_gpprior.")
+
+    def _rescaled(self, x: Tensor, rate: Tensor | float) -> Tensor:
+        z = x * rate
+        # A value with a gradient may be a sampler's wild trial, which it will reject anyway.
+        if z.dtype != torch.float64 and not z.requires_grad:
+            # Centring does not bring back the digits that a large input has lost.
+            origin = x.new_tensor(self.centre) / x.new_tensor(self.spread) * rate
+            if max(z.abs().max(), origin.abs().max()) > MOST_ROUNDING / torch.finfo(z.dtype).eps:
+                warn(TOO_FAR.format("Keep x in float64"))
+        return z
 
     def _within_reach(self, z: Tensor) -> Tensor:
         if self.reach is not None and (z.amax(-2) - z.amin(-2)).norm(dim=-1).max() > 2 * self.reach:
@@ -159,11 +169,3 @@ def factor_hidden(
     if bias.shape[-2] == 1:
         return hidden, scale
     return scale * hidden + unit.scale("output_bias", hidden) * bias[..., 1:, :], 1.0
-
-
-def _resolved(z: Tensor) -> Tensor:
-    # A value with a gradient may be a sampler's wild trial, which it will reject anyway.
-    is_checked = z.dtype != torch.float64 and not z.requires_grad
-    if is_checked and z.abs().max() > MOST_ROUNDING / torch.finfo(z.dtype).eps:
-        warn(TOO_FAR.format("Pass x in float64"))
-    return z

@@ -116,7 +116,7 @@ def run_svi(
             feed = Feed.of(model, args, model_kwargs, batch_size, row_args, ranks)
         run = Run.at_start(feed.model, feed.example)
         _check_latents(run)
-        warn_if_off_scale(feed.model, feed.example, run)
+        warn_if_off_scale(feed.model, feed.example, run, feed.share_per_step)
         with restored(own := [leaf_of(site) for site in run.params.values()]):
             ranks.agree_on(own)
             if isinstance(guide, GuideMessenger) and (feed.is_split or beta != 1 or anneal_steps):

@@ -1,5 +1,6 @@
 """Choose a guide that is sound for the amount of data."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +40,7 @@ class Plan:
 
 def count_observations(run: Run) -> float:
     return sum(
-        max(torch.as_tensor(site["value"]).numel(), site["fn"].batch_shape.numel())
+        max(torch.as_tensor(site["value"]).numel(), math.prod(site["fn"].batch_shape))
         * float(torch.as_tensor(site["scale"], dtype=torch.float64).mean())
         for site in run.where(is_likelihood).values()
     )

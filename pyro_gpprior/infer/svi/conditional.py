@@ -146,7 +146,7 @@ class ConditionalLaplace(nn.Module):
     def _emit(self, values: dict[str, Tensor], log_q: Tensor) -> dict[str, Tensor]:
         for name, value in values.items():
             site = self._problem[2].sites[name]
-            share = log_q.to(value.dtype) / (len(values) * site["fn"].batch_shape.numel())
+            share = log_q.to(value.dtype) / (len(values) * math.prod(site["fn"].batch_shape))
             with ExitStack() as stack:
                 for frame in site["cond_indep_stack"]:
                     if frame.vectorized:

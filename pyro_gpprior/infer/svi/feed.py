@@ -65,6 +65,10 @@ class Feed:
         return sum(size for _, size in self.shards) or None
 
     @property
+    def share_per_step(self) -> float:
+        return (self.rows_per_step or 1) / (sum(rows for rows, _ in self.shards) or 1)
+
+    @property
     def is_split(self) -> bool:
         """Whether a step on one rank sees only some of the rows."""
         return len(self.shards) > 1 or any(size < rows for rows, size in self.shards)
