@@ -6,6 +6,7 @@ import warnings
 from collections import defaultdict
 from functools import partial
 
+import pyro
 import pyro.distributions as dist
 import torch
 from gpytorch.kernels import AdditiveKernel, ScaleKernel
@@ -49,13 +50,21 @@ def papers_kernel(columns):
 def scores_of(posterior, x_test, y_test):
     """The predictive mean and log density at the test rows."""
     x_test, y_test = x_test.float(), y_test.float()
-    moments = posterior.predict_moments(x_test, **QUIET)
-    mean, _ = moments["f.value" if "f.value" in moments else "mean"]
+    mean, _ = posterior.predict_moments(x_test, return_sites=["f.value"], **QUIET)["f.value"]
     return mean, posterior.log_predictive(x_test, y_test, **QUIET)
 
 
+def deep_model(network, noise):
+    def model(x, y=None):
+        mean = pyro.deterministic("f.value", network(x[:, 0], 1)[0])
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(mean, noise), obs=y)
+
+    return model
+
+
 def by_nuts(f, steps, depth, x, y, x_test, y_test, noise=None):
-    model = (marginal_model if isinstance(f, GPPriorBNN) else plain_model)(f, noise)
+    model = (marginal_model if isinstance(f, GPPriorBNN) else deep_model)(f, noise)
     options = {"warmup_steps": steps // 2, "num_samples": steps // 2, "max_tree_depth": depth}
     posterior = run_nuts(model, x.float(), y.float(), num_chains=1, **options, **QUIET)
     return scores_of(posterior, x_test, y_test)
@@ -156,7 +165,7 @@ def table_1(data, activation="periodic", width=128, steps=80, depth=5, splits=10
     print_over_splits(fit, data, "boston", splits, validate)
 
 
-def table_4(data, steps=300, depth=7):
+def table_4(data, steps=200, depth=6):
     """Every fourth row of the 1-D task in turn is held out. The scores are in the data's units."""
     (x, y, _), unit = regression_1d(data), read_csv(data / "regression_1d.csv")[1].std().item()
     kernel, domain = rbf(0.6), (-4.17, 2.45)
@@ -165,9 +174,7 @@ def table_4(data, steps=300, depth=7):
         "periodic, sampled": GPPriorBNN(transfer(kernel, domain), 128, name="f"),
         "mlp, sampled": GPPriorBNN(transfer(kernel, domain, activation="mlp"), 128, name="f"),
     }
-    for name in BASELINES:
-        deep = fit_deep_prior(name, kernel, domain)
-        layers[f"Tran et al., {name}"] = lambda x, deep=deep: deep(x[:, 0], 1)[0]
+    layers |= {f"Tran et al., {name}": fit_deep_prior(name, kernel, domain) for name in BASELINES}
     models = {"exact GP": partial(exactly, kernel)}
     models |= {name: partial(by_nuts, f, steps, depth) for name, f in layers.items()}
     rows = []

@@ -64,16 +64,12 @@ def _complaints(run: Run, other: Run, share: float) -> Iterator[str]:
             continue
         y, a, b = _unmasked(site, site["value"], *(r.sites[name]["fn"]() for r in (run, other)))
         is_count = site["fn"].support.is_discrete
-        if (y - a).abs().median() > _TOO_LARGE * (a - b).abs().median().clamp_min(float(is_count)):
-            remedy = (_REMEDY_FOR_COUNTS if is_count else _REMEDY) + note
-            yield f"The values of {name!r} lie far beyond what the prior can produce. {remedy}"
         # A vague prior on the user's own sites does no harm, so the layers must be too wide too.
-        elif (
-            not is_count
-            and len(y) > 2
-            and 0 < y.std() < _TOO_SMALL * a.std().clamp_max(_spread(run))
-        ):
-            remedy = _REMEDY + note
+        least_spread = _TOO_SMALL * a.std().clamp_max(_spread(run))
+        remedy = (_REMEDY_FOR_COUNTS if is_count else _REMEDY) + note
+        if (y - a).abs().median() > _TOO_LARGE * (a - b).abs().median().clamp_min(float(is_count)):
+            yield f"The values of {name!r} lie far beyond what the prior can produce. {remedy}"
+        elif not is_count and len(y) > 2 and 0 < y.std() < least_spread:
             yield f"The values of {name!r} vary far less than any draw of the prior. {remedy}"
 
 
