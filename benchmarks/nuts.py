@@ -32,32 +32,32 @@ from pyro_gpprior._exact_gp import exact_posterior
 from pyro_gpprior._heap import warm_heap
 
 run_nuts = partial(pyro_gpprior.run_nuts, disable_progbar=True)
-WARMUP, DRAWS, WIDTH = 200, 400, 256
+WARMUP, WIDTH = 200, 256
 
 
-def stock_pyro(prior, x, y, new):
+def stock_pyro(prior, x, y, new, *, draws):
     pyro.set_rng_seed(0)
     warm_heap()  # As run_nuts does, so that the comparison is fair.
     model = plain_model(GPPriorBNN(prior, WIDTH))
-    mcmc = MCMC(NUTS(model), DRAWS, WARMUP, disable_progbar=True)
+    mcmc = MCMC(NUTS(model), draws, WARMUP, disable_progbar=True)
     mcmc.run(x, y)
     return Predictive(model, mcmc.get_samples(), parallel=True)(new)["mean"]
 
 
-def ours(prior, x, y, new, *, frozen=False, **options):
+def ours(prior, x, y, new, *, draws, frozen=False, **options):
     model = marginal_model(GPPriorBNN(prior, WIDTH, name="f", freeze_hidden=frozen))
     posterior = run_nuts(
-        model, x, y, num_samples=DRAWS, warmup_steps=WARMUP, num_chains=1, **options
+        model, x, y, num_samples=draws, warmup_steps=WARMUP, num_chains=1, **options
     )
     return posterior.predict(new, disable_progbar=True)["f.value"]
 
 
-def compare_samplers(x, y, new, lengthscale, basis_size):
+def compare_samplers(x, y, new, lengthscale, basis_size, draws):
     from benchmarks import numpyro_peers
 
     kernel = rbf(lengthscale)
     problem = transfer(kernel, x), x.float(), y.float(), new.float()
-    in_jax = partial(numpyro_peers.run, warmup=WARMUP, draws=DRAWS)
+    in_jax = partial(numpyro_peers.run, warmup=WARMUP)
     samplers = {
         "exact GP, NumPyro": partial(in_jax, numpyro_peers.exact_gp),
         "stock Pyro NUTS, plain model": stock_pyro,
@@ -72,10 +72,10 @@ def compare_samplers(x, y, new, lengthscale, basis_size):
             in_jax, partial(numpyro_peers.hsgp, basis_size)
         ),
     }
-    results = [(name, *timed(sampler, *problem)) for name, sampler in samplers.items()]
+    results = [(name, *timed(sampler, *problem, draws=draws)) for name, sampler in samplers.items()]
     # Antithetic chains can report more effective draws than draws; that is not counted.
     sizes = [
-        min(effective_sample_size(d[None].double()).min().item(), DRAWS) for _, d, _ in results
+        min(effective_sample_size(d[None].double()).min().item(), draws) for _, d, _ in results
     ]
     stock_rate, exact_mean = sizes[1] / results[1][2], results[0][1].mean(0)
     rows = [
@@ -94,16 +94,16 @@ def compare_samplers(x, y, new, lengthscale, basis_size):
     )
 
 
-def speed(data):
+def speed(data, draws=400):
     """The smallest effective sample size of the function's values a second, in one dimension."""
-    compare_samplers(*regression_1d(data), lengthscale=0.6, basis_size=32)
+    compare_samplers(*regression_1d(data), lengthscale=0.6, basis_size=32, draws=draws)
 
 
-def speed_8d(data):
+def speed_8d(data, draws=400):
     """The same on 128 rows of the concrete data, which has eight inputs."""
     x, y, new, _, _ = uci_split(data, "concrete", 0)
     rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:128]
-    compare_samplers(x[rows], y[rows], new, lengthscale=4.0, basis_size=3)
+    compare_samplers(x[rows], y[rows], new, lengthscale=4.0, basis_size=3, draws=draws)
 
 
 def width(data):

@@ -4,7 +4,7 @@ import inspect
 import math
 import numbers
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -144,6 +144,12 @@ def check_positive(value: Any, name: str, *, or_zero: bool = False) -> float:
     return number
 
 
+def check_list(value: Any, name: str) -> list[Any]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise TypeError(f"{name} must be a list or tuple, got {value!r}.")
+    return list(value)
+
+
 def check_choice(value: Any, name: str, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
@@ -160,3 +166,10 @@ def base_constraint(constraint: Any) -> Any:
     while hasattr(constraint, "base_constraint"):
         constraint = constraint.base_constraint
     return constraint
+
+
+def has_positive_support(distribution: Any) -> bool:
+    support = base_constraint(distribution.support)
+    if support is torch.distributions.constraints.simplex:
+        return True
+    return bool((torch.as_tensor(getattr(support, "lower_bound", -1.0)) >= 0).all())

@@ -9,6 +9,7 @@ from typing import Any
 
 import pyro
 import torch
+from pyro.distributions import Delta, MaskedDistribution
 from pyro.infer import NUTS
 from pyro.infer.autoguide import AutoContinuous
 from pyro.nn import PyroModule
@@ -30,6 +31,10 @@ def site_name(module: PyroModule, attribute: str = "") -> str:
 
 
 def is_deterministic(site: Mapping[str, Any]) -> bool:
+    """From ``pyro.deterministic``, or left in the same form, unmarked, by a reparameteriser."""
+    fn = site["fn"]
+    if isinstance(fn, MaskedDistribution) and isinstance(fn.base_dist, Delta):
+        return fn._mask is False
     return bool(site["infer"].get("_deterministic"))
 
 

@@ -1,7 +1,8 @@
 """Activations for :func:`~pyro_gpprior.transfer_prior`.
 
 Each is an elementwise :class:`torch.nn.Module`. Pass an instance as ``activation=`` to choose its
-size; it is copied, never changed. Any other elementwise module works too.
+size; it is copied, never changed. Any other elementwise module works too. As with any PyTorch
+layer, a new one's starting values come from the global random generator.
 """
 
 import math
@@ -11,7 +12,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from ._checks import check_choice, check_count, check_positive
+from ._checks import check_choice, check_count, check_list, check_positive
 from ._cosine_sum import cosine_sum
 
 __all__ = ["MLP", "RBF", "Matern", "Periodic", "PiecewiseLinear", "Rational"]
@@ -52,6 +53,7 @@ class MLP(nn.Module):
 
     def __init__(self, *, hidden_dims: Sequence[int] = (5, 5), nonlinearity: str = "silu") -> None:
         super().__init__()
+        hidden_dims = check_list(hidden_dims, "hidden_dims")
         self.hidden_dims = [check_count(n, "Each of hidden_dims") for n in hidden_dims]
         self.nonlinearity = check_choice(nonlinearity, "nonlinearity", ("silu", "relu"))
         sizes = [1, *self.hidden_dims, 1]
@@ -81,7 +83,7 @@ class Rational(nn.Module):
 
     def __init__(self, *, degrees: Sequence[int] = (5, 4)) -> None:
         super().__init__()
-        self.degrees = [check_count(n, "Each of degrees") for n in degrees]
+        self.degrees = [check_count(n, "Each of degrees") for n in check_list(degrees, "degrees")]
         if len(self.degrees) != 2:
             raise ValueError(f"degrees must be (numerator, denominator), got {degrees!r}.")
         top, bottom = (torch.arange(n + 1.0).add(1).lgamma().exp() for n in self.degrees)

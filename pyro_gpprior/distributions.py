@@ -11,7 +11,15 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ._checks import as_rows, check_count, check_matrix_size, check_observed_rows
+from ._checks import (
+    as_rows,
+    as_tensor,
+    broadcasts_to,
+    check_count,
+    check_matrix_size,
+    check_observed_rows,
+    has_positive_support,
+)
 from ._exact_gp import dense_matrix
 from ._linear_gaussian import LinearGaussian, LogProb
 
@@ -84,11 +92,16 @@ class MarginalNormal(TorchDistribution):
         *,
         validate_args: bool | None = None,
     ) -> None:
-        self.features = features
+        self.features = features = as_tensor(features, "features")
         like: dict[str, Any] = {"dtype": features.dtype, "device": features.device}
-        self.noise_scale, self.loc, _ = torch.broadcast_tensors(
-            torch.as_tensor(noise_scale, **like), torch.as_tensor(loc, **like), features[..., 0]
-        )
+        scale, mean = torch.as_tensor(noise_scale, **like), torch.as_tensor(loc, **like)
+        try:
+            self.noise_scale, self.loc, _ = torch.broadcast_tensors(scale, mean, features[..., 0])
+        except RuntimeError as error:
+            raise ValueError(
+                f"noise_scale {tuple(scale.shape)} and loc {tuple(mean.shape)} must broadcast "
+                f"with the rows of features, {tuple(features.shape[:-1])}."
+            ) from error
         super().__init__(self.loc.shape[:-1], self.loc.shape[-1:], validate_args=validate_args)
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "MarginalNormal":
@@ -145,12 +158,20 @@ class HierarchicalGP:
     jitter: ClassVar[float] = 1e-8
 
     def __init__(self, kernel: Kernel, **priors: Distribution) -> None:
+        if not isinstance(kernel, Kernel):
+            raise TypeError(f"kernel must be a GPyTorch kernel, got {type(kernel).__name__}.")
         self._kernel = copy.deepcopy(kernel).cpu().double().requires_grad_(False)
         self._priors = priors
         for name, prior in priors.items():
-            _owner(self._kernel, name)
+            shape = getattr(_owner(self._kernel, name), f"raw_{name}").shape
             if not isinstance(prior, Distribution):
                 raise TypeError(f"{name} must be a distribution; set fixed values on the kernel.")
+            drawn = prior.batch_shape + prior.event_shape
+            if not (has_positive_support(prior) and broadcasts_to(drawn, shape)):
+                raise ValueError(
+                    f"{name} needs a positive distribution, such as LogNormal, that is scalar or "
+                    f"fits the shape {tuple(shape)}; got {prior}."
+                )
 
     def __call__(self, x: Any, num_samples: int) -> Tensor:
         """Function draws, ``(num_samples, rows)``."""

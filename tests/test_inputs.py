@@ -10,7 +10,8 @@ import pytest
 import torch
 from gpytorch.kernels import LinearKernel, PeriodicKernel
 
-from pyro_gpprior import GPPriorBNN
+from pyro_gpprior import AutoRealNVP, GPPriorBNN, activations
+from pyro_gpprior.distributions import HierarchicalGP, MarginalNormal
 from tests.helpers import (
     assert_matches,
     gp_posterior,
@@ -326,3 +327,60 @@ def test_a_likelihood_whose_shape_is_a_plain_tuple(batch_size, ard_prior):
 
     inflated = fit(lambda rate: dist.ZeroInflatedPoisson(rate, gate=gate))
     torch.testing.assert_close(inflated, fit(dist.Poisson), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint16", "int64"])
+def test_a_memory_map_of_codes_still_indexes(dtype, tmp_path):
+    def model(group, y):
+        level = pyro.sample("level", dist.Normal(0.0, 10.0).expand([2]).to_event(1))
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(level[group], 1.0), obs=y)
+
+    np.save(tmp_path / "codes.npy", Y.astype(dtype))
+    codes = np.load(tmp_path / "codes.npy", mmap_mode="r"), torch.tensor(Y).long()
+    got, wanted = (quick_svi(model, group, Y, batch_size=4).samples for group in codes)
+    assert torch.equal(got["level"], wanted["level"])
+
+
+def test_nanoseconds_that_float64_merges_warn():
+    def model(t, y):
+        pyro.sample("y", dist.Normal((t - t[0]) / 500, 1.0).to_event(1), obs=y)
+
+    with pytest.warns(UserWarning, match="float64 merges some"):
+        quick_svi(model, 17 * 10**17 + 100 * np.arange(6), Y)
+
+
+def layer(prior, **options):
+    return GPPriorBNN(prior, 4, **options)
+
+
+def fit(prior, **options):
+    return quick_svi(regression(layer(prior)), LINE, LINE.sin(), **options)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda _: activations.MLP(hidden_dims=5), "hidden_dims must be a list"),
+        (lambda _: activations.Rational(degrees=3), "degrees must be a list"),
+        (lambda _: transfer(rbf(), (0, 1), learn=None), "learn must be a list"),
+        (lambda _: HierarchicalGP(None), "kernel must be a GPyTorch"),
+        (lambda _: HierarchicalGP(rbf(), lengthscale=dist.Normal(0.0, 1.0)), "needs a positive"),
+        (lambda _: HierarchicalGP(rbf(), lengthscale=dist.Chi2(torch.ones(3))), "fits the shape"),
+        (lambda _: MarginalNormal(torch.ones(3, 2), torch.ones(4)), r"noise_scale .* broadcast"),
+        (lambda _: AutoRealNVP(print, init_loc_fn="a"), "init_loc_fn must be a function"),
+        (lambda _: AutoRealNVP(print).quantiles([1.5]), "between 0 and 1"),
+        (lambda prior: layer(prior, lengthscale=dist.Poisson(1.0)), "lengthscale is continuous"),
+        (lambda prior: fit(prior, batch_size=4, row_args=0), "row_args must be a list"),
+        (lambda prior: fit(prior, model_kwargs=[1]), "model_kwargs must be a dictionary"),
+        (lambda prior: fit(prior, checkpoint=True), "checkpoint must be the path"),
+        (lambda prior: fit(prior).predict(LINE, return_sites=3), "return_sites must be a list"),
+    ],
+)
+def test_an_impossible_option_is_named(mistake, message, rbf_prior):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mistake(rbf_prior)
+
+
+def test_integer_features_do_not_round_the_noise():
+    assert MarginalNormal(torch.ones(1, 2, dtype=torch.int64), 1.5).variance.item() == 2 + 1.5**2

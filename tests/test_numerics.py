@@ -68,12 +68,13 @@ def test_float32_a_million_lengthscales_from_the_origin(kernel):
 
 
 @pytest.mark.filterwarnings("error")
-def test_years_in_float32_are_fine():
-    years = torch.linspace(1958, 2020, 50)
-    kernel = rbf(0.5) + with_values(kernels.PeriodicKernel(), period_length=1.0)
-    prior = transfer(kernel, years)
+@pytest.mark.parametrize(
+    ("x", "scale"), [(torch.linspace(1958, 2020, 50), 1.0), (738_000 + torch.arange(50), 7.0)]
+)
+def test_years_and_whole_days_in_float32_are_fine(x, scale):
+    prior = transfer(rbf(scale) + with_values(kernels.PeriodicKernel(), period_length=scale), x)
     weights = prior.weight_dist(64).sample()
-    assert error(prior.evaluate(years, weights), prior.evaluate(years.double(), weights)) < 1e-3
+    assert error(prior.evaluate(x, weights), prior.evaluate(x.double(), weights)) < 1e-3
 
 
 def test_a_covariance_in_chunks_is_the_kernels(rbf_prior):

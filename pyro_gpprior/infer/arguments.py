@@ -14,7 +14,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from .. import _files
-from .._checks import exceeds_float32, from_array
+from .._checks import check_list, exceeds_float32, from_array, warn
 
 Model = Callable[..., Any]
 Key = int | str
@@ -30,8 +30,8 @@ _HINTS = {
         ".astype('float32'), or call torch.set_default_dtype(torch.float64)."
     ),
     r"tensors used as indices": (
-        "An array of integers beyond 2**24 reaches the model as float64. To index with it, pass "
-        "it as a tensor."
+        "An array of integers beyond 2**24 reaches the model as float64. To index with it, call "
+        ".long(), or pass it as a tensor."
     ),
 }
 
@@ -44,6 +44,8 @@ class Arguments:
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> "Arguments":
+        if not isinstance(kwargs, Mapping | None):
+            raise TypeError(f"model_kwargs must be a dictionary, got {type(kwargs).__name__}.")
         values: dict[Key, Any] = {**dict(enumerate(args)), **(kwargs or {})}  # type: ignore[dict-item]
         arguments = cls({}).replace(values)
         key, first = next(iter(arguments.values.items()), (0, None))
@@ -84,6 +86,7 @@ class Arguments:
         if row_args is None:
             rows = len(next(iter(tensors.values()), ()))
             row_args = [key for key, tensor in tensors.items() if len(tensor) == rows]
+        row_args = check_list(row_args, "row_args")
         if not row_args or not set(row_args) <= set(tensors):
             raise ValueError(
                 "Splitting by rows needs tensors of rows among the model's arguments. row_args may "
@@ -92,7 +95,7 @@ class Arguments:
         lengths = {key: len(tensors[key]) for key in row_args}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"The row_args must have the same length, got {lengths}.")
-        return list(row_args)
+        return row_args
 
     def take(self, keys: Sequence[Key], rows: Tensor | slice) -> "Arguments":
         return Arguments({k: v[rows] if k in keys else v for k, v in self.values.items()})
@@ -168,23 +171,35 @@ def _nested_tensors(value: Any) -> Iterator[Tensor]:
 
 def _as_tensor_if_array(value: Any) -> Any:
     if isinstance(value, Tensor):  # Data is not fitted, whatever computed it.
+        value = value.clone() if value.is_inference() else value
         return value.detach() if value.requires_grad and type(value) is Tensor else value
     if not isinstance(value, np.ndarray) and not hasattr(value, "to_numpy"):
         return value
-    if isinstance(value, np.memmap) and value.dtype.kind in "fiub":
+    if isinstance(value, np.memmap) and value.dtype.kind in "fiub" and not _are_codes(value):
         return _in_place(value)
     tensor = from_array(value)
-    if tensor is None:
-        return value
+    if tensor is None or not exceeds_float32(tensor):
+        return value if tensor is None else tensor
     # PyTorch computes an integer minus a float in float32, which would round timestamps.
-    return tensor.double() if exceeds_float32(tensor) else tensor
+    floats = tensor.double()
+    if floats.abs().max() > 2**53 and len(floats.unique()) < len(tensor.unique()):
+        warn(
+            "An argument holds integers so large that float64 merges some of them. Subtract an "
+            "offset first, or pass them as a tensor."
+        )
+    return floats
+
+
+def _are_codes(mapped: np.memmap) -> bool:
+    """Narrow labels and codes must be widened, and one column of them is small enough to copy."""
+    return mapped.ndim == 1 and mapped.dtype.kind in "iu" and mapped.dtype != np.int64
 
 
 def _in_place(mapped: np.memmap) -> Tensor:
-    if not mapped.dtype.isnative or min(mapped.strides, default=0) < 0:
+    if not mapped.dtype.isnative or any(n < 0 or n % mapped.itemsize for n in mapped.strides):
         raise ValueError(
-            "A memory map must be in this machine's byte order, and not reversed. Save it again, "
-            "or load it with numpy.array."
+            "A memory map must be in this machine's byte order, and neither reversed nor a field "
+            "of packed records. Save it again, or load it with numpy.array."
         )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")

@@ -32,6 +32,8 @@ class Mode:
     work: float
     # Layers that were left out because they feed another.
     feeding: Sequence[str]
+    # The nats lost by a full Newton step, which are many where a likelihood has a kink.
+    overshoot: float
 
     @cached_property
     def function_values(self) -> list[Tensor]:
@@ -64,13 +66,16 @@ def find_mode(
 ) -> Mode | None:
     """The mode at the other latents' values in ``run``, or ``None`` if it would be of no use.
 
-    That is when the model is too large, couples its rows, or has no curvature.
+    That is when the model is too large, couples its rows, differentiates a layer or has no
+    curvature.
     """
     weights = OutputWeights(run, [name for name in layers if name not in feeding])
     events = [e for e in run.layers.evaluated if e.name in weights.slices]
     work = sum(part.numel() for event in events for part in event.parts) * weights.size**2
     if not 0 < weights.size <= _MOST_WEIGHTS or work > _MOST_WORK:
         return None
+    if any(e.coverage.x.requires_grad and e.parts[0].requires_grad for e in events):
+        return None  # The model has turned gradients on itself.
     others = {name: s["value"] for name, s in run.latents.items() if name not in weights.sites}
     # Not zero, which is a saddle when layers multiply.
     start = 0.01 * events[0].parts[0].new_empty(weights.size, dtype=torch.float64).normal_()
@@ -82,10 +87,13 @@ def find_mode(
             return None
         vector, near = newton(model, data, weights, others, start, beta)
         precision, shift = near.quadratic()
-    if not (precision.any() and precision.isfinite().all()):
-        return None
+        if not (precision.any() and precision.isfinite().all()):
+            return None
+        target, _ = gaussian(precision, shift, beta)
+        beyond = Linearisation(model, data, weights, others, target)
+    overshoot = float(_objective(near, vector, beta) - _objective(beyond, target, beta))
     results = [replace(r, leaf=r.leaf.detach(), design=r.design.detach()) for r in near.results]
-    return Mode(weights, vector, others, results, precision, shift, work, feeding)
+    return Mode(weights, vector, others, results, precision, shift, work, feeding, overshoot)
 
 
 def newton(
@@ -100,7 +108,7 @@ def newton(
 
     def at(vector: Tensor) -> tuple[Linearisation, Tensor]:
         near = Linearisation(model, data, weights, others, vector)
-        return near, near.log_density / beta - vector @ vector / 2
+        return near, _objective(near, vector, beta)
 
     near, objective = at(vector)
     for _ in range(_NEWTON_STEPS):
@@ -119,3 +127,7 @@ def newton(
         if gain < 1e-2:
             break
     return vector, near
+
+
+def _objective(near: Linearisation, vector: Tensor, beta: float) -> Tensor:
+    return near.log_density / beta - vector @ vector / 2

@@ -1,24 +1,50 @@
 """The log-likelihood of each row."""
 
+from functools import reduce
+
 import torch
 from pyro.distributions.util import scale_and_mask
+from pyro.poutine.util import site_is_factor
 from torch import Tensor
 from torch.distributions import Independent
 
 from ..distributions import MarginalNormal
-from .sites import Run, Site, is_observation
+from .sites import Run, Site, is_observation, row_plate
 
 
 def pointwise_log_likelihood(run: Run) -> dict[str, Tensor]:
-    return {name: _pointwise(site) for name, site in run.where(is_observation).items()}
+    terms = likelihood_terms(run).items()
+    return {name: reduce(torch.add, map(_pointwise, sites)) for name, sites in terms}
+
+
+def likelihood_terms(run: Run) -> dict[str, list[Site]]:
+    """The observed sites, and the factors that have one value a row, as for censored rows.
+
+    A factor joins the observed site of its plate, if there is just one.
+    """
+    observed = run.where(is_observation)
+    terms = {name: [site] for name, site in observed.items()}
+    for name, factor in run.where(site_is_factor).items():
+        if (plate := row_plate(factor)) is None:
+            continue
+        beside = [key for key, site in observed.items() if _is_in(site, plate.name)]
+        if len(beside) == 1 and observed[beside[0]]["fn"].batch_shape == factor["fn"].batch_shape:
+            terms[beside[0]].append(factor)
+        # In a plate of latents alone, a factor is part of their prior.
+        elif beside or not any(_is_in(site, plate.name) for site in run.latents.values()):
+            terms[name] = [factor]
+    return terms
+
+
+def _is_in(site: Site, plate: str) -> bool:
+    return any(frame.name == plate for frame in site["cond_indep_stack"])
 
 
 def _pointwise(site: Site) -> Tensor:
     fn, value = site["fn"], torch.as_tensor(site["value"])
-    in_row_plate = any(frame.dim == -1 for frame in site["cond_indep_stack"])
     if isinstance(fn, MarginalNormal):
         return _without_row_slot(fn.leave_one_out_log_prob(value), fn.batch_shape)
-    if in_row_plate or not isinstance(fn, Independent) or site["mask"] is not None:
+    if row_plate(site) or not isinstance(fn, Independent) or site["mask"] is not None:
         return scale_and_mask(fn.log_prob(value), mask=site["mask"])
     # Outside a row plate, the rows are the first of the dimensions that to_event joined.
     by_row = Independent(fn.base_dist, fn.reinterpreted_batch_ndims - 1)

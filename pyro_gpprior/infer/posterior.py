@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .. import _files
-from .._checks import check_count, warn
+from .._checks import check_count, check_list, warn
 from .._display import html_table
 from .._pyro_compat import private_param_store
 from .._random import seeded
@@ -133,16 +133,17 @@ class Posterior:
     ) -> Tensor:
         """For each row, the log of its mean density over the draws. Pass the targets too.
 
-        The density is the joint one of the observed ``sites``, by default all of them.
+        The density is the joint one of the observed ``sites``, by default all of them. A
+        ``pyro.factor`` in the rows' plate counts as part of it; one outside any plate does not.
         """
 
         def read(run: Run) -> dict[str, Tensor]:
-            check_observations(run)
+            self._check_targets(run, "log_predictive")
             chosen = list(_chosen(pointwise_log_likelihood(run), sites, "sites").values())
             if len({value.shape for value in chosen}) != 1:
                 raise ValueError(
-                    "log_predictive needs the targets, as in log_predictive(x, y), and observed "
-                    "sites of one shape. If the model has others, choose among them with sites=."
+                    "log_predictive needs observed sites, or factors in a plate over the rows, all "
+                    "of one shape. If the model has others, choose among them with sites=."
                 )
             return {"": sum(chosen[1:], chosen[0])}
 
@@ -232,6 +233,11 @@ class Posterior:
         values = self._record.samples | self._record.tracked
         return {name: v for name, v in values.items() if name not in hidden and v.numel()}
 
+    def _check_targets(self, run: Run, method: str) -> None:
+        check_observations(run)
+        if run.latents.keys() & self._record.predicted and not run.where(is_observation):
+            raise ValueError(f"{method} needs the targets too, as in {method}(x, y).")
+
     def _indices(self, num_samples: int | None) -> list[int]:
         held = self._record.num_draws
         count = held if num_samples is None else check_count(num_samples, "num_samples")
@@ -301,6 +307,7 @@ class Posterior:
         self, data: Arguments
     ) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
         def observations(run: Run) -> dict[str, Tensor]:
+            self._check_targets(run, "to_arviz")
             return {k: torch.as_tensor(s["value"]) for k, s in run.where(is_observation).items()}
 
         with self._draws(data, observations, 1, redraw=False) as draws:
@@ -355,7 +362,7 @@ def _chosen(
 ) -> dict[str, Tensor]:
     if names is None:
         return values
-    names = [names] if isinstance(names, str) else names
+    names = [names] if isinstance(names, str) else check_list(names, option)
     if unknown := [name for name in names if name not in values]:
         raise ValueError(f"{option} names {unknown}, but the choices here are {list(values)}.")
     return {name: values[name] for name in names}

@@ -17,7 +17,9 @@ from .._random import seeded
 from .._schema import parse, require
 from ..prior.network import OUTPUT_SITES
 from .arguments import Arguments, Key, Model
+from .parameters import ReplayParams
 from .replay import Replay, function_values
+from .rows import row_latents
 from .sites import Run, Site, is_observation, is_subsampled, layer_site, log_density, weight_sites
 
 VERSION = 1
@@ -189,7 +191,8 @@ def make_record(
         return function_values(run) | values
 
     replay = Replay(model, samples, params, redraw=False)
-    local_latents, held = run.row_latents(len(data.inputs)), _held_sites(replay, shown)
+    local_latents = row_latents(ReplayParams(params)(model), shown, run)
+    held = _held_sites(replay, shown)
     values: Iterable[dict[str, Tensor]] = replay.values(
         shown, range(num_draws), read, most_rows=TRACKED_ROWS
     )

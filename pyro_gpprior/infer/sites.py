@@ -27,6 +27,7 @@ Site = Any  # Pyro's own Message type marks every field as optional.
 
 # Marks a site that is observed only to fix its value, as pyro.condition does to a hyperparameter.
 HELD = "gpprior_held"
+_MASKING = (dist.MaskedDistribution, dist.NanMaskedNormal, dist.NanMaskedMultivariateNormal)
 
 
 def is_latent(site: Site) -> bool:
@@ -49,6 +50,11 @@ def is_observation(site: Site) -> bool:
 def log_density(site: Site) -> Tensor:
     log_prob = site["fn"].log_prob(site["value"])
     return scale_and_mask(log_prob, site["scale"], site["mask"]).sum()
+
+
+def row_plate(site: Site) -> Any:
+    """The frame of the site's plate at ``dim=-1``, if it has one."""
+    return next((frame for frame in site["cond_indep_stack"] if frame.dim == -1), None)
 
 
 def is_subsampled(site: Site) -> bool:
@@ -106,17 +112,6 @@ class Run:
     @property
     def params(self) -> dict[str, Site]:
         return self.where(lambda site: site["type"] == "param")
-
-    def row_latents(self, rows: int | None) -> list[str]:
-        """Latents with one value for each of the data's ``rows``."""
-        observed = self.where(is_likelihood).values()
-        plates = {f.name for site in observed for f in site["cond_indep_stack"] if f.size == rows}
-        return [
-            name
-            for name, site in self.latents.items()
-            if isinstance(site["fn"], MarginalNormal)
-            or any(frame.name in plates for frame in site["cond_indep_stack"])
-        ]
 
     def marginal_site(self, event: LayerMarginalised) -> tuple[MarginalNormal, Tensor]:
         """The distribution and value of the site that a layer's ``marginal`` went to."""
@@ -192,7 +187,7 @@ def _check_observation(site: Site) -> None:
                 "categories to numbers first."
             )
         return
-    if site["mask"] is None and not isinstance(fn, dist.MaskedDistribution):
+    if site["mask"] is None and not isinstance(fn, _MASKING):
         check_finite(value, f"The observed site {name!r}")
         if isinstance(fn, torch.distributions.Categorical) and not fn.support.check(value).all():
             raise ValueError(

@@ -11,7 +11,7 @@ from pyro.nn import PyroParam, PyroSample
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
-from .._checks import as_tensor, base_constraint
+from .._checks import as_tensor, has_positive_support
 from ..prior.architecture import Architecture
 from .plates import Plates, warn_ambiguous
 
@@ -39,11 +39,13 @@ def read(
 def _as_site_prior(architecture: Architecture, name: str, prior: Any) -> TorchDistribution:
     if not hasattr(prior, "to_event"):
         raise TypeError(f"{name} must come from pyro.distributions, not torch.distributions.")
-    return as_one_event(architecture, name, prior, _is_positive(prior.support))
+    return as_one_event(architecture, name, prior, has_positive_support(prior))
 
 
 def as_one_event(architecture: Architecture, name: str, prior: Any, is_positive: bool) -> Any:
     """A Pyro or NumPyro distribution, as that of the whole hyperparameter."""
+    if prior.support.is_discrete:
+        raise ValueError(f"{name} is continuous, but its distribution is discrete. Try LogNormal.")
     event, shape = tuple(architecture.defaults[name].shape), prior.shape()
     if prior.event_dim == 0 and math.prod(shape) == 1 and len(shape) <= len(event):
         prior = prior.expand(event)
@@ -96,10 +98,3 @@ def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     clone = copy.copy(value)
     vars(clone).update({name: map_tensors(item, function) for name, item in vars(clone).items()})
     return clone
-
-
-def _is_positive(support: Any) -> bool:
-    support = base_constraint(support)
-    if support is constraints.simplex:
-        return True
-    return bool((torch.as_tensor(getattr(support, "lower_bound", -1.0)) >= 0).all())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -68,21 +69,22 @@ class Factor:
     def points(self, x: Tensor, values: Values) -> Points:
         if self.columns != tuple(range(x.shape[-1])):
             x = x[..., self.columns]
-        x = (x - x.new_tensor(self.centre)) / x.new_tensor(self.spread)
+        raw, x = x, (x - x.new_tensor(self.centre)) / x.new_tensor(self.spread)
+        rescaled = partial(self._rescaled, raw, x)
         given = {role: reference.read(values, x) for role, reference in self.roles.items()}
         match self.kind:
             case "scaled":
-                z = self._rescaled(x, 1 / given["lengthscale"] if given else 1.0)
+                z = rescaled(1 / given["lengthscale"] if given else 1.0)
                 return Points(self._within_reach(z))
             case "circle":
-                angle = self._rescaled(x, math.tau / given["period_length"])
+                angle = rescaled(math.tau / given["period_length"])
                 radius = given["lengthscale"].rsqrt()  # GPyTorch does not square this one.
                 return Points(torch.cat([radius * angle.cos(), radius * angle.sin()], -1))
             case "cosine":
-                angle = self._rescaled(x, math.pi / given["period_length"])
+                angle = rescaled(math.pi / given["period_length"])
                 return Points(torch.zeros_like(x), angle[..., 0])
             case "spectral":
-                z, angle = (self._rescaled(x, math.tau * given[key]) for key in ("scale", "mean"))
+                z, angle = (rescaled(math.tau * given[key]) for key in ("scale", "mean"))
                 return Points(z, angle[..., 0])
             case "linear":
                 return Points(x * given["variance"].sqrt())
@@ -91,13 +93,15 @@ class Factor:
                 return Points(torch.cat([x, offset[..., :1]], -1))
         raise ValueError(f"Unknown kind of factor {self.kind!r}. Upgrade pyro_gpprior.")
 
-    def _rescaled(self, x: Tensor, rate: Tensor | float) -> Tensor:
+    def _rescaled(self, raw: Tensor, x: Tensor, rate: Tensor | float) -> Tensor:
         z = x * rate
         # A value with a gradient may be a sampler's wild trial, which it will reject anyway.
         if z.dtype != torch.float64 and not z.requires_grad:
+            most = MOST_ROUNDING / torch.finfo(z.dtype).eps
             # Centring does not bring back the digits that a large input has lost.
             origin = x.new_tensor(self.centre) / x.new_tensor(self.spread) * rate
-            if max(z.abs().max(), origin.abs().max()) > MOST_ROUNDING / torch.finfo(z.dtype).eps:
+            is_far = (origin.abs() > most).reshape(-1, x.shape[-1]).any(0)
+            if z.abs().max() > most or (is_far.any() and not _are_exact(raw[..., is_far])):
                 warn(TOO_FAR.format("Keep x in float64"))
         return z
 
@@ -169,3 +173,8 @@ def factor_hidden(
     if bias.shape[-2] == 1:
         return hidden, scale
     return scale * hidden + unit.scale("output_bias", hidden) * bias[..., 1:, :], 1.0
+
+
+def _are_exact(x: Tensor) -> bool:
+    """Whole numbers, such as days, where the dtype could have held fractions."""
+    return bool((x == x.round()).all() and x.abs().max() * torch.finfo(x.dtype).eps < 0.25)

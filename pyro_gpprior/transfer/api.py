@@ -8,7 +8,7 @@ from gpytorch.kernels import Kernel
 from torch import nn
 from tqdm.auto import tqdm
 
-from .._checks import check_choice, check_count, check_positive
+from .._checks import check_choice, check_count, check_list, check_positive
 from .._random import seeded
 from ..prior.learned import LearnedPrior
 from ..prior.registry import BY_NAME, elementwise_copy
@@ -146,7 +146,7 @@ def _read_activation(activation: Any) -> str | nn.Module:
 
 
 def _read_learn(learn: Collection[str]) -> tuple[str, ...]:
-    parts = [learn] if isinstance(learn, str) else learn
+    parts = [learn] if isinstance(learn, str) else check_list(learn, "learn")
     return tuple(
         sorted({check_choice(p, "Each of learn", ("scales", "activation")) for p in parts})
     )

@@ -26,6 +26,7 @@ from .workers import CannotSend, available_cores, run_in_workers
 _SECONDS_BEFORE_ADVICE = 30.0
 
 
+@torch.inference_mode(False)
 def run_nuts(
     model: Model,
     *args: Any,

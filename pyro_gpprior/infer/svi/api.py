@@ -34,6 +34,7 @@ from .training import NotFinite, Trainer
 logger = logging.getLogger("pyro_gpprior")
 
 
+@torch.inference_mode(False)
 def run_svi(
     model: Model,
     *args: Any,

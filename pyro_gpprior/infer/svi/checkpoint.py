@@ -1,6 +1,7 @@
 """The file from which a fit resumes, and the proof that it is this fit's."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, TypedDict
@@ -84,6 +85,8 @@ class Checkpoint:
     """Ranks need no shared disk: they resume from the furthest file that any of them has."""
 
     def __init__(self, path: _files.PathLike, every: int, ranks: Ranks) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"checkpoint must be the path of a file, got {path!r}.")
         self.path, self.every = path, every
         found = [one for one in ranks.gather(_read(path)) if one is not None]
         self.saved = max(found, key=lambda one: len(one["training"]["losses"]), default=None)

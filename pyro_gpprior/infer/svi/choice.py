@@ -15,7 +15,7 @@ from ..._checks import warn
 from ..arguments import Arguments, Model
 from ..laplace import find_mode
 from ..sites import FreezeLayers, Run, is_likelihood, is_subsampled, weight_sites
-from .conditional import ConditionalLaplace
+from .conditional import LARGEST_MISFIT, ConditionalLaplace
 from .realnvp import NARROW_START, WIDE_START, flows_in, start_narrow
 from .schedule import MOST_STEPS
 from .start import with_far_locations_moved
@@ -110,7 +110,8 @@ def choose_plan(
     evaluated = list(dict.fromkeys(event.name for event in run.layers.evaluated))
     linear = [n for n in evaluated if n in starved or run.layers.used[n].freeze_hidden]
     steps = num_steps or (usual_steps if is_batched else 600)
-    if beta > 0 and (mode := find_mode(model, data, run, linear, beta)) is not None:
+    mode = find_mode(model, data, run, linear, beta) if beta > 0 else None
+    if mode is not None and mode.overshoot < LARGEST_MISFIT:
         if mode.feeding:
             warn(
                 f"The result of {_listed(mode.feeding)} feeds another layer. SVI tends to be "
@@ -123,11 +124,14 @@ def choose_plan(
         description = f"Laplace for the output weights given the other latents{note}"
         description = f"Running {description}" if is_batched else description
         return Plan(model, guide, description, steps, 0.02 if is_batched else 0.05, frozen)
-    if unserved := [name for name in starved if name in evaluated]:
+    size = sum(site["value"].numel() for site in run.latents.values())
+    is_mean_field_on_few = size > _MOST_FOR_FULL_RANK and not has_many_rows(run)
+    if unserved := [name for name in linear if name in starved or is_mean_field_on_few]:
         warn(
             f"No sound guide fits {_listed(unserved)} on this little data: the model is too large "
-            "for a Laplace approximation, couples its rows or has no curvature. A plain Gaussian "
-            "guide is used, whose uncertainty can be far off. Lower the width, or use run_nuts."
+            "for a Laplace approximation, couples its rows or is far from quadratic. A plain "
+            "Gaussian guide is used, whose uncertainty can be far off. Lower the width, or use "
+            "run_nuts."
         )
     if not run.latents:
         return Plan(model, _no_latents, f"maximum likelihood{note}", steps, 0.05, frozen)

@@ -25,7 +25,7 @@ from ..linearised import Linearisation
 from ..sites import Run
 
 _MEMORY = 20
-_LARGEST_MISFIT = 10.0  # In nats.
+LARGEST_MISFIT = 10.0  # In nats.
 
 
 class ConditionalLaplace(nn.Module):
@@ -120,7 +120,7 @@ class ConditionalLaplace(nn.Module):
 
         with validation(False):
             centre = about(mean)
-            precision, _ = centre.quadratic()
+            precision, shift = centre.quadratic()
             misfits = []
             for _ in range(9):
                 # Opposite steps cancel the slope, and leave the curvature and what it misses.
@@ -128,10 +128,13 @@ class ConditionalLaplace(nn.Module):
                 ends = about(mean + step), about(mean - step)
                 drop = centre.log_density - (ends[0].log_density + ends[1].log_density) / 2
                 misfits.append((drop - step @ precision @ step / 2).abs() / self._beta)
-        if not torch.stack(misfits).median() < _LARGEST_MISFIT:
+        # At a mode, a further Newton step goes nowhere. One batch's would be mostly noise.
+        further = (gaussian(precision, shift, self._beta)[0] - mean) @ root
+        is_at_mode = self._is_batched or further @ further / 2 < LARGEST_MISFIT
+        if not (is_at_mode and torch.stack(misfits).median() < LARGEST_MISFIT):
             warn(
                 "The Laplace approximation of the output weights suits this model poorly, so the "
-                "posterior's spread is unreliable. Use run_nuts."
+                "posterior is unreliable. Use run_nuts."
             )
 
     def _near_mode(self, others: Mapping[str, Tensor]) -> tuple[Linearisation, list[Tensor]]:

@@ -8,7 +8,7 @@ import torch
 from pyro.params import param_with_module_name
 from torch import Tensor, nn
 
-from ..._checks import check_count, check_positive
+from ..._checks import check_count, check_list, check_positive
 from ..._pyro_compat import FlatGuide, claim_parameters, site_name, validation
 from ..._random import seeded
 from ..arguments import Model
@@ -55,6 +55,10 @@ class AutoRealNVP(FlatGuide):
         init_scale: float | None = None,
         stick_the_landing: bool = True,
     ) -> None:
+        if not callable(init_loc_fn):
+            raise TypeError(
+                f"init_loc_fn must be a function, as init_to_sample is; got {init_loc_fn!r}."
+            )
         super().__init__(model, init_loc_fn)
         self._num_transforms = check_count(num_transforms, "num_transforms")
         self._hidden_dim = check_count(hidden_dim, "hidden_dim")
@@ -102,6 +106,8 @@ class AutoRealNVP(FlatGuide):
     @torch.no_grad()
     def quantiles(self, quantiles: Sequence[float], *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Each latent's marginal quantiles, ``(len(quantiles), ...)``, from seeded draws."""
+        if not all(0 <= q <= 1 for q in check_list(quantiles, "quantiles")):
+            raise ValueError(f"quantiles must lie between 0 and 1, got {quantiles!r}.")
         with seeded(0):
             if self.prototype_trace is None:
                 self(*args, **kwargs)

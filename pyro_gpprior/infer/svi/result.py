@@ -11,10 +11,11 @@ from tqdm.auto import tqdm
 
 from ..._random import seeded
 from ..arguments import Arguments, Key, Model
+from ..likelihood import likelihood_terms
 from ..parameters import FittedGuide, KeepOwnValues, leaf_of, whole_value
 from ..posterior import Posterior
 from ..record import Record, make_record, stack
-from ..sites import Run, Site, hidden_sites, is_observation
+from ..sites import Run, Site, hidden_sites
 from .choice import Plan
 from .conditional import ConditionalLaplace
 from .feed import Feed
@@ -57,9 +58,9 @@ class Result:
         """Each observation's negative log predictive density, on the same few draws each time."""
         record = self._record(_VALIDATION_DRAWS, disable_progbar=True)
         posterior = Posterior(self.model, record)
-        sites = [name for name in self.run.where(is_observation) if name not in record.held]
+        sites = [name for name in likelihood_terms(self.run) if name not in record.held]
         if not sites:
-            raise ValueError("validation needs a model that observes its rows with obs=.")
+            raise ValueError("validation needs a model with obs= or a factor for each row.")
         options: dict[str, Any] = {
             "model_kwargs": rows.kwargs,
             "batch_size": _VALIDATION_ROWS_AT_ONCE if self.feed.batches else None,
