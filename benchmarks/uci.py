@@ -148,7 +148,7 @@ def minibatch(data, name="protein", width=1024, steps=3000, beta=0.1, splits=10,
     print_over_splits(fit, data, name, splits, validate)
 
 
-def table_1(data, activation="periodic", width=128, steps=80, depth=5, splits=10, validate=False):
+def table_1(data, activation="periodic", width=128, steps=200, depth=6, splits=10, validate=False):
     """Boston, under priors transferred from the hierarchical GP, with the paper's noise."""
     x = uci_split(data, "boston", 0)[0]
     target = HierarchicalGP(papers_kernel(x.shape[1]), **papers_priors(x.shape[1]))
