@@ -76,7 +76,8 @@ def warn_about_sampling(table: "pandas.DataFrame", record: Record) -> None:
     if divergences := int(record.statistics["diverging"].sum()):
         warn(
             f"{divergences} of {record.num_draws} draws diverged, so the posterior may be biased. "
-            "Raise target_accept_prob, or tighten the priors of the noise and the lengthscales."
+            "Raise target_accept_prob, or tighten the priors of the noise and the lengthscales. "
+            "If a frozen layer's lengthscale is sampled, raise its width."
         )
     saturated = int((record.statistics["tree_depth"] == (record.max_tree_depth or 0)).sum())
     if saturated > 0.1 * record.num_draws:

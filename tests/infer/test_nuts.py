@@ -199,6 +199,7 @@ def test_summary_names_each_problem_and_its_remedy():
         posterior.summary()
     text = " ".join(str(warning.message) for warning in caught)
     assert all(word in text for word in ("diverged", "largest tree", "R-hat", "ESS"))
+    assert "raise its width" in text
 
 
 def test_a_slow_gaussian_run_suggests_marginal(rbf_prior, data, monkeypatch):
