@@ -1,3 +1,5 @@
+from functools import partial
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -14,6 +16,7 @@ from tests.helpers import (
     gp_posterior,
     gram,
     marginal,
+    matern,
     nuts,
     points,
     rbf,
@@ -30,6 +33,24 @@ def test_evidence_is_the_exact_gps(rbf_prior, data):
     exact = dist.MultivariateNormal(x, gram(rbf(), x) + NOISE**2 * torch.eye(len(x))).log_prob(y)
     f = GPPriorBNN(rbf_prior, 256, freeze_hidden=True)
     assert f.marginal(x, NOISE, loc=x).log_prob(y).item() == pytest.approx(exact.item(), rel=1e-3)
+
+
+def test_width_smooths_the_evidence_over_the_lengthscale(matern_prior):
+    """NUTS diverges on a narrow layer's ripples, and the warning's remedy is width."""
+    x = torch.linspace(-3, 3, 50, dtype=torch.float64)
+    y = torch.sin(2 * x) + 0.1 * torch.randn_like(x)
+    lengthscales = torch.logspace(-0.4, 0.2, 40).tolist()
+
+    def exact(lengthscale):
+        covariance = gram(matern(lengthscale=lengthscale), x) + 0.1**2 * torch.eye(len(x))
+        return dist.MultivariateNormal(0 * x, covariance).log_prob(y)
+
+    def ripple(width):
+        layer = partial(GPPriorBNN, matern_prior, width, freeze_hidden=True)
+        gaps = [layer(lengthscale=s).marginal(x, 0.1).log_prob(y) - exact(s) for s in lengthscales]
+        return torch.stack(gaps).diff().abs().max().item()
+
+    assert ripple(512) < 0.1 < ripple(64)
 
 
 @pytest.mark.parametrize("run", [lambda *a: nuts(*a), lambda *a: svi(*a, num_steps=1)])
