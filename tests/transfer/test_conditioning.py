@@ -80,7 +80,7 @@ def test_a_sampled_shape_is_batched_and_differentiable(by_nu, frozen):
 
 
 def test_a_free_activation_is_conditioned_too():
-    options = {"activation": "pwl", "num_steps": 40, "num_restarts": 1, "num_points": 24}
+    options = {"activation": "pwl", "num_steps": 80, "num_restarts": 1, "num_points": 24}
     prior = transfer(rq, (-2, 2), condition_on={"alpha": (0.3, 5.0)}, **options)
     x = points(4, half=2)
     assert error(gram(rq(0.3), x), gram(rq(5.0), x)) > 0.15 > 3 * prior.report.relative_error
