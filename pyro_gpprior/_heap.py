@@ -1,8 +1,13 @@
-"""Keep the allocator from handing a loop's temporaries back to the system at every step."""
+"""Help the allocator to reuse the memory of a loop's large temporaries."""
+
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 _JUST_UNDER_GLIBCS_LIMIT = 31 * 2**20
+_Key = TypeVar("_Key")
 
 
 def warm_heap() -> None:
@@ -11,3 +16,27 @@ def warm_heap() -> None:
     Otherwise each rows-by-width temporary faults its pages in anew, which can double a step's time.
     """
     torch.empty(_JUST_UNDER_GLIBCS_LIMIT, dtype=torch.uint8, device="cpu")
+
+
+def join_rows(
+    parts: Iterable[Mapping[_Key, Tensor]], axes: Mapping[_Key, int], rows: int
+) -> dict[_Key, Tensor]:
+    """Concatenate along ``axes``, up to ``rows``. A key with no axis keeps its first value.
+
+    Each part is copied in as it comes. Kept for ``torch.cat``, small parts can settle in the gaps
+    that large temporaries leave, and the heap then grows by a temporary for each part.
+    """
+    joined: dict[_Key, Tensor] = {}
+    filled = dict.fromkeys(axes, 0)
+    for part in parts:
+        if not joined:
+            joined = dict(part)
+            for key, axis in axes.items():
+                shape = list(part[key].shape)
+                shape[axis] = rows
+                joined[key] = part[key].new_empty(shape)
+        for key, axis in axes.items():
+            size = min(part[key].shape[axis], rows - filled[key])
+            joined[key].narrow(axis, filled[key], size).copy_(part[key].narrow(axis, 0, size))
+            filled[key] += size
+    return joined

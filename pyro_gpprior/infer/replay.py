@@ -12,6 +12,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from .._checks import check_count
+from .._heap import join_rows
 from .arguments import Arguments, Key, Model
 from .parameters import ReplayParams
 from .sites import HELD, Run, Site, is_latent, is_observation, layer_site
@@ -83,13 +84,10 @@ class Replay:
             passes, axes = self._by_batch(
                 data, read, check_count(batch_size, "batch_size"), row_args
             )
+        rows = sum(one.keep for one in passes)
         for draw in draws:
-            parts = [read(self.run(one.data, draw, one.indices)) for one in passes]
-            joined = parts[0]
-            for name, axis in axes.items():
-                pairs = zip(parts, passes, strict=True)
-                joined[name] = torch.cat([p[name].narrow(axis, 0, o.keep) for p, o in pairs], axis)
-            yield joined
+            parts = (read(self.run(one.data, draw, one.indices)) for one in passes)
+            yield join_rows(parts, axes, rows)
 
     def _by_batch(
         self, data: Arguments, read: Reader, size: int, row_args: Sequence[Key] | None

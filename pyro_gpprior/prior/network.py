@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_count
+from .._heap import join_rows
 from .architecture import Architecture, Setting
 from .frozen import FrozenBlock
 
@@ -95,10 +96,12 @@ class Network:
         per_row = weights["output_weight"][..., 0].numel()
         budget = _ELEMENTS_AT_ONCE * (1 if x.device.type == "cpu" else 64)
         chunks = x.split(max(1, budget // per_row), -2)
-        by_block = zip(
-            *(self._components(chunk, setting, weights) for chunk in chunks), strict=True
-        )
-        results = [parts[0] if len(parts) == 1 else torch.cat(parts, -2) for parts in by_block]
+        if len(chunks) == 1:
+            results = self._components(x, setting, weights)
+        else:
+            parts = (dict(enumerate(self._components(c, setting, weights))) for c in chunks)
+            axes = dict.fromkeys(range(len(self.widths)), -2)
+            results = list(join_rows(parts, axes, x.shape[-2]).values())
         return results if self.output_dim else [result.squeeze(-1) for result in results]
 
     def features(self, x: Tensor, setting: Setting, weights: Weights) -> Tensor:

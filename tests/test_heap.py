@@ -1,0 +1,28 @@
+import weakref
+
+import torch
+
+from pyro_gpprior._heap import join_rows
+
+
+def test_parts_are_joined_without_being_kept():
+    whole, seen = torch.randn(2, 23), []
+
+    def parts():
+        for index, piece in enumerate(whole.split(4, -1)):
+            assert all(earlier() is None for earlier in seen[:-1])
+            part = piece.clone()
+            seen.append(weakref.ref(part))
+            yield {"by_row": part, "shared": torch.tensor(index)}
+
+    joined = join_rows(parts(), {"by_row": -1}, 21)
+    assert torch.equal(joined["by_row"], whole[:, :21]) and joined["shared"] == 0
+
+
+def test_gradients_pass_through_the_join():
+    def join(whole):
+        return join_rows(({"f": piece.sin()} for piece in whole.split(2)), {"f": 0}, 5)["f"]
+
+    whole = torch.randn(5, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(join, whole) and torch.autograd.gradgradcheck(join, whole)
+    assert torch.equal(torch.jit.trace(join, whole)(2 * whole), join(2 * whole))
