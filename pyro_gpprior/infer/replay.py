@@ -103,9 +103,10 @@ class Replay:
         axes = {}
         for name, value in small.items():
             changed = [a for a in range(value.ndim) if value.shape[a] != large[name].shape[a]]
-            if len(changed) > 1:
+            if [value.shape[a] for a in changed] not in ([], [size]):
                 raise ValueError(
-                    f"The site {name!r} relates rows to each other, so batch_size cannot split it."
+                    f"The site {name!r} has no single axis with one entry for each row, so "
+                    "batch_size cannot split it. Give it such an axis, or leave out batch_size."
                 )
             if changed:
                 axes[name] = changed[0]

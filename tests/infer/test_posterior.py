@@ -47,6 +47,20 @@ def test_every_row_in_order_whatever_the_batch(fitted, count, size, batch_size):
     assert torch.allclose(split["mean"], whole["mean"])
 
 
+@pytest.mark.parametrize("derive", [lambda v: v.repeat(2), torch.diff, lambda v: v.outer(v)])
+def test_batches_refuse_a_site_that_they_would_cut(rows, derive):
+    def model(x, y=None):
+        mean = pyro.sample("slope", dist.Normal(0.0, 1.0)) * x
+        pyro.deterministic("derived", derive(mean))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    x, posterior = rows[0], svi(model, *rows, **QUICK)
+    assert posterior.predict(x)["derived"].shape[1:] == derive(x).shape
+    with pytest.raises(ValueError, match=r"'derived' has no single axis.*leave out batch_size"):
+        posterior.predict(x, batch_size=4)
+
+
 def test_observed_sites_are_redrawn_under_the_seed(fitted, rows):
     state, drawn = torch.get_rng_state(), fitted.predict(*rows)["y"]
     assert torch.equal(state, torch.get_rng_state())
