@@ -8,7 +8,7 @@ from gpytorch.kernels import ScaleKernel
 
 from benchmarks.common import data_parser, maximise_evidence, print_table, rbf, timed, uci_split
 from pyro_gpprior import GPPriorBNN, metrics, run_nuts, transfer_prior
-from pyro_gpprior._exact_gp import exact_posterior
+from pyro_gpprior._util.exact_gp import exact_posterior
 
 
 def main():

@@ -13,7 +13,7 @@ import torch
 from gpytorch import kernels
 
 from pyro_gpprior import transfer_prior
-from pyro_gpprior._exact_gp import dense_matrix
+from pyro_gpprior._util.exact_gp import dense_matrix
 
 transfer = partial(transfer_prior, disable_progbar=True)
 # Repeated rows would drive it to zero.

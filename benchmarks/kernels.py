@@ -21,8 +21,8 @@ from benchmarks.common import (
     timed,
     transfer,
 )
-from pyro_gpprior import GPPriorBNN, _demo, datasets, run_svi
-from pyro_gpprior._exact_gp import exact_posterior
+from pyro_gpprior import GPPriorBNN, datasets, demo, run_svi
+from pyro_gpprior._util.exact_gp import exact_posterior
 
 
 def algebra():
@@ -54,8 +54,8 @@ def algebra():
 def mauna_loa():
     """The frozen network's exact posterior against the GP's, worst of five frozen draws."""
     year, co2 = datasets.mauna_loa()
-    train = year < _demo.FIRST_HELD_OUT_YEAR
-    kernel, noise = _demo.mauna_loa_kernel(), _demo.NOISE_SCALE
+    train = year < demo.FIRST_HELD_OUT_YEAR
+    kernel, noise = demo.mauna_loa_kernel(), demo.NOISE_SCALE
     fit = partial(exact_posterior, x=year[train], y=co2[train] - co2[train].mean(), x_new=year)
     mean, sd = fit(kernel, noise_scale=noise)
     prior, rows = transfer(kernel, year), []

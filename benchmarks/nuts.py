@@ -28,8 +28,8 @@ from benchmarks.common import (
     uci_split,
 )
 from pyro_gpprior import GPPriorBNN, metrics
-from pyro_gpprior._exact_gp import exact_posterior
-from pyro_gpprior._heap import warm_heap
+from pyro_gpprior._util.exact_gp import exact_posterior
+from pyro_gpprior._util.heap import warm_heap
 
 run_nuts = partial(pyro_gpprior.run_nuts, disable_progbar=True)
 WARMUP, WIDTH = 200, 256

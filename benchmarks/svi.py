@@ -29,7 +29,7 @@ from benchmarks.common import (
 )
 from benchmarks.house_models import fit, readme_model
 from pyro_gpprior import AutoRealNVP, GPPriorBNN
-from pyro_gpprior._exact_gp import exact_posterior
+from pyro_gpprior._util.exact_gp import exact_posterior
 
 run_svi = partial(pyro_gpprior.run_svi, disable_progbar=True)
 

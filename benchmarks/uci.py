@@ -31,9 +31,9 @@ from benchmarks.common import (
 )
 from benchmarks.deep_priors import BASELINES, fit_deep_prior
 from pyro_gpprior import GPPriorBNN, run_nuts, run_svi
-from pyro_gpprior._exact_gp import exact_posterior
+from pyro_gpprior._util.exact_gp import exact_posterior
 from pyro_gpprior.distributions import HierarchicalGP
-from pyro_gpprior.infer.sites import init_for_networks
+from pyro_gpprior.program.sites import init_for_networks
 
 QUIET = {"disable_progbar": True}
 PAPERS_NOISE = 0.1**0.5

@@ -1,7 +1,7 @@
 """Gaussian process priors for Bayesian neural networks in Pyro."""
 
 from . import activations, datasets, distributions, metrics, plots
-from .infer.nuts.api import run_nuts
+from .infer.mcmc.api import run_nuts
 from .infer.posterior import Posterior
 from .infer.svi.api import run_svi
 from .infer.svi.realnvp import AutoRealNVP

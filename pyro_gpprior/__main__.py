@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ._demo import run
+from .demo import run
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ._checks import (
+from ._util.checks import (
     as_rows,
     as_tensor,
     broadcasts_to,
@@ -20,8 +20,8 @@ from ._checks import (
     check_observed_rows,
     has_positive_support,
 )
-from ._exact_gp import dense_matrix
-from ._linear_gaussian import LinearGaussian, LogProb
+from ._util.exact_gp import dense_matrix
+from .network.weights import LinearGaussian, LogProb
 
 __all__ = ["FunctionDistribution", "HierarchicalGP", "MarginalNormal"]
 

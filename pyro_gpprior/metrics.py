@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from ._checks import as_tensor, check_choice, check_finite, check_matrix_size
-from ._random import seeded
+from ._util.checks import as_tensor, check_choice, check_finite, check_matrix_size
+from ._util.random import seeded
 
 __all__ = ["compare", "curve_distance", "mmd", "rmse", "wasserstein"]
 

@@ -15,9 +15,9 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ._checks import as_rows, as_tensor, check_count, check_finite, check_positive
-from ._exact_gp import dense_matrix
-from ._random import seeded
+from ._util.checks import as_rows, as_tensor, check_count, check_finite, check_positive
+from ._util.exact_gp import dense_matrix
+from ._util.random import seeded
 from .infer.posterior import Posterior
 from .nn.layer import GPPriorBNN
 from .prior.learned import LearnedPrior, Width

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from pyro_gpprior import GPPriorBNN, LearnedPrior, _cosine_sum, activations
+from pyro_gpprior import GPPriorBNN, LearnedPrior, activations
+from pyro_gpprior.network import cosine_sum
 from tests.helpers import Wiggle, assert_covariance, matern, points, transfer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The fit is poor")
@@ -94,12 +95,12 @@ def test_a_users_module_is_copied_and_checked(tmp_path):
 @pytest.mark.parametrize("with_numpy", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float64, 1e-13)])
 def test_one_pass_equals_the_plain_sum(monkeypatch, with_numpy, dtype, tolerance):
-    monkeypatch.setattr(_cosine_sum, "_NUMPY_IS_FASTER", with_numpy)
-    monkeypatch.setattr(_cosine_sum, "_CHUNK", 1000)
+    monkeypatch.setattr(cosine_sum, "_NUMPY_IS_FASTER", with_numpy)
+    monkeypatch.setattr(cosine_sum, "_CHUNK", 1000)
     c, o, t = torch.tensor([[1.0, -0.3], [1.0, 2.5], [0.0, -0.7]], dtype=dtype)
     u = 5 * torch.randn(70, 50, dtype=dtype).T
     u[0, :3] = torch.tensor([0, torch.pi, -torch.pi])  # The tangent's poles.
-    value = _cosine_sum.cosine_sum(u.requires_grad_(), c, o, t)
+    value = cosine_sum.cosine_sum(u.requires_grad_(), c, o, t)
     angle = u.detach().double()[..., None] * o - t
     assert (value - (c * angle.cos()).sum(-1)).abs().max() < tolerance
     (slope,) = torch.autograd.grad(value.sum(), u)
@@ -109,9 +110,9 @@ def test_one_pass_equals_the_plain_sum(monkeypatch, with_numpy, dtype, tolerance
 def test_fast_paths_have_second_derivatives():
     u = torch.randn(3, 2, dtype=torch.float64, requires_grad=True)
     terms = torch.randn(3, 2, dtype=torch.float64)
-    assert torch.autograd.gradgradcheck(lambda u: _cosine_sum.cosine_sum(u, *terms), (u,))
-    assert torch.autograd.gradgradcheck(_cosine_sum.cos_and_sin, (u,))
-    assert torch.allclose(torch.stack(_cosine_sum.cos_and_sin(u)), torch.stack([u.cos(), u.sin()]))
+    assert torch.autograd.gradgradcheck(lambda u: cosine_sum.cosine_sum(u, *terms), (u,))
+    assert torch.autograd.gradgradcheck(cosine_sum.cos_and_sin, (u,))
+    assert torch.allclose(torch.stack(cosine_sum.cos_and_sin(u)), torch.stack([u.cos(), u.sin()]))
 
 
 def test_matern_activation_has_the_kernel_as_its_autocorrelation():

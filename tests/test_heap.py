@@ -2,7 +2,7 @@ import weakref
 
 import torch
 
-from pyro_gpprior._heap import join_rows
+from pyro_gpprior._util.heap import join_rows
 
 
 def test_parts_are_joined_without_being_kept():

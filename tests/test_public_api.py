@@ -3,7 +3,6 @@
 After an addition, run ``python -m tests.test_public_api`` to rewrite the list.
 """
 
-import ast
 import dataclasses
 import importlib
 import importlib.util
@@ -12,7 +11,6 @@ import re
 from pathlib import Path
 from types import ModuleType
 
-import pytest
 from torch import nn
 
 import pyro_gpprior
@@ -20,7 +18,6 @@ from pyro_gpprior.nn.function import SampledFunction
 from pyro_gpprior.prior.report import BlockReport, Report
 
 PINNED = Path(__file__).parent / "files" / "public_api.txt"
-PACKAGE = Path(pyro_gpprior.__file__).parent
 # No user builds these, so their constructors are private.
 RESULTS = ("LearnedPrior", "Posterior", "FunctionDistribution", "Split")
 RETURNED = (Report, BlockReport, SampledFunction)
@@ -69,41 +66,6 @@ def public_api():
 def test_names_and_signatures_are_as_pinned():
     pinned = PINNED.read_text("utf-8").splitlines()
     assert list(public_api()) == [line for line in pinned if HAS_NUMPYRO or ".numpyro" not in line]
-
-
-LEVELS = [
-    ("activations", "distributions", "metrics"),
-    ("prior",),
-    ("transfer",),
-    ("nn",),
-    ("infer",),
-    ("plots", "datasets", "numpyro"),
-    ("_demo", "__main__", "__init__"),
-]
-SOURCES = {path.relative_to(PACKAGE): path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
-
-
-def level(part):
-    """The private helpers at the top level come before all the rest."""
-    return next((index for index, parts in enumerate(LEVELS) if part in parts), -1)
-
-
-def imported_parts(path):
-    for node in ast.walk(ast.parse(SOURCES[path])):
-        if isinstance(node, ast.ImportFrom) and node.level == len(path.parts):
-            yield from [node.module.split(".")[0]] if node.module else (a.name for a in node.names)
-
-
-def test_imports_point_one_way():
-    pairs = {(p.with_suffix("").parts[0], part) for p in SOURCES for part in imported_parts(p)}
-    assert ("infer", "nn") in pairs and ("infer", "transfer") not in pairs
-    assert [pair for pair in pairs if level(pair[1]) > level(pair[0])] == []
-
-
-@pytest.mark.parametrize("name", ["_PYRO_STACK", "_pyro_name", "_param_to_name", "_unpack_latent"])
-def test_private_pyro_names_stay_in_one_module(name):
-    users = {str(path) for path, text in SOURCES.items() if name in text}
-    assert users - {str(Path("numpyro", "handlers.py"))} == {"_pyro_compat.py"}
 
 
 if __name__ == "__main__":

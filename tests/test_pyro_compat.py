@@ -1,4 +1,4 @@
-"""If one of these fails, Pyro has changed a private name: update pyro_gpprior/_pyro_compat.py."""
+"""If one of these fails, Pyro has changed a private name: update _util/pyro_compat.py."""
 
 import inspect
 
@@ -10,7 +10,7 @@ from pyro.infer import NUTS, Predictive, Trace_ELBO
 from pyro.infer.autoguide import AutoContinuous
 from pyro.nn import PyroModule
 
-from pyro_gpprior import _pyro_compat as compat
+from pyro_gpprior._util import pyro_compat as compat
 
 
 @pytest.mark.parametrize(

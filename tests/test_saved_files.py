@@ -16,9 +16,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from pyro_gpprior import AutoRealNVP, GPPriorBNN, LearnedPrior, Posterior, _files
+from pyro_gpprior import AutoRealNVP, GPPriorBNN, LearnedPrior, Posterior
 from pyro_gpprior.infer.svi.checkpoint import Checkpoint, _pack, _unpack
 from pyro_gpprior.infer.svi.ranks import Ranks
+from pyro_gpprior.io import container
 from tests.helpers import marginal, normal_mean, regression, svi
 from tests.infer.test_training import Crash, acting_at, crash
 
@@ -139,7 +140,7 @@ def load(kind, path, model=lambda *_: None):
 
 def content_of(kind):
     """A stored file as one tree, with the tensors that it names apart under ``tensors``."""
-    with _files.reading(FILES / f"{STORED[kind]}_v1.safetensors", kind, 1) as (tree, tensors):
+    with container.reading(FILES / f"{STORED[kind]}_v1.safetensors", kind, 1) as (tree, tensors):
         return _unpack(tree, tensors) if kind == "checkpoint" else tree | {"tensors": tensors}
 
 
@@ -156,7 +157,7 @@ def edited(kind, changes, path):
         else:
             parent[last] = value
     tensors = tree.pop("tensors", {})
-    _files.write(path, kind, 1, _pack(tree, tensors) if kind == "checkpoint" else tree, tensors)
+    container.write(path, kind, 1, _pack(tree, tensors) if kind == "checkpoint" else tree, tensors)
     return path
 
 
@@ -260,7 +261,11 @@ def test_malformed_content_is_named(kind, changes, cause, tmp_path):
     "text", ["", "{", "null", "[]", "{}", pytest.param("[" * 10**5, id="deep")]
 )
 def test_a_description_of_nothing_is_named(kind, text, tmp_path):
-    header = {"format": f"pyro_gpprior.{kind}", "version": "1", "sha256": _files.digest(text, {})}
+    header = {
+        "format": f"pyro_gpprior.{kind}",
+        "version": "1",
+        "sha256": container.digest(text, {}),
+    }
     safetensors.torch.save_file({}, tmp_path / "edited", header | {"description": text})
     with pytest.raises(ValueError, match=f"edited is not a valid {kind}"):
         load(kind, tmp_path / "edited")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from .._checks import warn
+from .._util.checks import warn
 from .record import Record
 
 if TYPE_CHECKING:

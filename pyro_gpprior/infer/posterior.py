@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .. import _files
-from .._checks import check_count, check_list, warn
-from .._display import html_table
-from .._pyro_compat import private_param_store
-from .._random import seeded
+from .._util.checks import check_count, check_list, warn
+from .._util.display import html_table
+from .._util.pyro_compat import private_param_store
+from .._util.random import seeded
+from ..io import container
+from ..network.network import OUTPUT_SITES
 from ..nn.events import LayerListener
-from ..prior.network import OUTPUT_SITES
+from ..program.arguments import Arguments, Model
+from ..program.likelihood import pointwise_log_likelihood
+from ..program.replay import Reader, Replay, function_values
+from ..program.scales import domain_complaints
+from ..program.sites import Run, check_observations, is_observation, layer_site
 from . import diagnostics
-from .arguments import Arguments, Model
-from .likelihood import pointwise_log_likelihood
 from .record import Record, is_output, stack
-from .replay import Reader, Replay, function_values
-from .scales import domain_complaints
-from .sites import Run, check_observations, is_observation, layer_site
 
 if TYPE_CHECKING:
     import pandas
@@ -189,13 +189,13 @@ class Posterior:
             datasets | {"observed_data": diagnostics.to_dataset(observed, None)}
         )
 
-    def save(self, path: _files.PathLike) -> None:
+    def save(self, path: container.PathLike) -> None:
         """Write the draws, parameters, diagnostics and each layer's fingerprint, without pickle."""
         self._record.save(path)
 
     @classmethod
     def load(
-        cls, path: _files.PathLike, model: Model, *, device: torch.device | str = "cpu"
+        cls, path: container.PathLike, model: Model, *, device: torch.device | str = "cpu"
     ) -> "Posterior":
         """Read a saved posterior for ``model``, whose layers must be as they were in the fit."""
         if not callable(model):

@@ -11,16 +11,24 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .. import _files
-from .._pyro_compat import is_deterministic
-from .._random import seeded
-from .._schema import parse, require
-from ..prior.network import OUTPUT_SITES
-from .arguments import Arguments, Key, Model
-from .parameters import ReplayParams
-from .replay import Replay, function_values
-from .rows import row_latents
-from .sites import Run, Site, is_observation, is_subsampled, layer_site, log_density, weight_sites
+from .._util.pyro_compat import is_deterministic
+from .._util.random import seeded
+from ..io import container
+from ..io.schema import parse, require
+from ..network.network import OUTPUT_SITES
+from ..program.arguments import Arguments, Key, Model
+from ..program.parameters import ReplayParams
+from ..program.replay import Replay, function_values
+from ..program.rows import row_latents
+from ..program.sites import (
+    Run,
+    Site,
+    is_observation,
+    is_subsampled,
+    layer_site,
+    log_density,
+    weight_sites,
+)
 
 VERSION = 1
 TRACKED_ROWS = 1000
@@ -100,7 +108,7 @@ class Record:
         tensors = {key: value for key, value in zeros.values.items() if isinstance(value, Tensor)}
         return zeros.replace({key: value.to(device) for key, value in tensors.items()})
 
-    def save(self, path: _files.PathLike) -> None:
+    def save(self, path: container.PathLike) -> None:
         try:
             self._check()
         except ValueError as error:
@@ -111,11 +119,11 @@ class Record:
         for group in _TENSOR_GROUPS:
             tensors |= {f"{group}/{name}": value for name, value in description[group].items()}
             description[group] = list(description[group])
-        _files.write(path, "posterior", VERSION, description, tensors)
+        container.write(path, "posterior", VERSION, description, tensors)
 
     @classmethod
-    def load(cls, path: _files.PathLike, device: torch.device | str) -> "Record":
-        with _files.reading(path, "posterior", VERSION) as (description, tensors):
+    def load(cls, path: container.PathLike, device: torch.device | str) -> "Record":
+        with container.reading(path, "posterior", VERSION) as (description, tensors):
             optional: dict[str, Any] = {"validation_losses": [], "caveats": []}
             fields = optional | parse(dict, description, "description")
             for group in _TENSOR_GROUPS:

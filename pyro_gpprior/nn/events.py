@@ -8,8 +8,8 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import effectful
 from torch import Tensor
 
-from ..prior.coverage import Coverage
-from ..prior.network import Network
+from ..network.coverage import Coverage
+from ..network.network import Network
 
 _TYPE = "gpprior"
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import as_rows, as_tensor
-from ..prior.architecture import Setting
-from ..prior.coverage import Bounds, Coverage
-from ..prior.network import Network, Weights
+from .._util.checks import as_rows, as_tensor
+from ..network.architecture import Setting
+from ..network.coverage import Bounds, Coverage
+from ..network.network import Network, Weights
 from .events import LayerEvaluated, announce
 from .plates import Plates
 

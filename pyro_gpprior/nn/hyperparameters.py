@@ -11,8 +11,8 @@ from pyro.nn import PyroParam, PyroSample
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
-from .._checks import as_tensor, has_positive_support
-from ..prior.architecture import Architecture
+from .._util.checks import as_tensor, has_positive_support
+from ..network.architecture import Architecture
 from .plates import Plates, warn_ambiguous
 
 

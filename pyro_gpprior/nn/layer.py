@@ -11,13 +11,13 @@ from pyro.nn import PyroModule, PyroParam, PyroSample, pyro_method
 from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
-from .. import _files
-from .._checks import as_rows, as_tensor, broadcasts_to, check_count, warn
-from .._pyro_compat import claim_parameters, is_conditioned, site_name
+from .._util.checks import as_rows, as_tensor, broadcasts_to, check_count, warn
+from .._util.pyro_compat import claim_parameters, is_conditioned, site_name
 from ..distributions import MarginalNormal
+from ..io import container
+from ..network.network import HIDDEN_SITES, OUTPUT_SITES, Network, split_width
 from ..prior import file
 from ..prior.learned import LearnedPrior, Width
-from ..prior.network import HIDDEN_SITES, OUTPUT_SITES, Network, split_width
 from . import hyperparameters as forms
 from . import refusals
 from .events import LayerMarginalised, LayerUsed, announce
@@ -278,7 +278,7 @@ class GPPriorBNN(PyroModule):
         description["frozen"] = bool(self._freeze_hidden)
         description["varied"] = sorted((*self._priors, *self._optimised))
         tensors |= {f"fixed/{name}": getattr(self, name).float() for name in self._fixed}
-        return _files.digest(description, tensors)
+        return container.digest(description, tensors)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> "GPPriorBNN":
         self._priors = {name: forms.map_tensors(prior, fn) for name, prior in self._priors.items()}

@@ -14,8 +14,8 @@ from pyro.poutine.runtime import get_plates
 from pyro.poutine.scale_messenger import ScaleMessenger
 from torch import Tensor
 
-from .._checks import broadcasts_to, warn
-from .._pyro_compat import PREDICTIVE_PLATE, VECTORISING_PLATES
+from .._util.checks import broadcasts_to, warn
+from .._util.pyro_compat import PREDICTIVE_PLATE, VECTORISING_PLATES
 from .refusals import wrong_row_plate
 
 

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from .._checks import check_matrix_size
-from ..prior.network import Network
+from .._util.checks import check_matrix_size
+from ..network.network import Network
 
 
 def check_marginal(row_plate: Any, is_masked: bool, network: Network) -> None:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from torch import nn
 
-from .. import activations
+from ..network import activations
 from ..prior.registry import BY_NAME, class_name
 
 State = Mapping[str, Array]

@@ -12,7 +12,7 @@ from jax import Array
 from jax.core import Tracer
 from torch import Tensor
 
-from .._checks import as_rows, as_tensor, warn
+from .._util.checks import as_rows, as_tensor, warn
 
 
 def as_array(value: Any, name: str = "The value") -> Array:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from jax import Array
 
-from ..prior.architecture import Architecture
-from ..prior.network import Network
+from ..network.architecture import Architecture
+from ..network.network import Network
 from . import network as arithmetic
 from .arrays import checked_rows, map_batch, stand_in
 from .handlers import Plates

@@ -11,7 +11,7 @@ from jax import Array
 from numpyro import handlers
 from numpyro.primitives import _PYRO_STACK
 
-from .._checks import broadcasts_to
+from .._util.checks import broadcasts_to
 from ..nn import refusals
 
 _GIVE_VALUES = (handlers.substitute, handlers.condition, handlers.scope)

@@ -10,9 +10,9 @@ from jax.core import Tracer
 from numpyro.distributions import Distribution, constraints
 from pyro.nn import PyroParam
 
-from .._checks import base_constraint
+from .._util.checks import base_constraint
+from ..network.architecture import Architecture
 from ..nn import hyperparameters as pyro_forms
-from ..prior.architecture import Architecture
 from .arrays import as_array, stand_in
 from .handlers import Plates
 

@@ -13,11 +13,11 @@ from jax import Array
 from jax.core import Tracer
 from pyro.nn import PyroParam, PyroSample
 
-from .._checks import broadcasts_to, warn
+from .._util.checks import broadcasts_to, warn
+from ..network.network import OUTPUT_SITES
 from ..nn import refusals
 from ..nn.layer import GPPriorBNN as PyroLayer
 from ..prior.learned import LearnedPrior, Width
-from ..prior.network import OUTPUT_SITES
 from . import handlers
 from . import hyperparameters as forms
 from .activations import check_supported

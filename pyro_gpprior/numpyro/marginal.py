@@ -12,7 +12,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from numpyro import handlers
 from numpyro.distributions import Distribution, ExpandedDistribution, constraints
 
-from .._checks import check_count, check_finite, check_observed_rows
+from .._util.checks import check_count, check_finite, check_observed_rows
 from .arrays import anywhere, as_array, stand_in, warn_if
 
 # Roughly the error, in nats, that rounding may put in a log density.

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
-from .._checks import warn
-from ..prior.blocks import MOST_ROUNDING, TOO_FAR, Block, Factor, Reference
-from ..prior.frozen import FrozenBlock
-from ..prior.network import HIDDEN_SITES, OUTPUT_SITES, Network
+from .._util.checks import warn
+from ..network.blocks import MOST_ROUNDING, TOO_FAR, Block, Factor, Reference
+from ..network.frozen import FrozenBlock
+from ..network.network import HIDDEN_SITES, OUTPUT_SITES, Network
 from .activations import activate, cos_of_turns
 from .arrays import as_array, warn_if
 from .setting import Setting, UnitValues, Values

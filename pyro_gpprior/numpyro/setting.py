@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from torch import nn
 
-from ..prior.architecture import Architecture
-from ..prior.hypernetwork import Layers, Ranges
-from ..prior.unit import STATE, Unit
+from ..network.architecture import Architecture
+from ..network.hypernetwork import Layers, Ranges
+from ..network.units import STATE, Unit
 from .arrays import as_array, warn_if
 
 Values = Mapping[str, Array]

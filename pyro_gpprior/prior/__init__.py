@@ -1,1 +1,1 @@
-"""What a transfer produces: the network's structure, its covariance, report and file."""
+"""A transferred prior as users hold it: its methods, its report and its saved form."""

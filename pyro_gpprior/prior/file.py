@@ -8,14 +8,14 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor, nn
 
-from .._files import WrongArgument
-from .._schema import parse, require
+from ..io.container import WrongArgument
+from ..io.schema import parse, require
+from ..network.architecture import Architecture
+from ..network.blocks import Block, Factor, Values
+from ..network.hypernetwork import Hypernetwork, Layers
+from ..network.units import SCALES, Unit
 from . import registry
-from .architecture import Architecture
-from .blocks import Block, Factor, Values
-from .hypernetwork import Hypernetwork, Layers
 from .report import Report
-from .unit import SCALES, Unit
 
 VERSION = 1
 # No tensor bounds these two. Both are far above what a transfer makes.

@@ -6,7 +6,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from .architecture import Architecture, Setting
+from ..network.architecture import Architecture, Setting
 
 
 class NetworkKernel(Kernel):

@@ -13,16 +13,16 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
-from .. import _files
-from .._checks import as_rows, as_tensor, broadcasts_to, check_count, check_positive
+from .._util.checks import as_rows, as_tensor, broadcasts_to, check_count, check_positive
 from ..distributions import FunctionDistribution
+from ..io import container
+from ..network.architecture import Architecture, Setting
+from ..network.network import Network, split_width
+from ..network.units import Unit
 from . import file
-from .architecture import Architecture, Setting
 from .kernel import NetworkKernel
-from .network import Network, split_width
 from .registry import Columnwise
 from .report import Report
-from .unit import Unit
 
 Width = int | Sequence[int]
 
@@ -142,11 +142,11 @@ class LearnedPrior:
         """The network's covariance as a GPyTorch kernel."""
         return NetworkKernel(self._architecture, self._setting(hyperparameters))
 
-    def save(self, path: _files.PathLike) -> None:
+    def save(self, path: container.PathLike) -> None:
         """Write tensors and JSON, atomically and without pickle."""
         description, tensors = file.encode(self._architecture)
         description["report"] = dataclasses.asdict(self.report)
-        _files.write(
+        container.write(
             path,
             "prior",
             file.VERSION,
@@ -156,10 +156,10 @@ class LearnedPrior:
 
     @classmethod
     def load(
-        cls, path: _files.PathLike, *, activation: nn.Module | type[nn.Module] | None = None
+        cls, path: container.PathLike, *, activation: nn.Module | type[nn.Module] | None = None
     ) -> "LearnedPrior":
         """Read a saved prior. If its activation is your own, pass that class or an instance."""
-        with _files.reading(path, "prior", file.VERSION) as (description, tensors):
+        with container.reading(path, "prior", file.VERSION) as (description, tensors):
             return cls(*file.decode(description, tensors, activation))
 
     def __repr__(self) -> str:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import activations
-from .._files import WrongArgument
-from .._random import seeded
-from .._schema import parse, require
+from .._util.random import seeded
+from ..io.container import WrongArgument
+from ..io.schema import parse, require
+from ..network import activations
 
 BY_NAME: dict[str, type[nn.Module]] = {
     "periodic": activations.Periodic,

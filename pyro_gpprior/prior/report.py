@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._checks import check_positive
-from .._display import html_table
+from .._util.checks import check_positive
+from .._util.display import html_table
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from gpytorch.kernels import Kernel
 from torch import nn
 from tqdm.auto import tqdm
 
-from .._checks import check_choice, check_count, check_list, check_positive
-from .._random import seeded
+from .._util.checks import check_choice, check_count, check_list, check_positive
+from .._util.random import seeded
 from ..prior.learned import LearnedPrior
 from ..prior.registry import BY_NAME, elementwise_copy
 from .conditioning import KernelFamily, fit_conditioned

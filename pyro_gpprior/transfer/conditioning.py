@@ -10,10 +10,10 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from .._random import fresh_seed, sobol_uniform
-from ..prior.architecture import Architecture
-from ..prior.blocks import Factor
-from ..prior.hypernetwork import (
+from .._util.random import fresh_seed, sobol_uniform
+from ..network.architecture import Architecture
+from ..network.blocks import Factor
+from ..network.hypernetwork import (
     Hypernetwork,
     Layers,
     Ranges,
@@ -22,7 +22,7 @@ from ..prior.hypernetwork import (
     new_layers,
     run_layers,
 )
-from ..prior.unit import Unit
+from ..network.units import Unit
 from . import radial
 from .domain import Domain
 from .fitting import Fitter

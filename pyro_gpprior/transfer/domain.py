@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import as_rows, as_tensor, check_count, check_finite
-from .._random import fresh_seed, sobol_uniform
+from .._util.checks import as_rows, as_tensor, check_count, check_finite
+from .._util.random import fresh_seed, sobol_uniform
 
 SHARE_OF_ROWS = {"mix": 0.7, "rows": 1.0, "bounds": 0.0}
 _ROWS_KEPT = 20_000

@@ -5,11 +5,11 @@ import dataclasses
 import torch
 from torch import Tensor, nn
 
-from ..activations import Periodic
-from ..prior.architecture import Architecture
-from ..prior.blocks import Block, Factor
-from ..prior.expectation import unit_covariance
-from ..prior.unit import Points, Unit
+from ..network.activations import Periodic
+from ..network.architecture import Architecture
+from ..network.blocks import Block, Factor
+from ..network.expectation import unit_covariance
+from ..network.units import Points, Unit
 from . import free
 from .domain import Domain
 from .losses import relative_error

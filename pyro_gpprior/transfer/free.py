@@ -7,11 +7,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .._random import fresh_seed, sobol_normal
-from ..activations import Matern
-from ..prior.expectation import unit_covariance
+from .._util.random import fresh_seed, sobol_normal
+from ..network.activations import Matern
+from ..network.expectation import unit_covariance
+from ..network.units import Points, Unit
 from ..prior.registry import BY_NAME
-from ..prior.unit import Points, Unit
 from .losses import WassersteinLoss, relative_error
 from .optimise import Objective, Options, Progress, fit_unit
 from .radial import non_stationary_share

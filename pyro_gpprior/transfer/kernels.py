@@ -12,11 +12,11 @@ import torch
 from gpytorch import kernels as gk
 from torch import Tensor, nn
 
-from .._checks import warn
-from .._exact_gp import dense_matrix
-from ..activations import Periodic
-from ..prior.blocks import Reference
-from ..prior.unit import Unit
+from .._util.checks import warn
+from .._util.exact_gp import dense_matrix
+from ..network.activations import Periodic
+from ..network.blocks import Reference
+from ..network.units import Unit
 from . import profiles
 from .domain import Domain
 from .targets import Leaf, Target, Term, matrix_root

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ..prior.unit import Unit
+from ..network.units import Unit
 
 Objective = Callable[[Unit], Tensor]
 

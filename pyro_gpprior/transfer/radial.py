@@ -12,9 +12,9 @@ import scipy.optimize
 import torch
 from torch import Tensor
 
-from ..activations import Periodic
-from ..prior.expectation import term_pairs
-from ..prior.unit import Unit
+from ..network.activations import Periodic
+from ..network.expectation import term_pairs
+from ..network.units import Unit
 from .losses import WassersteinLoss, kl_per_row, relative_error
 from .optimise import Objective, Options, Progress, fit_unit
 from .profiles import Profile, gaussian

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..prior.expectation import unit_covariance
-from ..prior.unit import Points, Unit
+from ..network.expectation import unit_covariance
+from ..network.units import Points, Unit
 from .free import NUM_POINTS, non_stationary_penalty
 from .losses import WassersteinLoss, moment_penalty
 from .optimise import Objective, Options, Progress

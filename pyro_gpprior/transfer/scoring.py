@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._checks import warn
-from ..prior.architecture import Architecture, Setting
-from ..prior.blocks import Factor
+from .._util.checks import warn
+from ..network.architecture import Architecture, Setting
+from ..network.blocks import Factor
+from ..network.units import Unit
 from ..prior.registry import class_name
 from ..prior.report import BlockReport, Report
-from ..prior.unit import Unit
 from .domain import Domain
 from .losses import kl_per_row, relative_error, squared_wasserstein
 from .targets import Target

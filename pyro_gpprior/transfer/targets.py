@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import as_tensor, check_finite, warn
-from ..prior.blocks import Reference, Values
-from ..prior.unit import Unit
+from .._util.checks import as_tensor, check_finite, warn
+from ..network.blocks import Reference, Values
+from ..network.units import Unit
 from .domain import Domain
 from .profiles import Profile
 

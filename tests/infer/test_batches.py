@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from pyro.infer.autoguide import AutoDelta
 from torch.utils import data as loading
 
-from pyro_gpprior._random import seeded
-from pyro_gpprior.infer.arguments import Arguments
+from pyro_gpprior._util.random import seeded
 from pyro_gpprior.infer.svi.batches import Batches, LoaderBatches, Shuffle
+from pyro_gpprior.program.arguments import Arguments
 from tests.helpers import normal_mean, svi
 
 

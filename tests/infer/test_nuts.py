@@ -9,11 +9,11 @@ import torch
 from pyro.nn import PyroParam
 
 from pyro_gpprior import GPPriorBNN
-from pyro_gpprior.infer.arguments import Arguments
-from pyro_gpprior.infer.nuts import api as nuts_module
-from pyro_gpprior.infer.nuts import compiling, workers
-from pyro_gpprior.infer.nuts.potential import Potential
-from pyro_gpprior.infer.sites import Run
+from pyro_gpprior.infer.mcmc import api as nuts_module
+from pyro_gpprior.infer.mcmc import compiling, workers
+from pyro_gpprior.infer.mcmc.potential import Potential
+from pyro_gpprior.program.arguments import Arguments
+from pyro_gpprior.program.sites import Run
 from tests.helpers import (
     NOISE,
     assert_matches,
@@ -111,7 +111,7 @@ def test_a_trace_that_goes_wrong_later_is_dropped(monkeypatch):
         return lambda z: function(z) - 0.5 * (z > 1.2).sum()
 
     plain = nuts(normal_mean, Y, jit_compile=False, **SHORT)
-    monkeypatch.setattr("pyro_gpprior.infer.nuts.chain.traced", wrong_in_the_tail)
+    monkeypatch.setattr("pyro_gpprior.infer.mcmc.chain.traced", wrong_in_the_tail)
     assert torch.equal(nuts(normal_mean, Y, **SHORT).samples["mu"], plain.samples["mu"])
 
 

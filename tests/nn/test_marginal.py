@@ -9,7 +9,7 @@ from pyro import poutine
 from pyro.infer import Predictive, Trace_ELBO
 from pyro.infer.autoguide import AutoDelta, init_to_sample
 
-from pyro_gpprior import GPPriorBNN, _demo, datasets
+from pyro_gpprior import GPPriorBNN, datasets, demo
 from tests.helpers import (
     NOISE,
     assert_matches,
@@ -121,7 +121,7 @@ def test_the_posterior_approaches_the_gps_as_the_width_grows(data):
 
 def test_mauna_loa_matches_the_exact_gp():
     year, co2 = datasets.mauna_loa()
-    kernel, noise, y = _demo.mauna_loa_kernel(), _demo.NOISE_SCALE, co2[year < 1997] - 337
+    kernel, noise, y = demo.mauna_loa_kernel(), demo.NOISE_SCALE, co2[year < 1997] - 337
     prior = transfer(kernel, year)
     f = GPPriorBNN(prior, prior.split_width(1024, year[: len(y)], noise), freeze_hidden=True)
     (mean, sd), (got, got_sd) = (

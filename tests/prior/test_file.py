@@ -5,7 +5,8 @@ import safetensors.torch
 import torch
 from gpytorch import kernels
 
-from pyro_gpprior import LearnedPrior, _files
+from pyro_gpprior import LearnedPrior
+from pyro_gpprior.io import container
 from tests.helpers import Wiggle, matern, points, rbf, scaled, transfer
 
 
@@ -63,7 +64,7 @@ def test_a_failed_save_keeps_the_old_file(saved, matern_prior, monkeypatch, step
         raise error
 
     before = saved.read_bytes()
-    monkeypatch.setattr(_files.os, step, fail)
+    monkeypatch.setattr(container.os, step, fail)
     with pytest.raises(error):
         matern_prior.save(saved)
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]

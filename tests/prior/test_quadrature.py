@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pyro_gpprior import GPPriorBNN
-from pyro_gpprior.prior.quadrature import radial_quadrature
+from pyro_gpprior.network.quadrature import radial_quadrature
 from tests.helpers import NOISE, gp_posterior, gram, matern, points, transfer
 
 

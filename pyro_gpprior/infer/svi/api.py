@@ -11,16 +11,17 @@ from pyro.optim import PyroOptim
 from pyro.poutine.guide import GuideMessenger
 from torch import Tensor
 
-from ... import _files, _pyro_compat
-from ..._checks import check_count, check_positive
-from ..._files import PathLike
-from ..._pyro_compat import private_param_store
-from ..._random import seeded
-from ..arguments import Arguments, Key, Model
-from ..parameters import CollectLeaves, leaf_of, restored
+from ..._util import pyro_compat
+from ..._util.checks import check_count, check_positive
+from ..._util.pyro_compat import private_param_store
+from ..._util.random import seeded
+from ...io import container
+from ...io.container import PathLike
+from ...program.arguments import Arguments, Key, Model
+from ...program.parameters import CollectLeaves, leaf_of, restored
+from ...program.scales import warn_if_off_scale
+from ...program.sites import Run, is_subsampled
 from ..posterior import Posterior
-from ..scales import warn_if_off_scale
-from ..sites import Run, is_subsampled
 from .checkpoint import Checkpoint
 from .choice import Plan, choose_plan, default_steps, plan_for_guide, slow_parameters
 from .feed import Feed
@@ -112,7 +113,7 @@ def run_svi(
         seed = file.saved["settings"]["seed"] if file and file.saved else secrets.randbits(32)
     seed = ranks.gather(check_count(seed, "seed", minimum=0))[0]
 
-    with seeded(seed), private_param_store(), _pyro_compat.validation(), torch.enable_grad():
+    with seeded(seed), private_param_store(), pyro_compat.validation(), torch.enable_grad():
         with seeded(seed, stream=1):  # The ranks draw unequally here, and must not later.
             feed = Feed.of(model, args, model_kwargs, batch_size, row_args, ranks)
         run = Run.at_start(feed.model, feed.example)
@@ -216,7 +217,7 @@ def _resume(trainer: Trainer, file: Checkpoint, settings: dict[str, Any], run: R
     forms = [{k: (v.shape, v.dtype) for k, v in one.items()} for one in (saved, trainer.leaves)]
     if forms[0] != forms[1]:
         raise file.mismatch("a guide of another size or dtype")
-    with _files.interpreting(file.path, "checkpoint"):
+    with container.interpreting(file.path, "checkpoint"):
         trainer.load(state)
     logger.info("run_svi resumes from step %d of %s.", trainer.step, file.path)
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils import data as loading
 from tqdm.auto import tqdm
 
-from ..._checks import check_count, warn
-from ..._random import reseed
-from ..arguments import Arguments, Key
+from ..._util.checks import check_count, warn
+from ..._util.random import reseed
+from ...program.arguments import Arguments, Key
 from ..record import TRACKED_ROWS
 
 _ROUNDS = 4

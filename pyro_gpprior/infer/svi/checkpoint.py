@@ -10,11 +10,11 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from ... import _files
-from ..._random import seeded
-from ..._schema import parse, require
-from ..parameters import ReplayParams, whole_value
-from ..sites import Run, is_likelihood, log_density
+from ..._util.random import seeded
+from ...io import container
+from ...io.schema import parse, require
+from ...program.parameters import ReplayParams, whole_value
+from ...program.sites import Run, is_likelihood, log_density
 from .checksum import checksum
 from .feed import Feed
 from .ranks import Ranks
@@ -84,7 +84,7 @@ class _Content(TypedDict):
 class Checkpoint:
     """Ranks need no shared disk: they resume from the furthest file that any of them has."""
 
-    def __init__(self, path: _files.PathLike, every: int, ranks: Ranks) -> None:
+    def __init__(self, path: container.PathLike, every: int, ranks: Ranks) -> None:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"checkpoint must be the path of a file, got {path!r}.")
         self.path, self.every = path, every
@@ -125,7 +125,7 @@ class Checkpoint:
     def save(self, training: State) -> None:
         tensors: dict[str, Tensor] = {}
         description = _pack(self.header | {"training": training}, tensors)
-        _files.write(self.path, "checkpoint", VERSION, description, tensors)
+        container.write(self.path, "checkpoint", VERSION, description, tensors)
 
     def mismatch(self, difference: str) -> ValueError:
         return ValueError(
@@ -160,10 +160,10 @@ def _densities(feed: Feed, values: State) -> dict[str, float]:
     return {name: log_density(site).item() for name, site in sites.items()}
 
 
-def _read(path: _files.PathLike) -> State | None:
-    if not _files.locate(path).exists():
+def _read(path: container.PathLike) -> State | None:
+    if not container.locate(path).exists():
         return None
-    with _files.reading(path, "checkpoint", VERSION) as (description, tensors):
+    with container.reading(path, "checkpoint", VERSION) as (description, tensors):
         state = _unpack(description, tensors)
         require(not tensors, f"it has the stray tensors {list(tensors)}")
         _check(parse(_Content, state, "description"))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ... import _files
-from ..arguments import Arguments, Key
+from ...io import container
+from ...program.arguments import Arguments, Key
 from .feed import Feed
 
 _ROWS_AT_ONCE = 2**14
@@ -18,7 +18,7 @@ def checksum(feed: Feed) -> str | None:
     keys = feed.batches.keys if feed.batches else data.row_keys(None) if data.tensors else []
     total = sum(feed.ranks.gather(_sum_of_row_hashes(data, keys))) % 2**64
     others = Arguments({key: value for key, value in data.values.items() if key not in keys})
-    return _files.digest([total, others.digest()], {})
+    return container.digest([total, others.digest()], {})
 
 
 def _sum_of_row_hashes(data: Arguments, keys: list[Key]) -> int:

@@ -11,10 +11,10 @@ from pyro.infer.autoguide import AutoDiagonalNormal, AutoMultivariateNormal
 from pyro.infer.autoguide.initialization import init_to_value
 from torch import Tensor
 
-from ..._checks import warn
-from ..arguments import Arguments, Model
-from ..laplace import find_mode
-from ..sites import FreezeLayers, Run, is_likelihood, is_subsampled, weight_sites
+from ..._util.checks import warn
+from ...program.arguments import Arguments, Model
+from ...program.sites import FreezeLayers, Run, is_likelihood, is_subsampled, weight_sites
+from ..laplace.mode import find_mode
 from .conditional import LARGEST_MISFIT, ConditionalLaplace
 from .realnvp import NARROW_START, WIDE_START, flows_in, start_narrow
 from .schedule import MOST_STEPS

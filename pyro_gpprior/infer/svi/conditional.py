@@ -15,14 +15,14 @@ import torch
 from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
 
-from ..._checks import warn
-from ..._pyro_compat import validation
-from ..._random import seeded
-from ..arguments import Arguments, Model
-from ..intercepts import Intercepts
-from ..laplace import Mode, colour, gaussian
-from ..linearised import Linearisation
-from ..sites import Run
+from ..._util.checks import warn
+from ..._util.pyro_compat import validation
+from ..._util.random import seeded
+from ...program.arguments import Arguments, Model
+from ...program.sites import Run
+from ..laplace.intercepts import Intercepts
+from ..laplace.linearised import Linearisation
+from ..laplace.mode import Mode, colour, gaussian
 
 _MEMORY = 20
 LARGEST_MISFIT = 10.0  # In nats.

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ..._checks import warn
-from ..arguments import Arguments, Key, Model
+from ..._util.checks import warn
+from ...program.arguments import Arguments, Key, Model
 from ..record import TRACKED_ROWS
 from .batches import Batches, LoaderBatches
 from .minibatch import check_missing_values, rescaled

@@ -6,8 +6,8 @@ import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 
-from ..arguments import Model
-from ..sites import Run, Site, has_density, is_subsampled, log_density
+from ...program.arguments import Model
+from ...program.sites import Run, Site, has_density, is_subsampled, log_density
 from .batches import Batches
 
 _VALUES_AT_ONCE = 2**20

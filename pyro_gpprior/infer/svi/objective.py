@@ -11,10 +11,10 @@ from pyro.infer import Trace_ELBO
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from ..._pyro_compat import validation
-from ..arguments import Arguments, CastObservations, Model
-from ..parameters import leaf_of
-from ..sites import Run, Site, has_density, is_latent, is_observation, log_density
+from ..._util.pyro_compat import validation
+from ...program.arguments import Arguments, CastObservations, Model
+from ...program.parameters import leaf_of
+from ...program.sites import Run, Site, has_density, is_latent, is_observation, log_density
 from .choice import Plan
 
 _FIRST_STEPS_CHECKED = 10

@@ -8,11 +8,11 @@ import torch
 from pyro.params import param_with_module_name
 from torch import Tensor, nn
 
-from ..._checks import check_count, check_list, check_positive
-from ..._pyro_compat import FlatGuide, claim_parameters, site_name, validation
-from ..._random import seeded
-from ..arguments import Model
-from ..sites import init_for_networks
+from ..._util.checks import check_count, check_list, check_positive
+from ..._util.pyro_compat import FlatGuide, claim_parameters, site_name, validation
+from ..._util.random import seeded
+from ...program.arguments import Model
+from ...program.sites import init_for_networks
 
 with validation():  # Or the import would turn off every distribution's checks, for good.
     import zuko

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ..._random import seeded
-from ..arguments import Arguments, Key, Model
-from ..likelihood import likelihood_terms
-from ..parameters import FittedGuide, KeepOwnValues, leaf_of, whole_value
+from ..._util.random import seeded
+from ...program.arguments import Arguments, Key, Model
+from ...program.likelihood import likelihood_terms
+from ...program.parameters import FittedGuide, KeepOwnValues, leaf_of, whole_value
+from ...program.sites import Run, Site, hidden_sites
 from ..posterior import Posterior
 from ..record import Record, make_record, stack
-from ..sites import Run, Site, hidden_sites
 from .choice import Plan
 from .conditional import ConditionalLaplace
 from .feed import Feed

@@ -8,10 +8,10 @@ from pyro.distributions import constraints
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_value
 from torch import Tensor
 
-from ..._checks import base_constraint
-from ..._pyro_compat import validation
-from ..arguments import Arguments, Model
-from ..sites import Run, is_likelihood, log_density, weight_sites
+from ..._util.checks import base_constraint
+from ..._util.pyro_compat import validation
+from ...program.arguments import Arguments, Model
+from ...program.sites import Run, is_likelihood, log_density, weight_sites
 
 _NATS_WORTH_A_MOVE = 10.0
 

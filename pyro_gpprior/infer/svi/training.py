@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..._checks import warn
-from ..._heap import warm_heap
-from ..._random import reseed
-from ..arguments import Arguments
+from ..._util.checks import warn
+from ..._util.heap import warm_heap
+from ..._util.random import reseed
+from ...program.arguments import Arguments
 from .checkpoint import Checkpoint, State
 from .conditional import ConditionalLaplace
 from .feed import Feed

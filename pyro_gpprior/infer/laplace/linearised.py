@@ -9,10 +9,10 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from ..nn.events import LayerEvaluated, LayerListener
-from ..prior.network import OUTPUT_SITES
-from .arguments import Arguments, Model
-from .sites import Run, Site, has_density, layer_site, log_density
+from ...network.network import OUTPUT_SITES
+from ...nn.events import LayerEvaluated, LayerListener
+from ...program.arguments import Arguments, Model
+from ...program.sites import Run, Site, has_density, layer_site, log_density
 
 
 class OutputWeights:

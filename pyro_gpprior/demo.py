@@ -10,7 +10,7 @@ from gpytorch.kernels import Kernel, PeriodicKernel, RBFKernel, RQKernel, ScaleK
 from torch import Tensor
 
 from . import GPPriorBNN, datasets, metrics, run_nuts, transfer_prior
-from ._exact_gp import exact_posterior
+from ._util.exact_gp import exact_posterior
 
 FIRST_HELD_OUT_YEAR = 1997
 NOISE_SCALE = 0.19

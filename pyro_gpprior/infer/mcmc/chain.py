@@ -8,10 +8,10 @@ import torch
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
 from torch import Tensor
 
-from ..._heap import warm_heap
-from ..._pyro_compat import RecordingNUTS, private_param_store, validation
-from ..._random import seeded
-from ..sites import Run, Site
+from ..._util.heap import warm_heap
+from ..._util.pyro_compat import RecordingNUTS, private_param_store, validation
+from ..._util.random import seeded
+from ...program.sites import Run, Site
 from .adaptation import LATENTS, MassMatrix, StepSizeSearch
 from .compiling import Function, agree, traced
 from .potential import Potential

@@ -8,9 +8,9 @@ import torch
 from pyro.distributions import MaskedDistribution
 from torch import Tensor
 
-from .._checks import base_constraint, warn
-from .._random import seeded
-from ..prior.coverage import Coverage
+from .._util.checks import base_constraint, warn
+from .._util.random import seeded
+from ..network.coverage import Coverage
 from .arguments import Arguments, Model
 from .sites import Run, Site, is_observation
 

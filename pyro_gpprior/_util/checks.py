@@ -14,7 +14,7 @@ from torch import Tensor
 
 MOST_MATRIX_ENTRIES = 2**28
 _LARGEST_EXACT_FLOAT32_INTEGER = 2**24
-_LIBRARIES = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
+_LIBRARIES = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
 
 with warnings.catch_warnings():
     torch.broadcast_shapes((1,), (2,))  # Its first use imports SymPy, which adds a warning filter.

@@ -11,8 +11,8 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from .._checks import check_count
-from .._heap import join_rows
+from .._util.checks import check_count
+from .._util.heap import join_rows
 from .arguments import Arguments, Key, Model
 from .parameters import ReplayParams
 from .sites import HELD, Run, Site, is_latent, is_observation, layer_site

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .._cosine_sum import cos_and_sin
-from .._random import sobol_normal, sobol_uniform
+from .._util.random import sobol_normal, sobol_uniform
 from .blocks import Block, Factor, Values, factor_hidden
+from .cosine_sum import cos_and_sin
 from .quadrature import radial_quadrature
-from .unit import Unit
+from .units import Unit
 
 _MOST_COMBINATIONS = 10**6
 

@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._checks import warn
+from .._util.checks import warn
 from .expectation import unit_covariance
-from .unit import Points, Unit
+from .units import Points, Unit
 
 Values = Mapping[str, Tensor]
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._checks import check_count
+from .checks import check_count
 
 
 @contextmanager

@@ -7,9 +7,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .._checks import warn
+from .._util.checks import warn
 from .blocks import Values
-from .unit import Unit
+from .units import Unit
 
 _WIDTHS = (128, 32, 8)
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from .._random import sobol_normal
-from .unit import Points, Unit
+from .._util.random import sobol_normal
+from .units import Points, Unit
 
 # Without a closed form, average over these units. Fits draw other ones, so cannot exploit them.
 _NUM_UNITS = 2**15

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.distributions import biject_to
 
-from .._pyro_compat import validation
-from .arguments import Arguments, Model
-from .laplace import Mode, newton
-from .sites import Run
+from ..._util.pyro_compat import validation
+from ...program.arguments import Arguments, Model
+from ...program.sites import Run
+from .mode import Mode, newton
 
 _MOST_VALUES = 64
 _MOST_WORK = 5e10

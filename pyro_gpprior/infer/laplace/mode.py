@@ -7,11 +7,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .._linear_gaussian import check_resolvable
-from .._pyro_compat import validation
-from .arguments import Arguments, Model
+from ..._util.pyro_compat import validation
+from ...network.weights import check_resolvable
+from ...program.arguments import Arguments, Model
+from ...program.sites import Run
 from .linearised import Channels, Linearisation, OutputWeights
-from .sites import Run
 
 _NEWTON_STEPS = 50
 _MOST_WEIGHTS = 2048

@@ -16,11 +16,11 @@ from pyro.poutine.util import site_is_factor, site_is_subsample
 from torch import Tensor
 from torch.distributions import Distribution, Independent
 
-from .._checks import check_finite
-from .._pyro_compat import is_deterministic
+from .._util.checks import check_finite
+from .._util.pyro_compat import is_deterministic
 from ..distributions import MarginalNormal
+from ..network.network import HIDDEN_SITES, OUTPUT_SITES
 from ..nn.events import LayerListener, LayerMarginalised
-from ..prior.network import HIDDEN_SITES, OUTPUT_SITES
 from .arguments import Arguments, Model, explained
 
 Site = Any  # Pyro's own Message type marks every field as optional.

@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from .._random import seeded
+from .._util.random import seeded
 from ..distributions import MarginalNormal
 from .arguments import Arguments, Model
 from .sites import Run, is_likelihood, row_plate

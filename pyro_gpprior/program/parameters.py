@@ -10,7 +10,7 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 
-from .._pyro_compat import claim_parameters, private_param_store
+from .._util.pyro_compat import claim_parameters, private_param_store
 from .arguments import Model
 from .sites import Site
 

@@ -19,12 +19,12 @@ import cloudpickle
 import pyro
 import torch
 
-from ..._pyro_compat import private_param_store
-from ..._random import seeded
+from ..._util.pyro_compat import private_param_store
+from ..._util.random import seeded
 from .chain import Sampler, Transition
 from .compiling import agree
 
-_COMMAND = "from pyro_gpprior.infer.nuts.workers import serve; serve()"
+_COMMAND = "from pyro_gpprior.infer.mcmc.workers import serve; serve()"
 
 
 class CannotSend(Exception):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._random import sobol_uniform
+from .._util.random import sobol_uniform
 
 _GRID = 4096
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2

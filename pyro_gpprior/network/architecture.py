@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._checks import as_tensor, check_matrix_size, warn
+from .._util.checks import as_tensor, check_matrix_size, warn
 from .blocks import Block, Values
 from .hypernetwork import Hypernetwork
-from .unit import Unit
+from .units import Unit
 
 _ENTRIES_AT_ONCE = 2**21
 

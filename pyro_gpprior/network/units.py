@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._cosine_sum import cosine_sum
-from ..activations import Periodic
+from .activations import Periodic
+from .cosine_sum import cosine_sum
 
 SCALES = ("hidden_weight", "hidden_bias", "output_weight", "output_bias")
 STATE = "activation."

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import check_count
-from .._heap import join_rows
+from .._util.checks import check_count
+from .._util.heap import join_rows
 from .architecture import Architecture, Setting
 from .frozen import FrozenBlock
 

@@ -10,15 +10,15 @@ import torch
 from torch.distributions import Independent, Normal
 from tqdm.auto import tqdm
 
-from ..._checks import check_count, check_positive, warn
-from ..._pyro_compat import private_param_store, validation
-from ..._random import fresh_seed, seeded
-from ..arguments import Arguments, Model
-from ..parameters import InheritParams, ReplayParams, whole_value
+from ..._util.checks import check_count, check_positive, warn
+from ..._util.pyro_compat import private_param_store, validation
+from ..._util.random import fresh_seed, seeded
+from ...program.arguments import Arguments, Model
+from ...program.parameters import InheritParams, ReplayParams, whole_value
+from ...program.scales import warn_if_off_scale
+from ...program.sites import Run, is_observation, is_subsampled, log_density, weight_sites
 from ..posterior import Posterior
 from ..record import make_record, stack
-from ..scales import warn_if_off_scale
-from ..sites import Run, is_observation, is_subsampled, log_density, weight_sites
 from .chain import Sampler, Transition
 from .potential import Potential
 from .workers import CannotSend, available_cores, run_in_workers

@@ -13,8 +13,8 @@ from pyro.distributions import Delta
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from .. import _files
-from .._checks import check_list, exceeds_float32, from_array, warn
+from .._util.checks import check_list, exceeds_float32, from_array, warn
+from ..io import container
 
 Model = Callable[..., Any]
 Key = int | str
@@ -106,12 +106,12 @@ class Arguments:
         return next(_nested_tensors(self.values), torch.empty(0))
 
     def inputs_digest(self) -> str:
-        return _files.digest(None, {"inputs": self.inputs.double()})
+        return container.digest(None, {"inputs": self.inputs.double()})
 
     def digest(self) -> str:
         """A checksum of the plain options and of the tensors, in any container."""
         tensors = {str(index): one for index, one in enumerate(_nested_tensors(self.values))}
-        return _files.digest(self.skeleton(), tensors)
+        return container.digest(self.skeleton(), tensors)
 
     def skeleton(self) -> list[list[Any]]:
         """The arguments' shapes and plain options, without the data."""

@@ -6,11 +6,11 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import biject_to
 
-from ..arguments import Arguments, Model
-from ..intercepts import Intercepts
-from ..laplace import colour, find_mode, gaussian
-from ..linearised import Linearisation
-from ..sites import Run, Site, is_latent, is_likelihood, log_density
+from ...program.arguments import Arguments, Model
+from ...program.sites import Run, Site, is_latent, is_likelihood, log_density
+from ..laplace.intercepts import Intercepts
+from ..laplace.linearised import Linearisation
+from ..laplace.mode import colour, find_mode, gaussian
 
 _MOST_WORK_AT_EACH_STEP = 1e9
 _MOST_WEIGHTS_AT_EACH_STEP = 600

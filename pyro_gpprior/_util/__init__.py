@@ -1,0 +1,1 @@
+"""Helpers that know nothing of priors, layers or fits."""

@@ -1,1 +1,0 @@
-"""The No-U-Turn sampler on a flat potential, in one process or several."""

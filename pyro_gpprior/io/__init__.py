@@ -1,0 +1,1 @@
+"""The saved files: one container, and a codec for each kind over plain records."""

@@ -1,0 +1,1 @@
+"""The network as pure functions of arrays, for PyTorch and JAX alike. Nothing here knows Pyro."""

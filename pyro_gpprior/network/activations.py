@@ -1,0 +1,157 @@
+"""The built-in activations."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from .._util.checks import check_choice, check_count, check_list, check_positive
+from .cosine_sum import cosine_sum
+
+
+class Periodic(nn.Module):
+    r"""A trainable sum of cosines, which makes the network's prior stationary.
+
+    .. math:: \phi(u) = \sum_{k=1}^K c_k \cos(o_k u - t_k)
+
+    >>> Periodic(num_terms=1)(torch.zeros(2))
+    tensor([1.0000, 1.0000], grad_fn=<AddBackward0>)
+    """
+
+    def __init__(self, *, num_terms: int = 4) -> None:
+        super().__init__()
+        self.num_terms = check_count(num_terms, "num_terms")
+        order = torch.arange(num_terms)
+        variance = torch.softmax(-1.2 * (order - 0.5).abs(), 0)
+        self.amplitude = nn.Parameter((2 * variance).sqrt())
+        self.frequency = nn.Parameter(2.0 ** (order - min(num_terms - 1, 1) / 2))
+        # These phases cancel the largest non-stationary terms of the covariance exactly.
+        self.phase = nn.Parameter(math.pi / 4 * (-1.0) ** order)
+
+    def forward(self, u: Tensor) -> Tensor:
+        return cosine_sum(u, self.amplitude, self.frequency, self.phase)
+
+    def extra_repr(self) -> str:
+        return f"num_terms={self.num_terms}"
+
+
+class MLP(nn.Module):
+    """A small network from one number to one number. The default is 1-5-5-1 with SiLU.
+
+    >>> MLP(hidden_dims=(8,), nonlinearity="relu")(torch.zeros(2, 3)).shape
+    torch.Size([2, 3])
+    """
+
+    def __init__(self, *, hidden_dims: Sequence[int] = (5, 5), nonlinearity: str = "silu") -> None:
+        super().__init__()
+        hidden_dims = check_list(hidden_dims, "hidden_dims")
+        self.hidden_dims = [check_count(n, "Each of hidden_dims") for n in hidden_dims]
+        self.nonlinearity = check_choice(nonlinearity, "nonlinearity", ("silu", "relu"))
+        sizes = [1, *self.hidden_dims, 1]
+        self.weights = nn.ParameterList(torch.randn(n, m) / m**0.5 for m, n in pairwise(sizes))
+        self.biases = nn.ParameterList(torch.randn(n, 1) for n in sizes[1:])
+
+    def forward(self, u: Tensor) -> Tensor:
+        nonlinearity = nn.functional.silu if self.nonlinearity == "silu" else torch.relu
+        # With the few neurons on the first axis, every operation runs over long rows.
+        h = torch.addcmul(self.biases[0], self.weights[0], u.reshape(1, -1))
+        for layer in range(1, len(self.weights)):
+            h = torch.addmm(self.biases[layer], self.weights[layer], nonlinearity(h))
+        return h.view(u.shape)
+
+    def extra_repr(self) -> str:
+        return f"hidden_dims={self.hidden_dims}, nonlinearity={self.nonlinearity!r}"
+
+
+class Rational(nn.Module):
+    r"""A ratio of polynomials whose denominator is at least one, so that it has no poles.
+
+    .. math:: \phi(u) = \frac{\sum_{k=0}^m a_k u^k}{1 + |\sum_{k=1}^n b_k u^k|}
+
+    >>> Rational(degrees=(3, 2))(torch.zeros(4)).shape
+    torch.Size([4])
+    """
+
+    def __init__(self, *, degrees: Sequence[int] = (5, 4)) -> None:
+        super().__init__()
+        self.degrees = [check_count(n, "Each of degrees") for n in check_list(degrees, "degrees")]
+        if len(self.degrees) != 2:
+            raise ValueError(f"degrees must be (numerator, denominator), got {degrees!r}.")
+        top, bottom = (torch.arange(n + 1.0).add(1).lgamma().exp() for n in self.degrees)
+        self.numerator = nn.Parameter(torch.randn(len(top)) / top)
+        self.denominator = nn.Parameter(torch.rand(len(bottom) - 1) / bottom[1:])
+
+    def forward(self, u: Tensor) -> Tensor:
+        return _polynomial(self.numerator, u) / (1 + (u * _polynomial(self.denominator, u)).abs())
+
+    def extra_repr(self) -> str:
+        return f"degrees={self.degrees}"
+
+
+class PiecewiseLinear(nn.Module):
+    r"""Straight lines that join at trainable knots.
+
+    .. math:: \phi(u) = a + b u + \sum_{k=1}^K c_k |u - t_k|
+
+    >>> PiecewiseLinear(num_knots=7)(torch.zeros(4)).shape
+    torch.Size([4])
+    """
+
+    def __init__(self, *, num_knots: int = 5) -> None:
+        super().__init__()
+        self.num_knots = check_count(num_knots, "num_knots")
+        self.knots = nn.Parameter(torch.linspace(-2, 2, num_knots + 2)[1:-1] * 1.5)
+        self.bends = nn.Parameter(0.3 * torch.randn(num_knots))
+        self.line = nn.Parameter(0.3 * torch.randn(2))
+
+    def forward(self, u: Tensor) -> Tensor:
+        bent = self.bends @ (u.reshape(1, -1) - self.knots[:, None]).abs()
+        return bent.view(u.shape) + _polynomial(self.line, u)
+
+    def extra_repr(self) -> str:
+        return f"num_knots={self.num_knots}"
+
+
+class RBF(nn.Module):
+    r"""The fixed bump :math:`\phi(u) = e^{-u^2}`.
+
+    >>> RBF()(torch.zeros(1))
+    tensor([1.])
+    """
+
+    def forward(self, u: Tensor) -> Tensor:
+        return torch.exp(-u.square())
+
+
+class Matern(nn.Module):
+    r"""The fixed Matérn activation of Meronen et al. (2020), scaled to unit energy.
+
+    .. math:: \phi(u) \propto u^{\nu - 1/2} e^{-\sqrt{2 \nu} u} \quad (u > 0), \text{ else } 0
+
+    >>> Matern(nu=0.5)(torch.tensor([-1.0, 1.0]))
+    tensor([0.0000, 0.5203])
+    """
+
+    def __init__(self, *, nu: float = 2.5) -> None:
+        super().__init__()
+        self.nu = check_positive(nu, "nu")
+        if self.nu < 0.5:
+            raise ValueError(f"nu must be at least 0.5, or the activation has a pole; got {nu}.")
+
+    def forward(self, u: Tensor) -> Tensor:
+        rate = math.sqrt(2 * self.nu)
+        log_norm = self.nu * math.log(2 * rate) - math.lgamma(2 * self.nu) / 2
+        positive = torch.where(u > 0, u, 1.0)
+        return torch.exp(log_norm + (self.nu - 0.5) * positive.log() - rate * positive) * (u > 0)
+
+    def extra_repr(self) -> str:
+        return f"nu={self.nu}"
+
+
+def _polynomial(coefficients: Tensor, u: Tensor) -> Tensor:
+    *lower, value = coefficients.unbind()
+    for coefficient in reversed(lower):
+        value = torch.addcmul(coefficient, value, u)
+    return value
