@@ -21,7 +21,7 @@ from ._util.checks import (
     has_positive_support,
 )
 from ._util.exact_gp import dense_matrix
-from .network.weights import LinearGaussian, LogProb
+from .network.weights import LinearGaussian, LogEvidence
 
 __all__ = ["FunctionDistribution", "HierarchicalGP", "MarginalNormal"]
 
@@ -123,11 +123,11 @@ class MarginalNormal(TorchDistribution):
         return self.loc + torch.einsum("...nk,...k->...n", self.features, weights) + noise
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return LogProb.apply(*self._system(value)).to(self.loc.dtype)
+        return LogEvidence.apply(*self._system(value)).to(self.loc.dtype)
 
     def sample_weights(self, value: Tensor, sample_shape: Any = ()) -> Tensor:
         """Exact draws of the weights given the observations, ``(*sample_shape, ..., weights)``."""
-        draws = LinearGaussian(*self._system(value)).sample_weights(math.prod(sample_shape))
+        draws = LinearGaussian(*self._system(value)).sample(math.prod(sample_shape))
         return draws.reshape(*sample_shape, *draws.shape[1:]).to(self.loc.dtype)
 
     def leave_one_out_log_prob(self, value: Tensor) -> Tensor:

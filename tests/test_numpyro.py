@@ -24,7 +24,7 @@ from numpyro.diagnostics import effective_sample_size  # noqa: E402
 from numpyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO, autoguide  # noqa: E402
 
 from pyro_gpprior.numpyro import GPPriorBNN  # noqa: E402
-from pyro_gpprior.numpyro.activations import cos_of_turns  # noqa: E402
+from pyro_gpprior.numpyro.backend import cos_of_turns  # noqa: E402
 from pyro_gpprior.numpyro.marginal import MarginalNormal  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:This prior is not stationary")

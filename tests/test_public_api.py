@@ -49,7 +49,8 @@ def describe(module):
         if isinstance(value, ModuleType):
             yield from describe(value)
             continue
-        is_bare = key in RESULTS or getattr(value, "__init__", None) is nn.Module.__init__
+        inherited = (nn.Module.__init__, UserWarning.__init__)
+        is_bare = key in RESULTS or getattr(value, "__init__", None) in inherited
         yield name if is_bare else name + signature(value)
         if isinstance(value, type):
             yield from members(name, value)

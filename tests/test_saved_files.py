@@ -17,9 +17,7 @@ import safetensors.torch
 import torch
 
 from pyro_gpprior import AutoRealNVP, GPPriorBNN, LearnedPrior, Posterior
-from pyro_gpprior.infer.svi.checkpoint import Checkpoint, _pack, _unpack
-from pyro_gpprior.infer.svi.ranks import Ranks
-from pyro_gpprior.io import container
+from pyro_gpprior.io import checkpoint, container
 from tests.helpers import marginal, normal_mean, regression, svi
 from tests.infer.test_training import Crash, acting_at, crash
 
@@ -134,14 +132,19 @@ GONE = object()
 
 def load(kind, path, model=lambda *_: None):
     if kind == "checkpoint":
-        return Checkpoint(path, 1, Ranks())
+        return checkpoint.read(path)
     return LearnedPrior.load(path) if kind == "prior" else Posterior.load(path, model)
 
 
 def content_of(kind):
     """A stored file as one tree, with the tensors that it names apart under ``tensors``."""
-    with container.reading(FILES / f"{STORED[kind]}_v1.safetensors", kind, 1) as (tree, tensors):
-        return _unpack(tree, tensors) if kind == "checkpoint" else tree | {"tensors": tensors}
+    with container.reading(FILES / f"{STORED[kind]}_v1.safetensors", kind, 1) as found:
+        _, tree, tensors = found
+        return (
+            checkpoint.unpack(tree, tensors)
+            if kind == "checkpoint"
+            else tree | {"tensors": tensors}
+        )
 
 
 def edited(kind, changes, path):
@@ -157,7 +160,9 @@ def edited(kind, changes, path):
         else:
             parent[last] = value
     tensors = tree.pop("tensors", {})
-    container.write(path, kind, 1, _pack(tree, tensors) if kind == "checkpoint" else tree, tensors)
+    container.write(
+        path, kind, 1, checkpoint.pack(tree, tensors) if kind == "checkpoint" else tree, tensors
+    )
     return path
 
 
@@ -169,11 +174,11 @@ HUGE, NAN = 10**12, torch.tensor(math.nan).double()
 FACTOR, ADAM = "blocks 0 factors 0", "training optimiser AutoMultivariateNormal.loc"
 MALFORMED = {
     "prior": [
-        ({"input_dim": HUGE}, "input_dim is 1000000000000"),
-        ({"input_dim": "1"}, "input_dim is '1', not of type int"),
-        ({"input_dim": True}, "not of type int"),
-        ({"units": GONE}, "no 'units'"),
-        ({"extra": 1}, "stray 'extra'"),
+        ({"input_dim": HUGE}, "<= 16777216.*input_dim"),
+        ({"input_dim": "1"}, "`int`, got `str`.*input_dim"),
+        ({"input_dim": True}, "`int`, got `bool`"),
+        ({"units": GONE}, "missing .* `units`"),
+        ({"extra": 1}, "unknown field `extra`"),
         (activation("periodic", num_terms=HUGE), "more parameters than are stored"),
         (activation("pwl", num_knots=HUGE), "more parameters"),
         (activation("rational", degrees=[1, HUGE]), "more parameters"),
@@ -187,7 +192,7 @@ MALFORMED = {
         ({f"{FACTOR} kind": "other"}, "Unknown kind"),
         ({f"{FACTOR} centre": [math.nan]}, "not finite"),
         ({f"{FACTOR} spread": [0.0]}, "not finite"),
-        ({f"{FACTOR} reach": math.nan}, "reach nan"),
+        ({f"{FACTOR} reach": math.nan}, "> 0.*reach"),
         ({f"{FACTOR} roles lengthscale name": "other"}, "'other' is missing"),
         ({"blocks 1 factors": content_of("prior")["blocks"][1]["factors"] * 2048}, "4097 factors"),
         ({"hypernetwork ranges 0 1": [3.0, 1.0]}, "ranges from 3.0 to 1.0"),
@@ -210,12 +215,12 @@ MALFORMED = {
     "posterior": [
         ({"num_chains": HUGE}, "4 draws in 1000000000000 chain"),
         ({"num_chains": 3}, "4 draws in 3 chain"),
-        ({"num_chains": GONE}, "no 'num_chains'"),
+        ({"num_chains": GONE}, "missing .* `num_chains`"),
         ({"num_draws": HUGE}, "declares 1000000000000 draws"),
         ({"num_draws": 8}, "for 8 draws"),
-        ({"fingerprints": ["f"]}, "not of type dict"),
+        ({"fingerprints": ["f"]}, "got `array`.*fingerprints"),
         ({"local_latents": ["z"]}, "has no draws"),
-        ({"validation_losses": [[1]]}, "1 entries, not 2"),
+        ({"validation_losses": [[1]]}, "of length 2.*validation_losses"),
         ({"skeleton 0 1 shape": [HUGE]}, "argument 0 is declared"),
         ({"skeleton 0 1 shape": [0, HUGE]}, "argument 0 is declared"),
         ({"skeleton 0 1 dtype": "onnx"}, "argument 0 is declared"),  # torch.onnx would be imported.
@@ -225,8 +230,8 @@ MALFORMED = {
         ({"tensors samples/noise": NAN.expand(4)}, "'noise' holds NaN"),
     ],
     "checkpoint": [
-        ({"settings seed": GONE}, "no 'seed'"),
-        ({"probe latents noise": 1.0}, "not of type Tensor"),
+        ({"settings seed": GONE}, "missing .* `seed`"),
+        ({"probe latents noise": 1.0}, "`Tensor`, got `float`"),
         ({"training schedule end": HUGE}, "do not fit its Schedule"),
         ({"training schedule peak": math.nan}, "do not fit its Schedule"),
         ({"training losses": torch.empty(HUGE, 0)}, "do not fit its Schedule"),
@@ -238,7 +243,7 @@ MALFORMED = {
         ({"training current parameters AutoMultivariateNormal.loc": NAN.expand(1)}, "holds NaN"),
         ({"training drift totals": {"AutoMultivariateNormal.loc": torch.ones(1)}}, "misshapen"),
         ({f"{ADAM} exp_avg": torch.empty(0)}, r"exp_avg is .* \(0,\), not .* \(1,\)"),
-        ({f"{ADAM} exp_avg": GONE}, "no 'exp_avg'"),
+        ({f"{ADAM} exp_avg": GONE}, "missing .* `exp_avg`"),
     ],
 }
 

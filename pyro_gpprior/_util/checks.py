@@ -1,11 +1,9 @@
 """Turn what users hold into tensors, or say what is wrong with it."""
 
-import inspect
 import math
 import numbers
 import warnings
 from collections.abc import Collection, Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,18 +12,9 @@ from torch import Tensor
 
 MOST_MATRIX_ENTRIES = 2**28
 _LARGEST_EXACT_FLOAT32_INTEGER = 2**24
-_LIBRARIES = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
 
 with warnings.catch_warnings():
     torch.broadcast_shapes((1,), (2,))  # Its first use imports SymPy, which adds a warning filter.
-
-
-def warn(message: str) -> None:
-    """Warn from the first frame that is the user's, however deep the call."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
 
 
 def from_array(value: Any) -> Tensor | None:

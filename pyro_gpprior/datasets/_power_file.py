@@ -1,12 +1,12 @@
 """Finding and interpreting the UCI household power file."""
 
 import re
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from .._util.warnings import InputWarning, warn
 from ._text_table import read_text_table
 
 MEASUREMENTS = (
@@ -57,10 +57,10 @@ def _find_in_folder(folder: Path) -> Path:
 
 def _complete_rows(cells: pd.DataFrame) -> pd.DataFrame:
     if len(cells) and cells.index[-1] == SPREADSHEET_ROWS:
-        warnings.warn(
+        warn(
             f"The file ends at line {SPREADSHEET_ROWS:,}, where spreadsheets cut off longer ones. "
             "Use the original file to get the whole data set.",
-            stacklevel=4,
+            InputWarning,
         )
     complete = np.ones(len(cells), dtype=bool)
     for name, column in cells.items():

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from .._util.checks import warn
-from .record import Record
+from .._util.warnings import PosteriorWarning, warn
+from ..io.posterior import Fit
 
 if TYPE_CHECKING:
     import pandas
@@ -46,17 +46,17 @@ def wrap_groups(groups: Mapping[str, "xarray.Dataset"]) -> Any:
     return xarray.DataTree.from_dict(groups)
 
 
-def summarise(values: Mapping[str, Tensor], record: Record) -> "pandas.DataFrame":
+def summarise(values: Mapping[str, Tensor], fit: Fit) -> "pandas.DataFrame":
     import pandas
 
-    is_mcmc, rows = record.losses is None, {}
+    is_mcmc, rows = fit.losses is None, {}
     for name, value in values.items():
         draws = value.detach().cpu().double().reshape(len(value), -1)
         low, high = np.quantile(draws.numpy(), [0.05, 0.95], axis=0)
         table = pandas.DataFrame({"mean": draws.mean(0), "sd": draws.numpy().std(0), "5%": low})
         table["95%"] = high
         if is_mcmc:
-            table = table.assign(**_convergence(draws, record.num_chains))
+            table = table.assign(**_convergence(draws, fit.num_chains))
         if len(table) > _LARGEST_SITE_IN_FULL:
             worst = {"ess_bulk": "min", "ess_tail": "min", "r_hat": "max"}
             rows[f"{name} ({len(table)} values)"] = table.agg(
@@ -68,33 +68,37 @@ def summarise(values: Mapping[str, Tensor], record: Record) -> "pandas.DataFrame
     return pandas.DataFrame.from_dict(rows, orient="index")
 
 
-def warn_about_sampling(table: "pandas.DataFrame", record: Record) -> None:
-    for caveat in record.caveats:
-        warn(caveat)
-    if not record.statistics:
+def warn_about_sampling(table: "pandas.DataFrame", fit: Fit) -> None:
+    for caveat in fit.caveats:
+        warn(caveat, PosteriorWarning)
+    if not fit.statistics:
         return
-    if divergences := int(record.statistics["diverging"].sum()):
+    if divergences := int(fit.statistics["diverging"].sum()):
         warn(
-            f"{divergences} of {record.num_draws} draws diverged, so the posterior may be biased. "
+            f"{divergences} of {fit.num_draws} draws diverged, so the posterior may be biased. "
             "Raise target_accept_prob, or tighten the priors of the noise and the lengthscales. "
-            "If a frozen layer's lengthscale is sampled, raise its width."
+            "If a frozen layer's lengthscale is sampled, raise its width.",
+            PosteriorWarning,
         )
-    saturated = int((record.statistics["tree_depth"] == (record.max_tree_depth or 0)).sum())
-    if saturated > 0.1 * record.num_draws:
+    saturated = int((fit.statistics["tree_depth"] == (fit.max_tree_depth or 0)).sum())
+    if saturated > 0.1 * fit.num_draws:
         warn(
-            f"{saturated} of {record.num_draws} draws reached the largest tree, so the sampler is "
-            "moving slowly. Use f.marginal or freeze_hidden=True, or raise max_tree_depth."
+            f"{saturated} of {fit.num_draws} draws reached the largest tree, so the sampler is "
+            "moving slowly. Use f.marginal or freeze_hidden=True, or raise max_tree_depth.",
+            PosteriorWarning,
         )
     if table["r_hat"].max() > _HIGHEST_R_HAT:
         warn(
             f"R-hat is {table['r_hat'].max():.2f} for {table['r_hat'].idxmax()}: the chains "
-            "disagree, so do not trust these draws yet. Raise warmup_steps and num_samples."
+            "disagree, so do not trust these draws yet. Raise warmup_steps and num_samples.",
+            PosteriorWarning,
         )
     ess = table[["ess_bulk", "ess_tail"]].min(axis=1)
     if ess.min() < _LOWEST_ESS:
         warn(
             f"The effective sample size (ESS) is only {ess.min():.0f} for {ess.idxmin()}, so its "
-            "mean and intervals are rough. Raise num_samples."
+            "mean and intervals are rough. Raise num_samples.",
+            PosteriorWarning,
         )
 
 

@@ -9,26 +9,32 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .._util.checks import check_count, check_list, warn
+from .._util.checks import check_count, check_list
 from .._util.display import html_table
 from .._util.pyro_compat import private_param_store
 from .._util.random import seeded
-from ..io import container
-from ..network.network import OUTPUT_SITES
+from .._util.warnings import InputWarning, PerformanceWarning, PriorWarning, warn
+from ..io import posterior as saved
+from ..io.container import PathLike
+from ..io.posterior import Fit, extent
 from ..nn.events import LayerListener
+from ..nn.tags import is_weight
 from ..program.arguments import Arguments, Model
 from ..program.likelihood import pointwise_log_likelihood
 from ..program.replay import Reader, Replay, function_values
 from ..program.scales import domain_complaints
-from ..program.sites import Run, check_observations, is_observation, layer_site
+from ..program.sites import Run, check_observations, has_density, is_observation
 from . import diagnostics
-from .record import Record, is_output, stack
+from .record import is_output, stack
 
 if TYPE_CHECKING:
     import pandas
 
 _MOST_POINTWISE_VALUES = 50_000_000
 _PREDICTION_STREAM = 2**16
+# Up to these sizes, loading runs the model.
+_LONGEST_TRIAL_AXIS = 2**16
+_MOST_TRIAL_VALUES = 2**22
 
 Keywords = Mapping[str, Any] | None
 
@@ -49,24 +55,24 @@ class Posterior:
     """
 
     def __init__(
-        self, model: Model, record: Record, data: Arguments | None = None, guide: Any = None
+        self, model: Model, fit: Fit, data: Arguments | None = None, guide: Any = None
     ) -> None:
-        self._model, self._record, self._data, self._guide = model, record, data, guide
+        self._model, self._fit, self._data, self._guide = model, fit, data, guide
 
     @property
     def samples(self) -> dict[str, Tensor]:
         """The latent sites' draws as ``(draws, ...)``, one chain after another."""
-        return dict(self._record.samples)
+        return dict(self._fit.samples)
 
     @property
     def params(self) -> dict[str, Tensor]:
         """A snapshot of the optimised values, which prediction replays."""
-        return dict(self._record.params)
+        return dict(self._fit.params)
 
     @property
     def method(self) -> str:
         """How the posterior was fitted, with the guide that ``run_svi`` chose."""
-        return self._record.method
+        return self._fit.method
 
     @property
     def guide(self) -> Any:
@@ -76,12 +82,12 @@ class Posterior:
     @property
     def losses(self) -> Tensor | None:
         """The negative ELBO at each step, after SVI."""
-        return self._record.losses
+        return self._fit.losses
 
     @property
     def validation_losses(self) -> dict[int, float]:
         """By step, the mean negative log predictive density of ``run_svi``'s ``validation``."""
-        return dict(self._record.validation_losses)
+        return dict(self._fit.validation_losses)
 
     def predict(
         self,
@@ -160,9 +166,9 @@ class Posterior:
         A large site takes one row, with its average statistics and its worst diagnostics.
         Anything that makes the draws untrustworthy gets a warning with the remedy.
         """
-        table = diagnostics.summarise(self._diagnosed(weights=False), self._record)
-        diagnostics.warn_about_sampling(table, self._record)
-        return diagnostics.summarise(self._diagnosed(True), self._record) if weights else table
+        table = diagnostics.summarise(self._diagnosed(weights=False), self._fit)
+        diagnostics.warn_about_sampling(table, self._fit)
+        return diagnostics.summarise(self._diagnosed(True), self._fit) if weights else table
 
     def to_arviz(self, *args: Any, weights: bool = False, model_kwargs: Keywords = None) -> Any:
         """The fit as ArviZ data: an ``InferenceData``, or a ``DataTree`` from ArviZ 1.0 on.
@@ -170,92 +176,94 @@ class Posterior:
         The log-likelihood, observed data and predictive draws need the training data, which a
         saved posterior does not hold: pass the model's arguments again after :meth:`load`.
         """
-        record = self._record
-        groups = {"posterior": self._diagnosed(weights), "sample_stats": record.statistics}
+        fit = self._fit
+        groups = {"posterior": self._diagnosed(weights), "sample_stats": fit.statistics}
         data = Arguments.of(args, model_kwargs) if args or model_kwargs else self._data
         observed: dict[str, Tensor] = {}
         if data is not None:
             size = max(map(len, data.tensors.values()), default=1)
-            if size * record.num_draws > _MOST_POINTWISE_VALUES:
+            if size * fit.num_draws > _MOST_POINTWISE_VALUES:
                 warn(
                     f"{size} rows are too many for the log-likelihood and predictive groups, which "
-                    "are left out. Pass a subset of the rows: posterior.to_arviz(x[:n], y[:n])."
+                    "are left out. Pass a subset of the rows: posterior.to_arviz(x[:n], y[:n]).",
+                    PerformanceWarning,
                 )
             else:
                 observed, pointwise = self._pointwise_groups(data)
                 groups |= pointwise
-        datasets = {k: diagnostics.to_dataset(v, record.num_chains) for k, v in groups.items()}
+        datasets = {k: diagnostics.to_dataset(v, fit.num_chains) for k, v in groups.items()}
         return diagnostics.wrap_groups(
             datasets | {"observed_data": diagnostics.to_dataset(observed, None)}
         )
 
-    def save(self, path: container.PathLike) -> None:
+    def save(self, path: PathLike) -> None:
         """Write the draws, parameters, diagnostics and each layer's fingerprint, without pickle."""
-        self._record.save(path)
+        saved.write(path, self._fit)
 
     @classmethod
     def load(
-        cls, path: container.PathLike, model: Model, *, device: torch.device | str = "cpu"
+        cls, path: PathLike, model: Model, *, device: torch.device | str = "cpu"
     ) -> "Posterior":
         """Read a saved posterior for ``model``, whose layers must be as they were in the fit."""
         if not callable(model):
             raise TypeError(f"model must be the Pyro model of the fit, got {type(model).__name__}.")
-        record, layers = Record.load(path, device), LayerListener()
+        fit, layers = saved.read(path, device), LayerListener()
         # Running the model on zeros shows its layers. Failing that, prediction checks them.
-        if (zeros := record.trial_arguments(device)) is not None:
+        if (zeros := _trial_arguments(fit, device)) is not None:
             with seeded(0), private_param_store(), torch.no_grad(), contextlib.suppress(Exception):
                 Run.of(model, zeros, layers)
-        record.check_layers(Run({}, layers))
-        return cls(model, record)
+        _check_layers(fit, layers)
+        return cls(model, fit)
 
     def __repr__(self) -> str:
-        record = self._record
-        own = [name for name in record.samples if name not in record.weight_sites]
+        fit = self._fit
+        own = [name for name in fit.samples if name not in fit.weight_sites]
         return (
-            f"Posterior({record.method}; {record.num_draws} draws; "
-            f"layers {list(record.fingerprints)}; sites {own})"
+            f"Posterior({fit.method}; {fit.num_draws} draws; "
+            f"layers {list(fit.fingerprints)}; sites {own})"
         )
 
     def _repr_html_(self) -> str:
-        record = self._record
-        shapes = {name: tuple(value.shape[1:]) for name, value in record.samples.items()}
+        fit = self._fit
+        shapes = {name: tuple(value.shape[1:]) for name, value in fit.samples.items()}
         lines = {
-            "method": record.method,
-            "draws": f"{record.num_draws} in {record.num_chains} chain(s)",
+            "method": fit.method,
+            "draws": f"{fit.num_draws} in {fit.num_chains} chain(s)",
             "latent sites": ", ".join(f"{k} {v or ''}".strip() for k, v in shapes.items()),
-            "parameters": ", ".join(record.params),
-            "predicts": ", ".join(record.predicted),
+            "parameters": ", ".join(fit.params),
+            "predicts": ", ".join(fit.predicted),
         }
         return html_table("Posterior", {name: text for name, text in lines.items() if text})
 
     def _diagnosed(self, weights: bool) -> dict[str, Tensor]:
-        hidden = set() if weights else self._record.weight_sites
-        values = self._record.samples | self._record.tracked
+        hidden = [] if weights else self._fit.weight_sites
+        values = self._fit.samples | self._fit.tracked
         return {name: v for name, v in values.items() if name not in hidden and v.numel()}
 
     def _check_targets(self, run: Run, method: str) -> None:
         check_observations(run)
-        if run.latents.keys() & self._record.predicted and not run.where(is_observation):
+        if run.latents.keys() & self._fit.predicted and not run.where(is_observation):
             raise ValueError(f"{method} needs the targets too, as in {method}(x, y).")
 
     def _indices(self, num_samples: int | None) -> list[int]:
-        held = self._record.num_draws
+        held = self._fit.num_draws
         count = held if num_samples is None else check_count(num_samples, "num_samples")
         return [index * held // count for index in range(count)]
 
     def _site_reader(self, return_sites: Sequence[str] | None) -> Reader:
-        record = self._record
-        internal = record.weight_sites
+        fit = self._fit
 
         def read(run: Run) -> dict[str, Tensor]:
             sites = run.where(lambda site: site["type"] == "sample")
             if return_sites is not None:
                 values = {name: site["value"] for name, site in sites.items()}
-                return _chosen(function_values(run) | values, return_sites, "return_sites")
+                return _chosen(
+                    function_values(run, every_name=True) | values, return_sites, "return_sites"
+                )
             return {
                 name: site["value"]
                 for name, site in sites.items()
-                if name in record.predicted or (is_output(site) and name not in internal)
+                if is_output(site) or (name in fit.predicted and not is_weight(site))
             }
 
         return read
@@ -273,31 +281,32 @@ class Posterior:
         redraw: bool = True,
         without: Collection[str] = (),
     ) -> Iterator[Iterator[dict[str, Tensor]]]:
-        record, indices = self._record, self._indices(num_samples)
-        samples = {name: value for name, value in record.samples.items() if name not in without}
-        if record.local_latents and data.inputs_digest() != record.inputs_digest:
-            samples = {k: v for k, v in samples.items() if k not in record.local_latents}
-            if len(data.inputs) in record.samples[record.local_latents[0]].shape[1:]:
+        fit, indices = self._fit, self._indices(num_samples)
+        samples = {name: value for name, value in fit.samples.items() if name not in without}
+        if fit.local_latents and data.inputs_digest() != fit.inputs_digest:
+            samples = {k: v for k, v in samples.items() if k not in fit.local_latents}
+            if len(data.inputs) in fit.samples[fit.local_latents[0]].shape[1:]:
                 warn(
-                    f"These are not the training inputs, so {record.local_latents}, which have "
-                    "one value for each training row, are drawn from their prior."
+                    f"These are not the training inputs, so {fit.local_latents}, which have "
+                    "one value for each training row, are drawn from their prior.",
+                    InputWarning,
                 )
-        elif record.local_latents:
+        elif fit.local_latents:
             batch_size = None  # The draws of those latents cover all the rows at once.
         is_checked, said = False, set[str]()
 
         def checked_read(run: Run) -> dict[str, Tensor]:
             nonlocal is_checked
             if not is_checked:
-                record.check_layers(run)
+                _check_layers(fit, run.layers)
                 is_checked = True
             for complaint in domain_complaints(run) - said:
                 said.add(complaint)
-                warn(complaint)
+                warn(complaint, PriorWarning)
             return read(run)
 
-        replay = Replay(self._model, samples, record.params, redraw, record.held)
-        row_args = record.row_args and [key for key in record.row_args if key in data.tensors]
+        replay = Replay(self._model, samples, fit.params, redraw, fit.held)
+        row_args = fit.row_args and [key for key in fit.row_args if key in data.tensors]
         values = replay.values(data, indices, checked_read, batch_size, row_args)
         bar = tqdm(values, "Predicting", len(indices), False, disable=disable_progbar, delay=2)
         with seeded(seed, _PREDICTION_STREAM), private_param_store(), torch.no_grad(), bar:
@@ -315,14 +324,50 @@ class Posterior:
         with self._draws(data, observations) as draws:
             predictive = stack(list(draws))
         # Without its output weights, a marginal gives the leave-one-out density.
-        layers = self._record.marginalised
-        drawn_exactly = {layer_site(layer, site) for layer in layers for site in OUTPUT_SITES}
+        with self._draws(data, _marginal_sites, 1, redraw=False) as draws:
+            drawn_exactly = list(next(draws))
         read = pointwise_log_likelihood
         with self._draws(data, read, redraw=False, without=drawn_exactly) as draws:
             return observed, {
                 "log_likelihood": stack(list(draws)),
                 "posterior_predictive": predictive,
             }
+
+
+def _check_layers(fit: Fit, layers: LayerListener) -> None:
+    last_by_own_name = {layer.own_name: layer for layer in layers.used.values()}
+    for name, layer in layers.used.items():
+        # A file of version 1 may know a layer without its scope, and only the last of that name.
+        if name not in fit.fingerprints and fit.samples.keys() & layer.site_names(layer.sites):
+            name, layer = layer.own_name, last_by_own_name[layer.own_name]
+        if name not in fit.fingerprints:
+            raise ValueError(
+                f"The model has a layer {name!r}, but the posterior was fitted with "
+                f"{list(fit.fingerprints)}. Use the model, and the names, of the fit."
+            )
+        if layer.fingerprint() != fit.fingerprints[name]:
+            raise ValueError(
+                f"The layer {name!r} has another prior, width, seed or hyperparameter than "
+                "when the posterior was fitted, so the draws mean nothing for it. Rebuild it "
+                "as it was, from the saved prior: LearnedPrior.load."
+            )
+
+
+def _trial_arguments(fit: Fit, device: torch.device | str) -> Arguments | None:
+    """Zeros shaped like the fit's arguments, unless a run on them could be costly."""
+    entries = [entry for _, entry in fit.skeleton]
+    shapes = [entry["shape"] for entry in entries if isinstance(entry, dict)]
+    # A whole number among the arguments may be a size too.
+    sizes = [n for shape in shapes for n in shape] + [n for n in entries if isinstance(n, int)]
+    if max(sizes, default=0) > _LONGEST_TRIAL_AXIS or sum(map(extent, shapes)) > _MOST_TRIAL_VALUES:
+        return None
+    return Arguments.from_skeleton(fit.skeleton, device)
+
+
+def _marginal_sites(run: Run) -> dict[str, Tensor]:
+    """The output weights that ``marginal`` was given, whose sites have no density."""
+    sites = run.where(lambda site: is_weight(site) and not has_density(site))
+    return {name: site["value"] for name, site in sites.items()}
 
 
 class _Moments:

@@ -13,6 +13,7 @@ from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import safetensors
 import safetensors.torch
 import torch
@@ -25,6 +26,15 @@ _LONGEST_QUOTE = 300
 
 class WrongArgument(ValueError):
     """The file is sound, but what the caller supplied with it does not fit it."""
+
+
+class Record(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """A part of a format: plain data, with exactly these keys. It never changes once released."""
+
+
+def require(condition: Any, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
 
 
 def digest(description: Any, tensors: Mapping[str, Tensor]) -> str:
@@ -83,14 +93,14 @@ def locate(path: PathLike) -> Path:
 
 
 @contextmanager
-def reading(path: PathLike, kind: str, version: int) -> Iterator[tuple[Any, dict[str, Tensor]]]:
-    """The description and CPU tensors of a file, to be interpreted inside the block."""
+def reading(path: PathLike, kind: str, newest: int) -> Iterator[tuple[int, Any, dict[str, Tensor]]]:
+    """The version, description and CPU tensors of a file, to be interpreted inside the block."""
     if not (source := locate(path)).exists():
         raise FileNotFoundError(f"There is no file {path}. Pass the path given to .save().")
     try:
         with safetensors.safe_open(os.fspath(source), framework="pt") as file:
             metadata = file.metadata() or {}
-            _check_header(path, metadata, kind, version)
+            _check_header(path, metadata, kind, newest)
             with interpreting(path, kind):
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
@@ -102,7 +112,7 @@ def reading(path: PathLike, kind: str, version: int) -> Iterator[tuple[Any, dict
     if digest(text, tensors) != metadata.get("sha256"):
         raise ValueError(f"{path} is corrupt: its checksum does not match. Copy or save it again.")
     with interpreting(path, kind):
-        yield json.loads(text), tensors
+        yield int(metadata["version"]), json.loads(text), tensors
 
 
 @contextmanager

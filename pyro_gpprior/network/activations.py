@@ -1,4 +1,4 @@
-"""The built-in activations."""
+"""The built-in activations. Each ``forward`` reads only attributes, so that JAX can run it too."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._util.checks import check_choice, check_count, check_list, check_positive
-from .cosine_sum import cosine_sum
+from .backend import backend_of
 
 
 class Periodic(nn.Module):
@@ -31,7 +31,7 @@ class Periodic(nn.Module):
         self.phase = nn.Parameter(math.pi / 4 * (-1.0) ** order)
 
     def forward(self, u: Tensor) -> Tensor:
-        return cosine_sum(u, self.amplitude, self.frequency, self.phase)
+        return backend_of(u).cosine_sum(u, self.amplitude, self.frequency, self.phase)
 
     def extra_repr(self) -> str:
         return f"num_terms={self.num_terms}"
@@ -54,12 +54,13 @@ class MLP(nn.Module):
         self.biases = nn.ParameterList(torch.randn(n, 1) for n in sizes[1:])
 
     def forward(self, u: Tensor) -> Tensor:
-        nonlinearity = nn.functional.silu if self.nonlinearity == "silu" else torch.relu
+        xp = backend_of(u)
+        nonlinearity = xp.silu if self.nonlinearity == "silu" else xp.relu
         # With the few neurons on the first axis, every operation runs over long rows.
-        h = torch.addcmul(self.biases[0], self.weights[0], u.reshape(1, -1))
+        h = xp.addcmul(self.biases[0], self.weights[0], u.reshape(1, -1))
         for layer in range(1, len(self.weights)):
-            h = torch.addmm(self.biases[layer], self.weights[layer], nonlinearity(h))
-        return h.view(u.shape)
+            h = xp.addmm(self.biases[layer], self.weights[layer], nonlinearity(h))
+        return h.reshape(u.shape)
 
     def extra_repr(self) -> str:
         return f"hidden_dims={self.hidden_dims}, nonlinearity={self.nonlinearity!r}"
@@ -84,7 +85,7 @@ class Rational(nn.Module):
         self.denominator = nn.Parameter(torch.rand(len(bottom) - 1) / bottom[1:])
 
     def forward(self, u: Tensor) -> Tensor:
-        return _polynomial(self.numerator, u) / (1 + (u * _polynomial(self.denominator, u)).abs())
+        return _polynomial(self.numerator, u) / (1 + abs(u * _polynomial(self.denominator, u)))
 
     def extra_repr(self) -> str:
         return f"degrees={self.degrees}"
@@ -107,8 +108,8 @@ class PiecewiseLinear(nn.Module):
         self.line = nn.Parameter(0.3 * torch.randn(2))
 
     def forward(self, u: Tensor) -> Tensor:
-        bent = self.bends @ (u.reshape(1, -1) - self.knots[:, None]).abs()
-        return bent.view(u.shape) + _polynomial(self.line, u)
+        bent = self.bends @ abs(u.reshape(1, -1) - self.knots[:, None])
+        return bent.reshape(u.shape) + _polynomial(self.line, u)
 
     def extra_repr(self) -> str:
         return f"num_knots={self.num_knots}"
@@ -122,7 +123,7 @@ class RBF(nn.Module):
     """
 
     def forward(self, u: Tensor) -> Tensor:
-        return torch.exp(-u.square())
+        return backend_of(u).exp(-(u**2))
 
 
 class Matern(nn.Module):
@@ -141,17 +142,17 @@ class Matern(nn.Module):
             raise ValueError(f"nu must be at least 0.5, or the activation has a pole; got {nu}.")
 
     def forward(self, u: Tensor) -> Tensor:
-        rate = math.sqrt(2 * self.nu)
+        xp, rate = backend_of(u), math.sqrt(2 * self.nu)
         log_norm = self.nu * math.log(2 * rate) - math.lgamma(2 * self.nu) / 2
-        positive = torch.where(u > 0, u, 1.0)
-        return torch.exp(log_norm + (self.nu - 0.5) * positive.log() - rate * positive) * (u > 0)
+        positive = xp.where(u > 0, u, 1.0)
+        return xp.exp(log_norm + (self.nu - 0.5) * xp.log(positive) - rate * positive) * (u > 0)
 
     def extra_repr(self) -> str:
         return f"nu={self.nu}"
 
 
 def _polynomial(coefficients: Tensor, u: Tensor) -> Tensor:
-    *lower, value = coefficients.unbind()
+    xp, (*lower, value) = backend_of(u), coefficients
     for coefficient in reversed(lower):
-        value = torch.addcmul(coefficient, value, u)
+        value = xp.addcmul(coefficient, value, u)
     return value

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._util.checks import as_tensor, check_matrix_size, warn
-from .blocks import Block, Values
+from .._util.checks import as_tensor, check_matrix_size
+from .._util.warnings import PriorWarning, warn
+from .blocks import Block, Factor, Values
 from .hypernetwork import Hypernetwork
 from .units import Unit
 
@@ -24,6 +26,11 @@ class Setting(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Architecture:
+    r"""The kernel :math:`\sum_b k_b(x, x')` of ``blocks``, whose factors index ``units``.
+
+    ``defaults`` has the hyperparameters' values, by name and in float64.
+    """
+
     input_dim: int
     blocks: tuple[Block, ...]
     units: tuple[Unit, ...]
@@ -31,6 +38,25 @@ class Architecture:
     hypernetwork: Hypernetwork | None = None
     # A square root of the covariance between the outputs of a multitask kernel.
     task_root: Tensor | None = None
+    # The lows of the fitted domain and then its highs, if they are known.
+    bounds: tuple[float, ...] = ()
+
+    @cached_property
+    def factors(self) -> list[Factor]:
+        return [factor for block in self.blocks for factor in block.factors]
+
+    @cached_property
+    def divisors(self) -> set[str]:
+        return {r.name for f in self.factors for k, r in f.roles.items() if k in f.map.divisors}
+
+    @cached_property
+    def input_scales(self) -> set[str]:
+        """The hyperparameters that can change the features' form. The rest only scale blocks."""
+        names = {reference.name for factor in self.factors for reference in factor.roles.values()}
+        hypernetwork = self.hypernetwork
+        if hypernetwork and (hypernetwork.shaped or names & hypernetwork.driven.keys()):
+            names |= hypernetwork.ranges.keys()
+        return names
 
     @property
     def num_tasks(self) -> int | None:
@@ -116,25 +142,20 @@ class Architecture:
         )
 
     def warn_if_rescaled_beyond_fit(self, names: Iterable[str]) -> None:
-        local = {
-            reference.name
-            for block in self.blocks
-            for factor in block.factors
-            for reference in factor.roles.values()
-            if not self.units[factor.unit].is_global
-        }
+        fitted = [factor for factor in self.factors if not self.units[factor.unit].is_global]
+        local = {reference.name for factor in fitted for reference in factor.roles.values()}
         for name in sorted(local.intersection(names)):
             warn(
                 f"This prior is not stationary: it matches its kernel only on the fitted domain, "
                 f"and changing {name} can move the inputs off it. Use activation='periodic', or "
-                f"transfer it again with the {name} that you need."
+                f"transfer it again with the {name} that you need.",
+                PriorWarning,
             )
 
     def _check_value(self, name: str, value: Tensor) -> None:
-        # A zero variance switches a block off; every other hyperparameter divides the inputs.
-        divides = name.startswith(("lengthscale", "period_length"))
         valid = value.isfinite()
         if not self.is_conditioned_on(name):
-            valid = valid & (value > 0 if divides else value >= 0)
+            # A zero variance is sound: it switches a block off.
+            valid = valid & (value > 0 if name in self.divisors else value >= 0)
         if not valid.all():
             raise ValueError(f"{name} must be positive and finite, got {value[~valid][0]:g}.")

@@ -8,9 +8,6 @@ from torch import Tensor
 from .architecture import Architecture
 from .blocks import Factor, Values
 
-# The lows of the fitted domain, and then its highs.
-Bounds = tuple[float, ...]
-
 _MOST_ROWS = 200
 _MOST_NEIGHBOURS = 10_000
 # In lengthscales.
@@ -26,19 +23,14 @@ class Coverage:
     architecture: Architecture
     values: Values
     x: Tensor
-    bounds: Bounds
 
     def off_domain(self) -> str | None:
-        columns = [
-            column
-            for block in self.architecture.blocks
-            for factor in block.factors
-            if factor.kind == "scaled" and not self.architecture.units[factor.unit].is_global
-            for column in factor.columns
-        ]
-        if not (self.bounds and columns):
+        architecture = self.architecture
+        local = [f for f in architecture.factors if not architecture.units[f.unit].is_global]
+        columns = [column for f in local if f.map.measures_distance for column in f.columns]
+        if not (architecture.bounds and columns):
             return None
-        low, high = self.x.new_tensor(self.bounds).view(2, -1)
+        low, high = self.x.new_tensor(architecture.bounds).view(2, -1)
         beyond = torch.maximum(low - self.x, self.x - high) > (high - low) / 2
         if not beyond[..., columns].any():
             return None
@@ -64,7 +56,7 @@ class Coverage:
 
     def _spacing(self, factor: Factor, x: Tensor) -> tuple[float, float]:
         """In lengthscales, a typical row's distance to its nearest other and the largest one."""
-        if factor.kind != "scaled" or not factor.roles:
+        if not (factor.map.measures_distance and factor.roles):
             return 0.0, torch.inf
         z = factor.points(x, self.values).z.detach()
         z = z.reshape(-1, *z.shape[-2:])[0]

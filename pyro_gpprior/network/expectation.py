@@ -63,8 +63,8 @@ def _periodic(unit: Unit, a: Points, b: Points) -> Tensor:
     for weight, o1, o2, shift in pairs.split(max(1, _ELEMENTS_AT_ONCE // distance.numel()), 1):
         # Var(o1 u - o2 u'), arranged so that the stationary terms never subtract large numbers.
         variance = o1 * o2 * distance + (o1 - o2) * (o1 * p - o2 * q)
-        if a.mean is not None and b.mean is not None:
-            shift = shift - o1 * a.mean[..., :, None, None] + o2 * b.mean[..., None, :, None]
+        if a.phase is not None and b.phase is not None:
+            shift = shift - o1 * a.phase[..., :, None, None] + o2 * b.phase[..., None, :, None]
         total = total + (weight * shift.cos() * torch.exp(-variance / 2)).sum(-1)
     return total
 

@@ -1,4 +1,4 @@
-"""One fixed, low-discrepancy draw of a block's hidden layer.
+"""The basis that is one fixed, low-discrepancy draw of the hidden layer.
 
 Stationary factors are drawn through their spectrum: each frequency gets a cosine and a sine unit,
 so the draw is stationary too. Frequencies come from wider than the prior and are weighted back,
@@ -7,26 +7,46 @@ because the rare high ones decide how well the data can be fitted. With one or t
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from .._util.random import sobol_normal, sobol_uniform
-from .blocks import Block, Factor, Values, factor_hidden
-from .cosine_sum import cos_and_sin
+from .architecture import Architecture, Setting
+from .backend import backend_of
+from .bases import Basis, Weights, factor_units
+from .blocks import Block, Factor, product
 from .quadrature import radial_quadrature
 from .units import Unit
 
 _MOST_COMBINATIONS = 10**6
 
 
-class FrozenBlock:
-    """The draw is in standard units, so every hyperparameter still rescales it exactly."""
+class FrozenBasis(Basis):
+    r"""Fourier features, :math:`\Phi_j(x) = \sqrt{s_j}\, (\cos \omega_j z(x), \sin \omega_j z(x))`.
 
-    def __init__(
-        self, block: Block, units: Sequence[Unit], width: int, seed: int, *, has_fixed_shape: bool
-    ) -> None:
+    It has no weights of its own, so the function is Gaussian. The draw is in standard units, so
+    every hyperparameter still rescales it exactly.
+    """
+
+    def __init__(self, architecture: Architecture, widths: tuple[int, ...], seed: int = 0) -> None:
+        super().__init__(architecture, widths)
+        self._blocks = [
+            _FrozenBlock(architecture, block, widths[index], seed * len(widths) + index)
+            for index, block in enumerate(architecture.blocks)
+        ]
+
+    def blocks(
+        self, x: Tensor, setting: Setting, weights: Weights
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        return (block.hidden(x, setting) for block in self._blocks)
+
+
+class _FrozenBlock:
+    def __init__(self, architecture: Architecture, block: Block, width: int, seed: int) -> None:
+        units, hypernetwork = architecture.units, architecture.hypernetwork
+        changes_shape = hypernetwork and any(f.unit in hypernetwork.shaped for f in block.factors)
         self.block, self.width = block, width
         self.spectral = [f for f in block.factors if _is_spectral(units[f.unit])]
         self.direct = [f for f in block.factors if not _is_spectral(units[f.unit])]
@@ -34,9 +54,9 @@ class FrozenBlock:
         if self.spectral and width < 2:
             raise ValueError("A frozen hidden layer pairs its units: give each block width >= 2.")
         count = width // 2 if self.spectral else width
-        self.bias_sizes = [1 + (self.folded and units[f.unit].has_bias) for f in self.direct]
+        self.bias_sizes = [block.num_biases(factor, units) for factor in self.direct]
         direct_dim = sum(f.size for f in self.direct) + sum(self.bias_sizes)
-        if has_fixed_shape and self._is_radial_in_a_plane():
+        if not changes_shape and self._is_radial_in_a_plane():
             self.terms, normal, self.importance = self._lay_out_spectrum(units, count, seed)
         elif self.spectral:
             self.terms, normal, self.importance = self._draw_spectrum(
@@ -53,52 +73,52 @@ class FrozenBlock:
             if type(units[factor.unit].activation) is nn.Identity:
                 part.copy_(torch.where(part < 0, -1.0, 1.0))
 
-    def hidden(self, x: Tensor, values: Values, units: Sequence[Unit]) -> tuple[Tensor, Tensor]:
-        """As :meth:`Block.hidden`."""
+    def hidden(self, x: Tensor, setting: Setting) -> tuple[Tensor, Tensor]:
+        xp, (values, units), count = backend_of(x), setting, len(self.block.factors)
         sizes = [f.size for f in (*self.spectral, *self.direct)] + self.bias_sizes
-        draws = self.normal.to(x).split(sizes)
-        weights, biases = draws[: len(self.block.factors)], draws[len(self.block.factors) :]
-        gain, parts = self.block.amplitude(values, x), []
-        for factor, w, b in zip(self.direct, weights[len(self.spectral) :], biases, strict=True):
-            part, scale = factor_hidden(units[factor.unit], factor.points(x, values), w, b)
-            parts.append(part)
-            gain = gain * scale
+        draws = xp.split(xp.cast(self.normal, x), sizes, 0)
+        weights, biases = draws[len(self.spectral) : count], draws[count:]
+        gain = self.block.amplitude(values, x)
+        parts, gain = factor_units(self.direct, x, setting, weights, biases, gain)
         if not self.spectral:
-            return math.prod(parts[1:], start=parts[0]), gain / math.sqrt(self.width)
+            return product(parts), gain / math.sqrt(self.width)
 
-        angle, share, variance = x.new_zeros(()), self.importance.to(x), x.new_ones(())
-        for factor, weight, term in zip(self.spectral, weights, self.terms, strict=False):
-            unit, points = units[factor.unit], factor.points(x, values)
-            variances, frequencies = (v.to(x).unsqueeze(-2) for v in self._spectrum(factor, unit))
-            term = term.to(x.device)
-            scaled = weight * unit.scale("hidden_weight", x).mT * frequencies[..., term]
-            angle = angle + points.z @ scaled
-            if points.mean is not None:
-                angle = angle + points.mean.unsqueeze(-1) * frequencies[..., term]
+        angles, share, totals = [], xp.cast(self.importance, x), []
+        for factor, weight, term in zip(self.spectral, draws, self.terms, strict=False):
+            unit, points, term = units[factor.unit], factor.points(x, values), xp.move(term, x)
+            variances, rates = (xp.cast(v, x)[..., None, :] for v in self._spectrum(factor, unit))
+            angles.append(
+                points.z @ (weight * unit.scale("hidden_weight", x).mT * rates[..., term])
+            )
+            if points.phase is not None:
+                angles.append(points.phase[..., None] * rates[..., term])
             share = share * variances[..., term]
-            variance = variance * variances.sum(-1, keepdim=True)
-        gain = gain * (variance * share / share.sum(-1, keepdim=True)).sqrt()
-        waves = [math.prod(parts, start=wave) for wave in cos_and_sin(angle)]
+            totals.append(variances.sum(-1)[..., None])
+        share = product(totals) * share / share.sum(-1)[..., None]
+        # A share that underflows would make the gradient of its root NaN.
+        gain = gain * xp.sqrt(xp.clip(share, xp.finfo(share.dtype).tiny))
+        waves = [product([wave, *parts]) for wave in xp.cos_and_sin(sum(angles[1:], angles[0]))]
         idle = self.width % 2
-        hidden = torch.cat([*waves, waves[0][..., :idle]], -1)
-        return hidden, torch.cat([gain, gain, torch.zeros_like(gain[..., :idle])], -1)
+        hidden = xp.concatenate([*waves, waves[0][..., :idle]], -1)
+        return hidden, xp.concatenate([gain, gain, xp.zeros_like(gain[..., :idle])], -1)
 
     def _spectrum(self, factor: Factor, unit: Unit) -> tuple[Tensor, Tensor]:
         """The variance and frequency of each of a factor's terms, ``(..., terms)``."""
         amplitude, frequency, _ = unit.terms
-        variance = (unit.values["output_weight"].unsqueeze(-1) * amplitude).square() / 2
-        if self.folded and factor.kind in ("cosine", "spectral"):
+        join = backend_of(frequency).join_columns
+        variance = (unit.values["output_weight"][..., None] * amplitude) ** 2 / 2
+        if self.folded and factor.map.has_phase:
             # A product of waves has their difference in its spectrum as well as their sum.
-            return torch.cat([variance, variance], -1) / 2, torch.cat([frequency, -frequency], -1)
+            return join([variance, variance]) / 2, join([frequency, -frequency])
         if self.folded and unit.has_bias:
-            constant = unit.values["output_bias"].unsqueeze(-1).square()
-            return torch.cat([variance, constant], -1), torch.cat([frequency, 0 * constant], -1)
+            constant = unit.values["output_bias"][..., None] ** 2
+            return join([variance, constant]), join([frequency, 0 * constant])
         return variance, frequency
 
     def _is_radial_in_a_plane(self) -> bool:
         if self.folded or not self.spectral:
             return False
-        return self.spectral[0].kind in ("scaled", "circle") and self.spectral[0].size <= 2
+        return not self.spectral[0].map.has_phase and self.spectral[0].size <= 2
 
     def _lay_out_spectrum(
         self, units: Sequence[Unit], count: int, seed: int

@@ -1,5 +1,6 @@
 """Scales and activations as a differentiable function of a kernel's hyperparameters."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -7,7 +8,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .._util.checks import warn
+from .._util.warnings import PriorWarning
+from .backend import backend_of
 from .blocks import Values
 from .units import Unit
 
@@ -31,34 +33,36 @@ class Hypernetwork:
 
     def apply(self, values: Values, units: Sequence[Unit]) -> tuple[Values, Sequence[Unit]]:
         position = self._position(values)
-        values, units = dict(values), list(units)
+        xp, values, units = backend_of(position), dict(values), list(units)
         for name, (middle, layers) in self.driven.items():
-            step = run_layers(layers, position).reshape(position.shape[:-1] + middle.shape)
-            values[name] = middle.to(step) * step.exp()
+            step = run_layers(layers, position).reshape((*position.shape[:-1], *middle.shape))
+            values[name] = xp.cast(middle, step) * xp.exp(step)
         for index, (names, layers) in self.shaped.items():
             units[index] = units[index].moved(names, run_layers(layers, position))
         return values, units
 
     def _position(self, values: Values) -> Tensor:
-        device = max((values[name].device for name in self.ranges), key=lambda d: d.type != "cpu")
-        columns = []
+        # The defaults are tensors on the CPU. A value that is anything else says where to compute.
+        like = min((values[name] for name in self.ranges), key=_is_on_cpu)
+        xp, columns = backend_of(like), []
         for name, (low, high) in self.ranges.items():
-            position = to_position(values[name].to(device, torch.float64), low, high)
-            if (position.abs() > 1 + 1e-5).any():
-                warn(
-                    f"{name} left the range {low:g} to {high:g} that the prior was trained on, so "
-                    "the nearest end is used. Constrain it to that range, or widen condition_on."
-                )
-            columns.append(position.clamp(-1, 1))
-        return torch.stack(torch.broadcast_tensors(*columns), -1)
+            position = to_position(xp.cast(values[name], like, double=True), low, high)
+            xp.warn_if(
+                abs(position) > 1 + 1e-5,
+                f"{name} left the range {low:g} to {high:g} that the prior was trained on, so "
+                "the nearest end is used. Constrain it to that range, or widen condition_on.",
+                PriorWarning,
+            )
+            columns.append(xp.where(abs(position) > 1, xp.sign(position), position)[..., None])
+        return xp.join_columns(columns)
 
 
 def to_position(value: Tensor, low: float, high: float) -> Tensor:
     """Map a range to [-1, 1], in logarithms when it is positive."""
-    ends = value.new_tensor([low, high])
     if low > 0:
-        value, ends = value.clamp_min(1e-300).log(), ends.log()
-    return 2 * (value - ends[0]) / (ends[1] - ends[0]) - 1
+        xp = backend_of(value)
+        value, low, high = xp.log(xp.clip(value, low / 2)), math.log(low), math.log(high)
+    return 2 * (value - low) / (high - low) - 1
 
 
 def from_position(position: float, low: float, high: float) -> float:
@@ -77,12 +81,16 @@ def new_layers(inputs: int, outputs: int) -> Layers:
 
 def last_features(layers: Layers, position: Tensor) -> Tensor:
     """What the linear head sees. The position itself is there to make power laws exact."""
-    h = position
+    xp, h = backend_of(position), position
     for layer in layers[:-1]:
-        layer = layer.to(position)
-        h = torch.exp(-(h @ layer[:-1] + layer[-1]).square())
-    return torch.cat([h, position, torch.ones_like(position[..., :1])], -1)
+        layer = xp.cast(layer, position)
+        h = xp.exp(-((h @ layer[:-1] + layer[-1]) ** 2))
+    return xp.concatenate([h, position, xp.ones_like(position[..., :1])], -1)
 
 
 def run_layers(layers: Layers, position: Tensor) -> Tensor:
-    return last_features(layers, position) @ layers[-1].to(position)
+    return last_features(layers, position) @ backend_of(position).cast(layers[-1], position)
+
+
+def _is_on_cpu(value: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.is_cpu

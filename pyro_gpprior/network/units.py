@@ -4,28 +4,29 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .activations import Periodic
-from .cosine_sum import cosine_sum
+from .backend import backend_of
 
 SCALES = ("hidden_weight", "hidden_bias", "output_weight", "output_bias")
 STATE = "activation."
 
 
 class Points(NamedTuple):
-    """Inputs as a unit sees them: ``z`` is ``(..., rows, size)``, ``mean`` is ``(..., rows)``."""
+    """Inputs as a unit sees them: ``z``, ``(..., rows, size)``, and ``phase``, ``(..., rows)``."""
 
     z: Tensor
-    mean: Tensor | None = None
+    phase: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """``s_w phi(mean + w . (s_w0 z) + s_b0 b)`` for standard normal ``w`` and ``b``.
+    """``s_w phi(phase + w . (s_w0 z) + s_b0 b)`` for standard normal ``w`` and ``b``.
 
     ``values`` holds the scales (``output_bias`` only if there is one) and the activation's state,
     in float64; ``activation`` gives only the form. A hypernetwork can add batch dimensions.
@@ -93,36 +94,36 @@ class Unit:
 
     def moved(self, names: tuple[str, ...], step: Tensor) -> "Unit":
         """Move ``names`` by the flat ``step``: in logarithms where a value is a magnitude."""
-        batch, magnitudes = step.shape[:-1], self.magnitudes
-        values = {k: v.to(step.device).expand(batch + v.shape) for k, v in self.values.items()}
+        xp, batch, magnitudes = backend_of(step), step.shape[:-1], self.magnitudes
+        values = {
+            k: xp.broadcast_to(xp.move(v, step), (*batch, *v.shape)) for k, v in self.values.items()
+        }
         sizes = [self.values[name].numel() for name in names]
-        for name, part in zip(names, step.split(sizes, -1), strict=True):
-            part = part.reshape(values[name].shape)
-            values[name] = values[name] * part.exp() if name in magnitudes else values[name] + part
+        for name, part in zip(names, xp.split(step, sizes, -1), strict=True):
+            value, part = values[name], part.reshape(values[name].shape)
+            values[name] = value * xp.exp(part) if name in magnitudes else value + part
         return Unit(self.activation, values, self.is_global, tuple(batch))
 
     def scale(self, name: str, like: Tensor) -> Tensor:
         """A scale, shaped to multiply ``(..., rows, columns)``."""
-        return self.values[name].to(like).reshape(*self.batch_shape, 1, -1)
+        return backend_of(like).cast(self.values[name], like).reshape(*self.batch_shape, 1, -1)
 
     def activate(self, u: Tensor) -> Tensor:
+        xp = backend_of(u)
         if self.is_periodic:
-            return cosine_sum(u, *self.terms)
-        state = {k: v.to(u if v.is_floating_point() else u.device) for k, v in self.state.items()}
+            return xp.cosine_sum(u, *self.terms)
+        state = {name: xp.move(value, u) for name, value in self.state.items()}
         if not self.batch_shape:
-            return torch.func.functional_call(self.activation, state, (u,))
-        batch = torch.broadcast_shapes(self.batch_shape, u.shape[:-2])
+            return xp.activate(self.activation, state, u)
+        batch = xp.broadcast_shapes(self.batch_shape, u.shape[:-2])
 
         def members(tensor: Tensor, batch_dims: int) -> Tensor:
             event = tensor.shape[batch_dims:]
-            return tensor.expand(batch + event).reshape(math.prod(batch), *event)
+            return xp.broadcast_to(tensor, batch + event).reshape(math.prod(batch), *event)
 
         state = {name: members(value, len(self.batch_shape)) for name, value in state.items()}
-        results = [
-            torch.func.functional_call(self.activation, {k: v[i] for k, v in state.items()}, (one,))
-            for i, one in enumerate(members(u, u.ndim - 2))
-        ]
-        return torch.stack(results).reshape(batch + u.shape[-2:])
+        results = xp.map(partial(xp.activate, self.activation), state, members(u, u.ndim - 2))
+        return results.reshape(batch + u.shape[-2:])
 
     def hidden(self, points: Points, weight: Tensor, bias: Tensor) -> Tensor:
         """``phi`` for weights ``(..., size, width)`` and biases ``(..., 1, width)``."""
@@ -130,7 +131,7 @@ class Unit:
         weight = weight * self.scale("hidden_weight", z).mT
         bias = bias * self.scale("hidden_bias", z)
         if z.ndim == weight.ndim == bias.ndim == 2:
-            u = torch.addmm(bias, z, weight)
+            u = backend_of(z).addmm(bias, z, weight)
         else:
             u = z @ weight + bias
-        return self.activate(u if points.mean is None else u + points.mean.unsqueeze(-1))
+        return self.activate(u if points.phase is None else u + points.phase[..., None])

@@ -1,6 +1,8 @@
-"""The algebra of a linear model with standard normal weights and Gaussian noise, in float64."""
+"""The posterior of a function's output weights, in which it is linear. All in float64."""
 
 import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,21 +14,82 @@ _LARGEST_TRACE = 1e14
 _DRAWN_AT_ONCE = 2**22
 
 
-def check_resolvable(gram: Tensor) -> None:
-    if gram.diagonal(dim1=-2, dim2=-1).sum(-1).max() > _LARGEST_TRACE:
-        # Pyro's samplers count an error with the word "singular" as a divergence.
-        raise torch.linalg.LinAlgError(
-            "The noise is so small beside the signal that their covariance is singular in float64, "
-            "and no jitter is added. Raise the noise's scale, or give it a prior that keeps it "
-            "from zero."
-        )
+class WeightPosterior(ABC):
+    r"""Standard normal weights, given a log-likelihood :math:`c + h^\top w - w^\top P w / 2`.
+
+    .. math:: w \mid y \sim N((I + P)^{-1} h, (I + P)^{-1})
+
+    :class:`LinearGaussian` is made from rows, and :class:`Quadratic` from :math:`(P, h, c)`. The
+    sum of two has seen the data of both.
+    """
+
+    @property
+    @abstractmethod
+    def mean(self) -> Tensor:
+        """``(..., weights)``."""
+
+    @abstractmethod
+    def sample(self, count: int) -> Tensor:
+        """``(count, ..., weights)``."""
+
+    @abstractmethod
+    def log_evidence(self) -> Tensor:
+        """The log-likelihood with the weights integrated out, ``(...)``."""
+
+    @abstractmethod
+    def quadratic(self) -> "Quadratic":
+        """The same posterior, without its rows."""
+
+    def __add__(self, other: "WeightPosterior") -> "Quadratic":
+        a, b = self.quadratic(), other.quadratic()
+        return Quadratic(a.precision + b.precision, a.shift + b.shift, a.constant + b.constant)
 
 
-class LinearGaussian:
-    """Solves with ``I + A A^T``, where ``A`` is the features in units of the noise.
+@dataclass(frozen=True, eq=False)
+class Quadratic(WeightPosterior):
+    """From the likelihood's :math:`P`, ``(..., weights, weights)``, :math:`h` and :math:`c`."""
 
-    ``features`` is ``(..., rows, weights)``; ``noise`` and ``residual`` are ``(..., rows)``. It
-    factors whichever of ``I + A A^T`` and ``I + A^T A`` is smaller.
+    precision: Tensor
+    shift: Tensor
+    constant: Tensor | float = 0.0
+
+    @cached_property
+    def root(self) -> Tensor:
+        r""":math:`L` with :math:`L L^\top = I + P`."""
+        _check_resolvable(self.precision)
+        identity = torch.eye(self.shift.shape[-1], dtype=self.shift.dtype, device=self.shift.device)
+        return torch.linalg.cholesky_ex(self.precision + identity).L
+
+    @cached_property
+    def mean(self) -> Tensor:
+        return torch.cholesky_solve(self.shift[..., None], self.root)[..., 0]
+
+    def deviation(self, white: Tensor) -> Tensor:
+        r""":math:`L^{-\top} \epsilon`: a draw's step from the mean, for standard normal noise."""
+        return torch.linalg.solve_triangular(self.root.mT, white[..., None], upper=True)[..., 0]
+
+    def half_log_det(self) -> Tensor:
+        return self.root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+    def sample(self, count: int) -> Tensor:
+        return self.mean + self.deviation(self.mean.new_empty(count, *self.mean.shape).normal_())
+
+    def log_evidence(self) -> Tensor:
+        return self.constant + (self.shift * self.mean).sum(-1) / 2 - self.half_log_det()
+
+    def quadratic(self) -> "Quadratic":
+        return self
+
+    def tempered(self, beta: float) -> "Quadratic":
+        """With the likelihood to the power ``1 / beta``."""
+        return Quadratic(self.precision / beta, self.shift / beta, self.constant / beta)
+
+
+class LinearGaussian(WeightPosterior):
+    r"""From rows :math:`r \sim N(\Phi w, \mathrm{diag}(\sigma^2))`, so :math:`P = A^\top A`.
+
+    :math:`A` is ``features``, ``(..., rows, weights)``, over ``noise``, which like ``residual`` is
+    ``(..., rows)``. It factors whichever of :math:`I + A A^\top` and :math:`I + P` is smaller.
     """
 
     def __init__(self, features: Tensor, noise: Tensor, residual: Tensor) -> None:
@@ -36,7 +99,7 @@ class LinearGaussian:
         self.by_rows = design.shape[-2] <= design.shape[-1]
         gram = design @ design.mT if self.by_rows else design.mT @ design
         gram.diagonal(dim1=-2, dim2=-1).add_(1)
-        check_resolvable(gram)
+        _check_resolvable(gram)
         self.root = torch.linalg.cholesky(gram)
 
     def fit(self, residual: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,7 +114,16 @@ class LinearGaussian:
     def best_fit(self) -> tuple[Tensor, Tensor]:
         return self.fit(self.residual)
 
-    def log_prob(self) -> Tensor:
+    @property
+    def mean(self) -> Tensor:
+        return self.best_fit[0].squeeze(-1)
+
+    def quadratic(self) -> Quadratic:
+        design, residual = self.design, self.residual
+        constant = -((residual.square() + math.log(math.tau)) / 2 + self.noise.log()).sum((-2, -1))
+        return Quadratic(design.mT @ design, (design.mT @ residual).squeeze(-1), constant)
+
+    def log_evidence(self) -> Tensor:
         # As a sum of squares, the quadratic form loses no digits when the noise is small.
         weights, misfit = self.best_fit
         by_row = (misfit.square() / 2 + self.noise.log()).sum((-2, -1))
@@ -59,8 +131,7 @@ class LinearGaussian:
         constant = self.design.shape[-2] * math.log(math.tau) / 2
         return -(by_row + weights.square().sum((-2, -1)) / 2 + log_det + constant)
 
-    def sample_weights(self, count: int) -> Tensor:
-        """``(count, ..., weights)``."""
+    def sample(self, count: int) -> Tensor:
         *batch, rows, _ = self.residual.shape
         draws = []
         for part in torch.arange(count).split(max(1, _DRAWN_AT_ONCE // self.residual.numel())):
@@ -89,14 +160,14 @@ class LinearGaussian:
         return 1 - (self.solved_design * self.design).sum(-1, keepdim=True)
 
 
-class LogProb(torch.autograd.Function):
-    """``LinearGaussian.log_prob`` with its gradient in closed form, at a third of the cost."""
+class LogEvidence(torch.autograd.Function):
+    """``LinearGaussian.log_evidence`` with its gradient in closed form, at a third of the cost."""
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, noise: Tensor, residual: Tensor) -> Tensor:
         ctx.save_for_backward(features, noise, residual)
         ctx.system = LinearGaussian(features, noise, residual)
-        return ctx.system.log_prob()
+        return ctx.system.log_evidence()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor]:
@@ -109,3 +180,13 @@ class LogProb(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             by_noise = ((misfit.square() - system.precision_diagonal()) * scale).squeeze(-1)
         return by_features, by_noise, (-misfit * scale).squeeze(-1)
+
+
+def _check_resolvable(gram: Tensor) -> None:
+    if gram.diagonal(dim1=-2, dim2=-1).sum(-1).max() > _LARGEST_TRACE:
+        # Pyro's samplers count an error with the word "singular" as a divergence.
+        raise torch.linalg.LinAlgError(
+            "The noise is so small beside the signal that their covariance is singular in float64, "
+            "and no jitter is added. Raise the noise's scale, or give it a prior that keeps it "
+            "from zero."
+        )

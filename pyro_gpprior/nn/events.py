@@ -1,6 +1,6 @@
-"""What a layer tells the inference code, through Pyro's effect handlers."""
+"""What a layer and the inference code tell each other, through Pyro's effect handlers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,29 +8,40 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import effectful
 from torch import Tensor
 
+from ..network.bases import Basis
 from ..network.coverage import Coverage
 from ..network.network import Network
 
-_TYPE = "gpprior"
-
 
 @dataclass(frozen=True)
-class LayerUsed:
+class Layer:
+    """One draw of a layer. ``name`` is as a trace knows it, such as ``arm/f`` under a scope."""
+
     name: str
-    fingerprint: Callable[[], str]
+    own_name: str
     network: Network
-    freeze_hidden: bool | None
+    # By attribute, the names of its site and, before that, of any that stand in for it.
+    sites: Mapping[str, Sequence[str]]
+    fingerprint: Callable[[], str]
+    # Whether the user has left the basis to the runner.
+    may_freeze: bool
     # Whether a hyperparameter that rescales the inputs is learned at all, and whether by sampling.
     learns_inputs: bool
     samples_inputs: bool
+
+    @property
+    def is_frozen(self) -> bool:
+        return not self.network.basis.shapes
+
+    def site_names(self, attributes: Iterable[str]) -> list[str]:
+        return [self.sites[key][-1] for key in attributes if key in self.sites]
 
 
 @dataclass
 class LayerEvaluated:
     """``parts`` is the function, or each of its components. A handler may replace them."""
 
-    name: str
-    network: Network
+    layer: Layer
     parts: Sequence[Tensor]
     # For each part, the matrix that takes the output weights and biases to it.
     features: Callable[[], Sequence[Tensor]]
@@ -39,18 +50,30 @@ class LayerEvaluated:
 
 @dataclass(frozen=True)
 class LayerMarginalised:
-    name: str
-    network: Network
+    layer: Layer
     features: Tensor
     coverage: Coverage
 
 
-Event = LayerUsed | LayerEvaluated | LayerMarginalised
-
-
-@effectful(type=_TYPE)
-def announce(event: Event) -> bool:
+@effectful(type="gpprior")
+def announce(event: Layer | LayerEvaluated | LayerMarginalised) -> bool:
     return True
+
+
+@effectful(type="gpprior_basis")
+def requested_basis(own_name: str) -> type[Basis] | None:
+    return None
+
+
+class UseBases(Messenger):
+    """Chooses the basis, by their own names, of layers whose user has left it open."""
+
+    def __init__(self, bases: Mapping[str, type[Basis]]) -> None:
+        super().__init__()
+        self.bases = bases
+
+    def _pyro_gpprior_basis(self, msg: dict[str, Any]) -> None:
+        msg["value"] = self.bases.get(msg["args"][0])
 
 
 class LayerListener(Messenger):
@@ -58,7 +81,7 @@ class LayerListener(Messenger):
 
     def __init__(self) -> None:
         super().__init__()
-        self.used: dict[str, LayerUsed] = {}
+        self.used: dict[str, Layer] = {}
         self.evaluated: list[LayerEvaluated] = []
         self.marginalised: list[LayerMarginalised] = []
 
@@ -67,7 +90,7 @@ class LayerListener(Messenger):
 
     def _pyro_gpprior(self, msg: dict[str, Any]) -> None:
         (event,) = msg["args"]
-        if isinstance(event, LayerUsed):
+        if isinstance(event, Layer):
             self.used[event.name] = event
         elif isinstance(event, LayerEvaluated):
             self.on_evaluated(event)

@@ -1,6 +1,7 @@
 """One draw of a layer's function."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,67 +9,72 @@ from torch import Tensor
 
 from .._util.checks import as_rows, as_tensor
 from ..network.architecture import Setting
-from ..network.coverage import Bounds, Coverage
-from ..network.network import Network, Weights
-from .events import LayerEvaluated, announce
+from ..network.bases import Weights
+from ..network.coverage import Coverage
+from .events import Layer, LayerEvaluated, announce
 from .plates import Plates
 
 
 class SampledFunction:
     """The function of one draw of the weights. Call it on as many sets of inputs as you like."""
 
-    def __init__(
-        self,
-        name: str,
-        network: Network,
-        setting: Setting,
-        weights: Weights,
-        plates: Plates,
-        dtype: torch.dtype,
-        bounds: Bounds,
-    ) -> None:
-        self._name, self._network, self._setting = name, network, setting
-        self._weights, self._plates, self._dtype = weights, plates, dtype
-        self._bounds, self._rows_are_checked = bounds, False
+    def __init__(self, draw: Any) -> None:
+        self._draw = draw
 
-    def __call__(self, x: Any) -> Tensor:
+    def __call__(self, x: Any) -> Any:
         """``(..., rows)``, or ``(..., rows, output_dim)``."""
-        x = self._inputs(x)
-        value = self._network.evaluate(x, self._setting, self._weights)
-        return self._announced(x, [value], lambda: [self._features(x)])[0]
+        return self._draw.value(self._draw.inputs(x))
 
-    def components(self, x: Any) -> tuple[Tensor, ...]:
+    def components(self, x: Any) -> tuple[Any, ...]:
         """The terms that sum to the function, in the order of ``prior.report.blocks``."""
-        x = self._inputs(x)
-        parts = self._network.components(x, self._setting, self._weights)
+        return self._draw.components(self._draw.inputs(x))
 
-        def features() -> Sequence[Tensor]:
-            matrix, owners = self._features(x), self._network.column_blocks().to(x.device)
-            return [matrix * (owners == block) for block in range(len(parts))]
 
-        return self._announced(x, parts, features)
+@dataclass
+class Draw:
+    """A layer's values in one run. The methods take what :meth:`inputs` has checked."""
 
-    def _announced(
-        self, x: Tensor, parts: Sequence[Tensor], features: Callable[[], Sequence[Tensor]]
-    ) -> tuple[Tensor, ...]:
-        event = LayerEvaluated(self._name, self._network, parts, features, self._coverage(x))
-        announce(event)
-        return tuple(event.parts)
+    layer: Layer
+    setting: Setting
+    weights: Weights
+    plates: Plates
+    dtype: torch.dtype
+    rows_are_checked: bool = False
 
-    def _coverage(self, x: Tensor) -> Coverage:
-        return Coverage(self._network.architecture, self._setting.values, x, self._bounds)
-
-    def _features(self, x: Tensor) -> Tensor:
-        return self._network.features(x, self._setting, self._weights)
-
-    def _inputs(self, x: Any) -> Tensor:
-        x, input_dim, plates = as_tensor(x, "x"), self._network.architecture.input_dim, self._plates
+    def inputs(self, x: Any) -> Tensor:
+        x, plates = as_tensor(x, "x"), self.plates
+        input_dim = self.layer.network.architecture.input_dim
         if input_dim == 1 and x.ndim > 1 and x.shape[:-1] == plates.batch_shape[1 - x.ndim :]:
             one_row = plates.row_plate is not None and plates.row_plate.size == 1
             if x.shape[-1] > 1 or one_row:
                 x = x.unsqueeze(-1)  # Another layer's result, batched by the same plates.
         x = as_rows(x, input_dim)
-        if not self._rows_are_checked:
+        if not self.rows_are_checked:
             plates.check_rows(x.shape[-2])
-            self._rows_are_checked = True
-        return x.to(torch.promote_types(x.dtype, self._dtype))
+            self.rows_are_checked = True
+        return x.to(torch.promote_types(x.dtype, self.dtype))
+
+    def value(self, x: Tensor) -> Tensor:
+        value = self.layer.network.evaluate(x, self.setting, self.weights)
+        return self._announced(x, [value], lambda: [self.features(x)])[0]
+
+    def components(self, x: Tensor) -> tuple[Tensor, ...]:
+        parts = self.layer.network.components(x, self.setting, self.weights)
+
+        def features() -> Sequence[Tensor]:
+            matrix, owners = self.features(x), self.layer.network.column_blocks().to(x.device)
+            return [matrix * (owners == block) for block in range(len(parts))]
+
+        return self._announced(x, parts, features)
+
+    def features(self, x: Tensor) -> Tensor:
+        return self.layer.network.features(x, self.setting, self.weights)
+
+    def coverage(self, x: Tensor) -> Coverage:
+        return Coverage(self.layer.network.architecture, self.setting.values, x)
+
+    def _announced(
+        self, x: Tensor, parts: Sequence[Tensor], features: Callable[[], Sequence[Tensor]]
+    ) -> tuple[Tensor, ...]:
+        announce(event := LayerEvaluated(self.layer, parts, features, self.coverage(x)))
+        return tuple(event.parts)

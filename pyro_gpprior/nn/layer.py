@@ -1,7 +1,7 @@
 """``GPPriorBNN``."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import pyro
@@ -11,23 +11,29 @@ from pyro.nn import PyroModule, PyroParam, PyroSample, pyro_method
 from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
-from .._util.checks import as_rows, as_tensor, broadcasts_to, check_count, warn
+from .._util.checks import as_tensor, broadcasts_to
 from .._util.pyro_compat import claim_parameters, is_conditioned, site_name
+from .._util.warnings import PosteriorWarning, warn
 from ..distributions import MarginalNormal
-from ..io import container
-from ..network.network import HIDDEN_SITES, OUTPUT_SITES, Network, split_width
-from ..prior import file
+from ..network.bases import HIDDEN_SITES
+from ..network.frozen import FrozenBasis
+from ..network.network import OUTPUT_SITES, Network
 from ..prior.learned import LearnedPrior, Width
 from . import hyperparameters as forms
 from . import refusals
-from .events import LayerMarginalised, LayerUsed, announce
-from .function import SampledFunction
+from .design import Design
+from .events import Layer, LayerMarginalised, announce, requested_basis
+from .function import Draw, SampledFunction
 from .plates import Plates, warn_ambiguous
+from .tags import Role, Tag, Tagging, traced_name
 
 
 class GPPriorBNN(PyroModule):
-    """A one-hidden-layer Bayesian network with a Gaussian process's prior.
+    r"""A one-hidden-layer Bayesian network with a Gaussian process's prior.
 
+    .. math:: f(x) = s_b b + s_w H^{-1/2} \sum_{j=1}^H v_j \phi(s_{w0} w_j x + s_{b0} b_j)
+
+    The weights are standard normal; the scales and the activation are the prior's.
     Its sites are ``<name>.hidden_weight``, ``.hidden_bias``, ``.output_weight``, ``.output_bias``
     (where the prior has one) and ``.<hyperparameter>``. The weights ignore a plate at ``dim=-1``,
     which must be the rows', and are batched over every other: one function for each group.
@@ -66,33 +72,15 @@ class GPPriorBNN(PyroModule):
         seed: int = 0,
         **hyperparameters: Any,
     ) -> None:
-        if not isinstance(prior, LearnedPrior):
-            raise TypeError(
-                f"prior must be a LearnedPrior, got {type(prior).__name__}. "
-                "Make one with transfer_prior(kernel, domain)."
-            )
-        if not isinstance(name, str):
-            raise TypeError(f"name must be a string, got {name!r}.")
-        if freeze_hidden is not None and not isinstance(freeze_hidden, bool):
-            raise TypeError(f"freeze_hidden must be True, False or None, got {freeze_hidden!r}.")
+        design = Design(prior, width, name, output_dim, freeze_hidden, seed)
         super().__init__(name)
-        self.prior = prior
-        self._architecture = architecture = prior._architecture
-        if output_dim is not None:
-            output_dim = check_count(output_dim, "output_dim")
-            if architecture.num_tasks not in (None, output_dim):
-                raise ValueError(
-                    f"The prior has {architecture.num_tasks} tasks, so output_dim cannot be "
-                    f"{output_dim}. Leave it out."
-                )
-        widths = split_width(width, len(architecture.blocks))
-        self._network = Network(architecture, widths, output_dim)
-        self._freeze_hidden, self._seed = freeze_hidden, check_count(seed, "seed", minimum=0)
-        if freeze_hidden:
-            self._network = self._frozen_network
+        self.prior, self._design = prior, design
+        self._architecture = architecture = design.architecture
         self.register_buffer("_zero", torch.zeros(()), persistent=False)
-        for site in self._network.shapes:
+        for site in design.network().shapes:
             setattr(self, site, PyroSample(partial(_weight_prior, site=site)))
+        # By attribute, the names that the handlers last gave to its sites.
+        self._traced: dict[str, list[str]] = {}
         self._priors: dict[str, dist.TorchDistribution] = {}
         self._fixed: list[str] = []
         self._optimised: list[str] = []
@@ -113,7 +101,7 @@ class GPPriorBNN(PyroModule):
     @pyro_method
     def sample_function(self, **hyperparameters: Any) -> SampledFunction:
         """Draw the weights once, and return a function to call on several sets of inputs."""
-        return self._draw(Plates.current(), hyperparameters, self._weight)
+        return SampledFunction(self._draw(Plates.current(), hyperparameters, self._weight))
 
     def components(self, x: Any, **hyperparameters: Any) -> tuple[Tensor, ...]:
         """Draw the weights and return each block's values, which sum to the function."""
@@ -129,20 +117,20 @@ class GPPriorBNN(PyroModule):
         then draw the output weights exactly. Given those, it is the plain Normal and records
         ``<name>.value``. ``noise_scale`` and ``loc`` are numbers or have one entry for each row.
         """
-        plates, name = Plates.current(), site_name(self)
+        plates, name, network = Plates.current(), site_name(self), self._design.network()
         with plates.outside_rows() as by_row:
-            refusals.check_marginal(plates.row_plate, bool(by_row), self._network)
-        function = self._draw(plates, hyperparameters, self._weight_if_given)
-        x = function._inputs(x)
+            refusals.check_marginal(plates.row_plate, bool(by_row), network)
+        draw = self._draw(plates, hyperparameters, self._weight_if_given)
+        x = draw.inputs(x)
         noise_scale = _by_row(noise_scale, "noise_scale", x, plates)
         loc = _by_row(loc, "loc", x, plates)
-        if "output_weight" in function._weights:
-            value = pyro.deterministic(site_name(self, "value"), function(x))
+        if "output_weight" in draw.weights:
+            value = pyro.deterministic(site_name(self, "value"), draw.value(x))
             mean, scale = (plates.restore_row_slot(v, 1) for v in (loc + value, noise_scale))
             return dist.Normal(mean, scale).to_event(1)
-        refusals.check_marginal_size(plates.shape, x.shape[-2], self._network)
-        features = plates.restore_row_slot(function._features(x), 2)
-        announce(LayerMarginalised(name, function._network, features, function._coverage(x)))
+        refusals.check_marginal_size(plates.shape, x.shape[-2], network)
+        features = plates.restore_row_slot(draw.features(x), 2)
+        announce(LayerMarginalised(draw.layer, features, draw.coverage(x)))
         if pyro.poutine.get_mask() is False:
             # Predictive takes the names and shapes of what it returns from a run without draws.
             unknown = x.new_full((*plates.batch_shape, x.shape[-2]), torch.nan)
@@ -150,7 +138,8 @@ class GPPriorBNN(PyroModule):
             if is_conditioned():
                 warn(
                     f"The draws hold no {name}.output_weight, so these predictions ignore the "
-                    "data. Fit a model that uses marginal with run_nuts or run_svi, which add it."
+                    "data. Fit a model that uses marginal with run_nuts or run_svi, which add it.",
+                    PosteriorWarning,
                 )
         noise_scale, loc = (plates.restore_row_slot(v, 1) for v in (noise_scale, loc))
         return MarginalNormal(features, noise_scale, loc)
@@ -161,28 +150,17 @@ class GPPriorBNN(PyroModule):
         Nothing is sampled: a hyperparameter with a distribution keeps the kernel's value.
         """
         own = {name: getattr(self, name) for name in (*self._fixed, *self._optimised)}
-        architecture = self._architecture
-        setting = architecture.setting(architecture.single_values(own | hyperparameters))
-        x1 = as_rows(x1, architecture.input_dim, "x1")
-        a = x1.double()
-        b = a if x2 is None else as_rows(x2, architecture.input_dim, "x2").to(a)
-        if self._freeze_hidden:
-            architecture.check_covariance_size(a, b)
-            left, right = (self._network.features(x, setting, {}) for x in (a, b))
-            covariance = left @ right.mT
-        else:
-            covariance = architecture.covariance(a, b, setting)
-        return architecture.across_tasks(covariance).to(x1.dtype)
+        return self._design.covariance(x1, x2, own | hyperparameters)
 
     def extra_repr(self) -> str:
-        widths = self._network.widths
-        width = widths[0] if len(widths) == 1 else list(widths)
-        return f"{self.prior!r}, width={width}, freeze_hidden={self._freeze_hidden}"
+        return str(self._design)
 
-    @cached_property
-    def _frozen_network(self) -> Network:
-        network = self._network
-        return Network(network.architecture, network.widths, network.output_dim, self._seed)
+    def __getattr__(self, name: str) -> Any:
+        """Whoever reads a sampled attribute, its site says whose it is."""
+        if name in self.__dict__.get("_priors", ()) or name in (*HIDDEN_SITES, *OUTPUT_SITES):
+            with self._tagging(name):
+                return super().__getattr__(name)
+        return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A hyperparameter can be assigned in any form that the constructor takes."""
@@ -210,14 +188,9 @@ class GPPriorBNN(PyroModule):
 
     def _draw(
         self, plates: Plates, given: Mapping[str, Any], weight: Callable[[str], Tensor | None]
-    ) -> SampledFunction:
-        architecture, name = self._architecture, site_name(self)
-        samples, optimises = (
-            any(not key.startswith("outputscale") for key in keys)
-            for keys in ((*self._priors, *given), self._optimised)
-        )
-        layer = name, self._fingerprint, self._network, self._freeze_hidden
-        announce(LayerUsed(*layer, learns_inputs=samples or optimises, samples_inputs=samples))
+    ) -> Draw:
+        architecture, design = self._architecture, self._design
+        network = design.network(requested_basis(site_name(self)) if design.may_freeze else None)
         values = {key: forms.from_call(architecture, key, v, plates) for key, v in given.items()}
         architecture.warn_if_rescaled_beyond_fit(given)
         for key in self._optimised if self._keeps_own_values else ():
@@ -226,19 +199,42 @@ class GPPriorBNN(PyroModule):
             for key in (*self._fixed, *self._optimised, *self._priors):
                 if key not in values:
                     values[key] = self._hyperparameter(key, plates)
-            drawn = {site: weight(site) for site in self._network.shapes}
+            drawn = {site: weight(site) for site in network.shapes}
         weights = {site: value for site, value in drawn.items() if value is not None}
-        network = self._network
-        # run_svi freezes a layer by emptying its hidden sites, so its draws carry the choice.
+        # Draws say that run_svi froze the layer by their empty hidden sites.
         if any(weights[site].numel() == 0 for site in HIDDEN_SITES if site in weights):
-            network = self._frozen_network
+            network = design.network(FrozenBasis)
         weights = {
             site: self._aligned(site, value, network.shapes[site], plates)
             for site, value in weights.items()
             if site in network.shapes
         }
-        setting, bounds = architecture.setting(values), self.prior.report._bounds
-        return SampledFunction(name, network, setting, weights, plates, self._zero.dtype, bounds)
+        announce(layer := self._described(network, drawn, given))
+        return Draw(layer, architecture.setting(values), weights, plates, self._zero.dtype)
+
+    def _described(self, network: Network, drawn: Iterable[str], given: Mapping[str, Any]) -> Layer:
+        own, input_scales = site_name(self), self._architecture.input_scales
+        used = (*drawn, *(key for key in self._priors if key not in given))
+        sites = {key: self._traced[key] for key in used if key in self._traced}
+        samples = not input_scales.isdisjoint((*self._priors, *given))
+        return Layer(
+            traced_name(own, sites),
+            own,
+            network,
+            sites,
+            self._fingerprint,
+            may_freeze=self._design.may_freeze,
+            learns_inputs=samples or not input_scales.isdisjoint(self._optimised),
+            samples_inputs=samples,
+        )
+
+    def _tagging(self, attribute: str) -> Tagging:
+        role = Role.HIDDEN_WEIGHTS if attribute in HIDDEN_SITES else Role.OUTPUT_WEIGHTS
+        if attribute in self._priors:
+            is_input = attribute in self._architecture.input_scales
+            role = Role.INPUT_SCALE if is_input else Role.OUTPUT_SCALE
+        report = partial(self._traced.__setitem__, attribute)
+        return Tagging(site_name(self, attribute), Tag(site_name(self), role), report)
 
     def _hyperparameter(self, name: str, plates: Plates) -> Tensor:
         if name not in self._priors:
@@ -260,7 +256,8 @@ class GPPriorBNN(PyroModule):
         if site not in OUTPUT_SITES:
             return self._weight(site)
         # An empty site adds nothing to the density, but a handler can put a value in it.
-        value = pyro.deterministic(site_name(self, site), self._zero.new_empty(0))
+        with self._tagging(site):
+            value = pyro.deterministic(site_name(self, site), self._zero.new_empty(0))
         return value if value.numel() else None
 
     def _aligned(self, site: str, value: Tensor, event: Iterable[int], plates: Plates) -> Tensor:
@@ -272,13 +269,8 @@ class GPPriorBNN(PyroModule):
         return aligned
 
     def _fingerprint(self) -> str:
-        """Changes with anything that changes which function a draw of the sites stands for."""
-        description, tensors = file.encode(self._architecture)
-        description["layer"] = [self._network.widths, self._network.output_dim, self._seed]
-        description["frozen"] = bool(self._freeze_hidden)
-        description["varied"] = sorted((*self._priors, *self._optimised))
-        tensors |= {f"fixed/{name}": getattr(self, name).float() for name in self._fixed}
-        return container.digest(description, tensors)
+        fixed = {name: getattr(self, name) for name in self._fixed}
+        return self._design.fingerprint([*self._priors, *self._optimised], fixed)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> "GPPriorBNN":
         self._priors = {name: forms.map_tensors(prior, fn) for name, prior in self._priors.items()}
@@ -286,7 +278,7 @@ class GPPriorBNN(PyroModule):
 
 
 def _weight_prior(layer: GPPriorBNN, site: str) -> dist.TorchDistribution:
-    shape = layer._network.shapes[site]
+    shape = layer._design.network().shapes[site]
     return dist.Normal(layer._zero, layer._zero + 1).expand(shape).to_event(len(shape))
 
 

@@ -14,8 +14,9 @@ from pyro.poutine.runtime import get_plates
 from pyro.poutine.scale_messenger import ScaleMessenger
 from torch import Tensor
 
-from .._util.checks import broadcasts_to, warn
+from .._util.checks import broadcasts_to
 from .._util.pyro_compat import PREDICTIVE_PLATE, VECTORISING_PLATES
+from .._util.warnings import InputWarning, warn
 from .refusals import wrong_row_plate
 
 
@@ -100,5 +101,6 @@ class Plates:
 def warn_ambiguous(name: str, size: int, reading: str) -> None:
     warn(
         f"The shape of {name} is ambiguous when {size} draws or particles run in parallel; it is "
-        f"read as {reading}. If that is wrong, use another number of them."
+        f"read as {reading}. If that is wrong, use another number of them.",
+        InputWarning,
     )

@@ -1,18 +1,16 @@
-"""Between PyTorch and JAX: constants, the shared checks, batching, and warnings under ``jit``."""
+"""Between PyTorch and JAX: constants, the shared checks, and warnings under ``jit``."""
 
-import math
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 from jax import Array
 from jax.core import Tracer
 from torch import Tensor
 
-from .._util.checks import as_rows, as_tensor, warn
+from .._util.checks import as_tensor
+from .._util.warnings import GPPriorWarning, warn
 
 
 def as_array(value: Any, name: str = "The value") -> Array:
@@ -29,31 +27,6 @@ def stand_in(value: Any, name: str) -> Tensor:
     return as_tensor(value, name).detach()
 
 
-def checked_rows(x: Any, input_dim: int) -> Any:
-    """``(..., rows, input_dim)``. Known inputs stay in float64 until they have been centred."""
-    rows = as_rows(stand_in(x, "x"), input_dim)
-    return as_array(x).reshape(rows.shape) if isinstance(x, Tracer) else rows.cpu().double().numpy()
-
-
-def map_batch(
-    function: Callable[[dict[str, Any]], Any], arguments: Mapping[str, tuple[Any, int]]
-) -> Any:
-    """Broadcast a function of one draw over arguments given as ``(value, event_dim)``."""
-    batches = {key: v.shape[: v.ndim - event_dim] for key, (v, event_dim) in arguments.items()}
-    batch = np.broadcast_shapes(*batches.values())
-    shared, mapped = {}, {}
-    for key, (value, _) in arguments.items():
-        event = value.shape[len(batches[key]) :]
-        if math.prod(batches[key]) == 1:
-            shared[key] = value.reshape(event)
-        else:
-            mapped[key] = jnp.broadcast_to(value, batch + event).reshape(-1, *event)
-    if not mapped:
-        return jax.tree.map(lambda v: v.reshape(batch + v.shape), function(shared))
-    results = jax.vmap(lambda one: function(shared | one))(mapped)
-    return jax.tree.map(lambda v: v.reshape(batch + v.shape[1:]), results)
-
-
 @jax.custom_batching.custom_vmap
 def anywhere(flags: Array) -> Array:
     """``any``, across ``vmap`` too, where a batched ``cond`` would run both of its branches."""
@@ -65,11 +38,13 @@ def _anywhere_in_batch(size: int, is_batched: Any, flags: Array) -> tuple[Array,
     return anywhere(flags), False
 
 
-def warn_if(flags: Array, message: str) -> None:
+def warn_if(flags: Array, message: str, category: type[GPPriorWarning]) -> None:
     """Warn now, or when the compiled code meets the case."""
     if isinstance(flags, Tracer):
         jax.lax.cond(
-            anywhere(flags), lambda: jax.debug.callback(lambda: warn(message)), lambda: None
+            anywhere(flags),
+            lambda: jax.debug.callback(lambda: warn(message, category)),
+            lambda: None,
         )
     elif flags.any():
-        warn(message)
+        warn(message, category)

@@ -13,16 +13,18 @@ from jax import Array
 from jax.core import Tracer
 from pyro.nn import PyroParam, PyroSample
 
-from .._util.checks import broadcasts_to, warn
+from .._util.checks import broadcasts_to
+from .._util.warnings import PosteriorWarning, warn
 from ..network.network import OUTPUT_SITES
 from ..nn import refusals
-from ..nn.layer import GPPriorBNN as PyroLayer
+from ..nn.design import Design
+from ..nn.function import SampledFunction
 from ..prior.learned import LearnedPrior, Width
 from . import handlers
 from . import hyperparameters as forms
-from .activations import check_supported
 from .arrays import as_array, stand_in
-from .function import SampledFunction
+from .backend import check_supported
+from .function import Draw
 from .handlers import Plates
 from .marginal import MarginalNormal, with_output_weights
 
@@ -54,12 +56,9 @@ class GPPriorBNN:
         seed: int = 0,
         **hyperparameters: Any,
     ) -> None:
-        # The Pyro layer checks the arguments, lays out the weights and makes the frozen draw.
-        self._pyro_layer = PyroLayer(
-            prior, width, name=name, output_dim=output_dim, freeze_hidden=freeze_hidden, seed=seed
-        )
+        self._design = Design(prior, width, name, output_dim, freeze_hidden, seed)
         self.prior, self.name = prior, name
-        self._network, self._architecture = self._pyro_layer._network, prior._architecture
+        self._network, self._architecture = self._design.network(), self._design.architecture
         for unit in self._architecture.units:
             check_supported(unit.activation)
         self._fixed: dict[str, Any] = {}
@@ -80,7 +79,7 @@ class GPPriorBNN:
 
     def sample_function(self, **hyperparameters: Any) -> SampledFunction:
         """Draw the weights once, and return a function to call on several sets of inputs."""
-        return self._draw(Plates.current(), hyperparameters, self._network.shapes)
+        return SampledFunction(self._draw(Plates.current(), hyperparameters, self._network.shapes))
 
     def components(self, x: Any, **hyperparameters: Any) -> tuple[Array, ...]:
         """Draw the weights and return each block's values, which sum to the function."""
@@ -110,19 +109,21 @@ class GPPriorBNN:
         if any(given) and not all(given):
             raise ValueError(f"Give both {self.name}.output_weight and .output_bias, or neither.")
         sites = [site for site in shapes if all(given) or site not in outputs]
-        function = self._draw(plates, hyperparameters, sites)
+        draw = self._draw(plates, hyperparameters, sites)
+        x = draw.inputs(x)
 
         if all(given):
-            value = numpyro.deterministic(f"{self.name}.value", function(x))
+            value = numpyro.deterministic(f"{self.name}.value", draw.value(x))
             scale, loc = _by_row(value.shape[-1], plates, noise_scale=noise_scale, loc=loc)
             return dist.Normal(loc + _with_row_slot(value, 1), scale).to_event(1)
         if handlers.is_predicting_from_draws():
             warn(
                 f"The draws hold no {self.name}.output_weight, so these predictions ignore the "
-                "data. Add it first: f.with_output_weights(rng_key, model, samples, x, y)."
+                "data. Add it first: f.with_output_weights(rng_key, model, samples, x, y).",
+                PosteriorWarning,
             )
-        refusals.check_marginal_size(plates.shape, function._inputs(x).shape[-2], self._network)
-        features = _with_row_slot(function._features(x), 2)
+        refusals.check_marginal_size(plates.shape, x.shape[-2], self._network)
+        features = _with_row_slot(draw.features(x), 2)
         scale, loc = _by_row(features.shape[-2], plates, noise_scale=noise_scale, loc=loc)
         columns = tuple((name, shapes[site][0]) for site, (name, _) in outputs.items())
         return MarginalNormal(features, scale, loc, columns, noise_is_inferred)
@@ -155,10 +156,10 @@ class GPPriorBNN:
                 "covariance is computed outside JAX, so it cannot take traced values. Call it "
                 "outside jit, grad and inference; in a likelihood, use marginal."
             )
-        return as_array(self._pyro_layer.covariance(stand_in(x1, "x1").double(), x2, **values))
+        return as_array(self._design.covariance(stand_in(x1, "x1").double(), x2, values))
 
     def __repr__(self) -> str:
-        return f"GPPriorBNN({self._pyro_layer.extra_repr()})"
+        return f"GPPriorBNN({self._design})"
 
     def _add_hyperparameter(self, name: str, value: Any) -> None:
         if isinstance(value, PyroSample):
@@ -180,13 +181,11 @@ class GPPriorBNN:
             if key not in given
         }
 
-    def _draw(
-        self, plates: Plates, given: Mapping[str, Any], sites: Iterable[str]
-    ) -> SampledFunction:
+    def _draw(self, plates: Plates, given: Mapping[str, Any], sites: Iterable[str]) -> Draw:
         architecture, shapes = self._architecture, self._network.shapes
         with handlers.outside_rows():
             known = self._unsampled(given) | dict(given)
-            values = {k: forms.from_call(architecture, k, v, plates) for k, v in known.items()}
+            values: Any = {k: forms.from_call(architecture, k, v, plates) for k, v in known.items()}
             architecture.warn_if_rescaled_beyond_fit(given)
             for key, prior in self._priors.items():
                 if key not in given:
@@ -194,7 +193,7 @@ class GPPriorBNN:
                     batch = value.shape[: value.ndim - prior.event_dim]
                     values[key] = value.reshape(batch + tuple(architecture.defaults[key].shape))
             weights = {s: self._sample(s, _standard_normal(shapes[s]), plates) for s in sites}
-        return SampledFunction(self._network, values, weights, plates)
+        return Draw(self._network, architecture.setting(values), weights, plates)
 
     def _sample(self, site: str, prior: dist.Distribution, plates: Plates) -> Array:
         name, event = f"{self.name}.{site}", prior.event_shape

@@ -13,6 +13,7 @@ from numpyro import handlers
 from numpyro.distributions import Distribution, ExpandedDistribution, constraints
 
 from .._util.checks import check_count, check_finite, check_observed_rows
+from .._util.warnings import InputWarning
 from .arrays import anywhere, as_array, stand_in, warn_if
 
 # Roughly the error, in nats, that rounding may put in a log density.
@@ -74,6 +75,7 @@ class MarginalNormal(Distribution):
                 inexact,
                 "The noise is too small beside the signal for float32, so marginal's log density "
                 "is inexact. Call numpyro.enable_x64() at the start of the program.",
+                InputWarning,
             )
         return log_prob - jnp.log(self.noise_scale).sum(-1) - rows / 2 * math.log(math.tau)
 

@@ -1,7 +1,6 @@
 """The public face of a transferred prior."""
 
 import copy
-import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,14 +14,16 @@ from torch import Tensor, nn
 
 from .._util.checks import as_rows, as_tensor, broadcasts_to, check_count, check_positive
 from ..distributions import FunctionDistribution
-from ..io import container
+from ..io import prior as saved
+from ..io.container import PathLike
 from ..network.architecture import Architecture, Setting
+from ..network.bases import SampledBasis
 from ..network.network import Network, split_width
 from ..network.units import Unit
-from . import file
+from . import codec
 from .kernel import NetworkKernel
 from .registry import Columnwise
-from .report import Report
+from .report import Report, report_table
 
 Width = int | Sequence[int]
 
@@ -52,6 +53,7 @@ class LearnedPrior:
 
     @property
     def input_dim(self) -> int:
+        """The number of columns of ``x``."""
         return self._architecture.input_dim
 
     @property
@@ -142,25 +144,17 @@ class LearnedPrior:
         """The network's covariance as a GPyTorch kernel."""
         return NetworkKernel(self._architecture, self._setting(hyperparameters))
 
-    def save(self, path: container.PathLike) -> None:
+    def save(self, path: PathLike) -> None:
         """Write tensors and JSON, atomically and without pickle."""
-        description, tensors = file.encode(self._architecture)
-        description["report"] = dataclasses.asdict(self.report)
-        container.write(
-            path,
-            "prior",
-            file.VERSION,
-            description,
-            tensors | {"probe": file.probe(self._architecture)},
-        )
+        saved.write(path, *codec.encode(self._architecture, self.report))
 
     @classmethod
     def load(
-        cls, path: container.PathLike, *, activation: nn.Module | type[nn.Module] | None = None
+        cls, path: PathLike, *, activation: nn.Module | type[nn.Module] | None = None
     ) -> "LearnedPrior":
         """Read a saved prior. If its activation is your own, pass that class or an instance."""
-        with container.reading(path, "prior", file.VERSION) as (description, tensors):
-            return cls(*file.decode(description, tensors, activation))
+        with saved.reading(path) as (prior, tensors):
+            return cls(*codec.decode(prior, tensors, activation))
 
     def __repr__(self) -> str:
         kernel = " + ".join(block.label for block in self.report.blocks)
@@ -168,7 +162,7 @@ class LearnedPrior:
         return f"LearnedPrior({kernel}, input_dim={self.input_dim}, relative_error={error:.3%})"
 
     def _repr_html_(self) -> str:
-        return self.report._table(repr(self))
+        return report_table(self.report, repr(self))
 
     def _setting(self, hyperparameters: Mapping[str, Any]) -> Setting:
         values = self._architecture.single_values(hyperparameters)
@@ -176,7 +170,8 @@ class LearnedPrior:
         return self._architecture.setting(values)
 
     def _network(self, width: Width) -> Network:
-        return Network(self._architecture, split_width(width, len(self._architecture.blocks)))
+        widths = split_width(width, len(self._architecture.blocks))
+        return Network(SampledBasis(self._architecture, widths))
 
     def _width_of(self, count: int) -> int:
         blocks = len(self._architecture.blocks)
@@ -185,6 +180,11 @@ class LearnedPrior:
         while self._network(width).num_weights < count:
             width += 1
         return width
+
+
+def architecture_of(prior: LearnedPrior) -> Architecture:
+    """For the layers. Users never see an architecture."""
+    return prior._architecture
 
 
 def _standard_normal(network: Network, like: Tensor) -> dist.TorchDistribution:

@@ -1,17 +1,16 @@
 """Activations by name and by class, for ``activation=`` and for saved files."""
 
 import copy
-import inspect
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
 from .._util.random import seeded
-from ..io.container import WrongArgument
-from ..io.schema import parse, require
+from ..io.container import WrongArgument, require
 from ..network import activations
 
 BY_NAME: dict[str, type[nn.Module]] = {
@@ -25,6 +24,13 @@ BY_NAME: dict[str, type[nn.Module]] = {
     "swish": nn.SiLU,
     "matern": activations.Matern,
     "identity": nn.Identity,
+}
+_SAVED_OPTIONS = {
+    "periodic": ("num_terms",),
+    "mlp": ("hidden_dims", "nonlinearity"),
+    "rational": ("degrees",),
+    "pwl": ("num_knots",),
+    "matern": ("nu",),
 }
 
 
@@ -68,9 +74,8 @@ def class_name(activation: nn.Module) -> str:
 def describe(activation: nn.Module) -> dict[str, Any]:
     for name, cls in BY_NAME.items():
         if type(activation) is cls:
-            parameters = inspect.signature(cls).parameters.values()
-            options = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
-            return {"name": name, "options": {k: getattr(activation, k) for k in options}}
+            options = {key: getattr(activation, key) for key in _SAVED_OPTIONS.get(name, ())}
+            return {"name": name, "options": options}
     return {"name": "user", "class": class_name(activation)}
 
 
@@ -96,7 +101,7 @@ def rebuild(
 def _built_in(description: dict[str, Any], state: Mapping[str, Tensor]) -> nn.Module:
     name = description["name"]
     require(name in BY_NAME, f"there is no activation {name!r}")
-    options = parse(dict[str, float | str | list[int]], description["options"], f"{name}'s options")
+    options: Any = msgspec.convert(description["options"], dict[str, int | float | str | list[int]])
     # Building on the meta device would need no formula, but costs seconds of imports.
     layers = options.get("hidden_dims", ())
     sizes = [options.get("num_terms", 0), options.get("num_knots", 0), *options.get("degrees", ())]

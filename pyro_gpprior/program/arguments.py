@@ -13,7 +13,8 @@ from pyro.distributions import Delta
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from .._util.checks import check_list, exceeds_float32, from_array, warn
+from .._util.checks import check_list, exceeds_float32, from_array
+from .._util.warnings import InputWarning, warn
 from ..io import container
 
 Model = Callable[..., Any]
@@ -124,9 +125,10 @@ class Arguments:
         return [[key, describe(value)] for key, value in self.values.items()]
 
     @classmethod
-    def from_skeleton(cls, skeleton: list[list[Any]]) -> "Arguments":
+    def from_skeleton(cls, skeleton: list[list[Any]], device: torch.device | str) -> "Arguments":
         def zeros(entry: dict[str, Any]) -> Tensor:
-            return torch.zeros((), dtype=getattr(torch, entry["dtype"])).expand(entry["shape"])
+            dtype = getattr(torch, entry["dtype"])
+            return torch.zeros((), dtype=dtype, device=device).expand(entry["shape"])
 
         return cls({key: zeros(v) if isinstance(v, dict) else v for key, v in skeleton})
 
@@ -185,7 +187,8 @@ def _as_tensor_if_array(value: Any) -> Any:
     if floats.abs().max() > 2**53 and len(floats.unique()) < len(tensor.unique()):
         warn(
             "An argument holds integers so large that float64 merges some of them. Subtract an "
-            "offset first, or pass them as a tensor."
+            "offset first, or pass them as a tensor.",
+            InputWarning,
         )
     return floats
 

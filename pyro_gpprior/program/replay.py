@@ -1,7 +1,6 @@
 """Run a model once for each posterior draw, on every row and in order."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,9 +12,11 @@ from torch import Tensor
 
 from .._util.checks import check_count
 from .._util.heap import join_rows
+from ..nn.tags import site_of
 from .arguments import Arguments, Key, Model
 from .parameters import ReplayParams
-from .sites import HELD, Run, Site, is_latent, is_observation, layer_site
+from .rows import grown_axes
+from .sites import HELD, Run, Site, is_latent, is_observation
 
 # Takes the wanted values from one run.
 Reader = Callable[[Run], dict[str, Tensor]]
@@ -99,17 +100,7 @@ class Replay:
         runs = [self.run(data.take(keys, slice(count)), 0) for count in (size, size + 1)]
         if runs[0].where(_draws_a_subsample):
             raise ValueError("The model subsamples its own rows. Leave out batch_size.")
-        small, large = map(read, runs)
-        axes = {}
-        for name, value in small.items():
-            changed = [a for a in range(value.ndim) if value.shape[a] != large[name].shape[a]]
-            if [value.shape[a] for a in changed] not in ([], [size]):
-                raise ValueError(
-                    f"The site {name!r} has no single axis with one entry for each row, so "
-                    "batch_size cannot split it. Give it such an axis, or leave out batch_size."
-                )
-            if changed:
-                axes[name] = changed[0]
+        axes = grown_axes(read(runs[0]), read(runs[1]), size)
         starts = range(0, rows, size)
         parts = [(data.take(keys, slice(s, s + size)), min(size, rows - s)) for s in starts]
         return [_Pass(part, {}, keep) for part, keep in parts], axes
@@ -130,7 +121,7 @@ class Replay:
         ((plate, (rows, size)),) = probe.plates.items()
         axes = {}
         for name, value in read(run).items():
-            axis = _row_axis(run.sites.get(name), value, plate, size)
+            axis = _row_axis(run.sites.get(name), value, size)
             if axis is not None:
                 axes[name] = axis
         starts = range(0, min(rows, most_rows or rows), size)
@@ -153,12 +144,15 @@ class _WrapSubsample(Messenger):
             msg["value"] = torch.arange(size) % rows
 
 
-def function_values(run: Run) -> dict[str, Tensor]:
-    """Each layer's first result, as ``<name>.value``."""
-    return {
-        layer_site(event.name, "value"): sum(event.parts[1:], event.parts[0])
-        for event in reversed(run.layers.evaluated)
-    }
+def function_values(run: Run, *, every_name: bool = False) -> dict[str, Tensor]:
+    """Each layer's first result, as ``<name>.value``, with its scope where layers share a name."""
+    own_names, values = [layer.own_name for layer in run.layers.used.values()], {}
+    for event in reversed(run.layers.evaluated):
+        own, traced = event.layer.own_name, event.layer.name
+        is_plain = own_names.count(own) == 1 and site_of(traced, "value") not in run.sites
+        for name in (own, traced) if every_name else (own if is_plain else traced,):
+            values[site_of(name, "value")] = sum(event.parts[1:], event.parts[0])
+    return values
 
 
 def _draws_a_subsample(site: Site) -> bool:
@@ -167,11 +161,11 @@ def _draws_a_subsample(site: Site) -> bool:
     return site["fn"].subsample_size not in (None, site["fn"].size)
 
 
-def _row_axis(site: Site | None, value: Tensor, plate: str, size: int) -> int | None:
+def _row_axis(site: Site | None, value: Tensor, size: int) -> int | None:
     candidates = [axis for axis in range(value.ndim) if value.shape[axis] == size]
     frames = site["cond_indep_stack"] if site else ()
-    for frame, axis in itertools.product(frames, candidates):
-        if site and frame.name == plate and axis == value.ndim + frame.dim - site["fn"].event_dim:
-            return axis
-    is_latent_elsewhere = site and not site["is_observed"] and plate not in {f.name for f in frames}
+    dims = [frame.dim for frame in frames if frame.full_size not in (None, frame.size)]
+    if site and dims and (axis := value.ndim + dims[0] - site["fn"].event_dim) in candidates:
+        return axis
+    is_latent_elsewhere = site and not site["is_observed"] and not dims
     return candidates[-1] if candidates and not is_latent_elsewhere else None

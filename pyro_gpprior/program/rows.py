@@ -1,20 +1,48 @@
-"""Which latents have one value for each row, and so mean nothing for other rows."""
+"""Where the rows are in a model's sites: in whatever changes when the data gains one."""
 
 import warnings
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from .._util.random import seeded
 from ..distributions import MarginalNormal
+from ..nn.tags import role_of
 from .arguments import Arguments, Model
-from .sites import Run, is_likelihood, row_plate
+from .sites import Run, Site, is_likelihood, row_plate
+
+
+def grown_latents(shorter: Run, longer: Run) -> list[str]:
+    pairs = ((name, site, longer.sites.get(name, site)) for name, site in shorter.latents.items())
+    return [name for name, a, b in pairs if a["fn"].shape() != b["fn"].shape()]
+
+
+def grown_plates(shorter: Site, longer: Site) -> set[str]:
+    frames = zip(shorter["cond_indep_stack"], longer["cond_indep_stack"], strict=True)
+    return {a.name for a, b in frames if a.size != b.size or a.size == -1}
+
+
+def grown_axes(
+    shorter: Mapping[str, Tensor], longer: Mapping[str, Tensor], rows: int
+) -> dict[str, int]:
+    """The axis of each value that has one entry for each of the shorter run's ``rows``."""
+    axes = {}
+    for name, value in shorter.items():
+        changed = [a for a in range(value.ndim) if value.shape[a] != longer[name].shape[a]]
+        if [value.shape[a] for a in changed] not in ([], [rows]):
+            raise ValueError(
+                f"The site {name!r} has no single axis with one entry for each row, so "
+                "batch_size cannot split it. Give it such an axis, or leave out batch_size."
+            )
+        if changed:
+            axes[name] = changed[0]
+    return axes
 
 
 def row_latents(model: Model, data: Arguments, run: Run) -> list[str]:
     """Those whose shape changes when the data gains a row. A layer's own sites never count."""
-    layers = tuple(f"{name}." for name in run.layers.used)
-    latents = {name: site for name, site in run.latents.items() if not name.startswith(layers)}
+    latents = {name: site for name, site in run.latents.items() if not role_of(site)}
     if not latents or not data.inputs.numel():
         return []
     has_groups = _has_inputs_for_each_group(data, run)
@@ -23,12 +51,8 @@ def row_latents(model: Model, data: Arguments, run: Run) -> list[str]:
     if any(value is data.inputs for value in data.tensors.values()):
         try:
             with seeded(0), warnings.catch_warnings(action="ignore"):
-                sites = Run.of(model, data.replace(longer)).sites
-            return [
-                name
-                for name, site in latents.items()
-                if name in sites and sites[name]["fn"].shape() != site["fn"].shape()
-            ]
+                grown = grown_latents(run, Run.of(model, data.replace(longer)))
+            return [name for name in grown if name in latents]
         except Exception:  # The model has a fixed size, so only its plates can tell.
             pass
     frames = filter(None, map(row_plate, run.where(is_likelihood).values()))

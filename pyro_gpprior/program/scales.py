@@ -8,11 +8,12 @@ import torch
 from pyro.distributions import MaskedDistribution
 from torch import Tensor
 
-from .._util.checks import base_constraint, warn
+from .._util.checks import base_constraint
 from .._util.random import seeded
+from .._util.warnings import InputWarning, warn
 from ..network.coverage import Coverage
-from .arguments import Arguments, Model
 from .sites import Run, Site, is_observation
+from .summary import Program
 
 _MOST_DRAWS = 24
 _TOO_LARGE = 4.0
@@ -23,12 +24,13 @@ _OF_PARAMETERS = " Parameters are judged at their starting values."
 
 
 @torch.no_grad()
-def warn_if_off_scale(model: Model, data: Arguments, run: Run, share: float = 1.0) -> None:
+def warn_if_off_scale(program: Program, share: float = 1.0) -> None:
     """A complaint stands only if it holds at every one of some draws from the prior.
 
-    ``share`` is the part of all the rows that ``data`` holds.
+    ``share`` is the part of all the rows that the program's data holds.
     """
-    if not run.layers.used:
+    model, data = program.model, program.data
+    if not program.summary.layers:
         return
     complaints = None
     # A draw from far out in a prior's tail may upset the model, which is no matter here.
@@ -40,7 +42,7 @@ def warn_if_off_scale(model: Model, data: Arguments, run: Run, share: float = 1.
                 if not complaints:
                     return
     for complaint in sorted(complaints or ()):
-        warn(complaint)
+        warn(complaint, InputWarning)
 
 
 def domain_complaints(run: Run) -> set[str]:
@@ -49,7 +51,7 @@ def domain_complaints(run: Run) -> set[str]:
 
 def _about_inputs(run: Run, judge: Callable[[Coverage], str | None]) -> set[str]:
     return {
-        f"The inputs of {event.name!r} {misfit}"
+        f"The inputs of {event.layer.name!r} {misfit}"
         for events in (run.layers.evaluated, run.layers.marginalised)
         for event in events
         if (misfit := judge(event.coverage))

@@ -1,8 +1,9 @@
 """What one run of a model shows about its sites and layers."""
 
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyro
@@ -19,8 +20,8 @@ from torch.distributions import Distribution, Independent
 from .._util.checks import check_finite
 from .._util.pyro_compat import is_deterministic
 from ..distributions import MarginalNormal
-from ..network.network import HIDDEN_SITES, OUTPUT_SITES
 from ..nn.events import LayerListener, LayerMarginalised
+from ..nn.tags import Role, is_weight, role_of
 from .arguments import Arguments, Model, explained
 
 Site = Any  # Pyro's own Message type marks every field as optional.
@@ -65,9 +66,8 @@ def init_for_networks(site: Site | None = None) -> Any:
     """Hidden units start as a draw from the prior, since at its median they would all be alike."""
     if site is None:
         return init_for_networks
-    kind = site["name"].rpartition(".")[2]
-    if kind in HIDDEN_SITES + OUTPUT_SITES:
-        return site["fn"].sample() * (1.0 if kind in HIDDEN_SITES else 0.1)
+    if is_weight(site):
+        return site["fn"].sample() * (1.0 if role_of(site) is Role.HIDDEN_WEIGHTS else 0.1)
     return init_to_median(site, num_samples=101)
 
 
@@ -105,7 +105,7 @@ class Run:
     def where(self, test: Any) -> dict[str, Site]:
         return {name: site for name, site in self.sites.items() if test(site)}
 
-    @property
+    @cached_property
     def latents(self) -> dict[str, Site]:
         return self.where(is_latent)
 
@@ -121,27 +121,15 @@ class Run:
             if isinstance(fn, MarginalNormal) and fn.features is event.features and untouched:
                 return fn, site["value"]
         raise ValueError(
-            f"The marginal of {event.name!r} must go straight into pyro.sample, with no mask, "
-            "scale or transform, or its output weights cannot be drawn. Drop or transform the "
-            "rows beforehand."
+            f"The marginal of {event.layer.name!r} must go straight into pyro.sample, with no "
+            "mask, scale or transform, or its output weights cannot be drawn. Drop or transform "
+            "the rows beforehand."
         )
 
     def check_continuous(self, advice: str) -> None:
         for name, site in self.latents.items():
             if site["fn"].support.is_discrete:
                 raise ValueError(f"The latent site {name!r} is discrete. {advice}")
-
-
-class FreezeLayers(Messenger):
-    """Freezes layers by making their hidden sites empty."""
-
-    def __init__(self, layers: Iterable[str]) -> None:
-        super().__init__()
-        self.names = hidden_sites(layers)
-
-    def _pyro_sample(self, msg: Site) -> None:
-        if msg["name"] in self.names:
-            msg.update(value=torch.empty(0), stop=True)
 
 
 class _RequireStart(Messenger):
@@ -154,18 +142,6 @@ class _RequireStart(Messenger):
                 f"The parameter {msg['name']!r} has no starting value, and a fit has a parameter "
                 f"store of its own. Write pyro.param({msg['name']!r}, start)."
             )
-
-
-def weight_sites(layers: Sequence[str]) -> set[str]:
-    return {layer_site(layer, site) for layer in layers for site in HIDDEN_SITES + OUTPUT_SITES}
-
-
-def hidden_sites(layers: Iterable[str]) -> list[str]:
-    return [layer_site(layer, site) for layer in layers for site in HIDDEN_SITES]
-
-
-def layer_site(layer: str, site: str) -> str:
-    return f"{layer}.{site}" if layer else site
 
 
 def _init_if_continuous(site: Site) -> Tensor | None:

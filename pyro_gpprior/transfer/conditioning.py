@@ -92,7 +92,7 @@ def fit_conditioned(family: KernelFamily, fitter: Fitter) -> Architecture:
         if changes.nan_to_num().abs().max() > 1e-6:
             driven[name] = value, _regress(positions, changes.reshape(len(targets), -1))
 
-    factors = {f.unit: f for block in architecture.blocks for f in block.factors}
+    factors = {f.unit: f for f in architecture.factors}
     units, shaped = list(architecture.units), {}
     for index, leaf in enumerate(middle.leaves):
         if leaf.exact is not None:
@@ -143,7 +143,7 @@ def _read_ranges(condition_on: Any) -> Ranges:
 def _check_same_form(middle: Target, other: Target) -> None:
     def form(target: Target) -> object:
         terms = [
-            (term.variances, [(f.kind, f.columns, f.power, f.roles) for f in term.leaves])
+            (term.variances, [(f.map, f.columns, f.power, f.roles) for f in term.leaves])
             for term in target.terms
         ]
         tasks = None if target.task_root is None else target.task_root.tolist()

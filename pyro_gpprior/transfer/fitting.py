@@ -38,26 +38,23 @@ class Fitter:
             Block(term.variances, tuple(factors[f] for f in term.leaves for _ in range(f.power)))
             for term in target.terms
         )
+        domain, values = self.domain, target.hyperparameters
+        bounds = (*domain.low.tolist(), *domain.high.tolist())
         return Architecture(
-            self.domain.input_dim,
-            blocks,
-            tuple(units),
-            target.hyperparameters,
-            None,
-            target.task_root,
+            domain.input_dim, blocks, tuple(units), values, None, target.task_root, bounds
         )
 
     def factor(self, leaf: Leaf, index: int) -> Factor:
         columns = list(leaf.columns)
         centre, spread = self.domain.centre[columns], torch.ones(len(columns))
-        if leaf.kind in ("linear", "polynomial"):
+        if not leaf.map.is_stationary:
             centre = 0 * centre
         if leaf.spread is not None:
             spread = leaf.spread
-        elif leaf.kind == "scaled" and not leaf.roles:
+        elif leaf.map.measures_distance and not leaf.roles:
             spread = self.domain.extent[columns] / 4
         located = tuple(centre.tolist()), tuple(spread.tolist())
-        return Factor(leaf.kind, leaf.label, index, leaf.columns, *located, leaf.roles)
+        return Factor(leaf.map, leaf.label, index, leaf.columns, *located, leaf.roles)
 
     def reach(self, target: Target, factor: Factor) -> float:
         """How many lengthscales the fit covers: well past the domain, for shorter ones."""

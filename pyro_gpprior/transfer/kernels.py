@@ -6,15 +6,15 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from gpytorch import kernels as gk
 from torch import Tensor, nn
 
-from .._util.checks import warn
 from .._util.exact_gp import dense_matrix
-from ..network.activations import Periodic
+from .._util.warnings import PriorWarning, warn
+from ..network import maps
 from ..network.blocks import Reference
 from ..network.units import Unit
 from . import profiles
@@ -25,6 +25,37 @@ MAX_BLOCKS = 64
 MAX_FACTORS = 12
 
 Columns = tuple[int, ...]
+
+
+class Kind(NamedTuple):
+    """How to read one class of kernel. ``shape`` names an attribute of it that no map can absorb.
+
+    ``profile`` is the kernel by distance after the map, and takes that attribute first. Without
+    one, the map's exact unit serves.
+    """
+
+    label: str
+    map: maps.InputMap
+    profile: Callable[..., Tensor] | None = None
+    shape: str | None = None
+
+
+KINDS: dict[type, Kind] = {
+    gk.RBFKernel: Kind("RBF", maps.Scaled(), profiles.gaussian),
+    gk.MaternKernel: Kind("Matern", maps.Scaled(), profiles.matern, "nu"),
+    profiles.AnyMaternKernel: Kind("Matern", maps.Scaled(), profiles.matern, "nu"),
+    gk.RQKernel: Kind("RQ", maps.Scaled(), profiles.rational_quadratic, "alpha"),
+    gk.PeriodicKernel: Kind("Periodic", maps.Circle(), profiles.gaussian),
+    gk.CosineKernel: Kind("Cosine", maps.Cosine()),
+    gk.LinearKernel: Kind("Linear", maps.Linear()),
+    gk.PolynomialKernel: Kind("Polynomial", maps.Polynomial(), shape="power"),
+}
+# The hyperparameters of the kernels that scale or expand into others.
+_STRUCTURAL: dict[type, tuple[str, ...]] = {
+    gk.ScaleKernel: ("outputscale",),
+    gk.ConstantKernel: ("constant",),
+    gk.SpectralMixtureKernel: ("mixture_weights", "mixture_means", "mixture_scales"),
+}
 
 
 def implied_input_dim(kernel: gk.Kernel) -> int:
@@ -43,7 +74,8 @@ def read_kernel(kernel: gk.Kernel, domain: Domain) -> Target:
     if names := [name for name, *_ in kernel.named_priors()]:
         warn(
             f"Priors registered on the kernel ({', '.join(names)}) are ignored. Give the layer a "
-            "distribution instead: GPPriorBNN(prior, lengthscale=dist.LogNormal(0.0, 1.0))."
+            "distribution instead: GPPriorBNN(prior, lengthscale=dist.LogNormal(0.0, 1.0)).",
+            PriorWarning,
         )
     kernel = copy.deepcopy(kernel).cpu().double().requires_grad_(False)
     for part in kernel.modules():
@@ -56,22 +88,6 @@ def read_kernel(kernel: gk.Kernel, domain: Domain) -> Target:
         terms = _product([[Term((Reference("outputscale"),))], terms])
     terms = [term if term.leaves else Term(term.variances, (_constant(),)) for term in terms]
     return Target(tuple(terms), reader.values, partial(dense_matrix, kernel), reader.task_root)
-
-
-# The hyperparameters that rescale each known kernel's inputs or output exactly.
-_RESCALINGS: dict[type, tuple[str, ...]] = {
-    gk.ScaleKernel: ("outputscale",),
-    gk.RBFKernel: ("lengthscale",),
-    gk.MaternKernel: ("lengthscale",),
-    profiles.AnyMaternKernel: ("lengthscale",),
-    gk.RQKernel: ("lengthscale",),
-    gk.PeriodicKernel: ("lengthscale", "period_length"),
-    gk.CosineKernel: ("period_length",),
-    gk.SpectralMixtureKernel: ("mixture_weights", "mixture_means", "mixture_scales"),
-    gk.LinearKernel: ("variance",),
-    gk.PolynomialKernel: ("offset",),
-    gk.ConstantKernel: ("constant",),
-}
 
 
 class _Reader:
@@ -126,38 +142,28 @@ class _Reader:
         return _limited([Term((), (self._leaf(kernel, columns, roles),))])
 
     def _leaf(self, kernel: Any, columns: Columns, roles: dict[str, Reference]) -> Leaf:
-        kind, cross = type(kernel), partial(_cross, kernel)
+        cross = partial(_cross, kernel)
 
         def covariance(x: Tensor) -> Tensor:
             return cross(x[:, columns], x[:, columns])
 
         leaf = partial(Leaf, columns=columns, covariance=covariance, roles=roles)
-        if kind is gk.RBFKernel:
-            return leaf("RBF", "scaled", profile=profiles.gaussian)
-        if kind in (gk.MaternKernel, profiles.AnyMaternKernel):
-            nu = float(kernel.nu)
-            return leaf(f"Matern(nu={nu:g})", "scaled", profile=partial(profiles.matern, nu), nu=nu)
-        if kind is gk.RQKernel:
-            alpha = kernel.alpha.item()
-            profile = partial(profiles.rational_quadratic, alpha)
-            return leaf(f"RQ(alpha={alpha:g})", "scaled", profile=profile)
-        if kind is gk.PeriodicKernel:
-            return leaf("Periodic", "circle", profile=profiles.gaussian)
-        if kind is gk.CosineKernel:
-            if len(columns) > 1:
-                raise ValueError(
-                    "CosineKernel is not positive semi-definite on more than one column. "
-                    "Use active_dims to give it one, and multiply such kernels for several."
-                )
-            return leaf("Cosine", "cosine", exact=_wave())
-        if kind is gk.LinearKernel:
-            return leaf("Linear", "linear", exact=_line(), is_stationary=False)
-        if kind is gk.PolynomialKernel:
-            if kernel.power != int(kernel.power) or kernel.power < 1:
-                raise ValueError(f"The power must be a positive integer, got {kernel.power}.")
-            label, power = f"Polynomial(power={kernel.power})", int(kernel.power)
-            return leaf(label, "polynomial", exact=_line(), power=power, is_stationary=False)
-        return self._unknown(kernel, columns, partial(leaf, kind.__name__, "scaled", cross=cross))
+        if (kind := KINDS.get(type(kernel))) is None:
+            unknown = partial(leaf, type(kernel).__name__, maps.Scaled(), cross=cross)
+            return self._unknown(kernel, columns, unknown)
+        kind.map.size(len(columns))
+        shape = {kind.shape: float(getattr(kernel, kind.shape))} if kind.shape else {}
+        if (power := shape.get("power", 1)) != int(power) or power < 1:
+            raise ValueError(f"The power must be a positive integer, got {kernel.power}.")
+        return leaf(
+            kind.label + "".join(f"({name}={value:g})" for name, value in shape.items()),
+            kind.map,
+            exact=kind.map.exact_unit(),
+            power=int(power),
+            profile=kind.profile and partial(kind.profile, *shape.values()),
+            is_stationary=kind.map.is_stationary,
+            nu=shape.get("nu"),
+        )
 
     def _unknown(self, kernel: Any, columns: Columns, leaf: Callable[..., Leaf]) -> Leaf:
         cross = partial(_cross, kernel)
@@ -189,8 +195,11 @@ def _depth_first(kernel: gk.Kernel) -> list[gk.Kernel]:
 
 
 def _rescalings(kernel: Any) -> tuple[str, ...]:
-    if type(kernel) in _RESCALINGS:
-        return _RESCALINGS[type(kernel)]
+    """The hyperparameters that rescale the kernel's inputs or output exactly."""
+    if type(kernel) in KINDS:
+        return KINDS[type(kernel)].map.hyperparameters
+    if type(kernel) in _STRUCTURAL:
+        return _STRUCTURAL[type(kernel)]
     if not kernel.has_lengthscale:
         return ()
     # An unknown kernel keeps its lengthscale if that divides the differences of its inputs.
@@ -262,26 +271,17 @@ def _spectral_mixture(kernel: Any, columns: Columns, roles: dict[str, Reference]
             role: Reference(roles[f"mixture_{role}s"].name, (member, position))
             for role in ("mean", "scale")
         }
-        label = f"SpectralMixture[{member}]"
-        leaf = Leaf(label, "spectral", (columns[position],), covariance, entries, _wave())
+        label, wave = f"SpectralMixture[{member}]", maps.Spectral()
+        leaf = Leaf(label, wave, (columns[position],), covariance, entries, wave.exact_unit())
         return Term((Reference(roles["mixture_weights"].name, (member,)),), (leaf,))
 
     members = range(kernel.num_mixtures)
     return _product([[term(q, position) for q in members] for position in range(len(columns))])
 
 
-def _wave() -> Unit:
-    unit = Unit.build(Periodic(num_terms=1), is_global=True, hidden_bias=2.0)
-    return unit.with_terms(*torch.tensor([[2**0.5], [1.0], [math.pi / 4]], dtype=torch.float64))
-
-
-def _line() -> Unit:
-    return Unit.build(nn.Identity(), is_global=True, hidden_bias=0.0)
-
-
 def _constant() -> Leaf:
     unit = Unit.build(nn.Identity(), is_global=True, output_weight=0.0, output_bias=1.0)
-    return Leaf("Constant", "scaled", (0,), lambda x: x.new_ones(len(x), len(x)), exact=unit)
+    return Leaf("Constant", maps.Scaled(), (0,), lambda x: x.new_ones(len(x), len(x)), exact=unit)
 
 
 def _cross(kernel: gk.Kernel, x1: Tensor, x2: Tensor) -> Tensor:

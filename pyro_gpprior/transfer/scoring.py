@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._util.checks import warn
+from .._util.warnings import PriorWarning, warn
 from ..network.architecture import Architecture, Setting
 from ..network.blocks import Factor
 from ..network.units import Unit
 from ..prior.registry import class_name
-from ..prior.report import BlockReport, Report
+from ..prior.report import BlockReport, Details, Report
 from .domain import Domain
 from .losses import kl_per_row, relative_error, squared_wasserstein
 from .targets import Target
@@ -65,21 +65,12 @@ def score(
             architecture.blocks, variances, _worst(block_errors), strict=True
         )
     )
-    factors = [factor for block in architecture.blocks for factor in block.factors]
     error, wasserstein = _worst(totals)
-    return Report(
-        relative_error=error,
-        squared_wasserstein=wasserstein,
-        blocks=reports,
-        stationary=all(_is_stationary(f, architecture.units[f.unit]) for f in factors),
-        shifted_error=_shifted_error(architecture, cases, x[:64], domain),
-        sampling_floor=floor,
-        losses=tuple(losses),
-        _values_read=_values_read(architecture),
-        _noise_scales=tuple(noise_scales.tolist()),
-        _divergences=tuple(torch.stack(divergences).amax(0).tolist()),
-        _bounds=(*domain.low.tolist(), *domain.high.tolist()),
-    )
+    stationary = all(_is_stationary(f, architecture.units[f.unit]) for f in architecture.factors)
+    shifted = _shifted_error(architecture, cases, x[:64], domain)
+    curve = tuple(noise_scales.tolist()), tuple(torch.stack(divergences).amax(0).tolist())
+    details = Details(_values_read(architecture), *curve)
+    return Report(error, wasserstein, reports, stationary, shifted, floor, tuple(losses), details)
 
 
 def warn_if_poor(report: Report) -> None:
@@ -90,7 +81,8 @@ def warn_if_poor(report: Report) -> None:
         warn(
             f"The fit is poor: the network's covariance is {errors[where]:.1%} off for {where}. "
             "Try activation='auto', a larger activation, more restarts, a smaller domain or "
-            "narrower condition_on ranges, or write the target with GPyTorch's own kernels."
+            "narrower condition_on ranges, or write the target with GPyTorch's own kernels.",
+            PriorWarning,
         )
 
 
@@ -99,9 +91,7 @@ def _worst(rows: list[list[float]]) -> list[float]:
 
 
 def _is_stationary(factor: Factor, unit: Unit) -> bool:
-    if factor.kind in ("linear", "polynomial"):
-        return False
-    return unit.is_global or factor.kind == "circle"
+    return factor.map.is_stationary and (unit.is_global or factor.map.is_bounded)
 
 
 def _shifted_error(

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._util.checks import as_tensor, check_finite, warn
+from .._util.checks import as_tensor, check_finite
+from .._util.warnings import PriorWarning, warn
 from ..network.blocks import Reference, Values
+from ..network.maps import InputMap, Scaled
 from ..network.units import Unit
 from .domain import Domain
 from .profiles import Profile
@@ -25,7 +27,7 @@ class Leaf:
     """A kernel that is neither a sum nor a product. Each gets its own kind of unit."""
 
     label: str
-    kind: str
+    map: InputMap
     columns: tuple[int, ...]
     covariance: Covariance
     roles: Mapping[str, Reference] = field(default_factory=dict)
@@ -114,7 +116,7 @@ def read_draws(function: Callable[..., Any], domain: Domain, num_functions: int)
     columns = tuple(range(domain.input_dim))
     leaf = Leaf(
         "draws",
-        "scaled",
+        Scaled(),
         columns,
         covariance,
         is_stationary=False,
@@ -160,5 +162,6 @@ def _check_moments(draws: Tensor) -> None:
         warn(
             f"The target's mean is not zero (it reaches {mean[mean.abs().argmax()]:.3g}), but the "
             "network's is. Only the variation about the mean is transferred: subtract the mean in "
-            "the target, and add it to the layer's output in your model."
+            "the target, and add it to the layer's output in your model.",
+            PriorWarning,
         )

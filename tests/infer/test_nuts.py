@@ -13,7 +13,7 @@ from pyro_gpprior.infer.mcmc import api as nuts_module
 from pyro_gpprior.infer.mcmc import compiling, workers
 from pyro_gpprior.infer.mcmc.potential import Potential
 from pyro_gpprior.program.arguments import Arguments
-from pyro_gpprior.program.sites import Run
+from pyro_gpprior.program.summary import Program
 from tests.helpers import (
     NOISE,
     assert_matches,
@@ -70,11 +70,8 @@ def test_whitening_is_a_change_of_variables_for_any_likelihood(rbf_prior, data):
         with pyro.plate("data", len(x)):
             pyro.sample("y", dist.Bernoulli(logits=f(x)), obs=y)
 
-    arguments = Arguments.of((x, y), None)
-    potential, point = (
-        Potential(model, arguments, Run.at_start(model, arguments)),
-        torch.randn(5).double(),
-    )
+    potential = Potential(Program.start(model, Arguments.of((x, y), None)))
+    point = torch.randn(5).double()
 
     def values(point):
         return torch.cat([value.flatten() for value in potential.evaluate(point)[1].values()])
@@ -111,7 +108,7 @@ def test_a_trace_that_goes_wrong_later_is_dropped(monkeypatch):
         return lambda z: function(z) - 0.5 * (z > 1.2).sum()
 
     plain = nuts(normal_mean, Y, jit_compile=False, **SHORT)
-    monkeypatch.setattr("pyro_gpprior.infer.mcmc.chain.traced", wrong_in_the_tail)
+    monkeypatch.setattr("pyro_gpprior.infer.mcmc.chains.traced", wrong_in_the_tail)
     assert torch.equal(nuts(normal_mean, Y, **SHORT).samples["mu"], plain.samples["mu"])
 
 
@@ -161,7 +158,7 @@ def test_a_script_needs_no_main_guard_and_a_changed_module_is_noticed(tmp_path):
 
 
 def test_an_interrupt_returns_the_draws_so_far(monkeypatch):
-    whole, transitions = nuts(normal_mean, Y, **SHORT), nuts_module._transitions
+    whole, transitions = nuts(normal_mean, Y, **SHORT), nuts_module._draws
 
     def interrupted(*args):
         for index, transition in transitions(*args):
@@ -169,7 +166,7 @@ def test_an_interrupt_returns_the_draws_so_far(monkeypatch):
                 raise KeyboardInterrupt
             yield index, transition
 
-    monkeypatch.setattr(nuts_module, "_transitions", interrupted)
+    monkeypatch.setattr(nuts_module, "_draws", interrupted)
     with pytest.warns(UserWarning, match="keeping 15 draws from each of 2"):
         part = nuts(normal_mean, Y, **SHORT)
     assert torch.equal(part.samples["mu"].view(2, 15), whole.samples["mu"].view(2, 20)[:, :15])

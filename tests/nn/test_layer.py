@@ -223,7 +223,7 @@ def test_a_frozen_layer_is_stationary_seeded_and_close(matern_prior):
 def test_many_rows_are_evaluated_in_chunks(rbf_prior, monkeypatch):
     function, x = GPPriorBNN(rbf_prior, 8).sample_function(), points(50)
     whole = function(x)
-    monkeypatch.setattr("pyro_gpprior.network.network._ELEMENTS_AT_ONCE", 100)
+    monkeypatch.setattr("pyro_gpprior.network.backend._ELEMENTS_AT_ONCE", 100)
     assert torch.allclose(function(x), whole)
 
 

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from ..._util.pyro_compat import validation
-from ...program.arguments import Arguments, Model
-from ...program.sites import Run
+from ...nn.tags import role_of
+from ...program.summary import Program
 from .mode import Mode, newton
 
 _MOST_VALUES = 64
@@ -22,23 +22,23 @@ class Intercepts:
     """
 
     @torch.no_grad()
-    def __init__(self, model: Model, data: Arguments, run: Run, mode: Mode, beta: float) -> None:
-        others, layers = dict(mode.others), tuple(f"{name}." for name in run.layers.used)
-        self.transforms = {name: biject_to(run.sites[name]["fn"].support) for name in others}
+    def __init__(self, program: Program, mode: Mode, beta: float) -> None:
+        others, sites = dict(mode.others), program.run.sites
+        self.transforms = {name: biject_to(sites[name]["fn"].support) for name in others}
         self.starts: dict[str, Tensor] = {}
         self.slopes: dict[str, Tensor] = {}
         self.zero = torch.zeros_like(mode.vector)
 
         def slope(name: str, start: Tensor, step: Tensor) -> Tensor:
             ends = [others | {name: self.transforms[name](start + s)} for s in (step, -step)]
-            up, down = (newton(model, data, mode.weights, e, mode.vector, beta)[0] for e in ends)
+            up, down = (newton(program, mode.weights, e, mode.vector, beta)[0] for e in ends)
             is_straight = (up + down - 2 * mode.vector).norm() < 0.1 * (up - down).norm()
             return (up - down) / (2 * step.sum()) if is_straight else self.zero
 
         budget = min(_MOST_VALUES, _MOST_WORK / mode.work)
         for name, value in others.items():
             start = self.transforms[name].inv(value)
-            if name.startswith(layers) or not 0 < start.numel() <= budget:
+            if role_of(sites[name]) or not 0 < start.numel() <= budget:
                 continue
             budget -= start.numel()
             steps = torch.eye(start.numel()).to(start).view(-1, *start.shape) / 2

@@ -10,9 +10,10 @@ from pyro import poutine
 from torch import Tensor
 
 from ...network.network import OUTPUT_SITES
+from ...network.weights import Quadratic
 from ...nn.events import LayerEvaluated, LayerListener
 from ...program.arguments import Arguments, Model
-from ...program.sites import Run, Site, has_density, layer_site, log_density
+from ...program.sites import Run, Site, has_density, log_density
 
 
 class OutputWeights:
@@ -23,8 +24,8 @@ class OutputWeights:
         self.slices, self._layers = {}, {}
         self.size = 0
         for layer in layers:
-            names = [n for s in OUTPUT_SITES if (n := layer_site(layer, s)) in run.latents]
-            sites = {name: run.sites[name] for name in names}
+            names = run.layers.used[layer].site_names(OUTPUT_SITES)
+            sites = {name: run.sites[name] for name in names if name in run.latents}
             count = sum(site["value"].numel() for site in sites.values())
             self.slices[layer] = slice(self.size, self.size + count)
             self._layers[layer] = sites
@@ -98,11 +99,9 @@ class Linearisation:
         slices = self.weights.slices
         return [result.values(vector[slices[result.layer]]) for result in self.results]
 
-    def quadratic(self) -> tuple[Tensor, Tensor]:
-        """``(P, h)`` such that the log density is about ``h . v - v P v / 2``."""
-        keep_graph, size = torch.is_grad_enabled(), self.weights.size
-        precision = self.results[0].design.new_zeros(size, size)
-        shift = precision.new_zeros(size)
+    def quadratic(self) -> Quadratic:
+        """The log density to second order in the output weights, up to a constant."""
+        keep_graph, parts = torch.is_grad_enabled(), []
         by_rows = sorted(self.results, key=lambda result: result.design.shape[1])
         for _, group in groupby(by_rows, lambda result: result.design.shape[1]):
             results = list(group)
@@ -115,9 +114,9 @@ class Linearisation:
             at = torch.cat([r.split(r.leaf.detach()) for r in results]).double()
             weighted = torch.einsum("nab,bnk->ank", curvature, design).flatten(0, 1)
             design = design.flatten(0, 1)
-            precision = precision + design.T @ weighted
-            shift = shift + design.T @ slope.flatten() + weighted.T @ at.flatten()
-        return precision, shift
+            shift = design.T @ slope.flatten() + weighted.T @ at.flatten()
+            parts.append(Quadratic(design.T @ weighted, shift))
+        return sum(parts[1:], parts[0])
 
     def rows_are_independent(self) -> bool:
         """Whether no row's slope depends on another row, which ``quadratic`` assumes."""
@@ -154,26 +153,26 @@ class _Substitute(LayerListener):
         self.results: list[Channels] = []
 
     def on_evaluated(self, event: LayerEvaluated) -> None:
-        if event.name not in self.weights.slices:
+        if event.layer.name not in self.weights.slices:
             return
         leaves = []
         for part, features in zip(event.parts, event.features(), strict=True):
             value = part if self.at is None else self.at[len(self.results)]
             leaves.append(value.detach().requires_grad_())
             design = self._design(event, features.double())
-            has_outputs = event.network.output_dim is not None
-            self.results.append(Channels(event.name, leaves[-1], design, has_outputs))
+            has_outputs = event.layer.network.output_dim is not None
+            self.results.append(Channels(event.layer.name, leaves[-1], design, has_outputs))
         event.parts = leaves
 
     def _design(self, event: LayerEvaluated, features: Tensor) -> Tensor:
-        groups, outputs = self.weights.groups(event.name), event.network.output_dim or 1
+        groups, outputs = self.weights.groups(event.layer.name), event.layer.network.output_dim or 1
         batch = torch.broadcast_shapes(groups, features.shape[:-2])
         rows, columns = features.shape[-2:]
         features = features.expand(*batch, rows, columns).reshape(-1, rows, columns)
-        if math.prod(groups) * outputs == 1 and event.network.architecture.task_root is None:
+        if math.prod(groups) * outputs == 1 and event.layer.network.architecture.task_root is None:
             return features
         membership = torch.eye(groups.numel()).view(*groups, -1).expand(*batch, -1)
-        mixing = event.network.architecture.task_root
+        mixing = event.layer.network.architecture.task_root
         mixing = torch.eye(outputs) if mixing is None else mixing
         operands = membership.reshape(len(features), -1).to(features), mixing.to(features)
         design = torch.einsum("bnh,bg,ts->btnghs", features, *operands)

@@ -1,4 +1,4 @@
-"""The Laplace approximation of the output weights, given a model's other latents."""
+"""The output weights' mode, by Newton's method."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from ..._util.pyro_compat import validation
-from ...network.weights import check_resolvable
-from ...program.arguments import Arguments, Model
-from ...program.sites import Run
+from ...network.weights import Quadratic
+from ...program.summary import Program
 from .linearised import Channels, Linearisation, OutputWeights
 
 _NEWTON_STEPS = 50
@@ -20,14 +19,14 @@ _MOST_WORK = 2e10
 
 @dataclass(frozen=True)
 class Mode:
+    """``vector`` maximises the density given ``others``; ``likelihood`` is its quadratic there."""
+
     weights: OutputWeights
     vector: Tensor
     others: Mapping[str, Tensor]
     # The layers' results, without their history, at those other latents' values.
     results: list[Channels]
-    # The likelihood's quadratic there, as Linearisation.quadratic gives it.
-    precision: Tensor
-    shift: Tensor
+    likelihood: Quadratic
     # About how many multiplications it takes to compute them.
     work: float
     # Layers that were left out because they feed another.
@@ -43,34 +42,18 @@ class Mode:
         return [result.values(vector[self.weights.slices[result.layer]]) for result in self.results]
 
 
-def gaussian(precision: Tensor, shift: Tensor, beta: float = 1.0) -> tuple[Tensor, Tensor]:
-    """The mean and the precision's Cholesky factor, once the standard normal prior is added."""
-    check_resolvable(precision / beta)
-    identity = torch.eye(len(shift), dtype=shift.dtype, device=shift.device)
-    root = torch.linalg.cholesky_ex(precision / beta + identity).L
-    return torch.cholesky_solve(shift[:, None] / beta, root)[:, 0], root
-
-
-def colour(mean: Tensor, root: Tensor, white: Tensor) -> Tensor:
-    return mean + torch.linalg.solve_triangular(root.T, white[:, None], upper=True)[:, 0]
-
-
 @torch.no_grad()
 def find_mode(
-    model: Model,
-    data: Arguments,
-    run: Run,
-    layers: Sequence[str],
-    beta: float = 1.0,
-    feeding: Sequence[str] = (),
+    program: Program, layers: Sequence[str], beta: float = 1.0, feeding: Sequence[str] = ()
 ) -> Mode | None:
-    """The mode at the other latents' values in ``run``, or ``None`` if it would be of no use.
+    """The mode at the other latents' starting values, or ``None`` if it would be of no use.
 
     That is when the model is too large, couples its rows, differentiates a layer or has no
     curvature.
     """
+    model, data, run = program.model, program.data, program.run
     weights = OutputWeights(run, [name for name in layers if name not in feeding])
-    events = [e for e in run.layers.evaluated if e.name in weights.slices]
+    events = [e for e in run.layers.evaluated if e.layer.name in weights.slices]
     work = sum(part.numel() for event in events for part in event.parts) * weights.size**2
     if not 0 < weights.size <= _MOST_WEIGHTS or work > _MOST_WORK:
         return None
@@ -82,23 +65,22 @@ def find_mode(
     with validation(False):
         near = Linearisation(model, data, weights, others, 10 * start)
         if found := near.feeding_layers():
-            return find_mode(model, data, run, layers, beta, [*feeding, *sorted(found)])
+            return find_mode(program, layers, beta, [*feeding, *sorted(found)])
         if not near.rows_are_independent():
             return None
-        vector, near = newton(model, data, weights, others, start, beta)
-        precision, shift = near.quadratic()
-        if not (precision.any() and precision.isfinite().all()):
+        vector, near = newton(program, weights, others, start, beta)
+        likelihood = near.quadratic()
+        if not (likelihood.precision.any() and likelihood.precision.isfinite().all()):
             return None
-        target, _ = gaussian(precision, shift, beta)
+        target = likelihood.tempered(beta).mean
         beyond = Linearisation(model, data, weights, others, target)
     overshoot = float(_objective(near, vector, beta) - _objective(beyond, target, beta))
     results = [replace(r, leaf=r.leaf.detach(), design=r.design.detach()) for r in near.results]
-    return Mode(weights, vector, others, results, precision, shift, work, feeding, overshoot)
+    return Mode(weights, vector, others, results, likelihood, work, feeding, overshoot)
 
 
 def newton(
-    model: Model,
-    data: Arguments,
+    program: Program,
     weights: OutputWeights,
     others: Mapping[str, Tensor],
     vector: Tensor,
@@ -107,12 +89,12 @@ def newton(
     """With backtracking, since a full first step can overflow a link."""
 
     def at(vector: Tensor) -> tuple[Linearisation, Tensor]:
-        near = Linearisation(model, data, weights, others, vector)
+        near = Linearisation(program.model, program.data, weights, others, vector)
         return near, _objective(near, vector, beta)
 
     near, objective = at(vector)
     for _ in range(_NEWTON_STEPS):
-        target, _ = gaussian(*near.quadratic(), beta)
+        target = near.quadratic().tempered(beta).mean
         if not target.isfinite().all():
             break
         for halvings in range(20):

@@ -4,22 +4,26 @@ import dataclasses
 import time
 from collections.abc import Generator, Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
 from torch.distributions import Independent, Normal
 from tqdm.auto import tqdm
 
-from ..._util.checks import check_count, check_positive, warn
+from ..._util.checks import check_count, check_positive
 from ..._util.pyro_compat import private_param_store, validation
 from ..._util.random import fresh_seed, seeded
+from ..._util.warnings import PerformanceWarning, PosteriorWarning, warn
 from ...program.arguments import Arguments, Model
 from ...program.parameters import InheritParams, ReplayParams, whole_value
 from ...program.scales import warn_if_off_scale
-from ...program.sites import Run, is_observation, is_subsampled, log_density, weight_sites
+from ...program.sites import Run, is_observation, is_subsampled, log_density
+from ...program.summary import Program
 from ..posterior import Posterior
-from ..record import make_record, stack
-from .chain import Sampler, Transition
+from ..record import Recorder, stack
+from .chains import Chains, Draw
+from .nuts import NUTS
 from .potential import Potential
 from .workers import CannotSend, available_cores, run_in_workers
 
@@ -41,7 +45,10 @@ def run_nuts(
     seed: int | None = 0,
     disable_progbar: bool = False,
 ) -> Posterior:
-    """Sample the posterior of ``model(*args)`` with Pyro's No-U-Turn sampler.
+    r"""Sample the posterior of ``model(*args)`` with Pyro's No-U-Turn sampler.
+
+    Each of the result's ``samples`` is ``(num_chains * num_samples, ...)``, drawn from
+    :math:`p(z \mid y) \propto p(y \mid z)\, p(z)`.
 
     Check ``posterior.summary()`` before trusting the draws. Parameters such as a ``PyroParam`` are
     held fixed, with a warning. An interrupt returns the draws so far.
@@ -67,75 +74,65 @@ def run_nuts(
     data = Arguments.of(args, model_kwargs)
     inherit = InheritParams()
     with seeded(seed), private_param_store(), validation():
-        run = Run.at_start(inherit(model) if callable(model) else model, data)
-        _check_model(run)
-        warn_if_off_scale(inherit(model), data, run)
+        program = Program.start(inherit(model) if callable(model) else model, data)
+        _check_model(run := program.run)
+        warn_if_off_scale(program)
         params = {name: whole_value(site) for name, site in run.params.items()}
-        if not run.latents:  # The output weights are all there is, and their draws are exact.
-            count, method = num_chains * num_samples, "exact draws of the output weights"
-            record = make_record(model, data, data, run, {}, count, params, method, disable_progbar)
-            return Posterior(model, dataclasses.replace(record, num_chains=num_chains), data)
-        sampler = Sampler(
-            Potential(ReplayParams(params)(model) if params else model, data, run),
-            frozenset(weight_sites(list(run.layers.used))),
-            num_samples,
-            warmup_steps,
-            target_accept_prob,
-            max_tree_depth,
-            jit_compile,
-            fresh_seed(),
+        program = Program(ReplayParams(params)(model) if params else model, data, run)
+        record = partial(
+            Recorder(model, program, data, data).fit, params=params, quiet=disable_progbar
         )
+        if not run.latents:  # The output weights are all there is, and their draws are exact.
+            fit = record({}, num_chains * num_samples, "exact draws of the output weights")
+            return Posterior(model, dataclasses.replace(fit, num_chains=num_chains), data)
+        sampler = NUTS(num_samples, warmup_steps, target_accept_prob, max_tree_depth)
+        chains = Chains(Potential(program), sampler, jit_compile, fresh_seed())
         on_cpu = all(site["value"].device.type == "cpu" for site in run.latents.values())
         parallel = parallel and on_cpu and min(num_chains, available_cores()) > 1
-        chains = _collect(sampler, num_chains, parallel, _advice(run), disable_progbar)
-        draws = [transition for chain in chains for transition in chain]
-        samples = stack([draw.values for draw in draws])
-        record = make_record(
-            model, data, data, run, samples, len(draws), params, "NUTS", disable_progbar
-        )
+        kept = _collect(chains, num_chains, parallel, _advice(run), disable_progbar)
+        draws = [draw for chain in kept for draw in chain]
+        fit = record(stack([draw.values for draw in draws]), len(draws), "NUTS")
     statistics = {
-        name: torch.tensor([draw.statistics[name] for draw in draws])
-        for name in draws[0].statistics
+        k: torch.tensor([draw.statistics[k] for draw in draws]) for k in draws[0].statistics
     }
-    record = dataclasses.replace(
-        record, num_chains=len(chains), max_tree_depth=max_tree_depth, statistics=statistics
+    fit = dataclasses.replace(
+        fit, num_chains=len(kept), max_tree_depth=max_tree_depth, statistics=statistics
     )
-    return Posterior(model, record, data)
+    return Posterior(model, fit, data)
 
 
-def _transitions(
-    sampler: Sampler, num_chains: int, parallel: bool
-) -> Generator[tuple[int, Transition]]:
+def _draws(source: Chains, num_chains: int, parallel: bool) -> Generator[tuple[int, Draw]]:
     if parallel:
         try:
-            yield from run_in_workers(sampler, num_chains)
+            yield from run_in_workers(source, num_chains)
             return
         except CannotSend as error:
             warn(
                 f"The chains run one after another, because the model does not work in another "
-                f"process ({error}). Pass parallel=False to accept that."
+                f"process ({error}). Pass parallel=False to accept that.",
+                PerformanceWarning,
             )
     for index in range(num_chains):
-        with closing(sampler.chain(index)) as chain:
-            yield from ((index, transition) for transition in chain)
+        with closing(source.chain(index)) as chain:
+            yield from ((index, draw) for draw in chain)
 
 
 def _collect(
-    sampler: Sampler, num_chains: int, parallel: bool, advice: str | None, disable_progbar: bool
-) -> list[list[Transition]]:
-    chains: list[list[Transition]] = [[] for _ in range(num_chains)]
-    done, began = [0] * num_chains, time.monotonic()
+    source: Chains, num_chains: int, parallel: bool, advice: str | None, disable_progbar: bool
+) -> list[list[Draw]]:
+    chains: list[list[Draw]] = [[] for _ in range(num_chains)]
+    sampler, done, began = source.sampler, [0] * num_chains, time.monotonic()
     total = num_chains * (sampler.warmup_steps + sampler.num_samples)
     bar = tqdm(total=total, desc=f"NUTS, {num_chains} chain(s)", disable=disable_progbar)
     try:
-        with bar, closing(_transitions(sampler, num_chains, parallel)) as transitions:
-            for index, transition in transitions:
-                chains[index][max(transition.step, 0) :] = [transition] * (transition.step >= 0)
-                done[index] = sampler.warmup_steps + transition.step + 1
-                bar.set_postfix_str(f"steps={transition.statistics['n_steps']}", refresh=False)
+        with bar, closing(_draws(source, num_chains, parallel)) as draws:
+            for index, draw in draws:
+                chains[index][max(draw.step, 0) :] = [draw] * (draw.step >= 0)
+                done[index] = sampler.warmup_steps + draw.step + 1
+                bar.set_postfix_str(f"steps={draw.statistics['n_steps']}", refresh=False)
                 bar.update(sum(done) - bar.n)
                 if advice and time.monotonic() - began > _SECONDS_BEFORE_ADVICE:
-                    warn(advice)
+                    warn(advice, PerformanceWarning)
                     advice = None
     except KeyboardInterrupt:
         if not any(chains):
@@ -144,7 +141,10 @@ def _collect(
         chains.sort(key=len, reverse=True)
         count = max(range(1, num_chains + 1), key=lambda n: n * len(chains[n - 1]))
         chains = [chain[: len(chains[count - 1])] for chain in chains[:count]]
-        warn(f"Interrupted: keeping {len(chains[0])} draws from each of {count} chain(s).")
+        warn(
+            f"Interrupted: keeping {len(chains[0])} draws from each of {count} chain(s).",
+            PosteriorWarning,
+        )
     return chains
 
 
@@ -159,7 +159,7 @@ def _advice(run: Run) -> str | None:
                 if torch.allclose(offset, offset[0], atol=1e-5):
                     return (
                         f"This model would sample several times faster with the output weights of "
-                        f"{event.name!r} integrated out. Outside the row plate, write "
+                        f"{event.layer.name!r} integrated out. Outside the row plate, write "
                         f"pyro.sample({site['name']!r}, layer.marginal(x, noise), obs=y)."
                     )
     return None
@@ -180,5 +180,6 @@ def _check_model(run: Run) -> None:
     if run.params:
         warn(
             f"NUTS holds the parameters {list(run.params)} fixed at their current values. Give "
-            "them a prior distribution to infer them, or use run_svi to optimise them."
+            "them a prior distribution to infer them, or use run_svi to optimise them.",
+            PosteriorWarning,
         )

@@ -1,16 +1,20 @@
 """A model's negative log density as a function of one flat, unconstrained vector."""
 
+from itertools import accumulate, pairwise
+
 import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import biject_to
 
-from ...program.arguments import Arguments, Model
+from ...network.bases import HIDDEN_SITES
+from ...network.network import OUTPUT_SITES
 from ...program.sites import Run, Site, is_latent, is_likelihood, log_density
+from ...program.summary import Program
 from ..laplace.intercepts import Intercepts
 from ..laplace.linearised import Linearisation
-from ..laplace.mode import colour, find_mode, gaussian
+from ..laplace.mode import find_mode
 
 _MOST_WORK_AT_EACH_STEP = 1e9
 _MOST_WEIGHTS_AT_EACH_STEP = 600
@@ -24,17 +28,18 @@ class Potential:
     anew at every evaluation.
     """
 
-    def __init__(self, model: Model, data: Arguments, run: Run) -> None:
-        self.model, self.data = model, data
+    def __init__(self, program: Program) -> None:
+        self.model, self.data, run = program.model, program.data, program.run
         self.templates = {name: _unconstrained(site) for name, site in run.latents.items()}
         values = [site["value"] for site in run.where(is_likelihood).values()]
         tensors = [*self.templates.values(), *filter(torch.is_tensor, values)]
         is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
         self.dtype = torch.float64 if is_double else torch.float32
 
-        used, evaluated = run.layers.used, dict.fromkeys(e.name for e in run.layers.evaluated)
-        frozen = [name for name in evaluated if used[name].freeze_hidden]
-        self.mode = mode = find_mode(model, data, run, frozen)
+        self.exchangeable = _exchangeable(run, self.templates)
+        used = program.summary.layers
+        frozen = [name for name in program.summary.evaluated if used[name].is_frozen]
+        self.mode = mode = find_mode(program, frozen)
         self.basis = None
         if mode is not None and not (
             any(used[name].learns_inputs for name in frozen)
@@ -42,9 +47,9 @@ class Potential:
             and mode.weights.size <= _MOST_WEIGHTS_AT_EACH_STEP
         ):
             # In the eigenbasis, a diagonal mass matrix can still correct for another noise level.
-            eigenvalues, vectors = torch.linalg.eigh(mode.precision)
+            eigenvalues, vectors = torch.linalg.eigh(mode.likelihood.precision)
             self.basis = vectors * (1 + eigenvalues.clamp_min(0)).rsqrt()
-            self.intercepts = Intercepts(model, data, run, mode, beta=1.0)
+            self.intercepts = Intercepts(program, mode, beta=1.0)
 
     def flatten(self, run: Run) -> Tensor:
         parts = [_unconstrained(run.sites[name]).flatten() for name in self.templates]
@@ -73,8 +78,9 @@ class Potential:
             return mode.weights.unflatten(centre + self.basis @ white), 0.0
         model = _Constrain(free)(self.model)
         near = Linearisation(model, self.data, mode.weights, {}, mode.vector, mode.function_values)
-        mean, root = gaussian(*near.quadratic())
-        return mode.weights.unflatten(colour(mean, root, white)), -root.diagonal().log().sum()
+        posterior = near.quadratic()
+        vector = posterior.mean + posterior.deviation(white)
+        return mode.weights.unflatten(vector), -posterior.half_log_det()
 
 
 class _Constrain(Messenger):
@@ -110,6 +116,14 @@ class _Score(_Constrain):
                 self.total = self.total + jacobian.sum().double()
         if is_latent(msg) or is_likelihood(msg):
             self.total = self.total + log_density(msg).double()
+
+
+def _exchangeable(run: Run, templates: dict[str, Tensor]) -> list[slice]:
+    """The weights of layers whose hidden units can trade places."""
+    layers = [a for a in run.layers.used.values() if templates.keys() & a.site_names(HIDDEN_SITES)]
+    names = {name for layer in layers for name in layer.site_names(HIDDEN_SITES + OUTPUT_SITES)}
+    edges = pairwise(accumulate((template.numel() for template in templates.values()), initial=0))
+    return [slice(*ends) for name, ends in zip(templates, edges, strict=True) if name in names]
 
 
 def _unconstrained(site: Site) -> Tensor:

@@ -21,7 +21,7 @@ import torch
 
 from ..._util.pyro_compat import private_param_store
 from ..._util.random import seeded
-from .chain import Sampler, Transition
+from .chains import Chains, Draw
 from .compiling import agree
 
 _COMMAND = "from pyro_gpprior.infer.mcmc.workers import serve; serve()"
@@ -35,14 +35,14 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run_in_workers(sampler: Sampler, num_chains: int) -> Generator[tuple[int, Transition]]:
-    """Each chain's index and transitions, as they arrive. Closing this stops the workers."""
+def run_in_workers(chains: Chains, num_chains: int) -> Generator[tuple[int, Draw]]:
+    """Each chain's index and draws, as they arrive. Closing this stops the workers."""
     with seeded(0), torch.no_grad():
-        probe = sampler.start()
-        expected = sampler.potential(probe)
+        probe = chains.start()
+        expected = chains.potential(probe)
     try:
         state = torch.get_default_dtype(), pyro.settings.get("module_local_params")
-        job = cloudpickle.dumps((state, sampler, probe, expected))
+        job = cloudpickle.dumps((state, chains, probe, expected))
     except Exception as error:
         raise CannotSend(error) from error
     count = min(num_chains, available_cores())
@@ -78,35 +78,35 @@ def run_in_workers(sampler: Sampler, num_chains: int) -> Generator[tuple[int, Tr
 
 
 def serve() -> None:
-    """A worker: reads one job, and writes transitions and then ``None``, or an exception."""
+    """A worker: reads one job, and writes draws and then ``None``, or an exception."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what an interrupt means.
     channel = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # The model may print.
-    job, chains = pickle.load(sys.stdin.buffer)
+    job, indices = pickle.load(sys.stdin.buffer)
     try:
-        sampler = _open(job)
-        for index in chains:
-            for transition in sampler.chain(index):
-                _send(channel, (index, transition))
+        chains = _open(job)
+        for index in indices:
+            for draw in chains.chain(index):
+                _send(channel, (index, draw))
         _send(channel, None)
     except Exception as error:
         error.add_note(f"In a chain's own process:\n{traceback.format_exc()}")
         _send(channel, error)
 
 
-def _open(job: bytes) -> Sampler:
+def _open(job: bytes) -> Chains:
     try:
-        (dtype, local_params), sampler, probe, expected = pickle.loads(job)
+        (dtype, local_params), chains, probe, expected = pickle.loads(job)
         torch.set_default_dtype(dtype)
         pyro.settings.set(module_local_params=local_params)
         with private_param_store(), torch.no_grad():
-            found = sampler.potential(probe)
+            found = chains.potential(probe)
     except Exception as error:
         raise CannotSend(repr(error)) from error
     # A module that is imported afresh lacks whatever the user has since changed in it.
     if not agree(expected, found):
         raise CannotSend("it gives another density there")
-    return sampler
+    return chains
 
 
 def _send(channel: IO[bytes], message: Any) -> None:

@@ -16,19 +16,23 @@ from ..._util.checks import check_count, check_positive
 from ..._util.pyro_compat import private_param_store
 from ..._util.random import seeded
 from ...io import container
+from ...io.checkpoint import guide_label
 from ...io.container import PathLike
 from ...program.arguments import Arguments, Key, Model
 from ...program.parameters import CollectLeaves, leaf_of, restored
 from ...program.scales import warn_if_off_scale
 from ...program.sites import Run, is_subsampled
+from ...program.summary import Program
 from ..posterior import Posterior
-from .checkpoint import Checkpoint
-from .choice import Plan, choose_plan, default_steps, plan_for_guide, slow_parameters
+from ..record import Recorder
 from .feed import Feed
-from .objective import Objective, guided
+from .objective import Objective
 from .optimisers import FusedAdam, UsersOptimiser
+from .plan import Plan
+from .policy import Request
 from .ranks import Ranks
 from .result import Result
+from .resume import Checkpoint
 from .schedule import Schedule
 from .training import NotFinite, Trainer
 
@@ -57,7 +61,10 @@ def run_svi(
     seed: int | None = 0,
     disable_progbar: bool = False,
 ) -> Posterior:
-    """Fit ``model(*args)`` by stochastic variational inference.
+    r"""Fit ``model(*args)`` by stochastic variational inference.
+
+    It maximises :math:`E_q[\log p(y \mid z)] - \beta\, \mathrm{KL}(q(z) \| p(z))`, and each of the
+    result's ``samples`` is ``(num_samples, ...)``, drawn from :math:`q`.
 
     The global parameter store and the model's own parameters are left as they were: the optimised
     values are in ``posterior.params``. With no latents, this maximises the likelihood. An
@@ -107,18 +114,20 @@ def run_svi(
     check_count(checkpoint_every, "checkpoint_every")
     if optim is not None and not isinstance(optim, PyroOptim):
         raise TypeError(f"optim must come from pyro.optim, as Adam({{'lr': 0.01}}); got {optim!r}.")
+    if guide is not None and (not callable(guide) or isinstance(guide, type)):
+        raise TypeError(f"guide must be a guide instance, such as AutoRealNVP(model); got {guide}.")
     ranks = Ranks.join(distributed)
     file = None if checkpoint is None else Checkpoint(checkpoint, checkpoint_every, ranks)
     if seed is None:
-        seed = file.saved["settings"]["seed"] if file and file.saved else secrets.randbits(32)
+        seed = file.saved.settings.seed if file and file.saved else secrets.randbits(32)
     seed = ranks.gather(check_count(seed, "seed", minimum=0))[0]
 
     with seeded(seed), private_param_store(), pyro_compat.validation(), torch.enable_grad():
         with seeded(seed, stream=1):  # The ranks draw unequally here, and must not later.
             feed = Feed.of(model, args, model_kwargs, batch_size, row_args, ranks)
-        run = Run.at_start(feed.model, feed.example)
-        _check_latents(run)
-        warn_if_off_scale(feed.model, feed.example, run, feed.share_per_step)
+        program = Program.start(feed.model, feed.example)
+        _check_latents(run := program.run)
+        warn_if_off_scale(program, feed.share_per_step)
         with restored(own := [leaf_of(site) for site in run.params.values()]):
             ranks.agree_on(own)
             if isinstance(guide, GuideMessenger) and (feed.is_split or beta != 1 or anneal_steps):
@@ -126,15 +135,19 @@ def run_svi(
                     f"{type(guide).__name__} runs the model itself, so batches, shards and beta "
                     "cannot rescale it. Use a plain guide, such as AutoNormal or AutoRealNVP."
                 )
-            plan = _plan(feed, run, guide, beta, num_steps)
-            if anneal_steps >= plan.num_steps:
+            request = Request(guide, beta, num_steps, feed.rows_per_step, feed.is_split)
+            strategy = (plan := Plan.of(program, request)).strategy
+            if guide is None:
+                logger.info("run_svi chose %s.", plan.description)
+            if anneal_steps >= strategy.num_steps:
                 raise ValueError(
-                    f"anneal_steps must be below the fit's {plan.num_steps} steps, or the KL term "
-                    "never reaches its weight. Lower it, or raise num_steps."
+                    f"anneal_steps must be below the fit's {strategy.num_steps} steps, or the KL "
+                    "term never reaches its weight. Lower it, or raise num_steps."
                 )
-            leaves = _leaves(plan, feed.example)
+            leaves = _leaves(plan)
             ranks.agree_on(list(leaves.values()))
-            result, validate = Result(model, feed, plan, run, row_args, seed), None
+            recorder = Recorder(model, program, feed.data or feed.shown, feed.shown, row_args)
+            result, validate = Result(recorder, feed, plan, seed), None
             if validation is not None:
                 held_out = _held_out(validation, feed)
                 validate = partial(result.held_out_loss, held_out)
@@ -142,20 +155,21 @@ def run_svi(
                     settings["validation"] = sorted(set(ranks.gather(held_out.digest())))
                 if anneal_steps:
                     validate()  # Annealing delays the first score, but should not delay an error.
-            slow = slow_parameters(plan.guide, run, is_batched=feed.is_split)
-            optimiser = UsersOptimiser(optim) if optim else FusedAdam(plan.learning_rate, slow)
+            slow = strategy.slow_parameters()
+            optimiser = UsersOptimiser(optim) if optim else FusedAdam(strategy.learning_rate, slow)
             trainer = Trainer(
                 Objective(plan, num_particles, beta, anneal_steps),
                 feed,
                 leaves,
                 optimiser,
-                Schedule(plan.num_steps, may_extend=num_steps is None and optim is None),
+                Schedule(strategy.num_steps, may_extend=num_steps is None and optim is None),
                 seed,
                 validate,
                 patience,
             )
             if file is not None:
-                settings |= {"seed": seed, "guide": plan.description, "optim": optimiser.name}
+                label = guide_label(strategy.key, [*dict.fromkeys(a.own_name for a in plan.frozen)])
+                settings |= {"seed": seed, "guide": label, "optim": optimiser.name}
                 _resume(trainer, file, settings, run)
             return _fit(trainer, file, result, num_samples, disable_progbar or ranks.index > 0)
 
@@ -168,7 +182,7 @@ def _fit(
             num_samples,
             quiet,
             losses=torch.tensor(trainer.losses),
-            validation_losses=[[*pair] for pair in trainer.validation_losses.items()],
+            validation_losses=list(trainer.validation_losses.items()),
         )
 
     try:
@@ -179,41 +193,24 @@ def _fit(
     return posterior()
 
 
-def _plan(feed: Feed, run: Run, guide: Any, beta: float, num_steps: int | None) -> Plan:
-    usual_steps = default_steps(run, feed.rows_per_step)
-    if guide is not None:
-        return plan_for_guide(feed.model, guide, run, num_steps or usual_steps)
-    plan = choose_plan(
-        feed.model,
-        feed.example,
-        run,
-        beta=beta,
-        is_batched=feed.is_split,
-        num_steps=num_steps,
-        usual_steps=usual_steps,
-    )
-    logger.info("run_svi chose %s.", plan.description)
-    return plan
-
-
-def _leaves(plan: Plan, batch: Arguments) -> dict[str, Tensor]:
+def _leaves(plan: Plan) -> dict[str, Tensor]:
     """The parameters of the guide, which its first call creates, and of the model."""
+    batch = plan.program.data
     guide, found = Run.of(plan.guide, batch), CollectLeaves()
     Run.of(found(plan.guide), batch)
-    latents = Run.at_start(plan.model, batch).latents
-    if missing := [name for name in latents if name not in guide.sites]:
+    if missing := [name for name in plan.program.run.latents if name not in guide.sites]:
         raise ValueError(
             f"The guide does not sample {missing}, which would then ignore the data. "
             "Build the guide from this model."
         )
-    Run.of(found(guided(plan)), batch)
+    Run.of(found(plan.guided), batch)
     return found.leaves
 
 
 def _resume(trainer: Trainer, file: Checkpoint, settings: dict[str, Any], run: Run) -> None:
     if (state := file.open(settings, trainer.feed, run)) is None:
         return
-    saved = state["current"]["parameters"]
+    saved = state.current.parameters
     forms = [{k: (v.shape, v.dtype) for k, v in one.items()} for one in (saved, trainer.leaves)]
     if forms[0] != forms[1]:
         raise file.mismatch("a guide of another size or dtype")

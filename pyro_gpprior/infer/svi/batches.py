@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.utils import data as loading
 from tqdm.auto import tqdm
 
-from ..._util.checks import check_count, warn
+from ..._util.checks import check_count
 from ..._util.random import reseed
+from ..._util.warnings import InputWarning, warn
 from ...program.arguments import Arguments, Key
 from ..record import TRACKED_ROWS
 
@@ -90,7 +91,8 @@ class LoaderBatches(Batches):
         if self.size < rows and isinstance(_sampler_of(loader), loading.SequentialSampler):
             warn(
                 "The DataLoader does not shuffle, so rows in a sorted order would bias the fit "
-                "towards the last ones. Pass shuffle=True."
+                "towards the last ones. Pass shuffle=True.",
+                InputWarning,
             )
 
     def stream(self, seed: int, first_step: int) -> Iterator[Arguments]:

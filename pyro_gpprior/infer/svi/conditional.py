@@ -1,10 +1,11 @@
-"""A guide whose output weights are the Laplace approximation given the other latents.
+"""Guides whose output weights are the Laplace approximation given the other latents.
 
 A guide with fixed parameters for those weights cannot follow the lengthscale or the hidden layer as
-they vary, and ends up ignoring small data. This one is exact for a Gaussian likelihood.
+they vary, and ends up ignoring small data. These are exact for a Gaussian likelihood.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -15,47 +16,49 @@ import torch
 from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
 
-from ..._util.checks import warn
 from ..._util.pyro_compat import validation
 from ..._util.random import seeded
-from ...program.arguments import Arguments, Model
-from ...program.sites import Run
+from ..._util.warnings import PosteriorWarning, warn
+from ...io import checkpoint
+from ...network.weights import Quadratic
+from ...program.arguments import Arguments
+from ...program.summary import Program
 from ..laplace.intercepts import Intercepts
 from ..laplace.linearised import Linearisation
-from ..laplace.mode import Mode, colour, gaussian
+from ..laplace.mode import Mode
 
 _MEMORY = 20
 LARGEST_MISFIT = 10.0  # In nats.
 
 
-class ConditionalLaplace(nn.Module):
-    """``others`` is the guide of every other latent, if there are any.
+class AdaptiveGuide(nn.Module, ABC):
+    r""":math:`q(\theta)\, q(w \mid \theta)`, whose second part learns by :meth:`adapt`.
 
-    With all the rows at each step, the approximation is made anew for each draw of those. With
-    minibatches it is a running average over them. A call changes nothing: it leaves what it has
-    learned in ``pending``, for the training loop to pass to :meth:`adapt`.
+    ``others`` is the guide of :math:`\theta`, if there is any. A call changes nothing: it leaves
+    what it has learned in ``pending``, which the training loop averages over ranks and passes back.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        data: Arguments,
-        run: Run,
-        mode: Mode,
-        others: nn.Module | None,
-        beta: float,
-        is_batched: bool,
-    ) -> None:
+    sees_batches: bool
+
+    def __init__(self, program: Program, mode: Mode, others: nn.Module | None, beta: float) -> None:
         super().__init__()
-        self.others = others
-        self._problem = model, data, mode.weights
-        self._beta, self._is_batched = beta, is_batched
-        self._precision, self._shift, self._at = mode.precision, mode.shift, mode.function_values
-        self._mean, self._root = gaussian(mode.precision, mode.shift, beta)
-        self.pending: list[Tensor] = []
-        if not is_batched:
-            self._intercepts = Intercepts(model, data, run, mode, beta)
-            self._values_of = mode.values_of
+        self.others, self.pending = others, list[Tensor]()
+        self._model, self._data, self._weights = program.model, program.data, mode.weights
+        self._beta = beta
+        self._centre_on(mode.likelihood)
+
+    @abstractmethod
+    def conditional(self, others: Mapping[str, Tensor], batch: Arguments | None) -> Quadratic:
+        """The output weights' posterior. ``batch`` is the rows to learn from, during training."""
+
+    @abstractmethod
+    def adapt(self, pending: Sequence[Tensor], step: int, steps_past_half: int) -> None: ...
+
+    def state(self) -> checkpoint.Laplace:
+        return checkpoint.Laplace(self._likelihood.precision, self._likelihood.shift, [])
+
+    def load(self, state: checkpoint.Laplace) -> None:
+        self._centre_on(Quadratic(state.precision.to(self._mean), state.shift.to(self._mean)))
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         if get_plates():
@@ -63,92 +66,52 @@ class ConditionalLaplace(nn.Module):
                 "This guide draws one sample at a time. Use Predictive(parallel=False), or pass "
                 "posterior.samples to it instead of the guide."
             )
-        model, data, weights = self._problem
-        others = {} if self.others is None else data.call(self.others)
+        others = {} if self.others is None else self._data.call(self.others)
         is_learning = self.training and torch.is_grad_enabled()
-        if self._is_batched:
-            mean, root = self._mean, self._root
-            if is_learning:
-                with torch.no_grad():
-                    fixed = {name: value.detach() for name, value in others.items()}
-                    near = Linearisation(model, Arguments.of(args, kwargs), weights, fixed, mean)
-                    self.pending = list(near.quadratic())
-        else:
-            near, offsets = self._near_mode(others)
-            mean, root = gaussian(*near.quadratic(), self._beta)
-            if is_learning:
-                values = near.function_values(mean.detach())
-                self.pending = [a - b for a, b in zip(values, offsets, strict=True)]
-        noise = torch.randn_like(mean)
-        vector = colour(mean, root, noise)
-        log_q = root.diagonal().log().sum() - (noise @ noise + len(mean) * math.log(math.tau)) / 2
-        return others | self._emit(weights.unflatten(vector), log_q)
-
-    def adapt(self, pending: Sequence[Tensor], step: int, steps_past_half: int) -> None:
-        if not self._is_batched:
-            self._at = [a.lerp(b, 0.2) for a, b in zip(self._at, pending, strict=True)]
-            return
-        # Forget quickly while the other latents move; weigh the second half's batches equally.
-        rate = 1 / (min(step + 2, _MEMORY) + steps_past_half)
-        self._precision = self._precision.lerp(pending[0], rate)
-        self._shift = self._shift.lerp(pending[1], rate)
-        self._mean, self._root = gaussian(self._precision, self._shift, self._beta)
-
-    def state(self) -> dict[str, Any]:
-        at = [] if self._is_batched else self._at
-        return {"precision": self._precision, "shift": self._shift, "function_values": at}
-
-    def load(self, state: Mapping[str, Any]) -> None:
-        self._precision, self._shift = (state[k].to(self._shift) for k in ("precision", "shift"))
-        self._mean, self._root = gaussian(self._precision, self._shift, self._beta)
-        if not self._is_batched:
-            self._at = [a.to(b) for a, b in zip(state["function_values"], self._at, strict=True)]
+        posterior = self.conditional(others, Arguments.of(args, kwargs) if is_learning else None)
+        noise = torch.randn_like(posterior.mean)
+        values = self._weights.unflatten(posterior.mean + posterior.deviation(noise))
+        log_q = posterior.half_log_det() - (noise @ noise + len(noise) * math.log(math.tau)) / 2
+        return others | self._emit(values, log_q)
 
     @torch.no_grad()
     def finish(self) -> None:
         """Stop adapting, and warn if the log density is far from quadratic across the draws."""
         self.eval()
-        model, data, weights = self._problem
-        others = {} if self.others is None else data.call(self.others)
-        mean, root = self._mean, self._root
-        if not self._is_batched:
-            mean, root = gaussian(*self._near_mode(others)[0].quadratic(), self._beta)
+        others = {} if self.others is None else self._data.call(self.others)
+        posterior = self.conditional(others, None)
+        mean, misfits = posterior.mean, []
 
         def about(vector: Tensor) -> Linearisation:
             with seeded(0):  # A model that subsamples itself must take the same rows each time.
-                return Linearisation(model, data, weights, others, vector)
+                return Linearisation(self._model, self._data, self._weights, others, vector)
 
         with validation(False):
             centre = about(mean)
-            precision, shift = centre.quadratic()
-            misfits = []
+            here = centre.quadratic()
             for _ in range(9):
                 # Opposite steps cancel the slope, and leave the curvature and what it misses.
-                step = colour(0 * mean, root, torch.randn_like(mean))
+                step = posterior.deviation(torch.randn_like(mean))
                 ends = about(mean + step), about(mean - step)
                 drop = centre.log_density - (ends[0].log_density + ends[1].log_density) / 2
-                misfits.append((drop - step @ precision @ step / 2).abs() / self._beta)
+                misfits.append((drop - step @ here.precision @ step / 2).abs() / self._beta)
         # At a mode, a further Newton step goes nowhere. One batch's would be mostly noise.
-        further = (gaussian(precision, shift, self._beta)[0] - mean) @ root
-        is_at_mode = self._is_batched or further @ further / 2 < LARGEST_MISFIT
+        further = (here.tempered(self._beta).mean - mean) @ posterior.root
+        is_at_mode = self.sees_batches or further @ further / 2 < LARGEST_MISFIT
         if not (is_at_mode and torch.stack(misfits).median() < LARGEST_MISFIT):
             warn(
                 "The Laplace approximation of the output weights suits this model poorly, so the "
-                "posterior is unreliable. Use run_nuts."
+                "posterior is unreliable. Use run_nuts.",
+                PosteriorWarning,
             )
 
-    def _near_mode(self, others: Mapping[str, Tensor]) -> tuple[Linearisation, list[Tensor]]:
-        """The model about the function values that fit ``others``, and the intercepts' share."""
-        model, data, weights = self._problem
-        with torch.no_grad():
-            shift = self._intercepts.shift(self._intercepts.unconstrain(others))
-            offsets = self._values_of(shift)
-        at = [a + b for a, b in zip(self._at, offsets, strict=True)]
-        return Linearisation(model, data, weights, others, self._mean, at), offsets
+    def _centre_on(self, likelihood: Quadratic) -> None:
+        self._likelihood, self._posterior = likelihood, likelihood.tempered(self._beta)
+        self._mean = self._posterior.mean
 
     def _emit(self, values: dict[str, Tensor], log_q: Tensor) -> dict[str, Tensor]:
         for name, value in values.items():
-            site = self._problem[2].sites[name]
+            site = self._weights.sites[name]
             share = log_q.to(value.dtype) / (len(values) * math.prod(site["fn"].batch_shape))
             with ExitStack() as stack:
                 for frame in site["cond_indep_stack"]:
@@ -159,3 +122,58 @@ class ConditionalLaplace(nn.Module):
                 share = share.expand(site["fn"].batch_shape)
                 pyro.sample(name, dist.Delta(value, share, site["fn"].event_dim))
         return values
+
+
+class ConditionalLaplace(AdaptiveGuide):
+    """On all the rows: made anew for each draw, about function values that it learns."""
+
+    sees_batches = False
+
+    def __init__(self, program: Program, mode: Mode, others: nn.Module | None, beta: float) -> None:
+        super().__init__(program, mode, others, beta)
+        self._at, self._values_of = mode.function_values, mode.values_of
+        self._intercepts = Intercepts(program, mode, beta)
+
+    def conditional(self, others: Mapping[str, Tensor], batch: Arguments | None) -> Quadratic:
+        with torch.no_grad():
+            offsets = self._values_of(self._intercepts.shift(self._intercepts.unconstrain(others)))
+        at = [a + b for a, b in zip(self._at, offsets, strict=True)]
+        near = Linearisation(self._model, self._data, self._weights, others, self._mean, at)
+        posterior = near.quadratic().tempered(self._beta)
+        if batch is not None:
+            values = near.function_values(posterior.mean.detach())
+            self.pending = [a - b for a, b in zip(values, offsets, strict=True)]
+        return posterior
+
+    def adapt(self, pending: Sequence[Tensor], step: int, steps_past_half: int) -> None:
+        self._at = [a.lerp(b, 0.2) for a, b in zip(self._at, pending, strict=True)]
+
+    def state(self) -> checkpoint.Laplace:
+        return checkpoint.Laplace(self._likelihood.precision, self._likelihood.shift, self._at)
+
+    def load(self, state: checkpoint.Laplace) -> None:
+        super().load(state)
+        self._at = [a.to(b) for a, b in zip(state.function_values, self._at, strict=True)]
+
+
+class RunningConditionalLaplace(AdaptiveGuide):
+    """On minibatches: a running average of their quadratics."""
+
+    sees_batches = True
+
+    def conditional(self, others: Mapping[str, Tensor], batch: Arguments | None) -> Quadratic:
+        if batch is not None:
+            with torch.no_grad():
+                fixed = {name: value.detach() for name, value in others.items()}
+                own = Linearisation(
+                    self._model, batch, self._weights, fixed, self._mean
+                ).quadratic()
+            self.pending = [own.precision, own.shift]
+        return self._posterior
+
+    def adapt(self, pending: Sequence[Tensor], step: int, steps_past_half: int) -> None:
+        # Forget quickly while the other latents move; weigh the second half's batches equally.
+        rate, old = 1 / (min(step + 2, _MEMORY) + steps_past_half), self._likelihood
+        self._centre_on(
+            Quadratic(old.precision.lerp(pending[0], rate), old.shift.lerp(pending[1], rate))
+        )

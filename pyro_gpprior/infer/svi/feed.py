@@ -8,11 +8,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ..._util.checks import warn
+from ..._util.warnings import PerformanceWarning, warn
 from ...program.arguments import Arguments, Key, Model
+from ...program.minibatch import check_missing_values, rescaled
 from ..record import TRACKED_ROWS
 from .batches import Batches, LoaderBatches
-from .minibatch import check_missing_values, rescaled
 from .ranks import Ranks
 
 _MANY_ROWS_FOR_ONE_STEP = 100_000
@@ -48,17 +48,19 @@ class Feed:
             if len(data.inputs) > _MANY_ROWS_FOR_ONE_STEP:
                 warn(
                     f"Every step will use all {len(data.inputs):,} rows, which is slow. Pass "
-                    "batch_size=1024, unless the model subsamples them itself."
+                    "batch_size=1024, unless the model subsamples them itself.",
+                    PerformanceWarning,
                 )
             return cls(model, data, data, data, ranks)
-        check_missing_values(model, batches)
+        check_missing_values(model, batches.data, batches.keys, batches.size)
         shards = ranks.gather((batches.rows, batches.size))
         rows = sum(rows for rows, _ in shards)
         ranks = dataclasses.replace(ranks, share=batches.rows / rows)
         pool = batches if ranks.count == 1 else _pooled(batches, ranks, shards)
         example, shown = pool.spread(pool.size), pool.spread(min(pool.held, TRACKED_ROWS))
         whole = None if isinstance(batches, LoaderBatches) else data
-        return cls(rescaled(model, pool, rows), whole, example, shown, ranks, batches, shards)
+        model = rescaled(model, example, pool.spread(pool.size + 1), pool.keys[0], rows)
+        return cls(model, whole, example, shown, ranks, batches, shards)
 
     @property
     def rows_per_step(self) -> int | None:

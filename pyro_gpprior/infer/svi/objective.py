@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
-from typing import Any
 
 import torch
 from pyro import poutine
@@ -12,10 +11,10 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from ..._util.pyro_compat import validation
-from ...program.arguments import Arguments, CastObservations, Model
+from ...program.arguments import Arguments, CastObservations
 from ...program.parameters import leaf_of
 from ...program.sites import Run, Site, has_density, is_latent, is_observation, log_density
-from .choice import Plan
+from .plan import Plan
 
 _FIRST_STEPS_CHECKED = 10
 _CHECK_EVERY = 50
@@ -28,7 +27,7 @@ class Objective:
 
     def backward(self, batch: Arguments, step: int) -> tuple[float, dict[str, Tensor]]:
         """The loss, and the parameters that it has left gradients in."""
-        model, guide = self.plan.model, self.plan.guide
+        model, guide = self.plan.program.model, self.plan.guide
         beta = self.beta * (min(step / self.anneal_steps, 1) if self.anneal_steps else 1)
         if beta != 1:
             model = _TemperLatents(beta, is_guide=False)(model)
@@ -40,7 +39,7 @@ class Objective:
         with checks, watch, tracer, CastObservations():
             loss = self.elbo.loss_and_grads(model, guide, *batch.args, **batch.kwargs)
         if watch.is_breached:
-            for site in Run.of(guided(self.plan), batch).where(is_observation).values():
+            for site in Run.of(self.plan.guided, batch).where(is_observation).values():
                 log_density(site)  # Raises, unless the user has turned this check off.
         return loss, {name: leaf_of(site) for name, site in tracer.trace.nodes.items()}
 
@@ -49,7 +48,7 @@ class Objective:
         for _ in range(self.elbo.num_particles):
             try:
                 with validation(False):
-                    sites = Run.of(guided(self.plan), batch).where(has_density)
+                    sites = Run.of(self.plan.guided, batch).where(has_density)
                     densities = {name: log_density(site) for name, site in sites.items()}
             except torch.linalg.LinAlgError:
                 return "The factorisation of a matrix in the model"
@@ -64,17 +63,6 @@ class Objective:
                     if not all(slope.isfinite().all() for slope in slopes):
                         return f"The gradient at the site {name!r}"
         return None
-
-
-def guided(plan: Plan) -> Model:
-    """The model, run on a draw of the guide."""
-
-    def model(*args: Any, **kwargs: Any) -> Any:
-        with poutine.block():
-            trace = poutine.trace(plan.guide).get_trace(*args, **kwargs)
-        return poutine.replay(plan.model, trace=trace)(*args, **kwargs)
-
-    return model
 
 
 class _WatchSupport(Messenger):

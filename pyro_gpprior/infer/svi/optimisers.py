@@ -10,6 +10,8 @@ from pyro.optim import PyroLRScheduler, PyroOptim
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from ...io.checkpoint import DEFAULT_OPTIMISER
+
 Leaves = Mapping[str, Tensor]
 
 _SLOWDOWN = 0.05
@@ -18,7 +20,7 @@ _SLOWDOWN = 0.05
 class FusedAdam:
     """One Adam over all the parameters, where Pyro would make one for each."""
 
-    name = "default"
+    name = DEFAULT_OPTIMISER
 
     def __init__(self, learning_rate: float, slow: Set[Tensor]) -> None:
         self.learning_rate, self.slow = learning_rate, slow

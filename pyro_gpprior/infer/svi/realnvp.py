@@ -83,12 +83,15 @@ class AutoRealNVP(FlatGuide):
         self.flow = flow.to(start)
 
     def get_base_dist(self) -> dist.TorchDistribution:
+        """The distribution of the noise, a standard normal over ``(latents,)``."""
         return dist.Normal(torch.zeros_like(self.loc), 1.0).to_event(1)
 
     def get_transform(self, *args: Any, **kwargs: Any) -> torch.distributions.Transform:
+        """The map from that noise to the flat vector of unconstrained latents."""
         return self.get_posterior().transform
 
     def get_posterior(self, *args: Any, **kwargs: Any) -> "_FlowDistribution":
+        """The distribution of that vector, with event shape ``(latents,)``."""
         claim_parameters(
             (site_name(self, name), parameter)
             if "." not in name

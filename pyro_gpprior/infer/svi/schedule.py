@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-MOST_STEPS = 12_000
+from ...io.checkpoint import MOST_STEPS
+
 _CHECKS = 40
 _SHORTEST_WINDOW = 25
 

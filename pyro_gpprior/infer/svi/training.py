@@ -4,20 +4,22 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..._util.checks import warn
 from ..._util.heap import warm_heap
 from ..._util.random import reseed
+from ..._util.warnings import PosteriorWarning, warn
+from ...io import checkpoint as saved
 from ...program.arguments import Arguments
-from .checkpoint import Checkpoint, State
-from .conditional import ConditionalLaplace
+from .conditional import AdaptiveGuide
 from .feed import Feed
 from .objective import Objective
 from .optimisers import FusedAdam, UsersOptimiser
 from .ranks import RankLost
+from .resume import Checkpoint
 from .schedule import Drift, Schedule
 from .signals import deferred_signals
 
@@ -52,11 +54,11 @@ class Trainer:
         self.optimiser, self.schedule, self.seed = optimiser, schedule, seed
         self.validate, self.patience = validate, patience
         guide = objective.plan.guide
-        self.laplace = guide if isinstance(guide, ConditionalLaplace) else None
+        self.adaptive = guide if isinstance(guide, AdaptiveGuide) else None
         self.drift = Drift()
         self.losses: list[float] = []
         self.validation_losses: dict[int, float] = {}
-        self.best: State | None = None
+        self.best: saved.Snapshot | None = None
         self.last_good = self._snapshot()
         self.is_updating = False
 
@@ -87,30 +89,35 @@ class Trainer:
         if is_whole:
             self._keep_the_better_state()
         if not is_whole:
-            warn(f"Interrupted at step {self.step} of {self.schedule.end}: the fit is unfinished.")
+            warn(
+                f"Interrupted at step {self.step} of {self.schedule.end}: the fit is unfinished.",
+                PosteriorWarning,
+            )
         elif not self.schedule.is_stopping and (name := self.drift.unsettled(self.leaves)):
             warn(
                 f"SVI has not converged: {name} was still moving steadily at the end. Raise "
-                "num_steps, or standardise the data so that the values are of order one."
+                "num_steps, or standardise the data so that the values are of order one.",
+                PosteriorWarning,
             )
 
-    def state(self) -> State:
-        return {
-            "current": self._snapshot(),
-            "best": self.best,
-            "optimiser": self.optimiser.state(self.leaves),
-            "schedule": vars(self.schedule),
-            "drift": vars(self.drift),
-            "losses": torch.tensor(self.losses, dtype=torch.float64),
-            "validation_losses": self.validation_losses,
-        }
+    def state(self) -> saved.Training:
+        return saved.Training(
+            self._snapshot(),
+            self.best,
+            self.optimiser.state(self.leaves),
+            msgspec.convert(self.schedule, saved.Schedule, from_attributes=True),
+            saved.Drift(self.drift.steps, self.drift.totals),
+            torch.tensor(self.losses, dtype=torch.float64),
+            self.validation_losses,
+        )
 
-    def load(self, state: State) -> None:
-        self.last_good, self.best = state["current"], state["best"]
+    def load(self, state: saved.Training) -> None:
+        self.last_good, self.best = state.current, state.best
         self._go_back_to(self.last_good)
-        self.optimiser.load(self.leaves, state["optimiser"])
-        self.schedule, self.drift = Schedule(**state["schedule"]), Drift(**state["drift"])
-        self.losses, self.validation_losses = state["losses"].tolist(), state["validation_losses"]
+        self.optimiser.load(self.leaves, state.optimiser)
+        self.schedule = Schedule(**msgspec.structs.asdict(state.schedule))
+        self.drift = Drift(state.drift.steps, state.drift.totals)
+        self.losses, self.validation_losses = state.losses.tolist(), state.validation_losses
 
     def _loop(self, checkpoint: Checkpoint | None, signals: list[int], quiet: bool) -> None:
         batches, title = self.feed.stream(self.seed, self.step), self.objective.plan.description
@@ -148,7 +155,8 @@ class Trainer:
         if not math.isfinite(best_loss := min(self.validation_losses.values())):
             warn(
                 "The validation rows had no finite loss, so they could not stop the fit. Check "
-                "that each is in the likelihood's support."
+                "that each is in the likelihood's support.",
+                PosteriorWarning,
             )
         if best_loss == self.validation_losses.get(self.step):
             return
@@ -177,10 +185,10 @@ class Trainer:
         slopes = [leaf.grad.sum().cpu() for leaf in self.leaves.values() if leaf.grad is not None]
         if not math.isfinite(loss + sum(slope.item() for slope in slopes)):
             raise self._not_finite(batch, advice)
-        statistics = self.feed.ranks.mean(self.laplace.pending) if self.laplace else []
+        statistics = self.feed.ranks.mean(self.adaptive.pending) if self.adaptive else []
         self.last_good, self.is_updating = self._snapshot(), True
-        if self.laplace:
-            self.laplace.adapt(statistics, self.step, self.schedule.steps_past_half(self.step))
+        if self.adaptive:
+            self.adaptive.adapt(statistics, self.step, self.schedule.steps_past_half(self.step))
         if self.schedule.is_near_end(self.step):
             self.drift.add(self.leaves)
         self.optimiser.step(self.leaves, self.schedule.rate(self.step), loss)
@@ -212,14 +220,12 @@ class Trainer:
             "as this error's .posterior."
         )
 
-    def _snapshot(self) -> State:
-        return {
-            "parameters": {name: leaf.detach().clone() for name, leaf in self.leaves.items()},
-            "laplace": self.laplace.state() if self.laplace else None,
-        }
+    def _snapshot(self) -> saved.Snapshot:
+        parameters = {name: leaf.detach().clone() for name, leaf in self.leaves.items()}
+        return saved.Snapshot(parameters, self.adaptive.state() if self.adaptive else None)
 
-    def _go_back_to(self, snapshot: State) -> None:
-        for name, value in snapshot["parameters"].items():
+    def _go_back_to(self, snapshot: saved.Snapshot) -> None:
+        for name, value in snapshot.parameters.items():
             self.leaves[name].data.copy_(value)
-        if self.laplace:
-            self.laplace.load(snapshot["laplace"])
+        if self.adaptive and snapshot.laplace:
+            self.adaptive.load(snapshot.laplace)

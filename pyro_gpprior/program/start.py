@@ -8,26 +8,27 @@ from pyro.distributions import constraints
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_value
 from torch import Tensor
 
-from ..._util.checks import base_constraint
-from ..._util.pyro_compat import validation
-from ...program.arguments import Arguments, Model
-from ...program.sites import Run, is_likelihood, log_density, weight_sites
+from .._util.checks import base_constraint
+from .._util.pyro_compat import validation
+from ..nn.tags import is_weight
+from .sites import Run, is_likelihood, log_density
+from .summary import Program
 
 _NATS_WORTH_A_MOVE = 10.0
 
 
-def with_far_locations_moved(model: Model, data: Arguments, run: Run) -> Run:
-    """A run with each unconstrained latent at the joint mode, if the data needs it there."""
+def with_far_locations_moved(program: Program) -> Program:
+    """With each unconstrained latent at the joint mode, if the data needs it there."""
+    model, data, run = program.model, program.data, program.run
     start = {name: site["value"] for name, site in run.latents.items()}
-    weights, observed = weight_sites(list(run.layers.used)), list(run.where(is_likelihood))
+    observed = list(run.where(is_likelihood))
     free = {
-        name: value.clone().requires_grad_()
-        for name, value in start.items()
-        if name not in weights
-        and base_constraint(run.sites[name]["fn"].support) is constraints.real
+        name: site["value"].clone().requires_grad_()
+        for name, site in run.latents.items()
+        if not is_weight(site) and base_constraint(site["fn"].support) is constraints.real
     }
     if not free:
-        return run
+        return program
 
     def total(values: Mapping[str, Tensor], names: Collection[str]) -> Tensor:
         sites = Run.of(poutine.condition(model, start | dict(values)), data).sites
@@ -45,10 +46,11 @@ def with_far_locations_moved(model: Model, data: Arguments, run: Run) -> Run:
         try:
             optimiser.step(loss)
         except RuntimeError:  # The search overflowed; the prior's median is still a start.
-            return run
+            return program
         with torch.no_grad():
             # A hierarchical scale's joint mode is the neck of a funnel, and no help to the data.
             bar = total(free, observed) - _NATS_WORTH_A_MOVE
             needed = [name for name in free if total(free | {name: start[name]}, observed) < bar]
             values = start | {name: free[name].detach() for name in needed}
-            return Run.of(InitMessenger(init_to_value(values=values))(model), data)
+            run = Run.of(InitMessenger(init_to_value(values=values))(model), data)
+    return Program(model, data, run)

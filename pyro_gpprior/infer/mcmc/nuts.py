@@ -1,13 +1,40 @@
-"""What NUTS learns during warm-up: its step size and its mass matrix."""
+"""Pyro's No-U-Turn sampler, and what it learns in warm-up: a step size and a mass matrix."""
 
 import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from pyro.infer.mcmc.adaptation import BlockMassMatrix
 from torch import Tensor
 
+from ..._util.pyro_compat import RecordingNUTS
+from .sampler import Sampler, Target, Transition
+
 # The name of the one flat vector that the sampler moves.
-LATENTS = "latents"
+_LATENTS = "latents"
+
+
+@dataclass(frozen=True)
+class NUTS(Sampler):
+    r"""Leapfrog on :math:`U(q) + p^\top M^{-1} p / 2`, doubling the path until it turns."""
+
+    target_accept_prob: float = 0.8
+    max_tree_depth: int = 10
+
+    def run(self, target: Target, start: Tensor) -> Iterator[Transition]:
+        kernel = RecordingNUTS(
+            potential_fn=lambda state: _or_divergent(target.potential, state[_LATENTS]),
+            target_accept_prob=self.target_accept_prob,
+            max_tree_depth=self.max_tree_depth,
+        )
+        kernel.mass_matrix_adapter = MassMatrix(target.exchangeable)
+        kernel.adapt_step_size_with(StepSizeSearch())
+        state = kernel.initial_params = {_LATENTS: start.clone()}
+        kernel.setup(self.warmup_steps)
+        for step in range(-self.warmup_steps, self.num_samples):
+            state = kernel.sample(state)
+            yield Transition(step, state[_LATENTS].detach(), kernel.statistics)
 
 
 class StepSizeSearch:
@@ -43,13 +70,13 @@ class MassMatrix(BlockMassMatrix):
     share one value, as what is narrow now will be wide later.
     """
 
-    def __init__(self, exchangeable: list[slice]) -> None:
+    def __init__(self, exchangeable: Sequence[slice]) -> None:
         super().__init__()
         self.exchangeable = exchangeable
         self.window: list[Tensor] = []
 
     def update(self, z: dict[str, Tensor], z_grad: dict[str, Tensor]) -> None:
-        self.window.append(torch.stack([z[LATENTS], z_grad[LATENTS]]).detach())
+        self.window.append(torch.stack([z[_LATENTS], z_grad[_LATENTS]]).detach())
 
     def end_adaptation(self) -> None:
         window, self.window = torch.stack(self.window), []
@@ -57,6 +84,16 @@ class MassMatrix(BlockMassMatrix):
         for part in self.exchangeable:
             draws[part], slopes[part] = window[:, 0, part].square().mean(), slopes[part].mean()
         estimate = (draws / slopes).sqrt()
-        previous = self.inverse_mass_matrix[(LATENTS,)]
+        previous = self.inverse_mass_matrix[(_LATENTS,)]
         usable = estimate.isfinite() & (estimate > 0)
-        self.inverse_mass_matrix = {(LATENTS,): torch.where(usable, estimate, previous)}
+        self.inverse_mass_matrix = {(_LATENTS,): torch.where(usable, estimate, previous)}
+
+
+def _or_divergent(function: Callable[[Tensor], Tensor], vector: Tensor) -> Tensor:
+    """A distribution built outside the model keeps its checks, which a wild trial can fail."""
+    try:
+        return function(vector)
+    except ValueError as error:
+        if "but found invalid values" not in str(error):
+            raise
+        return vector.sum() * torch.nan

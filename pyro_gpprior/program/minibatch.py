@@ -1,34 +1,38 @@
 """A model rescaled for minibatches, and the proof that it can be fitted on them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 
-from ...program.arguments import Model
-from ...program.sites import Run, Site, has_density, is_subsampled, log_density
-from .batches import Batches
+from .arguments import Arguments, Key, Model
+from .rows import grown_latents, grown_plates
+from .sites import Run, Site, has_density, is_subsampled, log_density
 
 _VALUES_AT_ONCE = 2**20
 
 
-def rescaled(model: Model, batches: Batches, rows: int) -> Model:
-    """The model with its likelihood scaled from whatever batch it is given to ``rows`` rows."""
-    plates, key = _row_plates(model, batches), batches.keys[0]
+def rescaled(model: Model, batch: Arguments, longer: Arguments, key: Key, rows: int) -> Model:
+    """The model with its likelihood scaled from whatever batch it is given to ``rows`` rows.
+
+    ``longer`` has one row more than ``batch``, and the argument ``key`` holds rows.
+    """
+    plates, exempt = _row_plates(model, batch, longer)
 
     def scaled_model(*args: Any, **kwargs: Any) -> Any:
         size = len(args[key] if isinstance(key, int) else kwargs[key])
-        with _ScaleRows(plates, rows / size):
+        with _ScaleRows(plates, exempt, rows / size):
             return model(*args, **kwargs)
 
     return scaled_model
 
 
-def check_missing_values(model: Model, batches: Batches) -> None:
+def check_missing_values(model: Model, data: Arguments, keys: Sequence[Key], most: int) -> None:
     """Find NaN now, not at some late step, unless the model masks it itself."""
-    for key in batches.keys:
-        column = batches.data.values[key]
+    for key in keys:
+        column = data.values[key]
         size = max(_VALUES_AT_ONCE // max(column[0].numel(), 1), 1)
         for start in range(0, len(column), size):
             found = (~column[start : start + size].isfinite()).nonzero()
@@ -36,7 +40,7 @@ def check_missing_values(model: Model, batches: Batches) -> None:
                 continue
             found[:, 0] += start
             try:
-                Run.at_start(model, batches.data.take(batches.keys, found[: batches.size, 0]))
+                Run.at_start(model, data.take(keys, found[:most, 0]))
             except ValueError as error:
                 raise ValueError(
                     f"The model's argument {key!r} holds NaN or infinity, first at index "
@@ -45,9 +49,9 @@ def check_missing_values(model: Model, batches: Batches) -> None:
             break
 
 
-def _row_plates(model: Model, batches: Batches) -> set[str]:
-    """Compare two batch sizes: whatever changes depends on the rows."""
-    first = Run.at_start(model, batches.spread(batches.size))
+def _row_plates(model: Model, batch: Arguments, longer: Arguments) -> tuple[set[str], set[str]]:
+    """The plates over the rows, and the sites outside them, whatever their own plates are named."""
+    first = Run.at_start(model, batch)
     if first.layers.marginalised:
         raise ValueError(
             "marginal couples all the rows, so it cannot be used with batch_size or shards. Pass "
@@ -60,22 +64,21 @@ def _row_plates(model: Model, batches: Batches) -> set[str]:
                 "twice. Write pyro.plate(name, len(x)), or drop batch_size."
             )
     with torch.no_grad():
-        second = Run.of(model, batches.spread(batches.size + 1))
-    for name, site in first.latents.items():
-        if name not in second.sites or site["value"].shape != second.sites[name]["value"].shape:
-            raise ValueError(
-                f"The latent site {name!r} has one value for each row, which minibatches "
-                "would mix up. Move it out of the row plate, or drop batch_size."
-            )
+        second = Run.of(model, longer)
+    for name in (*grown_latents(first, second), *(first.latents.keys() - second.sites.keys())):
+        raise ValueError(
+            f"The latent site {name!r} has one value for each row, which minibatches "
+            "would mix up. Move it out of the row plate, or drop batch_size."
+        )
     values = {name: site["value"] for name, site in first.latents.items()}
     with torch.no_grad():
-        second = Run.of(poutine.condition(model, values), batches.spread(batches.size + 1))
-    plates = set()
+        second = Run.of(poutine.condition(model, values), longer)
+    plates, exempt = set[str](), set[str]()
     for name, site in first.where(has_density).items():
         other = second.sites.get(name, site)
-        frames = zip(site["cond_indep_stack"], other["cond_indep_stack"], strict=True)
-        changed = {a.name for a, b in frames if a.size != b.size or a.size == -1}
-        plates |= changed
+        plates |= (changed := grown_plates(site, other))
+        if name in second.sites and not changed:
+            exempt.add(name)
         scales = [torch.as_tensor(one["scale"]) for one in (site, other)]
         if scales[0].ndim == scales[1].ndim == 0 and scales[0] != scales[1]:
             raise ValueError(
@@ -92,14 +95,15 @@ def _row_plates(model: Model, batches: Batches) -> set[str]:
             "No observed site is in a plate over the rows, so batch_size has nothing to "
             "rescale. Observe inside pyro.plate(name, len(x)), and check row_args."
         )
-    return plates
+    return plates, exempt
 
 
 class _ScaleRows(Messenger):
-    def __init__(self, plates: set[str], scale: float) -> None:
+    def __init__(self, plates: set[str], exempt: set[str], scale: float) -> None:
         super().__init__()
-        self.plates, self.scale = plates, scale
+        self.plates, self.exempt, self.scale = plates, exempt, scale
 
     def _pyro_sample(self, msg: Site) -> None:
-        if msg["is_observed"] and any(f.name in self.plates for f in msg["cond_indep_stack"]):
+        is_in_rows = any(frame.name in self.plates for frame in msg["cond_indep_stack"])
+        if is_in_rows and msg["is_observed"] and msg["name"] not in self.exempt:
             msg["scale"] = msg["scale"] * self.scale

@@ -1,155 +1,126 @@
-"""A prior as JSON and tensors. docs/formats.md describes the layout."""
+"""From a prior to the records of its file, and back."""
 
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, TypedDict
 
 import torch
+from msgspec.structs import asdict
 from torch import Tensor, nn
 
-from ..io.container import WrongArgument
-from ..io.schema import parse, require
+from ..io import prior as saved
+from ..io.container import WrongArgument, require
 from ..network.architecture import Architecture
-from ..network.blocks import Block, Factor, Values
+from ..network.blocks import Block, Factor, Reference, Values
 from ..network.hypernetwork import Hypernetwork, Layers
+from ..network.maps import MAPS
 from ..network.units import SCALES, Unit
 from . import registry
-from .report import Report
+from .report import Report, decode_report, encode_report
 
-VERSION = 1
-# No tensor bounds these two. Both are far above what a transfer makes.
-_MOST_INPUTS = 2**24
-_MOST_FACTORS = 2**12
-_OPTIONAL_IN_REPORT = {
-    f.name: f.default for f in dataclasses.fields(Report) if f.default is not dataclasses.MISSING
-}
+UsersActivation = nn.Module | type[nn.Module] | None
 
 
-class _UnitEntry(TypedDict):
-    activation: dict[str, Any]
-    is_global: bool
+def encode(architecture: Architecture, report: Report) -> tuple[saved.Prior, dict[str, Tensor]]:
+    network, tensors = encode_network(architecture)
+    prior = saved.Prior(**asdict(network), report=encode_report(report, architecture.bounds))
+    return prior, tensors | {"probe": _probe(architecture)}
 
 
-class _HypernetworkEntry(TypedDict):
-    ranges: list[tuple[str, tuple[float, float]]]
-    driven: list[str]
-    shaped: list[tuple[int, tuple[str, ...]]]
+def encode_network(architecture: Architecture) -> tuple[saved.Network, dict[str, Tensor]]:
+    def reference(one: Reference) -> saved.Reference:
+        return saved.Reference(one.name, one.index, one.is_vector)
 
+    def factor(f: Factor) -> saved.Factor:
+        roles = {role: reference(one) for role, one in f.roles.items()}
+        return saved.Factor(
+            f.map.name, f.label, f.unit, f.columns, f.centre, f.spread, roles, f.reach
+        )
 
-class _Description(TypedDict):
-    input_dim: int
-    hyperparameters: list[str]
-    blocks: tuple[Block, ...]
-    units: list[_UnitEntry]
-    hypernetwork: _HypernetworkEntry | None
-    report: Report
-
-
-def encode(architecture: Architecture) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A layer's fingerprint digests this, so any change here disowns every saved posterior."""
-    tensors = _prefixed("hyperparameters", architecture.defaults)
+    blocks = [
+        saved.Block([*map(reference, block.variances)], [*map(factor, block.factors)])
+        for block in architecture.blocks
+    ]
+    units = [saved.Unit(registry.describe(u.activation), u.is_global) for u in architecture.units]
+    tensors, entry = _prefixed("hyperparameters", architecture.defaults), None
     for index, unit in enumerate(architecture.units):
         tensors |= _prefixed(f"units/{index}", unit.values)
     if architecture.task_root is not None:
         tensors["task_root"] = architecture.task_root
-    description: dict[str, Any] = {
-        "input_dim": architecture.input_dim,
-        "hyperparameters": list(architecture.defaults),
-        "blocks": [dataclasses.asdict(block) for block in architecture.blocks],
-        "units": [
-            {"activation": registry.describe(unit.activation), "is_global": unit.is_global}
-            for unit in architecture.units
-        ],
-    }
     if (hypernetwork := architecture.hypernetwork) is not None:
-        description["hypernetwork"] = {
-            "ranges": list(hypernetwork.ranges.items()),
-            "driven": list(hypernetwork.driven),
-            "shaped": [[index, names] for index, (names, _) in hypernetwork.shaped.items()],
-        }
+        shaped = [(index, names) for index, (names, _) in hypernetwork.shaped.items()]
+        entry = saved.Hypernetwork([*hypernetwork.ranges.items()], [*hypernetwork.driven], shaped)
         for name, (middle, layers) in hypernetwork.driven.items():
             tensors |= {f"middle/{name}": middle} | _prefixed(f"driven/{name}", _numbered(layers))
         for index, (_, layers) in hypernetwork.shaped.items():
             tensors |= _prefixed(f"shaped/{index}", _numbered(layers))
-    return description, tensors
+    names = list(architecture.defaults)
+    return saved.Network(architecture.input_dim, names, blocks, units, entry), tensors
 
 
 def decode(
-    description: Any,
-    tensors: dict[str, Tensor],
-    user_activation: nn.Module | type[nn.Module] | None,
+    prior: saved.Prior, tensors: dict[str, Tensor], user: UsersActivation
 ) -> tuple[Architecture, Report]:
     """Nothing is built or computed from a size until it has been checked."""
-    description = {"hypernetwork": None} | parse(dict, description, "description")
-    description["report"] = _OPTIONAL_IN_REPORT | parse(dict, description["report"], "report")
-    found: _Description = parse(_Description, description, "description")
-    blocks, report = found["blocks"], found["report"]
-    factors = [factor for block in blocks for factor in block.factors]
-    require(0 < found["input_dim"] <= _MOST_INPUTS, f"input_dim is {found['input_dim']}")
-    require(0 < len(factors) <= _MOST_FACTORS, f"it has {len(factors)} factors")
-    require(
-        all(block.factors for block in blocks)
-        and {factor.unit for factor in factors} == set(range(len(found["units"]))),
-        "its blocks and its units do not match",
-    )
-    require(
-        len(report.blocks) == len(blocks)
-        and all(block.variance >= 0 for block in report.blocks)
-        and len(report._bounds) in (0, 2 * found["input_dim"])
-        and len(report._noise_scales) == len(report._divergences) > 0,
-        "its report does not fit it",
-    )
-    units = tuple(
-        _decode_unit(entry, _under(f"units/{index}", tensors), user_activation)
-        for index, entry in enumerate(found["units"])
-    )
-    defaults = {name: tensors[f"hyperparameters/{name}"] for name in found["hyperparameters"]}
-    entry = found["hypernetwork"]
-    hypernetwork = None if entry is None else _decode_hypernetwork(entry, tensors, defaults, units)
+
+    def reference(one: saved.Reference) -> Reference:
+        return Reference(one.name, one.index, one.is_vector)
+
+    def factor(f: saved.Factor) -> Factor:
+        require(f.kind in MAPS, f"Unknown kind of factor {f.kind!r}. Upgrade pyro_gpprior")
+        roles = {role: reference(one) for role, one in f.roles.items()}
+        return Factor(MAPS[f.kind], f.label, f.unit, f.columns, f.centre, f.spread, roles, f.reach)
+
+    units = [_unit(u, _under(f"units/{i}", tensors), user) for i, u in enumerate(prior.units)]
+    defaults = {name: tensors[f"hyperparameters/{name}"] for name in prior.hyperparameters}
     architecture = Architecture(
-        found["input_dim"], blocks, units, defaults, hypernetwork, tensors.get("task_root")
+        prior.input_dim,
+        tuple(
+            Block((*map(reference, b.variances),), (*map(factor, b.factors),)) for b in prior.blocks
+        ),
+        tuple(units),
+        defaults,
+        _hypernetwork(prior.hypernetwork, tensors, defaults) if prior.hypernetwork else None,
+        tensors.get("task_root"),
+        prior.report.bounds,
     )
     _check_tensors(architecture, tensors)
     _check_blocks(architecture)
     _check_probe(architecture, tensors["probe"])
-    return architecture, report
+    return architecture, decode_report(prior.report)
 
 
-def probe(architecture: Architecture) -> Tensor:
+def _probe(architecture: Architecture) -> Tensor:
     """Each activation's values on a grid, to tell whether a user's class was built as before."""
     grid = torch.linspace(-5, 5, 23, dtype=torch.float64)[None]
     return torch.cat([unit.activate(grid.clone()) for unit in architecture.units])
 
 
-def _decode_unit(
-    entry: _UnitEntry, values: dict[str, Tensor], user: nn.Module | type[nn.Module] | None
-) -> Unit:
-    unit = Unit(nn.Identity(), values, entry["is_global"])
+def _unit(entry: saved.Unit, values: dict[str, Tensor], user: UsersActivation) -> Unit:
+    unit = Unit(nn.Identity(), values, entry.is_global)
     for name in SCALES if unit.has_bias else SCALES[:-1]:
         shape = tuple(values[name].shape)
         require(len(shape) == (name == "hidden_weight"), f"a unit's {name} has shape {shape}")
-    activation = registry.rebuild(entry["activation"], unit.state, user)
+    activation = registry.rebuild(entry.activation, unit.state, user)
     return dataclasses.replace(unit, activation=activation)
 
 
-def _decode_hypernetwork(
-    entry: _HypernetworkEntry, tensors: dict[str, Tensor], defaults: Values, units: tuple[Unit, ...]
+def _hypernetwork(
+    entry: saved.Hypernetwork, tensors: dict[str, Tensor], defaults: Values
 ) -> Hypernetwork:
-    ranges, shaped = dict(entry["ranges"]), dict(entry["shaped"])
+    ranges = dict(entry.ranges)
     for name, (low, high) in ranges.items():
         require(-math.inf < low < high < math.inf, f"{name} ranges from {low} to {high}")
         require(defaults[name].ndim == 0, f"{name} is not one number")
-    require(shaped.keys() <= set(range(len(units))), "its hypernetwork shapes an unknown unit")
     return Hypernetwork(
         ranges,
-        {k: (tensors[f"middle/{k}"], _layers(f"driven/{k}", tensors)) for k in entry["driven"]},
-        {i: (names, _layers(f"shaped/{i}", tensors)) for i, names in shaped.items()},
+        {k: (tensors[f"middle/{k}"], _layers(f"driven/{k}", tensors)) for k in entry.driven},
+        {i: (names, _layers(f"shaped/{i}", tensors)) for i, names in entry.shaped},
     )
 
 
 def _check_tensors(architecture: Architecture, tensors: dict[str, Tensor]) -> None:
-    used = encode(architecture)[1]
+    used = encode_network(architecture)[1]
     # A user's module may keep anything, such as a counter or an infinite bound.
     users = [f"units/{i}/activation." for i, u in enumerate(architecture.units) if _is_users(u)]
     for name, tensor in tensors.items():
@@ -172,32 +143,26 @@ def _check_blocks(architecture: Architecture) -> None:
             f"the variance of {block.label} is not one finite, non-negative number",
         )
         for factor in block.factors:
-            _check_factor(factor, values, units[factor.unit], architecture.input_dim)
+            _check_factor(factor, values, units[factor.unit])
 
 
-def _check_factor(factor: Factor, values: Values, unit: Unit, input_dim: int) -> None:
+def _check_factor(factor: Factor, values: Values, unit: Unit) -> None:
     count = len(factor.columns)
-    require(
-        count == len(factor.centre) == len(factor.spread) > 0
-        and all(0 <= column < input_dim for column in factor.columns),
-        f"the columns of {factor.label} do not fit its centre, its spread or input_dim",
-    )
     x = torch.zeros(1, count, dtype=torch.float64)
     require(
         all(role.read(values, x).shape in ((1, 1), x.shape) for role in factor.roles.values())
         and len(unit.values["hidden_weight"]) in (1, factor.size),
         f"the hyperparameters or scales of {factor.label} do not fit its {count} column(s)",
     )
-    require(factor.reach is None or factor.reach > 0, f"{factor.label} has reach {factor.reach}")
     points = dataclasses.replace(factor, columns=tuple(range(count))).points(x, values)
     parts = (x.new_tensor(factor.spread), *points, *unit.scales.values())
     require(all(p is None or p.isfinite().all() for p in parts), f"{factor.label} is not finite")
 
 
-def _check_probe(architecture: Architecture, saved: Tensor) -> None:
-    found = probe(architecture)
-    require(found.shape == saved.shape, f"the tensor 'probe' has shape {tuple(saved.shape)}")
-    agrees = torch.isclose(found, saved, atol=1e-6, equal_nan=True).all(1)
+def _check_probe(architecture: Architecture, stored: Tensor) -> None:
+    found = _probe(architecture)
+    require(found.shape == stored.shape, f"the tensor 'probe' has shape {tuple(stored.shape)}")
+    agrees = torch.isclose(found, stored, atol=1e-6, equal_nan=True).all(1)
     for unit, is_same in zip(architecture.units, agrees, strict=True):
         if _is_users(unit) and not is_same:
             raise WrongArgument(

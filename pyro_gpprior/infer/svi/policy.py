@@ -1,0 +1,147 @@
+"""Which guide is sound for a model and its amount of data. Nothing here runs the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...io.checkpoint import MOST_STEPS
+from ...program.summary import ModelSummary
+from .strategies import (
+    ROWS_PER_WEIGHT,
+    FullRank,
+    Laplace,
+    MaximumLikelihood,
+    MeanField,
+    RunningLaplace,
+    Strategy,
+    UsersGuide,
+    gaussian_for,
+    listed,
+)
+
+_FEW_STEPS = 600
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked of ``run_svi``. ``is_split`` if a step sees only some of the rows."""
+
+    guide: Any = None
+    beta: float = 1.0
+    num_steps: int | None = None
+    rows_per_step: int | None = None
+    is_split: bool = False
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The layers to freeze, and the strategies to try in turn. The last always serves."""
+
+    frozen: Sequence[str]
+    strategies: Sequence[Strategy]
+
+
+def choose(summary: ModelSummary, request: Request) -> Choice:
+    choice = (_our_guide if request.guide is None else _users_guide)(summary, request)
+    steps = {"num_steps": request.num_steps} if request.num_steps else {}
+    return Choice(choice.frozen, [replace(one, **steps) for one in choice.strategies])  # type: ignore[arg-type]
+
+
+def _our_guide(summary: ModelSummary, request: Request) -> Choice:
+    layers, data_poor = summary.layers, _data_poor(summary)
+    frozen = [name for name in data_poor if layers[name].may_freeze]
+    summary, is_batched = summary.without_hidden(frozen), request.is_split or summary.is_subsampled
+    linear = [name for name in summary.evaluated if name in data_poor or layers[name].is_frozen]
+    usual_steps = _usual_steps(summary, request)
+    steps = usual_steps if is_batched else _FEW_STEPS
+
+    strategies: list[Strategy] = []
+    if linear and request.beta > 0:
+        kind, rate = (RunningLaplace, 0.02) if is_batched else (Laplace, 0.05)
+        warnings = _about_minibatches(summary, linear, frozen) if is_batched else []
+        strategies.append(kind(steps, rate, warnings, layers=linear, beta=request.beta))
+
+    is_full_rank = gaussian_for(summary.num_latents) is FullRank
+    is_sound = is_full_rank or _has_many_rows(summary)
+    unserved = [name for name in linear if name in data_poor or not is_sound]
+    warnings = [
+        f"No sound guide fits {listed(unserved)} on this little data: the model is too large for a "
+        "Laplace approximation, couples its rows or is far from quadratic. A plain Gaussian guide "
+        "is used, whose uncertainty can be far off. Lower the width, or use run_nuts."
+    ] * bool(unserved)
+    if not summary.num_latents:
+        strategies.append(MaximumLikelihood(steps, 0.05, warnings))
+    elif is_full_rank:
+        # With a marginal there are a few well-determined values, and a costly step.
+        steps = steps if summary.has_marginal else usual_steps
+        strategies.append(FullRank(steps, 0.05, warnings, _caveats(summary)))
+    else:
+        strategies.append(MeanField(usual_steps, 0.02, warnings, _caveats(summary)))
+    return Choice(frozen, strategies)
+
+
+def _users_guide(summary: ModelSummary, request: Request) -> Choice:
+    warnings = []
+    if data_poor := [name for name in _data_poor(summary) if name in summary.evaluated]:
+        remedy = "Leave out guide= so that run_svi chooses one, or use run_nuts."
+        warnings.append(_about_little_data(data_poor, remedy))
+    if frozen := [n for n in _with_sampled_lengthscales(summary) if summary.layers[n].is_frozen]:
+        warnings.append(
+            f"This guide cannot let the output weights of {listed(frozen)} follow the "
+            "lengthscales, whose posterior then comes out falsely narrow. Leave out guide= so that "
+            "run_svi chooses one, or use marginal or run_nuts."
+        )
+    many = _has_many_rows(summary)
+    shared = _usual_steps(summary, request), 0.02 if many else 0.01, warnings, _caveats(summary)
+    strategy = UsersGuide(*shared, guide=request.guide, is_narrow=many, is_split=request.is_split)
+    return Choice((), [strategy])
+
+
+def _data_poor(summary: ModelSummary) -> list[str]:
+    """The layers with sampled hidden weights, if the data is too small to learn those."""
+    sampled = {name: layer for name, layer in summary.layers.items() if not layer.is_frozen}
+    size = sum(layer.num_latents for layer in sampled.values())
+    return list(sampled) if summary.num_observations < ROWS_PER_WEIGHT * size else []
+
+
+def _has_many_rows(summary: ModelSummary) -> bool:
+    return summary.num_observations >= ROWS_PER_WEIGHT * summary.num_latents
+
+
+def _usual_steps(summary: ModelSummary, request: Request) -> int:
+    """Ten passes over the data, within limits."""
+    passes = 10 * summary.num_observations / request.rows_per_step if request.rows_per_step else 0
+    return int(min(max(passes, 2000), MOST_STEPS))
+
+
+def _with_sampled_lengthscales(summary: ModelSummary) -> list[str]:
+    """The layers, not marginalised, whose inputs a latent may rescale."""
+    names = summary.evaluated if summary.num_latents > summary.num_weights else ()
+    return [name for name in names if summary.layers[name].samples_inputs]
+
+
+def _caveats(summary: ModelSummary) -> list[str]:
+    return [
+        f"The spread of the lengthscales of {name!r} is too narrow, because the guide does not let "
+        "the weights follow them. Predictions do not need it. To infer the lengthscales "
+        "themselves, use marginal or run_nuts on some of the rows."
+        for name in _with_sampled_lengthscales(summary)
+    ]
+
+
+def _about_minibatches(summary: ModelSummary, names: list[str], frozen: list[str]) -> list[str]:
+    if sampled := [n for n in names if not summary.layers[n].is_frozen and n not in frozen]:
+        remedy = "Drop batch_size or freeze_hidden=False, or use run_nuts."
+        return [_about_little_data(sampled, remedy)]
+    learned = [name for name in names if summary.layers[name].learns_inputs]
+    return [
+        f"On minibatches, the posterior of the lengthscales of {listed(learned)} comes out too "
+        "narrow and stays near its start. If it matters, drop batch_size."
+    ] * bool(learned)
+
+
+def _about_little_data(layers: Sequence[str], remedy: str) -> str:
+    return (
+        f"There are fewer than {ROWS_PER_WEIGHT} observations a weight of {listed(layers)}. "
+        f"On so little data, SVI over sampled hidden weights tends to ignore the data. {remedy}"
+    )

@@ -1,0 +1,91 @@
+"""The file from which a fit resumes, and the proof that it is this fit's."""
+
+import math
+import os
+from typing import Any
+
+import torch
+from msgspec.structs import asdict
+from pyro import poutine
+from torch import Tensor
+
+from ..._util.random import seeded
+from ...io import checkpoint as saved
+from ...io.container import PathLike, locate
+from ...program.parameters import ReplayParams, whole_value
+from ...program.sites import Run, is_likelihood, log_density
+from .checksum import checksum
+from .feed import Feed
+from .ranks import Ranks
+
+
+class Checkpoint:
+    """Ranks need no shared disk: they resume from the furthest file that any of them has."""
+
+    def __init__(self, path: PathLike, every: int, ranks: Ranks) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"checkpoint must be the path of a file, got {path!r}.")
+        self.path, self.every = path, every
+        found = filter(None, ranks.gather(saved.read(path) if locate(path).exists() else None))
+        self.saved = max(found, key=lambda one: len(one.training.losses), default=None)
+
+    def open(self, options: dict[str, Any], feed: Feed, run: Run) -> saved.Training | None:
+        """The state to resume from, if any. ``run`` is the model's run on the feed's example."""
+        self.settings = saved.Settings(
+            **options,
+            rows=sum(rows for rows, _ in feed.shards) or len(feed.example.inputs),
+            layers={layer.own_name: layer.fingerprint() for layer in run.layers.used.values()},
+        )
+        latents = {name: site["value"] for name, site in run.latents.items()}
+        params = {name: whole_value(site) for name, site in run.params.items()}
+        # Another split of the rows, or a DataLoader, gives another example.
+        example = None if feed.data is None else [list(shard) for shard in feed.shards]
+        densities = _densities(feed, latents, params)
+        self.probe = saved.Probe(example, checksum(feed), latents, params, densities)
+        if self.saved is None:
+            return None
+        for key, value in asdict(self.saved.settings).items():
+            if (now := getattr(self.settings, key)) != value:
+                change = "" if key in ("layers", "validation") else f" ({value!r}, not {now!r})"
+                raise self.mismatch(f"other {key}{change}")
+        if len({self.saved.probe.checksum, self.probe.checksum} - {None}) > 1:
+            raise self.mismatch("other data")
+        self._check_model(self.saved.probe, self.probe, feed)
+        return self.saved.training
+
+    def save(self, training: saved.Training) -> None:
+        saved.write(self.path, saved.Content(self.settings, self.probe, training))
+
+    def mismatch(self, difference: str) -> ValueError:
+        return ValueError(
+            f"The checkpoint {self.path} is of a fit with {difference}. Repeat that fit's call to "
+            "resume it, or pass another path to start afresh."
+        )
+
+    def _check_model(self, then: saved.Probe, now: saved.Probe, feed: Feed) -> None:
+        values = {}
+        for group in ("latents", "params"):
+            old, new = getattr(then, group), getattr(now, group)
+            if {k: v.shape for k, v in old.items()} != {k: v.shape for k, v in new.items()}:
+                raise self.mismatch(f"other {group}")
+            # The optimiser's state keeps the precision that it was saved in.
+            for name, value in old.items():
+                if value.dtype != new[name].dtype:
+                    raise self.mismatch(f"{name!r} in {value.dtype}, not {new[name].dtype}")
+            values[group] = {name: value.to(new[name]) for name, value in old.items()}
+        found = _densities(feed, **values)
+        same_rows = then.example is not None and then.example == now.example
+        for name in found.keys() | then.densities.keys() if same_rows else then.latents:
+            pair = (one.get(name, math.nan) for one in (found, then.densities))
+            if not math.isclose(*pair, rel_tol=1e-4, abs_tol=1e-4):
+                raise self.mismatch(f"another model at the site {name!r}")
+
+
+@torch.no_grad()
+def _densities(
+    feed: Feed, latents: dict[str, Tensor], params: dict[str, Tensor]
+) -> dict[str, float]:
+    model = ReplayParams(params)(poutine.condition(feed.model, latents))
+    with seeded(0):  # For a model with randomness of its own, such as dropout.
+        sites = Run.of(model, feed.example).where(is_likelihood)
+    return {name: log_density(site).item() for name, site in sites.items()}

@@ -1,0 +1,152 @@
+"""One class for each guide that ``run_svi`` can fit."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pyro import poutine
+from pyro.infer.autoguide import AutoDiagonalNormal, AutoMultivariateNormal
+from pyro.infer.autoguide.initialization import init_to_value
+from torch import Tensor
+
+from ..._util.warnings import PosteriorWarning, warn
+from ...program.summary import Program
+from ..laplace.mode import find_mode
+from .conditional import LARGEST_MISFIT, ConditionalLaplace, RunningConditionalLaplace
+from .realnvp import NARROW_START, WIDE_START, flows_in, start_narrow
+
+# With fewer observations for each weight, a guide over sampled hidden weights ignores the data.
+ROWS_PER_WEIGHT = 20
+_MOST_FOR_FULL_RANK = 64
+
+
+@dataclass(frozen=True)
+class Strategy(ABC):
+    r"""A family :math:`q(z)`, and how to maximise :math:`E_q[\log p(y, z) - \log q(z)]` over it.
+
+    ``warnings`` are given if it is used, and ``caveats`` by the posterior's summary. A checkpoint
+    knows it by ``key``, which therefore never changes; ``description`` is for people.
+    """
+
+    key: ClassVar[str]
+    description: ClassVar[str]
+
+    num_steps: int
+    learning_rate: float
+    warnings: Sequence[str] = ()
+    caveats: Sequence[str] = ()
+
+    @abstractmethod
+    def build(self, program: Program) -> Any:
+        """The guide, or ``None`` if the model proves unsuited to it."""
+
+    def slow_parameters(self) -> set[Tensor]:
+        """Those that need a far lower learning rate."""
+        return set()
+
+
+class MaximumLikelihood(Strategy):
+    """No latents, and so no guide."""
+
+    key, description = "maximum_likelihood", "maximum likelihood"
+
+    def build(self, program: Program) -> Any:
+        return _no_latents
+
+
+class FullRank(Strategy):
+    r""":math:`q = N(\mu, L L^\top)` over the unconstrained latents."""
+
+    key, description = "full_rank", "a full-rank Gaussian"
+
+    def build(self, program: Program) -> Any:
+        return self.guide(program, (), program.summary.num_latents)
+
+    @classmethod
+    def guide(cls, program: Program, hidden: Collection[str], size: int) -> Any:
+        """For the ``size`` latent values that are not among the ``hidden`` sites."""
+        model = poutine.block(program.model, hide=list(hidden)) if hidden else program.model
+        start = init_to_value(values={k: site["value"] for k, site in program.run.latents.items()})
+        if cls is FullRank:
+            return AutoMultivariateNormal(model, start, 0.05)
+        is_narrow = program.summary.num_observations >= ROWS_PER_WEIGHT * size
+        return AutoDiagonalNormal(model, start, NARROW_START if is_narrow else WIDE_START)
+
+
+class MeanField(FullRank):
+    r""":math:`q = N(\mu, \mathrm{diag}(\sigma^2))` over the unconstrained latents."""
+
+    key, description = "mean_field", "a mean-field Gaussian"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Laplace(Strategy):
+    r""":math:`q(\theta)\, q(w \mid \theta)`: a Gaussian, and under it the Laplace approximation.
+
+    :math:`w` is the output weights of ``layers``, and :math:`\theta` every other latent.
+    """
+
+    key, description = "laplace", "Laplace for the output weights given the other latents"
+    conditional: ClassVar[Any] = ConditionalLaplace
+
+    layers: Sequence[str]
+    beta: float
+
+    def build(self, program: Program) -> Any:
+        mode = find_mode(program, self.layers, self.beta)
+        if mode is None or not mode.overshoot < LARGEST_MISFIT:
+            return None
+        if mode.feeding:
+            warn(
+                f"The result of {listed(mode.feeding)} feeds another layer. SVI tends to be "
+                "overconfident about such a layer; check the fit with run_nuts.",
+                PosteriorWarning,
+            )
+        size = program.summary.num_latents - mode.weights.size
+        others = gaussian_for(size).guide(program, mode.weights.sites, size) if size else None
+        return self.conditional(program, mode, others, self.beta)
+
+
+class RunningLaplace(Laplace):
+    """As :class:`Laplace`, with the likelihood's quadratic averaged over minibatches."""
+
+    key, description = "running_laplace", f"Running {Laplace.description}"
+    conditional = RunningConditionalLaplace
+
+
+@dataclass(frozen=True, kw_only=True)
+class UsersGuide(Strategy):
+    """``is_narrow`` if there are so many rows that the posterior is."""
+
+    guide: Any
+    is_narrow: bool
+    is_split: bool
+
+    @property
+    def key(self) -> str:  # type: ignore[override]
+        return getattr(self.guide, "__name__", type(self.guide).__name__)
+
+    description = key
+
+    def build(self, program: Program) -> Any:
+        for flow in flows_in(self.guide) if self.is_narrow else ():
+            start_narrow(flow)
+        return self.guide
+
+    def slow_parameters(self) -> set[Tensor]:
+        """At the full rate, the noise of batches from many rows drives a flow far too wide."""
+        flows = flows_in(self.guide) if self.is_split and self.is_narrow else []
+        return {parameter for one in flows for parameter in one.flow.parameters()}
+
+
+def gaussian_for(size: int) -> type[FullRank]:
+    return FullRank if size <= _MOST_FOR_FULL_RANK else MeanField
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names))
+
+
+def _no_latents(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    return {}

@@ -1,0 +1,154 @@
+"""Versions 1 and 2 of the posterior's file. docs/formats.md describes each key and tensor."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
+
+import msgspec
+import torch
+from msgspec import Meta
+from torch import Tensor
+
+from . import container
+from .container import PathLike, Record, require
+
+_GROUPS = ("samples", "params", "tracked", "statistics")
+_WEIGHTS = ("hidden_weight", "hidden_bias", "output_weight", "output_bias")
+_DTYPES = {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+# No tensor bounds these: a fit may have no latents, and a file holds no data.
+_MOST_DRAWS = 10**7
+_MOST_ARGUMENT_VALUES = 2**36
+_MOST_AXES = 64
+
+
+@dataclass(frozen=True)
+class Fit:
+    """All that a posterior keeps. Draws are ``(draws, ...)``, one chain after another."""
+
+    samples: dict[str, Tensor]
+    params: dict[str, Tensor]
+    # Function values and deterministic sites at some training rows, for diagnostics.
+    tracked: dict[str, Tensor]
+    method: str
+    num_draws: int
+    # What prediction returns, and the observed sites that it leaves at their values.
+    predicted: list[str]
+    held: list[str]
+    fingerprints: dict[str, str]
+    marginalised: list[str]
+    weight_sites: list[str]
+    # Latents with one value a row hold only for the inputs that have this digest.
+    local_latents: list[str]
+    inputs_digest: str | None
+    row_args: list[int | str] | None
+    skeleton: list[list[Any]]
+    num_chains: int = 1
+    max_tree_depth: int | None = None
+    statistics: dict[str, Tensor] = field(default_factory=dict)
+    losses: Tensor | None = None
+    validation_losses: list[tuple[int, float]] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+
+
+class _TensorArgument(Record):
+    shape: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(max_length=_MOST_AXES)]
+    dtype: str
+
+
+class _Version1(Record):
+    samples: list[str]
+    params: list[str]
+    tracked: list[str]
+    statistics: list[str]
+    method: str
+    num_draws: int
+    num_chains: int
+    max_tree_depth: int | None
+    predicted: list[str]
+    held: list[str]
+    fingerprints: dict[str, str]
+    marginalised: list[str]
+    local_latents: list[str]
+    inputs_digest: str | None
+    row_args: list[int | str] | None
+    skeleton: list[tuple[int | str, _TensorArgument | bool | int | float | str | None]]
+    validation_losses: list[tuple[int, float]] = msgspec.field(default_factory=list)
+    caveats: list[str] = msgspec.field(default_factory=list)
+
+
+class _Version2(_Version1, kw_only=True):
+    weight_sites: list[str]
+
+
+_VERSIONS = {1: _Version1, 2: _Version2}
+
+
+def write(path: PathLike, fit: Fit) -> None:
+    """In the oldest version that can hold the fit."""
+    try:
+        _check(fit)
+    except ValueError as error:
+        raise ValueError(f"This posterior would not load again: {error}.") from error
+    version = 1 if fit.weight_sites == _named_like_weights(fit) else 2
+    description = {key: getattr(fit, key) for key in _VERSIONS[version].__struct_fields__}
+    tensors = {} if fit.losses is None else {"losses": fit.losses}
+    for group in _GROUPS:
+        tensors |= {f"{group}/{name}": value for name, value in description[group].items()}
+        description[group] = list(description[group])
+    container.write(path, "posterior", version, description, tensors)
+
+
+def read(path: PathLike, device: torch.device | str) -> Fit:
+    with container.reading(path, "posterior", max(_VERSIONS)) as (version, description, tensors):
+        keys = msgspec.structs.asdict(msgspec.convert(description, _VERSIONS[version]))
+        keys |= {g: {name: tensors.pop(f"{g}/{name}") for name in keys[g]} for g in _GROUPS}
+        keys |= {"skeleton": description["skeleton"], "losses": tensors.pop("losses", None)}
+        require(not tensors, f"it has the stray tensors {list(tensors)}")
+        fit = Fit(**keys) if version > 1 else _upgraded(Fit(**keys, weight_sites=[]))
+        _check(fit)
+    moved: Any = {g: {k: v.to(device) for k, v in getattr(fit, g).items()} for g in _GROUPS}
+    return replace(fit, **moved)
+
+
+def extent(shape: list[int]) -> int:
+    """The number of values, except that an empty axis does not hide the others."""
+    return math.prod(max(size, 1) for size in shape)
+
+
+def _upgraded(fit: Fit) -> Fit:
+    """Version 1 knows weights by their names, and may hold a marginal's without their scope."""
+    weights, samples = _named_like_weights(fit), dict(fit.samples)
+    for name in fit.predicted:
+        is_placeholder = name in fit.tracked and fit.tracked[name].numel() == 0
+        for own in [own for own in weights if is_placeholder and name.endswith(f"/{own}")]:
+            samples[name] = samples.pop(own, fit.samples[own])
+            weights.append(name)
+    weights = [name for name in samples if name in weights]
+    return replace(fit, samples=samples, weight_sites=weights)
+
+
+def _named_like_weights(fit: Fit) -> list[str]:
+    names = {f"{layer}.{w}" if layer else w for layer in fit.fingerprints for w in _WEIGHTS}
+    return [name for name in fit.samples if name in names]
+
+
+def _check(fit: Fit) -> None:
+    draws, chains = fit.num_draws, fit.num_chains
+    require(
+        0 < chains <= draws <= _MOST_DRAWS and draws % chains == 0,
+        f"it declares {draws} draws in {chains} chain(s)",
+    )
+    for group in (fit.samples, fit.tracked, fit.statistics):
+        for name, value in group.items():
+            shape = tuple(value.shape)
+            require(shape[:1] == (draws,), f"{name!r} has shape {shape}, for {draws} draws")
+    for name, value in (*fit.samples.items(), *fit.params.items()):
+        require(not value.isnan().any(), f"{name!r} holds NaN")
+    require(set(fit.local_latents) <= set(fit.samples), "a local latent has no draws")
+    if fit.losses is None or fit.statistics:
+        require({"diverging", "tree_depth"} <= set(fit.statistics), "it lacks NUTS statistics")
+    require(fit.losses is None or fit.losses.ndim == 1, "its losses are not a vector")
+    for key, entry in fit.skeleton:
+        if isinstance(entry, dict):
+            fits = entry["dtype"] in _DTYPES and extent(entry["shape"]) <= _MOST_ARGUMENT_VALUES
+            require(fits, f"the model's argument {key!r} is declared as {entry}")

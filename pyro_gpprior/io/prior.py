@@ -1,0 +1,128 @@
+"""Version 1 of the prior's file. docs/formats.md describes each key and tensor."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, field
+from torch import Tensor
+
+from . import container
+from .container import PathLike, Record, require
+
+# No tensor bounds these two. Both are far above what a transfer makes.
+_MOST_INPUTS = 2**24
+_MOST_FACTORS = 2**12
+
+
+class Reference(Record):
+    name: str
+    index: tuple[int, ...]
+    is_vector: bool
+
+
+class Factor(Record):
+    kind: str
+    label: str
+    unit: int
+    columns: Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(min_length=1)]
+    centre: tuple[float, ...]
+    spread: tuple[float, ...]
+    roles: dict[str, Reference]
+    reach: Annotated[float, Meta(gt=0)] | None
+
+
+class Block(Record):
+    variances: list[Reference]
+    factors: Annotated[list[Factor], Meta(min_length=1)]
+
+
+class Unit(Record):
+    activation: dict[str, Any]
+    is_global: bool
+
+
+class Hypernetwork(Record):
+    ranges: list[tuple[str, tuple[float, float]]]
+    driven: list[str]
+    shaped: list[tuple[int, tuple[str, ...]]]
+
+
+class BlockScore(Record):
+    label: str
+    variance: Annotated[float, Meta(ge=0)]
+    relative_error: float
+    activation: str
+
+
+class Report(Record):
+    relative_error: float
+    squared_wasserstein: float
+    blocks: list[BlockScore]
+    stationary: bool
+    shifted_error: float | None
+    sampling_floor: float
+    losses: tuple[float, ...]
+    values_read: str = field(name="_values_read")
+    noise_scales: tuple[float, ...] = field(name="_noise_scales")
+    divergences: tuple[float, ...] = field(name="_divergences")
+    bounds: tuple[float, ...] = field(name="_bounds", default=())
+
+
+class Network(Record):
+    """What a fingerprint digests. A key at its default is left out, so adding one is safe."""
+
+    input_dim: Annotated[int, Meta(gt=0, le=_MOST_INPUTS)]
+    hyperparameters: list[str]
+    blocks: list[Block]
+    units: list[Unit]
+    hypernetwork: Hypernetwork | None = None
+
+
+class Prior(Network, kw_only=True):
+    report: Report
+
+
+def write(path: PathLike, prior: Prior, tensors: Mapping[str, Tensor]) -> None:
+    container.write(path, "prior", 1, msgspec.to_builtins(prior), tensors)
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[tuple[Prior, dict[str, Tensor]]]:
+    """A description whose parts agree, and the tensors. A failure in the block blames the file."""
+    with container.reading(path, "prior", 1) as (_, description, tensors):
+        prior = msgspec.convert(description, Prior)
+        factors, report = [f for block in prior.blocks for f in block.factors], prior.report
+        require(0 < len(factors) <= _MOST_FACTORS, f"it has {len(factors)} factors")
+        units = set(range(len(prior.units)))
+        require({f.unit for f in factors} == units, "its blocks and its units do not match")
+        for f in factors:
+            require(
+                len(f.columns) == len(f.centre) == len(f.spread)
+                and max(f.columns) < prior.input_dim,
+                f"the columns of {f.label} do not fit its centre, its spread or input_dim",
+            )
+        require(
+            len(report.blocks) == len(prior.blocks)
+            and len(report.bounds) in (0, 2 * prior.input_dim)
+            and len(report.noise_scales) == len(report.divergences) > 0,
+            "its report does not fit it",
+        )
+        shaped = dict(prior.hypernetwork.shaped) if prior.hypernetwork else {}
+        require(shaped.keys() <= units, "its hypernetwork shapes an unknown unit")
+        yield prior, tensors
+
+
+def fingerprint(
+    network: Network,
+    tensors: Mapping[str, Tensor],
+    layout: tuple[Sequence[int], int | None, int],
+    is_frozen: bool,
+    varied: Sequence[str],
+    fixed: Mapping[str, Tensor],
+) -> str:
+    """How posteriors and checkpoints know a layer. ``layout`` is its widths, outputs and seed."""
+    layer = {"layer": layout, "frozen": is_frozen, "varied": sorted(varied)}
+    values = {f"fixed/{name}": value.float() for name, value in fixed.items()}
+    return container.digest(msgspec.to_builtins(network) | layer, {**tensors, **values})

@@ -1,0 +1,88 @@
+"""One arithmetic for PyTorch and JAX. In this package ``Tensor`` stands for either's arrays."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import singledispatch
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._util.heap import join_rows
+from .._util.warnings import GPPriorWarning, warn
+from .cosine_sum import cos_and_sin, cosine_sum
+
+_ELEMENTS_AT_ONCE = 2**20
+
+State = Mapping[str, Tensor]
+
+
+class Backend:
+    """An array library, by convention ``xp``: its functions, and those that libraries differ in.
+
+    This one is PyTorch's. ``numpyro/backend.py`` overrides it for JAX.
+    """
+
+    library: Any = torch
+    more_precision = "Keep x in float64"
+    cosine_sum, cos_and_sin = staticmethod(cosine_sum), staticmethod(cos_and_sin)
+    silu = staticmethod(nn.functional.silu)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.library, name)
+
+    def cast(self, value: Tensor, like: Tensor, *, double: bool = False) -> Tensor:
+        """Beside ``like``, and in its precision, or else in the highest."""
+        return value.to(like.device, torch.float64 if double else like.dtype)
+
+    def move(self, value: Tensor, like: Tensor) -> Tensor:
+        """As :meth:`cast`, but whole numbers stay whole."""
+        return value.to(like if value.is_floating_point() else like.device)
+
+    def standardise(self, x: Tensor, centre: Sequence[float], spread: Sequence[float]) -> Tensor:
+        return (x - x.new_tensor(centre)) / x.new_tensor(spread)
+
+    def split(self, value: Tensor, sizes: Sequence[int], axis: int) -> Sequence[Tensor]:
+        return value.split(list(sizes), axis)
+
+    def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        """Concatenate along the last axis, and broadcast along the others."""
+        if len(parts) == 1:
+            return parts[0]
+        shape = self.broadcast_shapes(*(part.shape[:-1] for part in parts))
+        return self.concatenate([self.broadcast_to(p, (*shape, p.shape[-1])) for p in parts], -1)
+
+    def activate(self, module: nn.Module, state: State, u: Tensor) -> Tensor:
+        """The module's form, with the values of ``state``."""
+        return torch.func.functional_call(module, dict(state), (u,))
+
+    def map(self, function: Callable[[State, Tensor], Tensor], state: State, u: Tensor) -> Tensor:
+        """``function`` of each entry along the first axis."""
+        members = ({name: value[index] for name, value in state.items()} for index in range(len(u)))
+        return torch.stack([function(*pair) for pair in zip(members, u, strict=True)])
+
+    def by_chunks(
+        self, function: Callable[[Tensor], list[Tensor]], x: Tensor, per_row: int, count: int
+    ) -> list[Tensor]:
+        """The ``count`` results of ``function(x)``, rows on axis -2, a cache-full at a time."""
+        budget = _ELEMENTS_AT_ONCE * (1 if x.device.type == "cpu" else 64)
+        if len(chunks := x.split(max(1, budget // per_row), -2)) == 1:
+            return function(x)
+        parts = (dict(enumerate(function(chunk))) for chunk in chunks)
+        return list(join_rows(parts, dict.fromkeys(range(count), -2), x.shape[-2]).values())
+
+    def is_trial(self, value: Tensor) -> bool:
+        """Whether inference may have chosen the value, as a wild trial that it will reject."""
+        return value.requires_grad
+
+    def warn_if(self, flags: Tensor, message: str, category: type[GPPriorWarning]) -> None:
+        if flags.any():
+            warn(message, category)
+
+
+_TORCH = Backend()
+
+
+@singledispatch
+def backend_of(array: Any) -> Backend:
+    """The backend of an array. Importing ``pyro_gpprior.numpyro`` registers JAX's."""
+    return _TORCH

@@ -1,0 +1,93 @@
+"""What turns inputs into features, and the plainest way to: a hidden layer that is sampled."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+
+from torch import Tensor
+
+from .architecture import Architecture, Setting
+from .backend import backend_of
+from .blocks import Factor, product
+
+HIDDEN_SITES = ("hidden_weight", "hidden_bias")
+
+Weights = Mapping[str, Tensor]
+
+
+class Basis(ABC):
+    r"""Features :math:`\Phi(x)` with :math:`E[\Phi(x) \Phi(x')^\top] \approx k(x, x')`.
+
+    The function is :math:`\Phi(x) w` for standard normal output weights :math:`w`. ``widths`` has
+    the number of features of each block, and ``seed`` decides anything that is drawn only once.
+    ``shapes`` has the standard normal weights that the features themselves take, by site.
+    """
+
+    def __init__(self, architecture: Architecture, widths: tuple[int, ...], seed: int = 0) -> None:
+        self.architecture, self.widths = architecture, widths
+        self.shapes: dict[str, tuple[int, ...]] = {}
+
+    @abstractmethod
+    def blocks(
+        self, x: Tensor, setting: Setting, weights: Weights
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each block's units, ``(..., rows, width)``, and their gain, ``(..., 1, width or 1)``.
+
+        The gain stays apart so that it can scale the output weights, which are far fewer.
+        """
+
+
+class SampledBasis(Basis):
+    r"""The paper's: :math:`\Phi_j(x) = s_w H^{-1/2} \phi(s_{w0} w_j z(x) + s_{b0} b_j)`.
+
+    Every :math:`w_j` and :math:`b_j` is latent, so the covariance is exact at any width.
+    """
+
+    def __init__(self, architecture: Architecture, widths: tuple[int, ...], seed: int = 0) -> None:
+        super().__init__(architecture, widths)
+        blocks, units = architecture.blocks, architecture.units
+        weights = [[factor.size for factor in block.factors] for block in blocks]
+        biases = [[block.num_biases(factor, units) for factor in block.factors] for block in blocks]
+        # By site, block and factor, the values that one unit takes.
+        self._per_unit = dict(zip(HIDDEN_SITES, (weights, biases), strict=True))
+        self.shapes = {site: (sum(self._per_block(site)),) for site in HIDDEN_SITES}
+
+    def blocks(
+        self, x: Tensor, setting: Setting, weights: Weights
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        pairs = zip(*(self._by_factor(site, weights[site]) for site in HIDDEN_SITES), strict=True)
+        for block, width, draws in zip(self.architecture.blocks, self.widths, pairs, strict=True):
+            gain = block.amplitude(setting.values, x) / math.sqrt(width)
+            parts, gain = factor_units(block.factors, x, setting, draws[0], draws[1], gain)
+            yield product(parts), gain
+
+    def _per_block(self, site: str) -> list[int]:
+        return [sum(n) * width for n, width in zip(self._per_unit[site], self.widths, strict=True)]
+
+    def _by_factor(self, site: str, flat: Tensor) -> Iterator[Sequence[Tensor]]:
+        xp = backend_of(flat)
+        parts = xp.split(flat, self._per_block(site), -1)
+        for part, sizes, width in zip(parts, self._per_unit[site], self.widths, strict=True):
+            yield xp.split(part.reshape(*part.shape[:-1], -1, width), sizes, -2)
+
+
+def factor_units(
+    factors: Sequence[Factor],
+    x: Tensor,
+    setting: Setting,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    gain: Tensor,
+) -> tuple[list[Tensor], Tensor]:
+    """Each factor's units, and ``gain`` times theirs. A second row of bias is a folded one."""
+    parts = []
+    for factor, weight, bias in zip(factors, weights, biases, strict=True):
+        unit = setting.units[factor.unit]
+        hidden = unit.hidden(factor.points(x, setting.values), weight, bias[..., :1, :])
+        scale = unit.scale("output_weight", hidden)
+        if bias.shape[-2] == 1:
+            gain = gain * scale
+        else:
+            hidden = scale * hidden + unit.scale("output_bias", hidden) * bias[..., 1:, :]
+        parts.append(hidden)
+    return parts, gain
