@@ -341,6 +341,10 @@ def _check_layers(fit: Fit, layers: LayerListener) -> None:
         if name not in fit.fingerprints and fit.samples.keys() & layer.site_names(layer.sites):
             name, layer = layer.own_name, last_by_own_name[layer.own_name]
         if name not in fit.fingerprints:
+            if name != layer.own_name and layer.fingerprint() in fit.fingerprints.values():
+                message = f"The fit had no scope {name!r}, so that layer is drawn from its prior."
+                warn(f"{message} It had {list(fit.fingerprints)}.", InputWarning)
+                continue
             raise ValueError(
                 f"The model has a layer {name!r}, but the posterior was fitted with "
                 f"{list(fit.fingerprints)}. Use the model, and the names, of the fit."

@@ -1,48 +1,56 @@
 """What the Pyro and NumPyro layers share: their arguments, checked, and the networks they give."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from .._util.checks import as_rows, check_count
+from .._util.checks import as_rows, check_count, check_matrix_size
 from ..io.prior import fingerprint
 from ..network.bases import Basis, SampledBasis
 from ..network.frozen import FrozenBasis
 from ..network.network import Network, split_width
 from ..prior.codec import encode_network
 from ..prior.learned import LearnedPrior, Width, architecture_of
+from .plates import Plates
+
+_USE_BATCHES = (
+    "Observe Normal(f(x), noise) inside a plate over the rows, and fit it with "
+    "run_svi(..., batch_size=1024)."
+)
 
 
+@dataclass(eq=False)
 class Design:
-    def __init__(
-        self,
-        prior: LearnedPrior,
-        width: Width,
-        name: str,
-        output_dim: int | None,
-        freeze_hidden: bool | None,
-        seed: int,
-    ) -> None:
+    prior: LearnedPrior
+    width: Width
+    name: str
+    output_dim: int | None
+    freeze_hidden: bool | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        prior, output_dim, freeze_hidden = self.prior, self.output_dim, self.freeze_hidden
         if not isinstance(prior, LearnedPrior):
             raise TypeError(
                 f"prior must be a LearnedPrior, got {type(prior).__name__}. "
                 "Make one with transfer_prior(kernel, domain)."
             )
-        if not isinstance(name, str):
-            raise TypeError(f"name must be a string, got {name!r}.")
+        if not isinstance(self.name, str):
+            raise TypeError(f"name must be a string, got {self.name!r}.")
         if freeze_hidden is not None and not isinstance(freeze_hidden, bool):
             raise TypeError(f"freeze_hidden must be True, False or None, got {freeze_hidden!r}.")
-        self.prior, self.architecture = prior, architecture_of(prior)
+        self.architecture, self.may_freeze = architecture_of(prior), freeze_hidden is None
         tasks = self.architecture.num_tasks
         self.output_dim = tasks if output_dim is None else check_count(output_dim, "output_dim")
         if tasks not in (None, self.output_dim):
             raise ValueError(
                 f"The prior has {tasks} tasks, so output_dim cannot be {output_dim}. Leave it out."
             )
-        self.widths = split_width(width, len(self.architecture.blocks))
-        self.freeze_hidden, self.may_freeze = freeze_hidden, freeze_hidden is None
-        self.seed = check_count(seed, "seed", minimum=0)
+        self.widths = split_width(self.width, len(self.architecture.blocks))
+        self.seed = check_count(self.seed, "seed", minimum=0)
         self._networks: dict[type[Basis], Network] = {}
 
     def network(self, basis: type[Basis] | None = None) -> Network:
@@ -61,6 +69,24 @@ class Design:
         b = a if x2 is None else as_rows(x2, architecture.input_dim, "x2").to(a)
         return architecture.across_tasks(self.network().covariance(a, b, setting)).to(x1.dtype)
 
+    def check_marginal(self, plates: Plates, is_masked: bool) -> None:
+        if plates.row_plate is not None:
+            raise ValueError(
+                f"marginal couples all the rows, so it cannot be used inside the plate "
+                f"{plates.row_plate.name!r}. Call it outside; put a plate of groups at dim=-2."
+            )
+        if is_masked:
+            raise ValueError(
+                "marginal couples all the rows, so no mask or scale can act on single ones. "
+                "Drop the rows beforehand: f.marginal(x[keep], noise)."
+            )
+        if self.output_dim is not None:
+            raise ValueError("marginal needs a layer with one output. Use one layer for each.")
+
+    def check_marginal_size(self, plates: Plates, rows: int) -> None:
+        entries = math.prod(plates.shape) * rows * sum(self.widths)
+        check_matrix_size(entries, "marginal's matrix of rows by width", _USE_BATCHES)
+
     def fingerprint(self, varied: Sequence[str], fixed: Mapping[str, Tensor]) -> str:
         """Changes with anything that changes which function a draw of the sites stands for."""
         layout, is_frozen = (self.widths, self.output_dim, self.seed), bool(self.freeze_hidden)
@@ -69,3 +95,10 @@ class Design:
     def __str__(self) -> str:
         width = self.widths[0] if len(self.widths) == 1 else list(self.widths)
         return f"{self.prior!r}, width={width}, freeze_hidden={self.freeze_hidden}"
+
+
+def repeated_site(site: str) -> RuntimeError:
+    return RuntimeError(
+        f"Multiple sample sites named {site!r}. Give each layer its own name=, and use "
+        ".sample_function() to evaluate one layer on several inputs."
+    )

@@ -1,7 +1,7 @@
 """One draw of a layer's function."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from .._util.checks import as_rows, as_tensor
 from ..network.architecture import Setting
 from ..network.bases import Weights
 from ..network.coverage import Coverage
+from ..network.network import Network
 from .events import Layer, LayerEvaluated, announce
 from .plates import Plates
 
@@ -18,7 +19,7 @@ from .plates import Plates
 class SampledFunction:
     """The function of one draw of the weights. Call it on as many sets of inputs as you like."""
 
-    def __init__(self, draw: Any) -> None:
+    def __init__(self, draw: "Draw") -> None:
         self._draw = draw
 
     def __call__(self, x: Any) -> Any:
@@ -34,16 +35,14 @@ class SampledFunction:
 class Draw:
     """A layer's values in one run. The methods take what :meth:`inputs` has checked."""
 
-    layer: Layer
+    network: Network
     setting: Setting
     weights: Weights
     plates: Plates
-    dtype: torch.dtype
-    rows_are_checked: bool = False
+    rows_are_checked: bool = field(default=False, init=False)
 
-    def inputs(self, x: Any) -> Tensor:
-        x, plates = as_tensor(x, "x"), self.plates
-        input_dim = self.layer.network.architecture.input_dim
+    def inputs(self, x: Any) -> Any:
+        x, input_dim, plates = as_tensor(x, "x"), self.network.architecture.input_dim, self.plates
         if input_dim == 1 and x.ndim > 1 and x.shape[:-1] == plates.batch_shape[1 - x.ndim :]:
             one_row = plates.row_plate is not None and plates.row_plate.size == 1
             if x.shape[-1] > 1 or one_row:
@@ -52,29 +51,42 @@ class Draw:
         if not self.rows_are_checked:
             plates.check_rows(x.shape[-2])
             self.rows_are_checked = True
+        return x
+
+    def value(self, x: Any) -> Any:
+        return self.network.evaluate(x, self.setting, self.weights)
+
+    def components(self, x: Any) -> tuple[Any, ...]:
+        return tuple(self.network.components(x, self.setting, self.weights))
+
+    def features(self, x: Any) -> Any:
+        return self.network.features(x, self.setting, self.weights)
+
+
+@dataclass
+class AnnouncedDraw(Draw):
+    """The Pyro layer's, whose results inference can see and replace."""
+
+    layer: Layer
+    dtype: torch.dtype
+
+    def inputs(self, x: Any) -> Tensor:
+        x = super().inputs(x)
         return x.to(torch.promote_types(x.dtype, self.dtype))
 
     def value(self, x: Tensor) -> Tensor:
-        value = self.layer.network.evaluate(x, self.setting, self.weights)
-        return self._announced(x, [value], lambda: [self.features(x)])[0]
+        return self._announced(x, [super().value(x)], lambda: [self.features(x)])[0]
 
     def components(self, x: Tensor) -> tuple[Tensor, ...]:
-        parts = self.layer.network.components(x, self.setting, self.weights)
-
         def features() -> Sequence[Tensor]:
-            matrix, owners = self.features(x), self.layer.network.column_blocks().to(x.device)
-            return [matrix * (owners == block) for block in range(len(parts))]
+            matrix, owners = self.features(x), self.network.column_blocks().to(x.device)
+            return [matrix * (owners == block) for block in range(len(self.network.widths))]
 
-        return self._announced(x, parts, features)
-
-    def features(self, x: Tensor) -> Tensor:
-        return self.layer.network.features(x, self.setting, self.weights)
+        return self._announced(x, super().components(x), features)
 
     def coverage(self, x: Tensor) -> Coverage:
-        return Coverage(self.layer.network.architecture, self.setting.values, x)
+        return Coverage(self.network.architecture, self.setting.values, x)
 
-    def _announced(
-        self, x: Tensor, parts: Sequence[Tensor], features: Callable[[], Sequence[Tensor]]
-    ) -> tuple[Tensor, ...]:
+    def _announced(self, x: Tensor, parts: Sequence[Tensor], features: Any) -> tuple[Tensor, ...]:
         announce(event := LayerEvaluated(self.layer, parts, features, self.coverage(x)))
         return tuple(event.parts)

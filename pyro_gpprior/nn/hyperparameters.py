@@ -23,7 +23,9 @@ def read(
     if isinstance(value, PyroSample):
         value = value.prior
     if isinstance(value, Distribution):
-        return _as_site_prior(architecture, name, value)
+        if not hasattr(value, "to_event"):
+            raise TypeError(f"{name} must come from pyro.distributions, not torch.distributions.")
+        return as_one_event(architecture, name, value, has_positive_support(value))
     if isinstance(value, nn.Parameter) and value.requires_grad:
         value = PyroParam(value)
     if isinstance(value, PyroParam):
@@ -34,12 +36,6 @@ def read(
             f"value that the model computes at the call instead: f(x, {name}=value)."
         )
     return architecture.single_values({name: value})[name].clone()
-
-
-def _as_site_prior(architecture: Architecture, name: str, prior: Any) -> TorchDistribution:
-    if not hasattr(prior, "to_event"):
-        raise TypeError(f"{name} must come from pyro.distributions, not torch.distributions.")
-    return as_one_event(architecture, name, prior, has_positive_support(prior))
 
 
 def as_one_event(architecture: Architecture, name: str, prior: Any, is_positive: bool) -> Any:
@@ -85,6 +81,12 @@ def from_call(architecture: Architecture, name: str, given: Any, plates: Plates)
     if aligned is None:
         raise architecture.shape_error(name, given.shape)
     return aligned
+
+
+def from_draw(architecture: Architecture, name: str, value: Any, event_dim: int) -> Any:
+    return value.reshape(
+        (*value.shape[: value.ndim - event_dim], *architecture.defaults[name].shape)
+    )
 
 
 def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:

@@ -11,7 +11,7 @@ from pyro.nn import PyroModule, PyroParam, PyroSample, pyro_method
 from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
-from .._util.checks import as_tensor, broadcasts_to
+from .._util.checks import as_tensor
 from .._util.pyro_compat import claim_parameters, is_conditioned, site_name
 from .._util.warnings import PosteriorWarning, warn
 from ..distributions import MarginalNormal
@@ -20,11 +20,10 @@ from ..network.frozen import FrozenBasis
 from ..network.network import OUTPUT_SITES, Network
 from ..prior.learned import LearnedPrior, Width
 from . import hyperparameters as forms
-from . import refusals
-from .design import Design
+from .design import Design, repeated_site
 from .events import Layer, LayerMarginalised, announce, requested_basis
-from .function import Draw, SampledFunction
-from .plates import Plates, warn_ambiguous
+from .function import AnnouncedDraw, SampledFunction
+from .plates import Plates
 from .tags import Role, Tag, Tagging, traced_name
 
 
@@ -117,23 +116,22 @@ class GPPriorBNN(PyroModule):
         then draw the output weights exactly. Given those, it is the plain Normal and records
         ``<name>.value``. ``noise_scale`` and ``loc`` are numbers or have one entry for each row.
         """
-        plates, name, network = Plates.current(), site_name(self), self._design.network()
+        plates, name = Plates.current(), site_name(self)
         with plates.outside_rows() as by_row:
-            refusals.check_marginal(plates.row_plate, bool(by_row), network)
+            self._design.check_marginal(plates, bool(by_row))
         draw = self._draw(plates, hyperparameters, self._weight_if_given)
-        x = draw.inputs(x)
-        noise_scale = _by_row(noise_scale, "noise_scale", x, plates)
-        loc = _by_row(loc, "loc", x, plates)
+        rows = (x := draw.inputs(x)).shape[-2]
+        scale = plates.by_row(as_tensor(noise_scale, "noise_scale").to(x), "noise_scale", rows)
+        loc = plates.by_row(as_tensor(loc, "loc").to(x), "loc", rows)
         if "output_weight" in draw.weights:
             value = pyro.deterministic(site_name(self, "value"), draw.value(x))
-            mean, scale = (plates.restore_row_slot(v, 1) for v in (loc + value, noise_scale))
-            return dist.Normal(mean, scale).to_event(1)
-        refusals.check_marginal_size(plates.shape, x.shape[-2], network)
+            return dist.Normal(loc + plates.restore_row_slot(value, 1), scale).to_event(1)
+        self._design.check_marginal_size(plates, rows)
         features = plates.restore_row_slot(draw.features(x), 2)
         announce(LayerMarginalised(draw.layer, features, draw.coverage(x)))
         if pyro.poutine.get_mask() is False:
             # Predictive takes the names and shapes of what it returns from a run without draws.
-            unknown = x.new_full((*plates.batch_shape, x.shape[-2]), torch.nan)
+            unknown = x.new_full((*plates.batch_shape, rows), torch.nan)
             pyro.deterministic(site_name(self, "value"), unknown)
             if is_conditioned():
                 warn(
@@ -141,8 +139,7 @@ class GPPriorBNN(PyroModule):
                     "data. Fit a model that uses marginal with run_nuts or run_svi, which add it.",
                     PosteriorWarning,
                 )
-        noise_scale, loc = (plates.restore_row_slot(v, 1) for v in (noise_scale, loc))
-        return MarginalNormal(features, noise_scale, loc)
+        return MarginalNormal(features, scale, loc)
 
     def covariance(self, x1: Any, x2: Any = None, **hyperparameters: Any) -> Tensor:
         """The covariance of one output: a frozen draw's own, or else the prior's.
@@ -188,7 +185,7 @@ class GPPriorBNN(PyroModule):
 
     def _draw(
         self, plates: Plates, given: Mapping[str, Any], weight: Callable[[str], Tensor | None]
-    ) -> Draw:
+    ) -> AnnouncedDraw:
         architecture, design = self._architecture, self._design
         network = design.network(requested_basis(site_name(self)) if design.may_freeze else None)
         values = {key: forms.from_call(architecture, key, v, plates) for key, v in given.items()}
@@ -196,37 +193,35 @@ class GPPriorBNN(PyroModule):
         for key in self._optimised if self._keeps_own_values else ():
             claim_parameters([(site_name(self, key), getattr(self, f"{key}_unconstrained"))])
         with plates.outside_rows():
-            for key in (*self._fixed, *self._optimised, *self._priors):
-                if key not in values:
-                    values[key] = self._hyperparameter(key, plates)
+            values |= {
+                k: getattr(self, k) for k in (*self._fixed, *self._optimised) if k not in given
+            }
+            for key, prior in self._priors.items():
+                if key not in given:
+                    value = plates.align_draw(
+                        site_name(self, key), self._weight(key), prior.event_shape
+                    )
+                    values[key] = forms.from_draw(architecture, key, value, prior.event_dim)
             drawn = {site: weight(site) for site in network.shapes}
         weights = {site: value for site, value in drawn.items() if value is not None}
         # Draws say that run_svi froze the layer by their empty hidden sites.
         if any(weights[site].numel() == 0 for site in HIDDEN_SITES if site in weights):
             network = design.network(FrozenBasis)
-        weights = {
-            site: self._aligned(site, value, network.shapes[site], plates)
-            for site, value in weights.items()
-            if site in network.shapes
-        }
+        for site, shape in network.shapes.items():
+            if site in weights:
+                weights[site] = plates.align_draw(site_name(self, site), weights[site], shape)
         announce(layer := self._described(network, drawn, given))
-        return Draw(layer, architecture.setting(values), weights, plates, self._zero.dtype)
+        setting = architecture.setting(values)
+        return AnnouncedDraw(network, setting, weights, plates, layer, self._zero.dtype)
 
     def _described(self, network: Network, drawn: Iterable[str], given: Mapping[str, Any]) -> Layer:
         own, input_scales = site_name(self), self._architecture.input_scales
         used = (*drawn, *(key for key in self._priors if key not in given))
         sites = {key: self._traced[key] for key in used if key in self._traced}
         samples = not input_scales.isdisjoint((*self._priors, *given))
-        return Layer(
-            traced_name(own, sites),
-            own,
-            network,
-            sites,
-            self._fingerprint,
-            may_freeze=self._design.may_freeze,
-            learns_inputs=samples or not input_scales.isdisjoint(self._optimised),
-            samples_inputs=samples,
-        )
+        learns = samples or not input_scales.isdisjoint(self._optimised)
+        names, may_freeze = (traced_name(own, sites), own), self._design.may_freeze
+        return Layer(*names, network, sites, self._fingerprint, may_freeze, learns, samples)
 
     def _tagging(self, attribute: str) -> Tagging:
         role = Role.HIDDEN_WEIGHTS if attribute in HIDDEN_SITES else Role.OUTPUT_WEIGHTS
@@ -236,21 +231,13 @@ class GPPriorBNN(PyroModule):
         report = partial(self._traced.__setitem__, attribute)
         return Tagging(site_name(self, attribute), Tag(site_name(self), role), report)
 
-    def _hyperparameter(self, name: str, plates: Plates) -> Tensor:
-        if name not in self._priors:
-            return getattr(self, name)
-        event = self._priors[name].event_shape
-        value = self._aligned(name, self._weight(name), event, plates)
-        batch = value.shape[: value.ndim - len(event)]
-        return value.reshape(batch + self._architecture.defaults[name].shape)
-
     def _weight(self, site: str) -> Tensor:
         try:
             return getattr(self, site)
         except RuntimeError as error:
             if "Multiple sample sites" not in str(error):
                 raise
-            raise refusals.repeated_site(site_name(self, site)) from error
+            raise repeated_site(site_name(self, site)) from error
 
     def _weight_if_given(self, site: str) -> Tensor | None:
         if site not in OUTPUT_SITES:
@@ -259,14 +246,6 @@ class GPPriorBNN(PyroModule):
         with self._tagging(site):
             value = pyro.deterministic(site_name(self, site), self._zero.new_empty(0))
         return value if value.numel() else None
-
-    def _aligned(self, site: str, value: Tensor, event: Iterable[int], plates: Plates) -> Tensor:
-        event = tuple(event)
-        fits = value.shape[max(value.ndim - len(event), 0) :] == event
-        aligned = plates.align(value, len(event)) if fits else None
-        if aligned is None:
-            raise refusals.wrong_draw(site_name(self, site), value.shape, event, plates.shape)
-        return aligned
 
     def _fingerprint(self) -> str:
         fixed = {name: getattr(self, name) for name in self._fixed}
@@ -284,18 +263,3 @@ def _weight_prior(layer: GPPriorBNN, site: str) -> dist.TorchDistribution:
 
 def _hyperparameter_prior(layer: GPPriorBNN, name: str) -> dist.TorchDistribution:
     return layer._priors[name]
-
-
-def _by_row(value: Any, name: str, x: Tensor, plates: Plates) -> Tensor:
-    """A noise scale or location as ``(..., 1)`` or ``(..., rows)``."""
-    value, rows = as_tensor(value, name).to(x), x.shape[-2]
-    if value.ndim == 0 or (not plates.has_row_slot and value.shape == plates.shape):
-        if value.numel() == rows > 1 and name == "loc":
-            warn_ambiguous(name, rows, "one value a draw")
-        return value.unsqueeze(-1)
-    expected = (*plates.batch_shape, rows)
-    if not broadcasts_to(value.shape, expected) or value.shape[: -len(expected)].numel() > 1:
-        raise ValueError(
-            f"{name} has shape {tuple(value.shape)}, but must broadcast to {expected}."
-        )
-    return value.reshape(value.shape[-len(expected) :])

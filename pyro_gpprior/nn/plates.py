@@ -1,6 +1,7 @@
 """The plate rule: weights ignore the user's plate at ``dim=-1`` and are batched over the rest."""
 
 import math
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,6 @@ from torch import Tensor
 from .._util.checks import broadcasts_to
 from .._util.pyro_compat import PREDICTIVE_PLATE, VECTORISING_PLATES
 from .._util.warnings import InputWarning, warn
-from .refusals import wrong_row_plate
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,11 @@ class Plates:
 
     @classmethod
     def current(cls) -> "Plates":
-        frames = {frame.dim: frame for frame in get_plates() if frame.dim is not None}
+        return cls.of(get_plates())
+
+    @classmethod
+    def of(cls, plates: Iterable[CondIndepStackFrame]) -> "Plates":
+        frames = {frame.dim: frame for frame in plates if frame.dim is not None}
         is_predictive = bool(frames) and frames[min(frames)].name == PREDICTIVE_PLATE
         has_row_slot = -1 not in frames or frames[-1].name not in VECTORISING_PLATES
         row_plate = frames.pop(-1, None) if has_row_slot else None
@@ -67,7 +71,32 @@ class Plates:
     def check_rows(self, rows: int) -> None:
         plate = self.row_plate
         if plate is not None and plate.size not in (-1, rows):
-            raise wrong_row_plate(plate.name, plate.size, rows)
+            raise ValueError(
+                f"The plate {plate.name!r} at dim=-1 has size {plate.size}, but x has {rows} rows. "
+                "That dimension is for the rows: index x as the plate does, or, for one function a "
+                f"group, write plate({plate.name!r}, ..., dim=-2)."
+            )
+
+    def align_draw(self, site: str, value: Any, event: tuple[int, ...]) -> Any:
+        fits = value.shape[max(value.ndim - len(event), 0) :] == event
+        if not fits or (aligned := self.align(value, len(event))) is None:
+            raise ValueError(
+                f"{site} was given a value of shape {tuple(value.shape)}, but its event shape is "
+                f"{tuple(event)} and its plates have shape {self.shape}. Use draws from a layer of "
+                "the same prior and width, through Predictive or one at a time."
+            )
+        return aligned
+
+    def by_row(self, value: Any, name: str, rows: int) -> Any:
+        """A noise scale or location, for a distribution whose event is the rows."""
+        expected, shape = (*self.batch_shape, rows), tuple(value.shape)
+        if not shape or (not self.has_row_slot and shape == self.shape):
+            if math.prod(shape) == rows > 1 and name == "loc":
+                warn_ambiguous(name, rows, "one value a draw")
+            return value[..., None]
+        if not broadcasts_to(shape, expected) or math.prod(shape[: -len(expected)]) > 1:
+            raise ValueError(f"{name} has shape {shape}, but must broadcast to {expected}.")
+        return self.restore_row_slot(value.reshape(shape[-len(expected) :]), 1)
 
     def align(self, value: Tensor, event_dim: int, name: str | None = None) -> Tensor | None:
         """``value`` without the row slot, or ``None`` if its batch shape fits no plate.
@@ -92,10 +121,9 @@ class Plates:
             batch = batch[1:]
         return value.reshape(batch + event)
 
-    def restore_row_slot(self, value: Tensor, event_dim: int) -> Tensor:
-        if self.has_row_slot and value.ndim > event_dim:
-            return value.unsqueeze(-1 - event_dim)
-        return value
+    def restore_row_slot(self, value: Any, event_dim: int) -> Any:
+        is_batched = self.has_row_slot and value.ndim > event_dim
+        return value[..., None, *[slice(None)] * event_dim] if is_batched else value
 
 
 def warn_ambiguous(name: str, size: int, reading: str) -> None:

@@ -13,8 +13,8 @@ from pyro.nn import PyroParam
 from .._util.checks import base_constraint
 from ..network.architecture import Architecture
 from ..nn import hyperparameters as pyro_forms
+from ..nn.plates import Plates
 from .arrays import as_array, stand_in
-from .handlers import Plates
 
 
 def as_site_prior(architecture: Architecture, name: str, prior: Any) -> Distribution:
@@ -40,17 +40,14 @@ def as_param(architecture: Architecture, name: str, param: PyroParam) -> tuple[A
 
 
 def from_call(architecture: Architecture, name: str, given: Any, plates: Plates) -> Array:
-    """A value that the model computed, which the plates may have batched."""
-    checked, batch = architecture.hyperparameter(name, stand_in(given, name))
-    value, event_dim = as_array(given), checked.ndim - len(batch)
-    if value.size == checked.numel():
-        value = value.reshape(checked.shape)
-    else:
-        value = jnp.broadcast_to(value.reshape(value.shape + (1,) * event_dim), checked.shape)
-    aligned = plates.align(value, event_dim)
-    if aligned is None:
-        raise architecture.shape_error(name, np.shape(given))
-    return aligned
+    """The Pyro layer's checks decide the shape of a value that the model computed."""
+    shape = pyro_forms.from_call(architecture, name, stand_in(given, name), plates).shape
+    if (value := as_array(given)).size == shape.numel():
+        return value.reshape(shape)
+    event_dim = architecture.defaults[name].ndim
+    return jnp.broadcast_to(
+        value.reshape(shape[: len(shape) - event_dim] + (1,) * event_dim), shape
+    )
 
 
 def _is_positive(support: Any) -> bool:

@@ -1,11 +1,11 @@
 """``GPPriorBNN`` for NumPyro."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import torch
@@ -13,19 +13,17 @@ from jax import Array
 from jax.core import Tracer
 from pyro.nn import PyroParam, PyroSample
 
-from .._util.checks import broadcasts_to
 from .._util.warnings import PosteriorWarning, warn
 from ..network.network import OUTPUT_SITES
-from ..nn import refusals
 from ..nn.design import Design
-from ..nn.function import SampledFunction
+from ..nn.function import Draw, SampledFunction
+from ..nn.hyperparameters import from_draw
+from ..nn.plates import Plates
 from ..prior.learned import LearnedPrior, Width
 from . import handlers
 from . import hyperparameters as forms
 from .arrays import as_array, stand_in
 from .backend import check_supported
-from .function import Draw
-from .handlers import Plates
 from .marginal import MarginalNormal, with_output_weights
 
 
@@ -79,7 +77,9 @@ class GPPriorBNN:
 
     def sample_function(self, **hyperparameters: Any) -> SampledFunction:
         """Draw the weights once, and return a function to call on several sets of inputs."""
-        return SampledFunction(self._draw(Plates.current(), hyperparameters, self._network.shapes))
+        return SampledFunction(
+            self._draw(handlers.current_plates(), hyperparameters, self._network.shapes)
+        )
 
     def components(self, x: Any, **hyperparameters: Any) -> tuple[Array, ...]:
         """Draw the weights and return each block's values, which sum to the function."""
@@ -94,9 +94,9 @@ class GPPriorBNN:
         the draws of :meth:`with_output_weights`, it is the plain Normal and records
         ``<name>.value``. ``noise_scale`` and ``loc`` are numbers or have one entry for each row.
         """
-        plates, shapes = Plates.current(), self._network.shapes
+        plates, shapes = handlers.current_plates(), self._network.shapes
         with handlers.outside_rows() as by_row:
-            refusals.check_marginal(plates.row_plate, by_row, self._network)
+            self._design.check_marginal(plates, by_row)
         noise_is_inferred = isinstance(noise_scale, Tracer)
         if not noise_is_inferred and not (stand_in(noise_scale, "noise_scale") > 0).all():
             raise ValueError("noise_scale must be positive. For exact data, use a small one.")
@@ -110,21 +110,20 @@ class GPPriorBNN:
             raise ValueError(f"Give both {self.name}.output_weight and .output_bias, or neither.")
         sites = [site for site in shapes if all(given) or site not in outputs]
         draw = self._draw(plates, hyperparameters, sites)
-        x = draw.inputs(x)
-
+        rows = (x := draw.inputs(x)).shape[-2]
+        scale = plates.by_row(as_array(noise_scale, "noise_scale"), "noise_scale", rows)
+        loc = plates.by_row(as_array(loc, "loc"), "loc", rows)
         if all(given):
             value = numpyro.deterministic(f"{self.name}.value", draw.value(x))
-            scale, loc = _by_row(value.shape[-1], plates, noise_scale=noise_scale, loc=loc)
-            return dist.Normal(loc + _with_row_slot(value, 1), scale).to_event(1)
+            return dist.Normal(loc + plates.restore_row_slot(value, 1), scale).to_event(1)
         if handlers.is_predicting_from_draws():
             warn(
                 f"The draws hold no {self.name}.output_weight, so these predictions ignore the "
                 "data. Add it first: f.with_output_weights(rng_key, model, samples, x, y).",
                 PosteriorWarning,
             )
-        refusals.check_marginal_size(plates.shape, x.shape[-2], self._network)
-        features = _with_row_slot(draw.features(x), 2)
-        scale, loc = _by_row(features.shape[-2], plates, noise_scale=noise_scale, loc=loc)
+        self._design.check_marginal_size(plates, rows)
+        features = plates.restore_row_slot(draw.features(x), 2)
         columns = tuple((name, shapes[site][0]) for site, (name, _) in outputs.items())
         return MarginalNormal(features, scale, loc, columns, noise_is_inferred)
 
@@ -190,38 +189,29 @@ class GPPriorBNN:
             for key, prior in self._priors.items():
                 if key not in given:
                     value = self._sample(key, prior, plates)
-                    batch = value.shape[: value.ndim - prior.event_dim]
-                    values[key] = value.reshape(batch + tuple(architecture.defaults[key].shape))
+                    values[key] = from_draw(architecture, key, value, prior.event_dim)
             weights = {s: self._sample(s, _standard_normal(shapes[s]), plates) for s in sites}
-        return Draw(self._network, architecture.setting(values), weights, plates)
+        return _JaxDraw(self._network, architecture.setting(values), weights, plates)
 
     def _sample(self, site: str, prior: dist.Distribution, plates: Plates) -> Array:
-        name, event = f"{self.name}.{site}", prior.event_shape
-        value = as_array(handlers.sample(name, prior), name)
-        fits = value.shape[max(value.ndim - len(event), 0) :] == event
-        aligned = plates.align(value, len(event)) if fits else None
-        if aligned is None:
-            raise refusals.wrong_draw(name, value.shape, event, plates.shape)
-        return aligned
+        name = f"{self.name}.{site}"
+        return plates.align_draw(
+            name, as_array(handlers.sample(name, prior), name), prior.event_shape
+        )
+
+
+class _JaxDraw(Draw):
+    def inputs(self, x: Any) -> Any:
+        """Known inputs stay in float64 until they have been centred."""
+        rows, architecture = super().inputs(stand_in(x, "x")), self.network.architecture
+        # They may be traced, so the domain's centre goes through the check of rounding instead.
+        for factor in architecture.factors if getattr(x, "dtype", None) == np.float32 else ():
+            centre = torch.zeros(1, architecture.input_dim, dtype=torch.float32)
+            centre[:, factor.columns] = centre.new_tensor(factor.centre)
+            factor.points(centre, architecture.defaults)
+        is_traced = isinstance(x, Tracer)
+        return as_array(x).reshape(rows.shape) if is_traced else rows.cpu().double().numpy()
 
 
 def _standard_normal(shape: tuple[int, ...]) -> dist.Distribution:
     return dist.Normal(0.0, 1.0).expand(shape).to_event(len(shape))
-
-
-def _with_row_slot(value: Array, event_dim: int) -> Array:
-    """Put back the plates' dimension -1, which the rows have left for the event."""
-    return jax.numpy.expand_dims(value, -1 - event_dim) if value.ndim > event_dim else value
-
-
-def _by_row(rows: int, plates: Plates, **given: Any) -> list[Array]:
-    """Noise scales or locations, shaped for a distribution whose event is the rows."""
-    expected, results = (*plates.shape[:-1], rows), []
-    for name, raw in given.items():
-        value = as_array(raw, name)
-        if not broadcasts_to(value.shape, expected) or math.prod(value.shape[: -len(expected)]) > 1:
-            raise ValueError(
-                f"{name} has shape {value.shape}; it must be a number or broadcast to {expected}."
-            )
-        results.append(_with_row_slot(value.reshape(value.shape[-len(expected) :]), 1))
-    return results

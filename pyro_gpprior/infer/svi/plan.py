@@ -28,10 +28,12 @@ class Plan:
     @classmethod
     def of(cls, program: Program, request: Request) -> "Plan":
         choice = choose(program.summary, request)
-        frozen = [program.run.layers.used[name] for name in choice.frozen]
-        if frozen:
-            bases = UseBases({layer.own_name: FrozenBasis for layer in frozen})
-            program = Program.start(bases(program.model), program.data)
+        used = program.run.layers.used
+        names = {used[name].own_name for name in choice.frozen}
+        if frozen := [a for a in used.values() if a.may_freeze and a.own_name in names]:
+            program = Program.start(
+                UseBases(dict.fromkeys(names, FrozenBasis))(program.model), program.data
+            )
         if request.guide is None:
             advice = "Sum it out, for example with MixtureSameFamily, or pass a guide."
             program.run.check_continuous(advice)
