@@ -11,15 +11,8 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ._util.checks import (
-    as_rows,
-    as_tensor,
-    broadcasts_to,
-    check_count,
-    check_matrix_size,
-    check_observed_rows,
-    has_positive_support,
-)
+from ._util import checks
+from ._util.checks import as_rows, as_tensor, broadcasts_to, has_positive_support
 from ._util.exact_gp import dense_matrix
 from .network.weights import LinearGaussian, LogEvidence
 
@@ -135,7 +128,7 @@ class MarginalNormal(TorchDistribution):
         return LinearGaussian(*self._system(value)).leave_one_out_log_prob().to(self.loc.dtype)
 
     def _system(self, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        check_observed_rows(value.shape, self.batch_shape, self.event_shape[0])
+        checks.check_observed_rows(value.shape, self.batch_shape, self.event_shape[0])
         if self._validate_args:
             self._validate_sample(value)
         return self.features, self.noise_scale, value.double() - self.loc
@@ -176,8 +169,8 @@ class HierarchicalGP:
     def __call__(self, x: Any, num_samples: int) -> Tensor:
         """Function draws, ``(num_samples, rows)``."""
         x = as_rows(x, None)
-        check_matrix_size(len(x) ** 2, "The GP's covariance", "Pass fewer rows.")
-        draws = torch.arange(check_count(num_samples, "num_samples"))
+        checks.check_matrix_size(len(x) ** 2, "The GP's covariance", "Pass fewer rows.")
+        draws = torch.arange(checks.check_count(num_samples, "num_samples"))
         batches = draws.split(max(1, _ELEMENTS_AT_ONCE // len(x) ** 2))
         return torch.cat([self._draw(x.cpu().double(), len(batch)) for batch in batches]).to(x)
 

@@ -37,8 +37,7 @@ def wasserstein(a: _Values, b: _Values, *, order: Literal[1, 2]) -> float:
     little spread can score below the sampling floor.
 
     Args:
-        a: Draws, ``(n, points)``.
-        b: Draws, ``(m, points)``.
+        a, b: Draws, ``(n, points)`` and ``(m, points)``.
         order: :math:`p`, 1 or 2.
 
     Raises:
@@ -84,8 +83,7 @@ def mmd(a: _Values, b: _Values, *, kernel: Literal["linear", "polynomial", "rbf"
     to -9.4, are below the least this estimator gives on such draws (about -0.3): do not compare.
 
     Args:
-        a: Draws, ``(n, points)``.
-        b: Draws, ``(m, points)``.
+        a, b: Draws, ``(n, points)`` and ``(m, points)``.
         kernel: Which :math:`k`.
 
     Example:
@@ -128,8 +126,7 @@ def curve_distance(
     :math:`\overline{d^2}` and ``"l2"`` is its root. All average over points rather than sum.
 
     Args:
-        a: Draws, ``(n, points)``.
-        b: Draws, ``(m, points)``.
+        a, b: Draws, ``(n, points)`` and ``(m, points)``.
         statistic: The curve. The median of an even number of draws averages the middle two.
         norm: How the difference becomes one number.
 
@@ -155,8 +152,7 @@ def compare(a: _Values, b: _Values) -> dict[str, float]:
     The paper prints the polynomial MMD in thousands; here nothing is rescaled.
 
     Args:
-        a: Draws, ``(n, points)``, at least two.
-        b: Draws, ``(m, points)``, at least two.
+        a, b: Draws, ``(n, points)`` and ``(m, points)``, at least two of each.
 
     Example:
         >>> scores = compare([[0.0], [1.0]], [[2.0], [3.0]])

@@ -108,7 +108,6 @@ def covariance(
         prior: A prior with one output, or a layer. A frozen layer shows its own draw's covariance.
         kernel: The kernel to compare with.
         x: The inputs, ``(rows,)`` or ``(rows, input_dim)``.
-        ax: Where to draw.
     """
     _check_type(prior, "prior", LearnedPrior, GPPriorBNN)
     x = _rows(x, (prior.prior if isinstance(prior, GPPriorBNN) else prior).input_dim)
@@ -144,7 +143,6 @@ def activation(prior: LearnedPrior, *, u: Any = None, ax: "Axes | None" = None) 
         prior: The prior.
         u: The pre-activations, ``(points,)``. By default they span two standard deviations of a
             unit's input, one lengthscale from the origin.
-        ax: Where to draw.
     """
     _check_type(prior, "prior", LearnedPrior)
     modules, scales = prior.activation, prior.scales
@@ -172,7 +170,6 @@ def losses(fit: LearnedPrior | Posterior, *, ax: "Axes | None" = None) -> "Axes"
 
     Args:
         fit: A prior, or a posterior from ``run_svi``.
-        ax: Where to draw.
     """
     _check_type(fit, "fit", LearnedPrior, Posterior)
     is_prior = isinstance(fit, LearnedPrior)
@@ -218,7 +215,6 @@ def posterior_bands(
         reference: Another model's ``(mean, sd)`` at ``x``, drawn as dashed lines.
         label: The legend's name for ``draws``.
         reference_label: The legend's name for ``reference``.
-        ax: Where to draw.
     """
     if check_positive(prob, "prob") >= 1:
         raise ValueError(f"prob must be below 1, such as 0.95; got {prob}.")

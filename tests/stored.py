@@ -104,6 +104,14 @@ POSTERIORS = {
     "svi_marginal": (svi, lambda: marginal(layer("plain"))),
     "nuts_scoped_marginal": (nuts, lambda: scope(marginal(layer("plain", **FROZEN)), prefix="arm")),
 }
+
+
+def with_a_site_named_like_a_weight():
+    f = layer("plain", **FROZEN)
+    return observed(lambda x: f(x) + pyro.sample("f.hidden_bias", dist.Normal(0.0, 1.0)))
+
+
+NEWER_POSTERIORS = {"own_site": (svi, with_a_site_named_like_a_weight)}
 # One for each guide that run_svi chooses, and one of the user's.
 CHECKPOINTS = {
     "laplace": lambda: (observed(layer("plain", lengthscale=SCALE)), {}),
@@ -153,7 +161,7 @@ def write_prior(name, path):
 
 
 def write_posterior(name, path):
-    fit, build = POSTERIORS[name]
+    fit, build = (POSTERIORS | NEWER_POSTERIORS)[name]
     fit(build()).save(path)
     return posterior_values(Posterior.load(path, build()))
 
@@ -181,11 +189,15 @@ if __name__ == "__main__":
     folder = FILES / f"v{sys.argv[1]}"
     record = folder / "values.safetensors"
     recorded = safetensors.torch.load(record.read_bytes()) if record.exists() else {}
-    for kind, names, write in [
-        ("prior", PRIORS, write_prior),
-        ("posterior", POSTERIORS, write_posterior),
-        ("checkpoint", CHECKPOINTS, write_checkpoint),
-    ]:
+    folder.mkdir(exist_ok=True)
+    for kind, names, write in {
+        "v1": [
+            ("prior", PRIORS, write_prior),
+            ("posterior", POSTERIORS, write_posterior),
+            ("checkpoint", CHECKPOINTS, write_checkpoint),
+        ],
+        "v2": [("posterior", NEWER_POSTERIORS, write_posterior)],
+    }[folder.name]:
         for name in names:
             if not (path := folder / f"{kind}_{name}.safetensors").exists():
                 pyro.set_rng_seed(0)

@@ -1,16 +1,20 @@
-"""What a release wrote, in tests/files/v1, must give the values that it gave then."""
+"""What a release wrote, in tests/files/v<version>, must give the values that it gave then."""
 
+import json
 import shutil
 
+import pyro
 import pytest
 import safetensors.torch
 import torch
 
-from pyro_gpprior import Posterior
+from pyro_gpprior import GPPriorBNN, LearnedPrior, Posterior
+from pyro_gpprior.io import checkpoint
 from tests import stored
 
 FOLDER = stored.FILES / "v1"
 RECORDED = safetensors.torch.load_file(FOLDER / "values.safetensors")
+RECORDED |= safetensors.torch.load_file(stored.FILES / "v2" / "values.safetensors")
 
 pytestmark = pytest.mark.filterwarnings("ignore:This prior is not stationary")
 
@@ -41,3 +45,45 @@ def test_checkpoints_resume_under_the_guide_that_wrote_them(name, tmp_path, capl
         losses = stored.checkpointed(name, path).losses
     assert "resumes from step 4" in caplog.text
     torch.testing.assert_close(losses, RECORDED[f"checkpoint_{name} losses"], rtol=1e-4, atol=0)
+
+
+def test_a_marginals_weights_that_were_saved_without_their_scope_are_found():
+    path, prior = FOLDER / "posterior_nuts_scoped_marginal.safetensors", stored.prior_named("plain")
+    weights = safetensors.torch.load_file(path)["samples/f.output_weight"]
+    f = GPPriorBNN(prior, 6, **stored.FROZEN)
+    wanted = torch.stack([pyro.condition(f, {"bnn.output_weight": w})(stored.NEW) for w in weights])
+    posterior = Posterior.load(path, stored.POSTERIORS["nuts_scoped_marginal"][1]())
+    assert torch.equal(posterior.predict(stored.NEW)["arm/f.value"], wanted)
+
+
+def test_a_posterior_of_version_2():
+    path = stored.FILES / "v2" / "posterior_own_site.safetensors"
+    posterior = Posterior.load(path, stored.with_a_site_named_like_a_weight())
+    assert header(path)[0] == "2" and "f.hidden_bias (24 values)" in posterior.summary().index
+    assert_recorded(path.stem, stored.posterior_values(posterior))
+
+
+def header(path):
+    with safetensors.safe_open(path, "pt") as file:
+        return file.metadata()["version"], json.loads(file.metadata()["description"])
+
+
+REWRITE = {
+    "prior": lambda path, copy: LearnedPrior.load(path).save(copy),
+    "posterior": lambda path, copy: Posterior.load(path, print).save(copy),
+    "checkpoint": lambda path, copy: checkpoint.write(copy, checkpoint.read(path)),
+}
+MIGRATED = ("values", "posterior_nuts_scoped_marginal")
+
+
+@pytest.mark.parametrize(
+    "path",
+    sorted(p for p in stored.FILES.glob("v*/*") if p.stem not in MIGRATED),
+    ids=lambda p: p.stem,
+)
+def test_writing_a_file_again_changes_no_key_or_tensor(path, tmp_path):
+    REWRITE[path.stem.partition("_")[0]](path, tmp_path / "copy")
+    assert header(tmp_path / "copy") == header(path)
+    torch.testing.assert_close(
+        *map(safetensors.torch.load_file, (path, tmp_path / "copy")), rtol=0, atol=0
+    )

@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md that a reader of one file cannot see broken."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -48,3 +49,43 @@ def test_imports_point_down():
 def test_private_pyro_names_stay_in_one_module(name):
     users = {path.as_posix() for path, text in SOURCES.items() if name in text}
     assert users - {"numpyro/handlers.py"} == {"_util/pyro_compat.py"}
+
+
+def test_the_network_and_the_files_know_no_pyro():
+    imports = re.compile(r"^\s*(from|import) (pyro|numpyro|gpytorch)\b|pyro_compat", re.MULTILINE)
+    users = {part_of(path) for path, text in SOURCES.items() if imports.search(text)}
+    assert "nn" in users and not users & {"network", "io"}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
+
+
+def foreign_private_names(source):
+    """Those that it imports, or reads on another object without defining them itself."""
+    own, read = set(), set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            own.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            own.add(node.id)
+        elif isinstance(node, ast.ImportFrom) and node.level:
+            read |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.Attribute):
+            is_on_itself = ast.unparse(node.value) in ("self", "cls", "super()")
+            (own if is_on_itself else read).add(node.attr)
+    return set(filter(is_private, read - own))
+
+
+def test_no_module_reads_anothers_private_names():
+    assert foreign_private_names("from .a import _b\nself._c = layer._d._c") == {"_b", "_d"}
+    found = {path.as_posix(): foreign_private_names(text) for path, text in SOURCES.items()}
+    del found["_util/pyro_compat.py"]  # Pyro's own.
+    assert {path: names for path, names in found.items() if names} == {
+        "network/cosine_sum.py": {"_C", "_are_functorch_transforms_active"}  # PyTorch's own.
+    }
+
+
+def test_every_warning_goes_through_one_function():
+    users = [path.as_posix() for path, text in SOURCES.items() if "warnings.warn(" in text]
+    assert users == ["_util/warnings.py"]

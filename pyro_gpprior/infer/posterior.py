@@ -106,7 +106,7 @@ class Posterior:
         """
         data, read = Arguments.of(args, model_kwargs), self._site_reader(return_sites)
         with self._draws(data, read, num_samples, batch_size, seed, disable_progbar) as draws:
-            return _collect(draws, len(self._indices(num_samples)))
+            return stack(draws, len(self._indices(num_samples)))
 
     def predict_moments(
         self,
@@ -319,17 +319,20 @@ class Posterior:
             self._check_targets(run, "to_arviz")
             return {k: torch.as_tensor(s["value"]) for k, s in run.where(is_observation).items()}
 
+        def drawn_exactly(run: Run) -> dict[str, Tensor]:
+            return {k: s["value"] for k, s in run.where(is_weight).items() if not has_density(s)}
+
         with self._draws(data, observations, 1, redraw=False) as draws:
             observed = next(draws)
         with self._draws(data, observations) as draws:
-            predictive = stack(list(draws))
+            predictive = stack(draws, self._fit.num_draws)
         # Without its output weights, a marginal gives the leave-one-out density.
-        with self._draws(data, _marginal_sites, 1, redraw=False) as draws:
-            drawn_exactly = list(next(draws))
+        with self._draws(data, drawn_exactly, 1, redraw=False) as draws:
+            without = list(next(draws))
         read = pointwise_log_likelihood
-        with self._draws(data, read, redraw=False, without=drawn_exactly) as draws:
+        with self._draws(data, read, redraw=False, without=without) as draws:
             return observed, {
-                "log_likelihood": stack(list(draws)),
+                "log_likelihood": stack(draws, self._fit.num_draws),
                 "posterior_predictive": predictive,
             }
 
@@ -368,12 +371,6 @@ def _trial_arguments(fit: Fit, device: torch.device | str) -> Arguments | None:
     return Arguments.from_skeleton(fit.skeleton, device)
 
 
-def _marginal_sites(run: Run) -> dict[str, Tensor]:
-    """The output weights that ``marginal`` was given, whose sites have no density."""
-    sites = run.where(lambda site: is_weight(site) and not has_density(site))
-    return {name: site["value"] for name, site in sites.items()}
-
-
 class _Moments:
     """Welford's running mean and variance."""
 
@@ -393,17 +390,6 @@ class _Moments:
     def result(self) -> tuple[Tensor, Tensor]:
         sd = (self.squares / max(self.count - 1, 1)).sqrt()
         return self.mean.to(self.dtype), sd.to(self.dtype)
-
-
-def _collect(draws: Iterator[dict[str, Tensor]], count: int) -> dict[str, Tensor]:
-    """As ``stack``, without holding every draw twice."""
-    result: dict[str, Tensor] = {}
-    for index, values in enumerate(draws):
-        if index == 0:
-            result = {name: value.new_empty(count, *value.shape) for name, value in values.items()}
-        for name, value in values.items():
-            result[name][index] = value
-    return result
 
 
 def _chosen(

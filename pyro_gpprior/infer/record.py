@@ -20,6 +20,8 @@ from ..program.summary import Program
 
 TRACKED_ROWS = 1000
 
+Draws = dict[str, Tensor]
+
 
 @dataclass(frozen=True)
 class Recorder:
@@ -32,31 +34,24 @@ class Recorder:
     row_args: Sequence[Key] | None = None
 
     @torch.no_grad()
-    def fit(
-        self,
-        samples: dict[str, Tensor],
-        count: int,
-        method: str,
-        params: dict[str, Tensor],
-        quiet: bool,
-    ) -> Fit:
+    def fit(self, samples: Draws, count: int, method: str, params: Draws, quiet: bool) -> Fit:
         progress = partial(tqdm, total=count, disable=quiet, leave=False, delay=2)
         run, replay = self.program.run, Replay(self.model, samples, params, redraw=False)
         if run.layers.marginalised and not any(value.numel() for value in samples.values()):
             samples = samples | _exact_weights(replay.run(self.data, 0), (count,))
         elif run.layers.marginalised:
             draws = progress(range(count), desc="Output weights")
-            samples = samples | stack([_exact_weights(replay.run(self.data, i)) for i in draws])
+            samples = samples | stack(
+                (_exact_weights(replay.run(self.data, i)) for i in draws), count
+            )
         replay = Replay(self.model, samples, params, redraw=False)
         held, weights = _held_sites(replay, self.shown), run.where(is_weight)
-        values: Iterable[dict[str, Tensor]] = progress(
-            replay.values(self.shown, range(count), _tracked, most_rows=TRACKED_ROWS),
-            desc="Function values",
-        )
+        values = replay.values(self.shown, range(count), _tracked, most_rows=TRACKED_ROWS)
+        thinned = ({name: _thinned(value) for name, value in one.items()} for one in values)
         return Fit(
             samples=samples,
             params=params,
-            tracked=stack([{name: _thinned(v) for name, v in one.items()} for one in values]),
+            tracked=stack(progress(thinned, desc="Function values"), count),
             method=method,
             num_draws=count,
             predicted=[name for name in run.where(is_output) if name not in held],
@@ -71,8 +66,15 @@ class Recorder:
         )
 
 
-def stack(draws: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    return {name: torch.stack([draw[name] for draw in draws]) for name in draws[0]}
+def stack(draws: Iterable[Mapping[str, Tensor]], count: int) -> Draws:
+    """As ``(count, ...)``, without holding every draw twice."""
+    result: Draws = {}
+    for index, values in enumerate(draws):
+        if index == 0:
+            result = {name: value.new_empty(count, *value.shape) for name, value in values.items()}
+        for name in result:
+            result[name][index] = values[name]
+    return result
 
 
 def is_output(site: Site) -> bool:

@@ -54,6 +54,10 @@ class Factor:
     reach: float | None = None
 
     @property
+    def kind(self) -> str:
+        return self.map.name
+
+    @property
     def size(self) -> int:
         """The number of hidden weights in each unit."""
         return self.map.size(len(self.columns))

@@ -190,7 +190,7 @@ class GPPriorBNN:
                 if key not in given:
                     value = self._sample(key, prior, plates)
                     values[key] = from_draw(architecture, key, value, prior.event_dim)
-            weights = {s: self._sample(s, _standard_normal(shapes[s]), plates) for s in sites}
+            weights: Any = {s: self._sample(s, _standard_normal(shapes[s]), plates) for s in sites}
         return _JaxDraw(self._network, architecture.setting(values), weights, plates)
 
     def _sample(self, site: str, prior: dist.Distribution, plates: Plates) -> Array:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 
 import torch
+from msgspec import convert
 from msgspec.structs import asdict
 from torch import Tensor, nn
 
@@ -28,19 +29,7 @@ def encode(architecture: Architecture, report: Report) -> tuple[saved.Prior, dic
 
 
 def encode_network(architecture: Architecture) -> tuple[saved.Network, dict[str, Tensor]]:
-    def reference(one: Reference) -> saved.Reference:
-        return saved.Reference(one.name, one.index, one.is_vector)
-
-    def factor(f: Factor) -> saved.Factor:
-        roles = {role: reference(one) for role, one in f.roles.items()}
-        return saved.Factor(
-            f.map.name, f.label, f.unit, f.columns, f.centre, f.spread, roles, f.reach
-        )
-
-    blocks = [
-        saved.Block([*map(reference, block.variances)], [*map(factor, block.factors)])
-        for block in architecture.blocks
-    ]
+    blocks = convert(architecture.blocks, list[saved.Block], from_attributes=True)
     units = [saved.Unit(registry.describe(u.activation), u.is_global) for u in architecture.units]
     tensors, entry = _prefixed("hyperparameters", architecture.defaults), None
     for index, unit in enumerate(architecture.units):
@@ -73,17 +62,12 @@ def decode(
 
     units = [_unit(u, _under(f"units/{i}", tensors), user) for i, u in enumerate(prior.units)]
     defaults = {name: tensors[f"hyperparameters/{name}"] for name in prior.hyperparameters}
-    architecture = Architecture(
-        prior.input_dim,
-        tuple(
-            Block((*map(reference, b.variances),), (*map(factor, b.factors),)) for b in prior.blocks
-        ),
-        tuple(units),
-        defaults,
-        _hypernetwork(prior.hypernetwork, tensors, defaults) if prior.hypernetwork else None,
-        tensors.get("task_root"),
-        prior.report.bounds,
-    )
+    blocks = [
+        Block((*map(reference, b.variances),), (*map(factor, b.factors),)) for b in prior.blocks
+    ]
+    moves = _hypernetwork(prior.hypernetwork, tensors, defaults) if prior.hypernetwork else None
+    parts = tuple(blocks), tuple(units), defaults, moves, tensors.get("task_root")
+    architecture = Architecture(prior.input_dim, *parts, prior.report.bounds)
     _check_tensors(architecture, tensors)
     _check_blocks(architecture)
     _check_probe(architecture, tensors["probe"])
@@ -148,7 +132,7 @@ def _check_blocks(architecture: Architecture) -> None:
 
 def _check_factor(factor: Factor, values: Values, unit: Unit) -> None:
     count = len(factor.columns)
-    x = torch.zeros(1, count, dtype=torch.float64)
+    x = torch.tensor([factor.centre, factor.spread], dtype=torch.float64).sum(0, keepdim=True)
     require(
         all(role.read(values, x).shape in ((1, 1), x.shape) for role in factor.roles.values())
         and len(unit.values["hidden_weight"]) in (1, factor.size),

@@ -90,6 +90,7 @@ def transfer_prior(
             f"target(x, num_samples); got {target!r}."
         )
     check_choice(measure_on, "measure_on", SHARE_OF_ROWS)
+    bar = tqdm(desc="Transfer", unit=" steps", disable=disable_progbar, leave=False, delay=0.5)
     options = Options(
         activation=_read_activation(activation),
         method=check_choice(method, "method", ("auto", "monte_carlo", "critic")),
@@ -101,6 +102,7 @@ def transfer_prior(
         num_functions=_optional_count(num_functions, "num_functions", 4),
         width=check_count(width, "width"),
         num_restarts=check_count(num_restarts, "num_restarts", minimum=0),
+        progress=Progress(bar),
     )
     if not 1e-4 <= options.relative_noise <= 1:
         raise ValueError(f"relative_noise must be between 1e-4 and 1, got {relative_noise}.")
@@ -113,12 +115,11 @@ def transfer_prior(
         raise ValueError("condition_on works with method='auto' and no moment_penalty.")
     family = None if condition_on is None else KernelFamily(target, condition_on)
 
-    bar = tqdm(desc="Transfer", unit=" steps", disable=disable_progbar, leave=False, delay=0.5)
     with seeded(seed), bar, torch.inference_mode(False), torch.enable_grad():
         example = target if family is None else family.kernel(family.middle)
         implied_dim = implied_input_dim(example) if isinstance(example, Kernel) else 1
         to_fit, to_score = read_domain(domain, input_dim, implied_dim, measure_on).split()
-        fitter = Fitter(to_fit, options, Progress(bar))
+        fitter = Fitter(to_fit, options)
         if family is not None:
             architecture, cases = fit_conditioned(family, fitter), []
             for position in (family.middle, *family.scattered(6)):
@@ -132,7 +133,7 @@ def transfer_prior(
                 read = read_draws(target, to_fit, count or _DRAWS_FOR_A_COVARIANCE)
             architecture = fitter.fit(read)
             cases = [(read, architecture.setting({}))]
-        report = score(architecture, cases, to_score, fitter.progress.losses)
+        report = score(architecture, cases, to_score, options.progress.losses)
     warn_if_poor(report)
     return LearnedPrior(architecture, report)
 

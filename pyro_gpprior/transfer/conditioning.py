@@ -11,24 +11,17 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .._util.random import fresh_seed, sobol_uniform
+from ..network import hypernetwork as hyper
 from ..network.architecture import Architecture
 from ..network.blocks import Factor
-from ..network.hypernetwork import (
-    Hypernetwork,
-    Layers,
-    Ranges,
-    from_position,
-    last_features,
-    new_layers,
-    run_layers,
-)
+from ..network.hypernetwork import Hypernetwork, Layers, Ranges, run_layers
 from ..network.units import Unit
 from . import radial
 from .domain import Domain
 from .fitting import Fitter
 from .free import covariance_objective
 from .kernels import read_kernel
-from .optimise import Objective, Progress, minimise
+from .optimise import Objective, Options, Progress, minimise
 from .profiles import along_first_axis
 from .targets import Target
 
@@ -51,7 +44,7 @@ class KernelFamily:
 
     def values(self, position: Tensor) -> dict[str, float]:
         named = zip(self.ranges.items(), position.tolist(), strict=True)
-        return {name: from_position(p, *ends) for (name, ends), p in named}
+        return {name: hyper.from_position(p, *ends) for (name, ends), p in named}
 
     def kernel(self, position: Tensor) -> Kernel:
         kernel = self._build(**self.values(position))
@@ -103,8 +96,7 @@ def fit_conditioned(family: KernelFamily, fitter: Fitter) -> Architecture:
         losses = torch.stack([objective(unit) for objective in objectives])
         if not names or losses.max() - losses.min() <= 1e-3 * losses.min() + 1e-10:
             continue
-        num_steps = fitter.options.num_steps or _NUM_STEPS
-        layers = _train(unit, names, positions, objectives, num_steps, fitter.progress)
+        layers = _train(unit, names, positions, objectives, fitter.options)
         shaped[index] = names, layers
         if is_radial:
             moved = [unit.moved(names, run_layers(layers, p)) for p in family.scattered(32 * size)]
@@ -205,8 +197,8 @@ def _objectives(
 
 def _regress(positions: Tensor, values: Tensor) -> Layers:
     """A line where that is exact; otherwise the whole network, by least squares."""
-    *hidden, head = new_layers(positions.shape[1], values.shape[1])
-    features, linear = last_features((*hidden, head), positions), positions.shape[1] + 1
+    *hidden, head = hyper.new_layers(positions.shape[1], values.shape[1])
+    features, linear = hyper.last_features((*hidden, head), positions), positions.shape[1] + 1
     head[-linear:] = torch.linalg.lstsq(features[:, -linear:], values).solution
     if (features @ head - values).abs().max() < 1e-5:
         return (*hidden, head)
@@ -222,15 +214,16 @@ def _train(
     names: tuple[str, ...],
     positions: Tensor,
     objectives: Sequence[Objective],
-    num_steps: int,
-    progress: Progress,
+    options: Options,
 ) -> Layers:
+    num_steps, progress = options.num_steps or _NUM_STEPS, options.progress
+
     def loss(layers: Layers) -> Tensor:
         steps = zip(run_layers(layers, positions), objectives, strict=True)
         losses = torch.stack([objective(unit.moved(names, step)) for step, objective in steps])
         return losses.clamp_min(1e-12).sqrt().mean().square()
 
-    *hidden, head = new_layers(positions.shape[1], unit.size(names))
+    *hidden, head = hyper.new_layers(positions.shape[1], unit.size(names))
     # The head alone is small enough for full BFGS, which does most of the work.
     (head,) = _minimise_layers((head,), lambda last: loss((*hidden, *last)), num_steps, progress)
     return _minimise_layers((*hidden, head), loss, num_steps, progress)

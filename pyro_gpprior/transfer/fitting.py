@@ -13,7 +13,7 @@ from ..network.units import Points, Unit
 from . import free
 from .domain import Domain
 from .losses import relative_error
-from .optimise import Options, Progress
+from .optimise import Options
 from .radial import fit_radial, has_tail
 from .sampled import fit_by_sampling
 from .targets import Leaf, Target
@@ -23,8 +23,8 @@ _GOOD_ENOUGH = 0.02
 
 
 class Fitter:
-    def __init__(self, domain: Domain, options: Options, progress: Progress) -> None:
-        self.domain, self.options, self.progress = domain, options, progress
+    def __init__(self, domain: Domain, options: Options) -> None:
+        self.domain, self.options = domain, options
         self.radial_leaves: set[Leaf] = set()
         self._radial_fits: dict[object, Unit] = {}
 
@@ -81,9 +81,7 @@ class Fitter:
             num_terms = self.options.activation.num_terms
         key = (leaf if leaf.cross else leaf.label, reach, num_terms)
         if key not in self._radial_fits and leaf.profile is not None:
-            self._radial_fits[key] = fit_radial(
-                leaf.profile, reach, self.options, self.progress, num_terms
-            )
+            self._radial_fits[key] = fit_radial(leaf.profile, reach, self.options, num_terms)
         return self._radial_fits[key]
 
     def measurement_set(self, leaf: Leaf) -> Tensor:
@@ -117,7 +115,7 @@ class Fitter:
             x = self._points(leaf, count)
             return x, factor.points(x, target.hyperparameters)
 
-        unit = fit_by_sampling(unit, leaf, measure, options, self.progress)
+        unit = fit_by_sampling(unit, leaf, measure, options)
         return factor, free.finished(unit, leaf.covariance(self.domain.sample(16)))
 
     def _best_candidate(
@@ -144,7 +142,7 @@ class Fitter:
             if fits and fits[-1][0] < good_enough:
                 break
             points = candidate.points(x, values)
-            unit = free.fit_free(activation, leaf, points, wanted, options, self.progress)
+            unit = free.fit_free(activation, leaf, points, wanted, options)
             fits.append(scored(candidate, unit))
         return min(fits, key=lambda fit: fit[0])[1:]
 

@@ -13,7 +13,7 @@ from ..network.expectation import unit_covariance
 from ..network.units import Points, Unit
 from ..prior.registry import BY_NAME
 from .losses import WassersteinLoss, relative_error
-from .optimise import Objective, Options, Progress, fit_unit
+from .optimise import Objective, Options, fit_unit
 from .radial import non_stationary_share
 from .targets import Leaf
 
@@ -89,12 +89,7 @@ def starting_unit(
 
 
 def fit_free(
-    activation: str | nn.Module,
-    leaf: Leaf,
-    points: Points,
-    target: Tensor,
-    options: Options,
-    progress: Progress,
+    activation: str | nn.Module, leaf: Leaf, points: Points, target: Tensor, options: Options
 ) -> Unit:
     """Try a few starts briefly and finish the best; if it stalls, go on to the next best."""
     stationary = leaf.may_be_stationary
@@ -105,12 +100,12 @@ def fit_free(
     for attempt in range(1 + options.num_restarts):
         unit = starting_unit(activation, leaf, points, target, options, attempt)
         names = unit.trainable(options.learn)
-        trials.append(fit_unit(unit, names, trial, min(_TRIAL_STEPS, num_steps), progress))
+        trials.append(fit_unit(unit, names, trial, min(_TRIAL_STEPS, num_steps), options.progress))
         if unit.is_periodic or names == unit.trainable(("scales",)):
             break  # Every attempt would start from the same place.
     fits = []
     for unit, _ in sorted(trials, key=lambda fit: fit[1])[:2]:
-        fits.append(fit_unit(unit, names, final, num_steps, progress, tolerance=0.01))
+        fits.append(fit_unit(unit, names, final, num_steps, options.progress, tolerance=0.01))
         if relative_error(target, unit_covariance(fits[-1][0], points, points)) < _STALLED_ABOVE:
             break
     return finished(min(fits, key=lambda fit: fit[1])[0], target)

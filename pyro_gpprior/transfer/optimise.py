@@ -19,6 +19,19 @@ _SMALLEST_LOSS = 1e-9
 _FAILED = 100.0
 
 
+class Progress:
+    """The loss curve, and the bar that shows it."""
+
+    def __init__(self, bar: tqdm) -> None:
+        self.losses: list[float] = []
+        self._bar = bar
+
+    def record(self, loss: float) -> None:
+        self.losses.append(loss)
+        self._bar.set_postfix_str(f"loss={loss:.2e}", refresh=False)
+        self._bar.update()
+
+
 @dataclass(frozen=True)
 class Options:
     """The arguments of ``transfer_prior``, checked. ``None`` leaves the choice to the method."""
@@ -33,19 +46,7 @@ class Options:
     num_functions: int | None
     width: int
     num_restarts: int
-
-
-class Progress:
-    """The loss curve, and the bar that shows it."""
-
-    def __init__(self, bar: tqdm) -> None:
-        self.losses: list[float] = []
-        self._bar = bar
-
-    def record(self, loss: float) -> None:
-        self.losses.append(loss)
-        self._bar.set_postfix_str(f"loss={loss:.2e}", refresh=False)
-        self._bar.update()
+    progress: Progress
 
 
 def minimise(

@@ -16,7 +16,7 @@ from ..network.activations import Periodic
 from ..network.expectation import term_pairs
 from ..network.units import Unit
 from .losses import WassersteinLoss, kl_per_row, relative_error
-from .optimise import Objective, Options, Progress, fit_unit
+from .optimise import Objective, Options, fit_unit
 from .profiles import Profile, gaussian
 
 _KL_PER_ROW = 0.005
@@ -84,9 +84,7 @@ def radial_objective(profile: Profile, reach: float, relative_noise: float) -> O
     return objective
 
 
-def fit_radial(
-    profile: Profile, reach: float, options: Options, progress: Progress, num_terms: int | None
-) -> Unit:
+def fit_radial(profile: Profile, reach: float, options: Options, num_terms: int | None) -> Unit:
     """Use the fewest terms that are good enough: each costs a cosine for every row and unit."""
     objective = radial_objective(profile, reach, options.relative_noise)
     most = 7 + max(0, round(math.log(0.03 / options.relative_noise, 2)))
@@ -94,7 +92,9 @@ def fit_radial(
     for count in range(1, (num_terms or most) + 1):
         start = _start(profile, reach, count, unit)
         steps = options.num_steps or _NUM_STEPS
-        unit, _ = fit_unit(start, trainable(start), objective, steps, progress, tolerance=0.02)
+        unit, _ = fit_unit(
+            start, trainable(start), objective, steps, options.progress, tolerance=0.02
+        )
         fits.append((_shortfall(unit, profile, reach, options.relative_noise), unit))
         if num_terms is None and fits[-1][0] <= 1:
             break

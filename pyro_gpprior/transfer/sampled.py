@@ -11,7 +11,7 @@ from ..network.expectation import unit_covariance
 from ..network.units import Points, Unit
 from .free import NUM_POINTS, non_stationary_penalty
 from .losses import WassersteinLoss, moment_penalty
-from .optimise import Objective, Options, Progress
+from .optimise import Objective, Options
 from .targets import Leaf, sample_covariance
 
 NUM_FUNCTIONS = 256
@@ -45,9 +45,7 @@ def network_draws(unit: Unit, points: Points, count: int, width: int) -> Tensor:
     return draws
 
 
-def fit_by_sampling(
-    unit: Unit, leaf: Leaf, measure: Measure, options: Options, progress: Progress
-) -> Unit:
+def fit_by_sampling(unit: Unit, leaf: Leaf, measure: Measure, options: Options) -> Unit:
     """Adam on a fresh estimate of the loss at each step."""
     names = unit.trainable(options.learn)
     if not names:
@@ -70,7 +68,7 @@ def fit_by_sampling(
             step.grad.zero_()
         optimiser.step()
         schedule.step()
-        progress.record(loss.item())
+        options.progress.record(loss.item())
     return unit.moved(names, step.detach())
 
 

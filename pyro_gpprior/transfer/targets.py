@@ -114,15 +114,8 @@ def read_draws(function: Callable[..., Any], domain: Domain, num_functions: int)
 
     _check_moments(sampler(domain.sample(32), 2048))
     columns = tuple(range(domain.input_dim))
-    leaf = Leaf(
-        "draws",
-        Scaled(),
-        columns,
-        covariance,
-        is_stationary=False,
-        sampler=sampler,
-        num_draws=num_functions,
-    )
+    known: Any = {"is_stationary": False, "sampler": sampler, "num_draws": num_functions}
+    leaf = Leaf("draws", Scaled(), columns, covariance, **known)
     term = Term((Reference("outputscale"),), (leaf,))
     return Target((term,), {"outputscale": torch.ones((), dtype=torch.float64)}, covariance)
 

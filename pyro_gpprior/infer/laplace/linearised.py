@@ -85,7 +85,7 @@ class Linearisation:
         vector: Tensor,
         at: Sequence[Tensor] | None = None,
     ) -> None:
-        self.weights = weights
+        self.weights, self.vector = weights, vector
         listener = _Substitute(weights, at)
         given = {**others, **weights.unflatten(vector)}
         with torch.enable_grad():
@@ -94,6 +94,9 @@ class Linearisation:
             terms = [log_density(site) for name, site in sites.items() if name not in weights.sites]
             self.log_density = sum(terms[1:], terms[0])
         self.results = listener.results
+
+    def log_posterior(self, beta: float) -> Tensor:
+        return self.log_density / beta - self.vector @ self.vector / 2
 
     def function_values(self, vector: Tensor) -> list[Tensor]:
         slices = self.weights.slices

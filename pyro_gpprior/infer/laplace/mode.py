@@ -1,6 +1,6 @@
 """The output weights' mode, by Newton's method."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._util.pyro_compat import validation
+from ...network.blocks import Values
 from ...network.weights import Quadratic
 from ...program.summary import Program
 from .linearised import Channels, Linearisation, OutputWeights
@@ -23,7 +24,7 @@ class Mode:
 
     weights: OutputWeights
     vector: Tensor
-    others: Mapping[str, Tensor]
+    others: Values
     # The layers' results, without their history, at those other latents' values.
     results: list[Channels]
     likelihood: Quadratic
@@ -74,7 +75,7 @@ def find_mode(
             return None
         target = likelihood.tempered(beta).mean
         beyond = Linearisation(model, data, weights, others, target)
-    overshoot = float(_objective(near, vector, beta) - _objective(beyond, target, beta))
+    overshoot = float(near.log_posterior(beta) - beyond.log_posterior(beta))
     results = [replace(r, leaf=r.leaf.detach(), design=r.design.detach()) for r in near.results]
     return Mode(weights, vector, others, results, likelihood, work, feeding, overshoot)
 
@@ -82,7 +83,7 @@ def find_mode(
 def newton(
     program: Program,
     weights: OutputWeights,
-    others: Mapping[str, Tensor],
+    others: Values,
     vector: Tensor,
     beta: float,
 ) -> tuple[Tensor, Linearisation]:
@@ -90,7 +91,7 @@ def newton(
 
     def at(vector: Tensor) -> tuple[Linearisation, Tensor]:
         near = Linearisation(program.model, program.data, weights, others, vector)
-        return near, _objective(near, vector, beta)
+        return near, near.log_posterior(beta)
 
     near, objective = at(vector)
     for _ in range(_NEWTON_STEPS):
@@ -109,7 +110,3 @@ def newton(
         if gain < 1e-2:
             break
     return vector, near
-
-
-def _objective(near: Linearisation, vector: Tensor, beta: float) -> Tensor:
-    return near.log_density / beta - vector @ vector / 2

@@ -91,7 +91,7 @@ def run_nuts(
         parallel = parallel and on_cpu and min(num_chains, available_cores()) > 1
         kept = _collect(chains, num_chains, parallel, _advice(run), disable_progbar)
         draws = [draw for chain in kept for draw in chain]
-        fit = record(stack([draw.values for draw in draws]), len(draws), "NUTS")
+        fit = record(stack((draw.values for draw in draws), len(draws)), len(draws), "NUTS")
     statistics = {
         k: torch.tensor([draw.statistics[k] for draw in draws]) for k in draws[0].statistics
     }

@@ -25,7 +25,7 @@ from ...program.sites import Run, is_subsampled
 from ...program.summary import Program
 from ..posterior import Posterior
 from ..record import Recorder
-from .feed import Feed
+from .feed import Feed, read_rows
 from .objective import Objective
 from .optimisers import FusedAdam, UsersOptimiser
 from .plan import Plan
@@ -124,7 +124,9 @@ def run_svi(
 
     with seeded(seed), private_param_store(), pyro_compat.validation(), torch.enable_grad():
         with seeded(seed, stream=1):  # The ranks draw unequally here, and must not later.
-            feed = Feed.of(model, args, model_kwargs, batch_size, row_args, ranks)
+            feed = Feed.of(
+                model, *read_rows(args, model_kwargs, batch_size, row_args, ranks), ranks
+            )
         program = Program.start(feed.model, feed.example)
         _check_latents(run := program.run)
         warn_if_off_scale(program, feed.share_per_step)
@@ -157,15 +159,10 @@ def run_svi(
                     validate()  # Annealing delays the first score, but should not delay an error.
             slow = strategy.slow_parameters()
             optimiser = UsersOptimiser(optim) if optim else FusedAdam(strategy.learning_rate, slow)
+            objective = Objective(plan, num_particles, beta, anneal_steps)
+            schedule = Schedule(strategy.num_steps, may_extend=num_steps is None and optim is None)
             trainer = Trainer(
-                Objective(plan, num_particles, beta, anneal_steps),
-                feed,
-                leaves,
-                optimiser,
-                Schedule(strategy.num_steps, may_extend=num_steps is None and optim is None),
-                seed,
-                validate,
-                patience,
+                objective, feed, leaves, optimiser, schedule, seed, validate, patience
             )
             if file is not None:
                 label = guide_label(strategy.key, [*dict.fromkeys(a.own_name for a in plan.frozen)])
@@ -178,12 +175,7 @@ def _fit(
     trainer: Trainer, file: Checkpoint | None, result: Result, num_samples: int, quiet: bool
 ) -> Posterior:
     def posterior() -> Posterior:
-        return result.posterior(
-            num_samples,
-            quiet,
-            losses=torch.tensor(trainer.losses),
-            validation_losses=list(trainer.validation_losses.items()),
-        )
+        return result.posterior(num_samples, quiet, trainer.losses, trainer.validation_losses)
 
     try:
         trainer.run(file, quiet)

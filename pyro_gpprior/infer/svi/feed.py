@@ -34,16 +34,7 @@ class Feed:
     shards: Sequence[tuple[int, int]] = ()
 
     @classmethod
-    def of(
-        cls,
-        model: Model,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any] | None,
-        batch_size: int | None,
-        row_args: Sequence[Key] | None,
-        ranks: Ranks,
-    ) -> "Feed":
-        data, batches = _read(args, kwargs, batch_size, row_args, ranks)
+    def of(cls, model: Model, data: Arguments, batches: Batches | None, ranks: Ranks) -> "Feed":
         if batches is None:
             if len(data.inputs) > _MANY_ROWS_FOR_ONE_STEP:
                 warn(
@@ -81,7 +72,7 @@ class Feed:
         return self.batches.stream(seed, first_step)
 
 
-def _read(
+def read_rows(
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None,
     batch_size: int | None,

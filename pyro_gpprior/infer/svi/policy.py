@@ -6,18 +6,8 @@ from typing import Any
 
 from ...io.checkpoint import MOST_STEPS
 from ...program.summary import ModelSummary
-from .strategies import (
-    ROWS_PER_WEIGHT,
-    FullRank,
-    Laplace,
-    MaximumLikelihood,
-    MeanField,
-    RunningLaplace,
-    Strategy,
-    UsersGuide,
-    gaussian_for,
-    listed,
-)
+from . import strategies as guides
+from .strategies import ROWS_PER_WEIGHT, Strategy, listed
 
 _FEW_STEPS = 600
 
@@ -57,11 +47,11 @@ def _our_guide(summary: ModelSummary, request: Request) -> Choice:
 
     strategies: list[Strategy] = []
     if linear and request.beta > 0:
-        kind, rate = (RunningLaplace, 0.02) if is_batched else (Laplace, 0.05)
+        kind, rate = (guides.RunningLaplace, 0.02) if is_batched else (guides.Laplace, 0.05)
         warnings = _about_minibatches(summary, linear, frozen) if is_batched else []
         strategies.append(kind(steps, rate, warnings, layers=linear, beta=request.beta))
 
-    is_full_rank = gaussian_for(summary.num_latents) is FullRank
+    is_full_rank = guides.gaussian_for(summary.num_latents) is guides.FullRank
     is_sound = is_full_rank or _has_many_rows(summary)
     unserved = [name for name in linear if name in data_poor or not is_sound]
     warnings = [
@@ -70,13 +60,13 @@ def _our_guide(summary: ModelSummary, request: Request) -> Choice:
         "is used, whose uncertainty can be far off. Lower the width, or use run_nuts."
     ] * bool(unserved)
     if not summary.num_latents:
-        strategies.append(MaximumLikelihood(steps, 0.05, warnings))
+        strategies.append(guides.MaximumLikelihood(steps, 0.05, warnings))
     elif is_full_rank:
         # With a marginal there are a few well-determined values, and a costly step.
         steps = steps if summary.has_marginal else usual_steps
-        strategies.append(FullRank(steps, 0.05, warnings, _caveats(summary)))
+        strategies.append(guides.FullRank(steps, 0.05, warnings, _caveats(summary)))
     else:
-        strategies.append(MeanField(usual_steps, 0.02, warnings, _caveats(summary)))
+        strategies.append(guides.MeanField(usual_steps, 0.02, warnings, _caveats(summary)))
     return Choice(frozen, strategies)
 
 
@@ -93,7 +83,9 @@ def _users_guide(summary: ModelSummary, request: Request) -> Choice:
         )
     many = _has_many_rows(summary)
     shared = _usual_steps(summary, request), 0.02 if many else 0.01, warnings, _caveats(summary)
-    strategy = UsersGuide(*shared, guide=request.guide, is_narrow=many, is_split=request.is_split)
+    strategy = guides.UsersGuide(
+        *shared, guide=request.guide, is_narrow=many, is_split=request.is_split
+    )
     return Choice((), [strategy])
 
 

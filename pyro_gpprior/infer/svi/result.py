@@ -33,12 +33,14 @@ class Result:
     plan: Plan
     seed: int
 
-    def posterior(self, num_samples: int, disable_progbar: bool, **history: Any) -> Posterior:
+    def posterior(
+        self, num_samples: int, quiet: bool, losses: list[float], scores: dict[int, float]
+    ) -> Posterior:
         guide = self.plan.guide
         if isinstance(guide, AdaptiveGuide):
             with seeded(self.seed, _DRAW_STREAM + 1):
                 guide.finish()
-        fit = self._fit(num_samples, disable_progbar)
+        fit = self._fit(num_samples, quiet)
         with torch.no_grad():
             own = Run.of(guide, self.feed.example).params
         params = fit.params | {name: whole_value(site) for name, site in own.items()}
@@ -46,7 +48,8 @@ class Result:
             fit,
             params=fit.params if isinstance(guide, nn.Module) else params,
             caveats=list(self.plan.strategy.caveats),
-            **history,
+            losses=torch.tensor(losses),
+            validation_losses=list(scores.items()),
         )
         return Posterior(
             self.recorder.model, fit, self.feed.data, self._standalone_guide(own, params)
@@ -54,7 +57,7 @@ class Result:
 
     def held_out_loss(self, rows: Arguments) -> Tensor:
         """Each observation's negative log predictive density, on the same few draws each time."""
-        fit = self._fit(_VALIDATION_DRAWS, disable_progbar=True)
+        fit = self._fit(_VALIDATION_DRAWS, quiet=True)
         posterior = Posterior(self.recorder.model, fit)
         sites = [
             name for name in likelihood_terms(self.recorder.program.run) if name not in fit.held
@@ -70,18 +73,20 @@ class Result:
         return -torch.cat([part.flatten() for part in parts]).double()
 
     @torch.no_grad()
-    def _fit(self, count: int, disable_progbar: bool) -> Fit:
+    def _fit(self, count: int, quiet: bool) -> Fit:
         plan, feed = self.plan, self.feed
         with seeded(self.seed, _DRAW_STREAM):
             used = Run.of(plan.guided, feed.example)
             draws = []
-            for _ in tqdm(range(count), "Drawing", disable=disable_progbar, leave=False, delay=1):
+            for _ in tqdm(range(count), "Drawing", disable=quiet, leave=False, delay=1):
                 sites = Run.of(plan.guide, feed.example).sites
                 draws.append({name: sites[name]["value"].clone() for name in used.latents})
-            samples = stack(draws) | {name: torch.empty(count, 0) for name in plan.empty_sites}
+            samples = stack(draws, count) | {
+                name: torch.empty(count, 0) for name in plan.empty_sites
+            }
             params = {name: whole_value(site) for name, site in used.params.items()}
             method = f"SVI with {plan.description}"
-            return self.recorder.fit(samples, count, method, params, disable_progbar)
+            return self.recorder.fit(samples, count, method, params, quiet)
 
     def _standalone_guide(self, own: Mapping[str, Site], params: dict[str, Tensor]) -> Any:
         """A guide that still works once the private store is gone and the model is as it was."""

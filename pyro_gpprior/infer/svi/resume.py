@@ -4,6 +4,7 @@ import math
 import os
 from typing import Any
 
+import numpy as np
 import torch
 from msgspec.structs import asdict
 from pyro import poutine
@@ -11,12 +12,16 @@ from torch import Tensor
 
 from ..._util.random import seeded
 from ...io import checkpoint as saved
-from ...io.container import PathLike, locate
+from ...io.container import PathLike, digest, locate
+from ...program.arguments import Arguments, Key
 from ...program.parameters import ReplayParams, whole_value
 from ...program.sites import Run, is_likelihood, log_density
-from .checksum import checksum
 from .feed import Feed
 from .ranks import Ranks
+
+_ROWS_AT_ONCE = 2**14
+# The multiplier of the SplitMix64 generator, which spreads every bit of a word over the rest.
+_MIXER = np.uint64(0xBF58476D1CE4E5B9)
 
 
 class Checkpoint:
@@ -89,3 +94,27 @@ def _densities(
     with seeded(0):  # For a model with randomness of its own, such as dropout.
         sites = Run.of(model, feed.example).where(is_likelihood)
     return {name: log_density(site).item() for name, site in sites.items()}
+
+
+def checksum(feed: Feed) -> str | None:
+    """Of the data, however its rows are ordered or sharded. A ``DataLoader`` has none."""
+    if (data := feed.data) is None:
+        return None
+    keys = feed.batches.keys if feed.batches else data.row_keys(None) if data.tensors else []
+    total = sum(feed.ranks.gather(_sum_of_row_hashes(data, keys))) % 2**64
+    others = Arguments({key: value for key, value in data.values.items() if key not in keys})
+    return digest([total, others.digest()], {})
+
+
+def _sum_of_row_hashes(data: Arguments, keys: list[Key]) -> int:
+    rows, total = len(data.values[keys[0]]) if keys else 0, 0
+    for start in range(0, rows, _ROWS_AT_ONCE):
+        parts = [data.values[key][start : start + _ROWS_AT_ONCE].detach().cpu() for key in keys]
+        table = np.hstack([part.double().reshape(len(part), -1).numpy() for part in parts])
+        places = np.arange(table.shape[1], dtype=np.uint64)
+        total += int(_mixed(_mixed(_mixed(table.view(np.uint64)) + places).sum(1)).sum())
+    return total
+
+
+def _mixed(words: np.ndarray) -> np.ndarray:
+    return (words ^ (words >> np.uint64(31))) * _MIXER

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -36,31 +37,26 @@ class NotFinite(FloatingPointError):
     posterior: Any = None
 
 
+@dataclass(eq=False)
 class Trainer:
     """``validate`` gives the loss of each held-out row. The fit ends when their mean stalls."""
 
-    def __init__(
-        self,
-        objective: Objective,
-        feed: Feed,
-        leaves: dict[str, Tensor],
-        optimiser: FusedAdam | UsersOptimiser,
-        schedule: Schedule,
-        seed: int,
-        validate: Callable[[], Tensor] | None,
-        patience: int,
-    ) -> None:
-        self.objective, self.feed, self.leaves = objective, feed, leaves
-        self.optimiser, self.schedule, self.seed = optimiser, schedule, seed
-        self.validate, self.patience = validate, patience
-        guide = objective.plan.guide
+    objective: Objective
+    feed: Feed
+    leaves: dict[str, Tensor]
+    optimiser: FusedAdam | UsersOptimiser
+    schedule: Schedule
+    seed: int
+    validate: Callable[[], Tensor] | None
+    patience: int
+
+    def __post_init__(self) -> None:
+        guide = self.objective.plan.guide
         self.adaptive = guide if isinstance(guide, AdaptiveGuide) else None
-        self.drift = Drift()
+        self.drift, self.last_good, self.is_updating = Drift(), self._snapshot(), False
         self.losses: list[float] = []
         self.validation_losses: dict[int, float] = {}
         self.best: saved.Snapshot | None = None
-        self.last_good = self._snapshot()
-        self.is_updating = False
 
     @property
     def step(self) -> int:
@@ -101,15 +97,11 @@ class Trainer:
             )
 
     def state(self) -> saved.Training:
-        return saved.Training(
-            self._snapshot(),
-            self.best,
-            self.optimiser.state(self.leaves),
-            msgspec.convert(self.schedule, saved.Schedule, from_attributes=True),
-            saved.Drift(self.drift.steps, self.drift.totals),
-            torch.tensor(self.losses, dtype=torch.float64),
-            self.validation_losses,
-        )
+        schedule = msgspec.convert(self.schedule, saved.Schedule, from_attributes=True)
+        drift = saved.Drift(self.drift.steps, self.drift.totals)
+        losses = torch.tensor(self.losses, dtype=torch.float64)
+        states = self._snapshot(), self.best, self.optimiser.state(self.leaves)
+        return saved.Training(*states, schedule, drift, losses, self.validation_losses)
 
     def load(self, state: saved.Training) -> None:
         self.last_good, self.best = state.current, state.best
