@@ -50,12 +50,21 @@ def error(got, wanted):
     return float((got - wanted).norm() / wanted.norm())
 
 
+def rms(residuals):
+    """Unlike their standard deviation, this counts a bias."""
+    return float((residuals**2).mean() ** 0.5)
+
+
 def assert_covariance(draws, covariance, sigmas=5):
     """Every entry within Monte Carlo error, which is estimated from the draws' own products."""
     draws = draws.double().flatten(1)
     mean = draws.T @ draws / len(draws)
     variance = draws.square().T @ draws.square() / len(draws) - mean.square()
-    assert ((mean - covariance).abs() <= sigmas * (variance / len(draws)).sqrt() + 1e-9).all()
+    assert mean.numel() and mean.shape == covariance.shape
+    standard_error = (variance / len(draws)).sqrt()
+    # One wild draw would otherwise widen the tolerance enough to excuse itself.
+    assert (standard_error.diagonal() < 0.1 * covariance.diagonal()).all()
+    assert ((mean - covariance).abs() <= sigmas * standard_error + 1e-9).all()
 
 
 def gp_posterior(joint, y, noise=NOISE):
@@ -67,8 +76,16 @@ def gp_posterior(joint, y, noise=NOISE):
 
 def assert_matches(draws, mean, sd, ess, sigmas=4.5):
     """A Gaussian's mean and sd, to within the errors of ``ess`` independent draws."""
+    assert draws.numel() and ess >= 25  # With fewer, the tolerance nears a whole sd.
     assert ((draws.mean(0) - mean).abs() <= sigmas * sd / ess**0.5).all()
     assert ((draws.std(0) / sd - 1).abs() <= sigmas / (2 * ess) ** 0.5).all()
+
+
+def assert_finds_the_noise(draws, added):
+    """Draws of a noise scale, against the noise that was added. Its prior is far wider."""
+    # The fitted function uses up some of the rows, so this counts only half of them.
+    sd = rms(added) / len(added) ** 0.5
+    assert abs(draws.mean() - rms(added)) < 3 * sd and 0.5 * sd < draws.std() < 1.5 * sd
 
 
 def regression(f, noise=NOISE):

@@ -4,6 +4,9 @@ import re
 from pathlib import Path
 
 import matplotlib
+import torch
+
+from tests.helpers import assert_finds_the_noise, rms
 
 ROOT = Path(__file__).parents[1]
 
@@ -17,8 +20,12 @@ def run(page):
 
 def test_readme():
     names = run("README.md")
-    noise = names["posterior"].samples["noise"]
-    assert abs(noise.mean() - 0.1) < 4 * noise.std() and names["draws"]["y"].shape == (1000, 200)
+    x, y, draws = names["x"], names["y"], names["draws"]
+    assert_finds_the_noise(names["posterior"].samples["noise"], y - torch.sin(2 * x))
+    new = torch.linspace(-4, 4, 200)
+    assert draws["y"].shape == (1000, 200)
+    # Closer to the truth than the data is. The prior's mean is 0.7 away.
+    assert rms((draws["f.value"].mean(0) - torch.sin(2 * new))[new.abs() < 3]) < 0.1
 
 
 def test_plots_page(tmp_path, monkeypatch):

@@ -281,6 +281,7 @@ def test_a_rows_latent_is_not_reused_for_the_next_timestamps():
     with pytest.warns(UserWarning, match="not the training inputs"):
         shocks = posterior.predict(seconds + 6, return_sites=["shock"], num_samples=400)["shock"]
     assert abs(shocks.std() - 1) < 5 / (2 * shocks.numel()) ** 0.5
+    assert abs(shocks.mean()) < 5 / shocks.numel() ** 0.5
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ def draws(rng):
 
 def assert_mean_within_monte_carlo_error(estimates, expected):
     standard_error = np.std(estimates, ddof=1) / math.sqrt(len(estimates))
+    assert 4 * standard_error < expected / 2  # So that zero would fail.
     assert np.mean(estimates) == pytest.approx(expected, abs=4 * standard_error)
 
 

@@ -9,7 +9,18 @@ from gpytorch import kernels
 
 from pyro_gpprior import GPPriorBNN, metrics
 from pyro_gpprior.distributions import HierarchicalGP, MarginalNormal
-from tests.helpers import error, gram, marginal, nuts, rbf, regression, svi, transfer, with_values
+from tests.helpers import (
+    error,
+    gram,
+    marginal,
+    nuts,
+    rbf,
+    regression,
+    rms,
+    svi,
+    transfer,
+    with_values,
+)
 
 LINE = torch.linspace(-3, 3, 25).double()
 
@@ -24,7 +35,7 @@ def test_the_marginal_is_exact_at_a_millionth_of_the_signal(width, rbf_prior):
     exact = -((vectors.T @ y) ** 2 / variances + (math.tau * variances).log()).sum() / 2
     fn = MarginalNormal(features, noise)
     assert abs(fn.log_prob(y) - exact) < 0.01
-    assert (fn.sample_weights(y, (50,)) @ features.T - y).std() < 2 * noise
+    assert rms(fn.sample_weights(y, (50,)) @ features.T - y) < 2 * noise
 
 
 @pytest.mark.parametrize("run", [svi, nuts])
@@ -39,7 +50,7 @@ def test_the_only_jitter_is_stated_and_is_that_large():
     target = HierarchicalGP(rbf())
     assert "jitter=1e-08" in repr(target)
     draws = target(torch.zeros(2).double(), 4000)
-    assert abs(draws.diff().var() / (2 * target.jitter) - 1) < 5 * math.sqrt(2 / 4000)
+    assert abs(rms(draws.diff()) ** 2 / (2 * target.jitter) - 1) < 5 * math.sqrt(2 / 4000)
 
 
 FAR = [

@@ -247,9 +247,12 @@ def exact_posterior(f, x_new, noise):
 
 def assert_moments(values, mean, variance):
     values = np.asarray(values)
-    for draws, exact in ((values, mean), ((values - mean) ** 2, variance)):
-        error = draws.std(0) / np.sqrt(effective_sample_size(draws[None]))
-        assert np.all(np.abs(draws.mean(0) - exact) < 4 * error)
+    squares = (values - mean) ** 2
+    for draws, exact, spread in ((values, mean, variance), (squares, variance, 2 * variance**2)):
+        # A chain that is stuck or wild would otherwise widen its own tolerance.
+        ess = effective_sample_size(draws[None])
+        assert ess.min() > 100
+        assert np.all(np.abs(draws.mean(0) - exact) < 4 * np.sqrt(spread / ess))
 
 
 def nuts_draws(model, warmup, count):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from pyro_gpprior import datasets
+from tests.helpers import assert_finds_the_noise, rms
 
 nbformat, nbclient = (pytest.importorskip(name) for name in ("nbformat", "nbclient"))
 matplotlib.use("agg")
@@ -84,7 +85,8 @@ def test_custom_model():
     names = run("custom_model", num_samples=200, warmup_steps=60, num_chains=1)
     errors = (names["rate"].mean(0) / names["true_rate"]).log()
     assert errors.square().mean().sqrt() < 0.25
-    assert names["low"] < names["counts"][~names["seen"]].sum() < names["high"]
+    missed = names["counts"][~names["seen"]].sum()
+    assert missed / 2 < names["low"] < missed < names["high"] < 2 * missed
 
 
 def test_classification():
@@ -123,5 +125,8 @@ def test_house_electric(monkeypatch, capsys):
 def test_numpyro_layer():
     pytest.importorskip("numpyro")
     names = run("numpyro_layer", num_samples=100, warmup_steps=100)
-    noise, added = names["samples"]["noise"], names["y"] - np.sin(1.5 * names["x"])
-    assert names["difference"] < 1e-3 and abs(noise.mean() - added.std()) < 3 * noise.std()
+    assert names["difference"] < 1e-3
+    assert_finds_the_noise(names["samples"]["noise"], names["y"] - np.sin(1.5 * names["x"]))
+    new, mean = names["x_new"], np.asarray(names["draws"]).mean(0)
+    among_the_rows = abs(abs(new) - 2) < 1
+    assert rms((mean - np.sin(1.5 * new))[among_the_rows]) < 0.2  # The noise's scale.

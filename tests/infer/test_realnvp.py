@@ -86,7 +86,8 @@ def test_a_second_guide_starts_afresh_and_trains():
     assert torch.allclose(second.log_scale, torch.tensor(math.log(0.1)))
     step(second)
     assert second.flow[0].hyper[-1].bias.abs().min() > 0
-    assert all(torch.equal(value, kept[name]) for name, value in first.state_dict().items())
+    assert kept
+    torch.testing.assert_close(first.state_dict(), kept, rtol=0, atol=0)
 
 
 def test_copies_and_state_dicts():

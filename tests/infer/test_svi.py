@@ -20,6 +20,7 @@ from tests.helpers import (
     points,
     rbf,
     regression,
+    rms,
     svi,
     transfer,
 )
@@ -137,8 +138,9 @@ def test_two_fitted_guides_of_one_name_stay_apart():
         svi(normal_mean, y, guide=AutoDelta(normal_mean), num_steps=100)
         for y in (torch.ones(3), -torch.ones(3))
     ]
-    for fit in (*fits, *fits):
+    for fit, mode in 2 * [*zip(fits, (0.75, -0.75), strict=True)]:
         assert fit.guide(torch.ones(3))["mu"] == fit.samples["mu"][0]
+        assert fit.samples["mu"][0].item() == pytest.approx(mode, abs=0.25)
 
 
 def test_targets_that_the_model_masks_may_be_missing():
@@ -177,9 +179,9 @@ def test_with_many_rows_the_hidden_layer_is_learned(rbf_prior, guide_class):
     guide = guide_class and guide_class(model)
     y = torch.sin(2 * x[:, 0]) + 0.1 * torch.randn(5000)
     posterior = svi(model, x, y, guide=guide, batch_size=256, num_steps=800, num_samples=50)
-    assert posterior.samples["noise"].mean() < 0.105  # A guide left too wide inflates it.
+    assert 0.095 < posterior.samples["noise"].mean() < 0.105  # A guide left too wide inflates it.
     assert posterior.samples["f.hidden_weight"].shape == (50, 24) and len(posterior.losses) == 800
-    assert (posterior.predict(x[:200])["mean"].mean(0) - torch.sin(2 * x[:200, 0])).std() < 0.04
+    assert rms(posterior.predict(x[:200])["mean"].mean(0) - torch.sin(2 * x[:200, 0])) < 0.04
 
 
 def test_unsound_fits_warn_with_the_remedy(rbf_prior, data):
@@ -226,7 +228,7 @@ def test_maximum_likelihood_is_replayed_and_leaves_the_model_alone():
     fitted = design @ torch.linalg.lstsq(design, y[:, None]).solution[:, 0]
     assert torch.allclose(posterior.predict(x)["mean"], fitted, atol=1e-2)
     assert torch.allclose(posterior.params["noise"], (y - fitted).std(correction=0), rtol=0.01)
-    assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
     assert not list(pyro.get_param_store())
 
 
@@ -324,14 +326,19 @@ def test_bad_targets_are_named(rbf_prior, data, spoil, message, batch_size):
         svi(regression(GPPriorBNN(rbf_prior, 8)), data[0], spoil(data[1]), batch_size=batch_size)
 
 
-@pytest.mark.parametrize("batch_size", [None, 10])
-def test_follows_the_device(rbf_prior, data, device, batch_size, tmp_path):
+@pytest.mark.parametrize(("batch_size", "num_steps"), [(None, 2), (10, 120)])
+def test_a_moved_layer_fits_and_resumes(rbf_prior, data, device, batch_size, num_steps, tmp_path):
+    """On a CPU the dtype stands in for the device, since one call moves both."""
     x, y = (part.to(device) for part in data)
-    model = regression(GPPriorBNN(rbf_prior, 8).to(device))
+    exact = gp_posterior(gram(rbf(), data[0].repeat(2)), data[1])
+    model = regression(GPPriorBNN(rbf_prior, 32).to(device, torch.float64))
     options = {"batch_size": batch_size, "validation": (x, y), "checkpoint": tmp_path / "fit"}
     for _ in range(2):
-        posterior = svi(model, x, y, num_steps=2, num_samples=2, **options)
-        assert posterior.predict(x)["mean"].device == x.device
+        posterior = svi(model, x, y, num_steps=num_steps, num_samples=200, **options)
+        mean = posterior.predict(x)["mean"]
+        for value in (mean, posterior.samples["bnn.output_weight"]):
+            assert (value.dtype, value.device) == (torch.float64, x.device)
+        assert_matches(mean.cpu(), *exact, ess=200)
 
 
 @pytest.mark.parametrize("beta", [1.0, 0.4])

@@ -88,7 +88,8 @@ def test_a_resumed_fit_reaches_the_same_result(rbf_prior, data, tmp_path, case):
         assert torch.equal(resumed.losses, whole.losses)
         assert resumed.validation_losses == whole.validation_losses
         assert torch.equal(resumed.params["f.outputscale"], whole.params["f.outputscale"])
-        assert all(torch.equal(resumed.samples[k], v) for k, v in whole.samples.items())
+        assert {"noise", "f.output_weight"} <= whole.samples.keys()
+        torch.testing.assert_close(resumed.samples, whole.samples, rtol=0, atol=0)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")

@@ -22,6 +22,7 @@ from tests.helpers import (
     points,
     rbf,
     regression,
+    rms,
     scaled,
     svi,
     transfer,
@@ -117,7 +118,7 @@ def test_svi_trains_only_pyro_params(rbf_prior, data):
     )
     train(f, *data)
     assert [name for name in pyro.get_param_store() if name.startswith("f.")] == ["f.lengthscale"]
-    assert f.outputscale == 3 and 0 < f.lengthscale != 2
+    assert f.outputscale == 3 and 0 < f.lengthscale.item() != pytest.approx(2)
 
 
 @pytest.mark.usefixtures("either_param_mode")
@@ -125,6 +126,7 @@ def test_a_second_layer_of_one_name_keeps_its_own_values(rbf_prior, data):
     first, second = (GPPriorBNN(rbf_prior, 8, lengthscale=PyroParam(v)) for v in (2.0, 0.5))
     train(first, *data)
     trained = first.lengthscale.item()
+    assert trained != pytest.approx(2)
     second(data[0])
     assert second.lengthscale.item() == pytest.approx(0.5)
     train(second, *data)
@@ -166,7 +168,7 @@ def test_values_loaded_into_the_store_are_used(rbf_prior, data, tmp_path):
     pyro.clear_param_store()
     pyro.get_param_store().set_state(state)
     second(data[0])
-    assert second.lengthscale == first.lengthscale != 2
+    assert second.lengthscale.item() == first.lengthscale.item() != pytest.approx(2)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda f: pickle.loads(pickle.dumps(f))])
@@ -197,7 +199,7 @@ def test_stock_mcmc_fits_the_data(rbf_prior, data, jit):
     mcmc = MCMC(NUTS(model, max_tree_depth=5, jit_compile=jit), 10, 30, disable_progbar=True)
     mcmc.run(x, y)
     fitted = pyro.infer.Predictive(model, mcmc.get_samples())(x)["mean"].mean(0)
-    assert (fitted - y).std() < 0.5 * y.std()
+    assert rms(fitted - y) < 0.5 * y.std()
 
 
 def test_render_model_draws_the_weights_outside_the_plate(rbf_prior, data):

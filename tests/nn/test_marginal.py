@@ -20,6 +20,7 @@ from tests.helpers import (
     nuts,
     points,
     rbf,
+    rms,
     svi,
     transfer,
     with_values,
@@ -115,7 +116,7 @@ def test_the_posterior_approaches_the_gps_as_the_width_grows(data):
     prior, both = transfer(kernel, (-4, 4)), torch.cat([x, points(50)[:, 0]])
     exact, _ = gp_posterior(gram(kernel, both), y)
     layers = [GPPriorBNN(prior, width, freeze_hidden=True) for width in (32, 128, 512)]
-    errors = [(gp_posterior(f.covariance(both), y)[0] - exact).std() for f in layers]
+    errors = [rms(gp_posterior(f.covariance(both), y)[0] - exact) for f in layers]
     assert errors[2] < errors[1] / 2 < errors[0] / 4  # At least the Monte Carlo rate.
 
 

@@ -75,7 +75,7 @@ def test_learn_trains_only_what_it_names():
     )
     assert torch.equal(scales.activation.bends, start.bends) and scales.scales["hidden_bias"] != 1
     assert not torch.allclose(shape.activation.bends, start.bends)
-    assert {name: float(v) for name, v in shape.scales.items()} == dict.fromkeys(shape.scales, 1.0)
+    assert dict(shape.scales) == {"hidden_weight": 1, "hidden_bias": 1, "output_weight": 1}
 
 
 def test_restarts_rescue_a_dead_start():
@@ -169,6 +169,7 @@ def test_a_target_with_a_mean_warns_and_transfers_the_rest():
     with pytest.warns(UserWarning, match="subtract the mean"):
         prior = transfer(lambda x, n: gp_draws(rbf())(x, n) + 5, (-3, 3), num_points=32)
     assert error(prior.covariance(GRID), gram(rbf(), GRID)) < 3 * prior.report.sampling_floor
+    assert prior.report.sampling_floor < 0.06
 
 
 @pytest.mark.parametrize(("measure_on", "from_rows"), [("rows", 100), ("mix", 70), ("bounds", 0)])

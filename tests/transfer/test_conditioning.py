@@ -73,7 +73,10 @@ def test_a_sampled_shape_is_batched_and_differentiable(by_nu, frozen):
     with pyro.plate("functions", 10_000, dim=-3), pyro.plate("shapes", 2, dim=-2):
         draws = f(x, nu=nu)
     for index in range(2):
-        assert_covariance(draws[:, index].detach(), f.covariance(x, nu=nu[index].detach()))
+        one, wanted = draws[:, index].detach(), f.covariance(x, nu=nu[index].detach())
+        assert_covariance(one, wanted)
+        # The two shapes' covariances lie within that tolerance. Their increments' do not.
+        assert_covariance(one.diff(), wanted.diff(dim=0).diff(dim=1))
     assert torch.autograd.gradcheck(
         lambda nu: f.covariance(x, nu=nu), (nu[0].detach().add(1).requires_grad_(),)
     )
@@ -86,7 +89,8 @@ def test_a_free_activation_is_conditioned_too():
     assert error(gram(rq(0.3), x), gram(rq(5.0), x)) > 0.15 > 3 * prior.report.relative_error
     with pyro.plate("functions", 5000, dim=-3), pyro.plate("shapes", 2, dim=-2):
         draws = GPPriorBNN(prior, 16)(x, alpha=torch.tensor([[0.3], [5.0]]))
-    assert_covariance(draws[:, 0], prior.covariance(x, alpha=0.3))
+    for index, alpha in enumerate((0.3, 5.0)):
+        assert_covariance(draws[:, index], prior.covariance(x, alpha=alpha))
 
 
 def test_leaving_the_range_warns(by_nu):
