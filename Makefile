@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test lint docs tutorials check-install
+.PHONY: install demo test test-slow lint docs tutorials check-install
 
 install: $(INSTALLED)
 
@@ -16,7 +17,11 @@ demo: install
 	$(BIN)/python -m pyro_gpprior
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2
+	$(PYTEST) -m "not slow"
+
+# Notebooks, the demo, new processes and long fits.
+test-slow: install
+	$(PYTEST) -m slow
 
 lint: install
 	$(BIN)/ruff check .
@@ -32,6 +37,6 @@ docs: install
 tutorials: install
 	$(BIN)/python tutorials/refresh.py tutorials/*.ipynb
 
-# Installs the last commit from its git URL, by way of a wheel, and runs that copy's demo elsewhere.
+# Installs the last commit from its git URL, by way of a wheel, and tests that copy's demo.
 check-install: install
 	PYTHON=$(abspath $(BIN))/python .ci/check-install

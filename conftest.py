@@ -1,4 +1,6 @@
+import gc
 import importlib.util
+import os
 import signal
 import sys
 
@@ -8,6 +10,24 @@ import pytest
 collect_ignore = [] if importlib.util.find_spec("numpyro") else ["pyro_gpprior/numpyro"]
 # A shell's background job ignores interrupts, which some tests send.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Each worker has one core. It inherits these, as do the processes that its tests start.
+for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+    os.environ.setdefault(variable, "1")
+# glibc otherwise returns each large temporary to the system, and faults the next one in afresh.
+os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**30))
+os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**30))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports build lives to the end, so the collector need not keep walking it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

@@ -1,9 +1,12 @@
 """References that share no code with the package."""
 
+import io
+import pickle
 from functools import partial
 
 import pyro
 import pyro.distributions as dist
+import pytest
 import torch
 from gpytorch import kernels
 
@@ -14,6 +17,34 @@ NOISE = 0.2
 transfer = partial(pyro_gpprior.transfer_prior, disable_progbar=True)
 svi = partial(pyro_gpprior.run_svi, disable_progbar=True)
 nuts = partial(pyro_gpprior.run_nuts, disable_progbar=True, parallel=False)
+
+
+def slow(*values):
+    """One case of a test, for the slow tier."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+class _ByValue(pickle.Pickler):
+    """Leaves out tensors' addresses and hooks' serial numbers, in which equal kernels differ."""
+
+    def reducer_override(self, value):
+        if isinstance(value, torch.Tensor):
+            return tuple, ((value.dtype, tuple(value.shape), value.tolist()),)
+        if isinstance(value, torch.nn.Module):
+            return type(value), (), {k: v for k, v in vars(value).items() if "hooks" not in k}
+        return NotImplemented
+
+
+_PRIORS = {}
+
+
+def cached_transfer(*args, **options):
+    """For a test of the prior, which is immutable. A test of the call itself needs ``transfer``."""
+    call = io.BytesIO()
+    _ByValue(call).dump((args, options))
+    if (key := call.getvalue()) not in _PRIORS:
+        _PRIORS[key] = transfer(*args, **options)
+    return _PRIORS[key]
 
 
 def with_values(kernel, **values):

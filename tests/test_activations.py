@@ -9,7 +9,7 @@ from torch import nn
 
 from pyro_gpprior import GPPriorBNN, LearnedPrior, activations
 from pyro_gpprior.network import cosine_sum
-from tests.helpers import Wiggle, assert_covariance, matern, points, transfer
+from tests.helpers import Wiggle, assert_covariance, matern, points, slow, transfer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The fit is poor")
 
@@ -22,7 +22,7 @@ MODULES = {
 NAMES = ["periodic", "mlp", "rational", "pwl", "relu", "tanh", "rbf", "swish", "matern"]
 
 
-@pytest.fixture(scope="module", params=[*NAMES, *MODULES])
+@pytest.fixture(scope="module", params=[*NAMES, *(slow(m) if "deep" in m else m for m in MODULES)])
 def case(request):
     torch.manual_seed(0)
     build = MODULES.get(request.param, lambda: request.param)

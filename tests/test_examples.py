@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import matplotlib
+import pytest
 import torch
 
 from tests.helpers import assert_finds_the_noise, rms
@@ -18,6 +19,7 @@ def run(page):
     return names
 
 
+@pytest.mark.slow
 def test_readme():
     names = run("README.md")
     x, y, draws = names["x"], names["y"], names["draws"]

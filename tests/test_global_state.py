@@ -18,6 +18,7 @@ SHORT_NUTS = {"num_samples": 4, "warmup_steps": 2, "max_tree_depth": 2}
 SHORT_SVI = {"num_steps": 4, "num_samples": 4}
 
 
+@pytest.mark.slow
 def test_no_call_changes_global_state(tmp_path):
     """In a new process, where imports are still to happen."""
     command = [sys.executable, "-m", "tests.global_state_script", tmp_path]
@@ -44,8 +45,8 @@ def fits(prior):
     }
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", ["nuts", "svi", "flow"])
+@pytest.mark.filterwarnings("ignore:There are fewer than")
 def test_a_seed_repeats_a_fit_whatever_ran_between(name, rbf_prior, data, either_param_mode):
     (x, y), fit = data, fits(rbf_prior)[name]
     first = fit(x, y, seed=1)

@@ -1,5 +1,6 @@
 import weakref
 
+import pytest
 import torch
 
 from pyro_gpprior._util.heap import join_rows
@@ -19,6 +20,9 @@ def test_parts_are_joined_without_being_kept():
     assert torch.equal(joined["by_row"], whole[:, :21]) and joined["shared"] == 0
 
 
+# The tracer takes the comparisons of sizes for constants, which they are.
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
+@pytest.mark.filterwarnings("ignore:Converting a tensor to a Python boolean")
 def test_gradients_pass_through_the_join():
     def join(whole):
         return join_rows(({"f": piece.sin()} for piece in whole.split(2)), {"f": 0}, 5)["f"]

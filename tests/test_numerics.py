@@ -78,7 +78,6 @@ def test_float32_a_million_lengthscales_from_the_origin(kernel):
             GPPriorBNN(near, 8, freeze_hidden=freeze_hidden)(x)
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("x", "scale"), [(torch.linspace(1958, 2020, 50), 1.0), (738_000 + torch.arange(50), 7.0)]
 )

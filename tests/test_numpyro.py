@@ -13,6 +13,7 @@ from pyro.nn import PyroParam
 
 import pyro_gpprior
 from pyro_gpprior.prior.registry import BY_NAME
+from tests.helpers import slow
 
 jax = pytest.importorskip("jax")
 numpyro = pytest.importorskip("numpyro")
@@ -62,7 +63,7 @@ TARGETS = {
 
 def quick_transfer(target, **options):
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+        warnings.filterwarnings("ignore", "The fit is poor")
         return pyro_gpprior.transfer_prior(
             target, (-2, 2), num_steps=5, num_points=8, num_restarts=0, **options
         )
@@ -117,10 +118,12 @@ def assert_equal(actual, expected):
     np.testing.assert_allclose(actual, expected.detach(), rtol=1e-8, atol=1e-9)
 
 
+LAYERS = [(case, False) for case in TARGETS if case != "periodic"]
+LAYERS += [(case, True) for case in TARGETS if case not in BY_NAME or case == "tanh"]
+
+
 @pytest.mark.parametrize(
-    ("case", "frozen"),
-    [(case, False) for case in TARGETS if case != "periodic"]
-    + [(case, True) for case in TARGETS if case not in BY_NAME or case == "tanh"],
+    ("case", "frozen"), [slow(*layer) if "hypernetwork" in layer else layer for layer in LAYERS]
 )
 def test_equal_weights_give_equal_outputs_and_marginals(case, frozen):
     prior, rng = prior_for(case), np.random.default_rng(0)
@@ -227,6 +230,7 @@ def test_output_weights_are_not_drawn_for_a_missing_target():
         f.with_output_weights(KEY, model, {}, np.append(Y[1:], np.nan), num_samples=2)
 
 
+@pytest.mark.slow
 def test_leaving_the_hypernetworks_range_warns_under_jit_vmap_and_grad():
     f = GPPriorBNN(prior_for("hypernetwork"), 4)
     slope = jax.jit(jax.vmap(jax.grad(lambda a: handlers.seed(f, 0)(X, alpha=a).sum())))
@@ -266,6 +270,7 @@ def nuts_draws(model, warmup, count):
     return jax.jit(run)(KEY)
 
 
+@pytest.mark.slow
 def test_nuts_recovers_a_linear_gaussian_posterior():
     f, x_new = GPPriorBNN(prior_for("default"), 8, freeze_hidden=True), np.array([-1.2, 0.1, 3.0])
 
@@ -292,6 +297,7 @@ def test_exact_output_weights_for_each_group_under_a_scope():
     assert_moments(values[:, 1], -mean, variance)
 
 
+@pytest.mark.slow
 def test_marginal_under_nuts_in_float32_then_prediction():
     f = GPPriorBNN(prior_for("default"), 16, name="f", lengthscale=dist.LogNormal(0.0, 0.5))
 
@@ -310,6 +316,7 @@ def test_marginal_under_nuts_in_float32_then_prediction():
     assert np.abs(np.mean(np.asarray(values["f.value"]), 0) - Y[:5]).max() < 0.4
 
 
+@pytest.mark.slow
 def test_svi_with_vectorised_particles_optimises_a_param():
     f = GPPriorBNN(prior_for("default"), 8, freeze_hidden=True, outputscale=PyroParam(30.0))
 
@@ -350,6 +357,7 @@ def test_mistakes_name_their_fix():
             f(X), f(X)
 
 
+@pytest.mark.slow
 def test_the_extra_is_optional():
     code = "import sys; sys.modules['jax'] = None; import pyro_gpprior; import pyro_gpprior.numpyro"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

@@ -40,6 +40,7 @@ def normal_mean(y):
     pyro.sample("y", dist.Normal(pyro.sample("loc", dist.Normal(0.0, 1.0)), 1.0), obs=y)
 
 
+@pytest.mark.slow
 def test_importing_the_package_leaves_pyplot_alone():
     code = "import sys, pyro_gpprior; pyro_gpprior.plots; sys.exit('matplotlib' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

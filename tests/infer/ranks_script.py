@@ -33,7 +33,8 @@ def one_gradient(prior, x, y, start=2.0, **options):
 
 def main(folder):
     distributed.init_process_group("gloo")
-    warnings.simplefilter("ignore")
+    warnings.simplefilter("error")
+    warnings.filterwarnings("ignore", "There are fewer than|Interrupted at step")
     rank, prior, results = distributed.get_rank(), transfer(rbf(), (-3, 3)), {}
 
     def shard(cut, *columns):

@@ -185,7 +185,7 @@ def test_arviz_groups_and_the_leave_one_out_density(sampled, rows):
     assert data.log_likelihood["y"][0, 0, -1] == pytest.approx(wanted, abs=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_arviz_compares_and_plots(sampled, rbf_prior, rows):
     matplotlib.use("Agg")
     flat = GPPriorBNN(rbf_prior, 8, name="f", freeze_hidden=True, lengthscale=100.0)

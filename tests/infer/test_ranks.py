@@ -15,6 +15,7 @@ from tests.infer.test_training import acting_at, crash
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 @pytest.mark.filterwarnings("ignore:There are fewer than")
+@pytest.mark.slow
 def test_two_ranks_fit_as_one_process_does_and_survive_a_death(rbf_prior, tmp_path):
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

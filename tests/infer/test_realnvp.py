@@ -22,6 +22,7 @@ def linear(y=Y):
     pyro.sample("y", dist.Normal(z @ DESIGN.T, 1.0).to_event(1), obs=y)
 
 
+@pytest.mark.slow
 def test_recovers_a_correlated_gaussian_and_its_evidence():
     guide = AutoRealNVP(linear, num_transforms=3, hidden_dim=16)
     optim = pyro.optim.ClippedAdam({"lr": 0.02, "lrd": 0.994})
@@ -132,6 +133,7 @@ def test_a_perfect_fit_has_a_gradient_only_without_sticking_the_landing(sticks):
     assert (max(parameter.grad.abs().max() for parameter in guide.parameters()) < 1e-4) == sticks
 
 
+@pytest.mark.slow
 def test_beats_mean_field_on_a_funnel():
     def funnel():
         width = pyro.sample("log_width", dist.Normal(0.0, 1.5)).exp()

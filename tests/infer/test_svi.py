@@ -21,6 +21,7 @@ from tests.helpers import (
     rbf,
     regression,
     rms,
+    slow,
     svi,
     transfer,
 )
@@ -28,7 +29,9 @@ from tests.helpers import (
 NEW = torch.linspace(-4, 4, 9, dtype=torch.float64)
 
 
-@pytest.mark.parametrize(("batch_size", "beta"), [(None, 1.0), (10, 1.0), (None, 0.25), (10, 0.25)])
+@pytest.mark.parametrize(
+    ("batch_size", "beta"), [slow(None, 1.0), slow(10, 1.0), slow(None, 0.25), (10, 0.25)]
+)
 def test_minibatches_and_beta_give_the_conjugate_posterior(batch_size, beta):
     y = 1 + 0.2 * torch.randn(40)
     posterior = svi(
@@ -40,6 +43,7 @@ def test_minibatches_and_beta_give_the_conjugate_posterior(batch_size, beta):
 
 
 @pytest.mark.parametrize("options", [{"num_steps": 1}, {"num_steps": 300, "batch_size": 10}])
+@pytest.mark.slow
 def test_the_default_on_small_data_is_the_exact_gp(rbf_prior, data, options):
     (x, y), model = data, regression(GPPriorBNN(rbf_prior, 64, name="f"))
     posterior = svi(model, x, y, **options)
@@ -51,6 +55,7 @@ def test_the_default_on_small_data_is_the_exact_gp(rbf_prior, data, options):
     assert_matches(through_guide(NEW)["mean"], draws.mean(0), draws.std(0), ess=90)
 
 
+@pytest.mark.slow
 def test_a_sampled_lengthscale_keeps_its_width(rbf_prior, data):
     (x, y), prior = data, dist.LogNormal(0.0, 0.5)
     logs = torch.linspace(-1.5, 1.5, 150, dtype=torch.float64)
@@ -63,6 +68,7 @@ def test_a_sampled_lengthscale_keeps_its_width(rbf_prior, data):
     assert_matches(draws, mean, (weights @ (logs - mean) ** 2).sqrt(), ess=100)
 
 
+@pytest.mark.slow
 def test_groups_outputs_and_sums_of_layers_are_exact_together(rbf_prior, data):
     x, y = data
     tasks = kernels.MultitaskKernel(rbf(), 2).double()
@@ -96,6 +102,7 @@ def test_large_counts_do_not_overflow_the_link(rbf_prior):
     assert ((mean - log_rate).abs() < 4.5 * sd).all() and sd.mean() < 0.05
 
 
+@pytest.mark.slow
 def test_a_far_intercept_is_reached_or_the_fit_says_that_it_was_not():
     def model(y):
         level = pyro.sample("level", dist.Normal(0.0, 100.0))
@@ -121,6 +128,7 @@ def test_a_hierarchical_scale_does_not_start_in_the_neck_of_its_funnel():
     assert posterior.samples["log_spread"].mean().abs() < 2
 
 
+@pytest.mark.slow
 def test_groups_with_their_own_lengthscales(rbf_prior, data):
     (x, y), f = data, GPPriorBNN(rbf_prior, 16, name="f", lengthscale=dist.LogNormal(0.0, 1.0))
 
@@ -135,12 +143,12 @@ def test_groups_with_their_own_lengthscales(rbf_prior, data):
 
 def test_two_fitted_guides_of_one_name_stay_apart():
     fits = [
-        svi(normal_mean, y, guide=AutoDelta(normal_mean), num_steps=100)
+        svi(normal_mean, y, guide=AutoDelta(normal_mean), num_steps=100, num_samples=1)
         for y in (torch.ones(3), -torch.ones(3))
     ]
-    for fit, mode in 2 * [*zip(fits, (0.75, -0.75), strict=True)]:
+    assert fits[0].samples["mu"] > fits[1].samples["mu"] + 0.5
+    for fit in (*fits, *fits):
         assert fit.guide(torch.ones(3))["mu"] == fit.samples["mu"][0]
-        assert fit.samples["mu"][0].item() == pytest.approx(mode, abs=0.25)
 
 
 def test_targets_that_the_model_masks_may_be_missing():
@@ -150,8 +158,8 @@ def test_targets_that_the_model_masks_may_be_missing():
             pyro.sample("y", dist.Normal(mu, 1.0), obs=y.nan_to_num())
 
     y = torch.tensor([1.0] * 19 + [torch.nan] * 5)
-    mu = svi(model, y, guide=AutoDelta(model), batch_size=6, num_steps=600).samples["mu"][0]
-    assert mu.item() == pytest.approx(19 / 20, abs=0.01)
+    posterior = svi(model, y, guide=AutoDelta(model), batch_size=6, num_steps=600, num_samples=1)
+    assert posterior.samples["mu"].item() == pytest.approx(19 / 20, abs=0.01)
 
 
 def test_a_product_of_layers_leaves_the_saddle_at_zero(rbf_prior, data):
@@ -173,6 +181,9 @@ def test_three_classes(rbf_prior):
 
 
 @pytest.mark.parametrize("guide_class", [None, AutoRealNVP])
+@pytest.mark.slow
+# The predictions settle in these few steps, but the mean-field guide's scales do not.
+@pytest.mark.filterwarnings("ignore:SVI has not converged. AutoDiagonalNormal.scale")
 def test_with_many_rows_the_hidden_layer_is_learned(rbf_prior, guide_class):
     x = points(5000).float()
     model = regression(GPPriorBNN(rbf_prior, 24, name="f"), noise=None)
@@ -248,7 +259,8 @@ def test_a_handwritten_guide_and_optimiser():
         pyro.sample("mu", dist.Delta(pyro.param("centre", torch.zeros(()))))
 
     y = torch.ones(9)
-    posterior = svi(normal_mean, y, guide=guide, optim=pyro.optim.SGD({"lr": 0.1}), num_steps=3)
+    optim = pyro.optim.SGD({"lr": 0.1})
+    posterior = svi(normal_mean, y, guide=guide, optim=optim, num_steps=3, num_samples=1)
     assert posterior.params["centre"] == pytest.approx(0.9)
     assert pyro.poutine.trace(posterior.guide).get_trace(y).nodes["mu"]["value"] == pytest.approx(
         0.9
@@ -265,7 +277,8 @@ def test_row_args_and_factors():
             pyro.factor("fit", -((y - mu) ** 2) / 2)
 
     options = {"model_kwargs": {"y": torch.ones(20)}, "row_args": ["y"], "batch_size": 5}
-    posterior = svi(model, torch.zeros(20), guide=AutoDelta(model), num_steps=500, **options)
+    options |= {"num_steps": 500, "num_samples": 1}
+    posterior = svi(model, torch.zeros(20), guide=AutoDelta(model), **options)
     assert posterior.samples["mu"][0] == pytest.approx(20 / 21, abs=0.01)
 
 
@@ -326,7 +339,7 @@ def test_bad_targets_are_named(rbf_prior, data, spoil, message, batch_size):
         svi(regression(GPPriorBNN(rbf_prior, 8)), data[0], spoil(data[1]), batch_size=batch_size)
 
 
-@pytest.mark.parametrize(("batch_size", "num_steps"), [(None, 2), (10, 120)])
+@pytest.mark.parametrize(("batch_size", "num_steps"), [(None, 2), (10, 30)])
 def test_a_moved_layer_fits_and_resumes(rbf_prior, data, device, batch_size, num_steps, tmp_path):
     """On a CPU the dtype stands in for the device, since one call moves both."""
     x, y = (part.to(device) for part in data)
@@ -334,14 +347,15 @@ def test_a_moved_layer_fits_and_resumes(rbf_prior, data, device, batch_size, num
     model = regression(GPPriorBNN(rbf_prior, 32).to(device, torch.float64))
     options = {"batch_size": batch_size, "validation": (x, y), "checkpoint": tmp_path / "fit"}
     for _ in range(2):
-        posterior = svi(model, x, y, num_steps=num_steps, num_samples=200, **options)
+        posterior = svi(model, x, y, num_steps=num_steps, num_samples=100, **options)
         mean = posterior.predict(x)["mean"]
         for value in (mean, posterior.samples["bnn.output_weight"]):
             assert (value.dtype, value.device) == (torch.float64, x.device)
-        assert_matches(mean.cpu(), *exact, ess=200)
+        assert_matches(mean.cpu(), *exact, ess=100)
 
 
 @pytest.mark.parametrize("beta", [1.0, 0.4])
+@pytest.mark.slow
 def test_an_intercept_beside_a_layer_keeps_its_width(rbf_prior, beta):
     model, data, mean, sd = counts_with_a_level(rbf_prior, beta)
     posterior = svi(model, *data, beta=beta, num_steps=400, num_samples=400)

@@ -20,7 +20,7 @@ from pyro_gpprior.infer.svi.checksum import checksum
 from pyro_gpprior.infer.svi.feed import Feed
 from pyro_gpprior.infer.svi.ranks import Ranks
 from pyro_gpprior.program.arguments import Arguments
-from tests.helpers import normal_mean, regression, svi
+from tests.helpers import normal_mean, regression, slow, svi
 
 
 class Crash(Exception):
@@ -70,8 +70,8 @@ CASES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.filterwarnings("ignore:There are fewer than")
+@pytest.mark.parametrize("case", [slow(c) if c in ("laplace", "flow") else c for c in CASES])
 def test_a_resumed_fit_reaches_the_same_result(rbf_prior, data, tmp_path, case):
     def fit(action=None, at=0, **options):
         f = GPPriorBNN(rbf_prior, 6, name="f", outputscale=PyroParam(2.0))
@@ -83,7 +83,8 @@ def test_a_resumed_fit_reaches_the_same_result(rbf_prior, data, tmp_path, case):
     whole, saving = fit(), {"checkpoint": tmp_path / "fit", "checkpoint_every": 4}
     with pytest.raises(Crash):
         fit(crash, 7, **saving)
-    assert len(fit(interrupt, 5, **saving).losses) == 4 + 5
+    with pytest.warns(UserWarning, match="Interrupted at step 9 of 24"):
+        assert len(fit(interrupt, 5, **saving).losses) == 4 + 5
     for resumed in (fit(**saving), fit(crash, 1, **saving)):
         assert torch.equal(resumed.losses, whole.losses)
         assert resumed.validation_losses == whole.validation_losses
@@ -94,6 +95,7 @@ def test_a_resumed_fit_reaches_the_same_result(rbf_prior, data, tmp_path, case):
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 @pytest.mark.parametrize(("name", "steps_kept"), [("SIGKILL", 10), ("SIGTERM", 14)])
+@pytest.mark.slow
 def test_a_killed_process_leaves_a_checkpoint(tmp_path, name, steps_kept):
     options = {"num_steps": 30, "batch_size": 4, "num_samples": 2, "checkpoint_every": 10}
     script = (
@@ -174,7 +176,8 @@ def descend(model, *args, rate=0.1, **options):
     def guide(*args):
         pyro.sample("mu", dist.Delta(pyro.param("centre", torch.zeros(()))))
 
-    return svi(model, *args, guide=guide, optim=pyro.optim.SGD({"lr": rate}), **options)
+    optim = pyro.optim.SGD({"lr": rate})
+    return svi(model, *args, guide=guide, optim=optim, num_samples=1, **options)
 
 
 def raise_interrupt():
@@ -247,7 +250,9 @@ def test_a_scheduler_that_watches_the_loss_gets_it():
     options = {"optimizer": torch.optim.SGD, "optim_args": {"lr": 0.1}, "mode": "max"}
     optim = pyro.optim.ReduceLROnPlateau(options | {"patience": 0, "factor": 1e-6})
     guide = AutoDelta(normal_mean, init_loc_fn=init_to_mean)
-    posterior = svi(normal_mean, torch.ones(1), guide=guide, optim=optim, num_steps=9)
+    posterior = svi(
+        normal_mean, torch.ones(1), guide=guide, optim=optim, num_steps=9, num_samples=1
+    )
     assert posterior.samples["mu"][0] == pytest.approx((1 - 0.8**2) / 2, abs=1e-4)
 
 

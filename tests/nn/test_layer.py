@@ -15,6 +15,7 @@ from pyro.optim import Adam
 from pyro_gpprior import GPPriorBNN
 from tests.helpers import (
     assert_covariance,
+    cached_transfer,
     error,
     gram,
     latent_names,
@@ -25,7 +26,6 @@ from tests.helpers import (
     rms,
     scaled,
     svi,
-    transfer,
     with_values,
 )
 
@@ -41,7 +41,7 @@ def test_site_names(rbf_prior):
     assert sites(GPPriorBNN(rbf_prior), x) == {f"bnn.{site}" for site in WEIGHTS}
     frozen = GPPriorBNN(rbf_prior, name="f", freeze_hidden=True, lengthscale=prior)
     assert sites(frozen, x) == {"f.output_weight", "f.lengthscale"}
-    heavy_tailed = transfer(with_values(kernels.RQKernel(), alpha=0.2), (-3, 3))
+    heavy_tailed = cached_transfer(with_values(kernels.RQKernel(), alpha=0.2), (-3, 3))
     assert sites(GPPriorBNN(heavy_tailed, name="f"), x) == {
         f"f.{s}" for s in WEIGHTS | {"output_bias"}
     }
@@ -191,8 +191,9 @@ def test_to_moves_every_site(ard_prior, device):
     assert {(value.dtype, value.device.type) for value in values} == {(torch.float64, device.type)}
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")  # Pyro's jit_compile.
 def test_stock_mcmc_fits_the_data(rbf_prior, data, jit):
     x, y = (part.float() for part in data)
     model = regression(GPPriorBNN(rbf_prior, 8, lengthscale=dist.LogNormal(0.0, 0.3)))

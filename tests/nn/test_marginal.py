@@ -13,6 +13,7 @@ from pyro_gpprior import GPPriorBNN, datasets, demo
 from tests.helpers import (
     NOISE,
     assert_matches,
+    cached_transfer,
     gp_posterior,
     gram,
     marginal,
@@ -21,6 +22,7 @@ from tests.helpers import (
     points,
     rbf,
     rms,
+    slow,
     svi,
     transfer,
     with_values,
@@ -54,10 +56,10 @@ def test_width_smooths_the_evidence_over_the_lengthscale(matern_prior):
     assert ripple(512) < 0.1 < ripple(64)
 
 
-@pytest.mark.parametrize("run", [lambda *a: nuts(*a), lambda *a: svi(*a, num_steps=1)])
+@pytest.mark.parametrize("run", [slow(nuts), partial(svi, num_steps=1)], ids=["nuts", "svi"])
 def test_runners_draw_the_output_weights_and_bias_exactly(run, data):
     x, y = data
-    prior = transfer(with_values(kernels.RQKernel(), alpha=0.2), (-3, 3))
+    prior = cached_transfer(with_values(kernels.RQKernel(), alpha=0.2), (-3, 3))
     f = GPPriorBNN(prior, 24, name="f", freeze_hidden=True)
     posterior = run(marginal(f), x, y)
     assert set(posterior.samples) == {"f.output_weight", "f.output_bias"}
@@ -65,9 +67,10 @@ def test_runners_draw_the_output_weights_and_bias_exactly(run, data):
     draws = posterior.predict(NEW)
     assert_matches(draws["f.value"], mean, sd, ess=1000)
     assert_matches(draws["y"], mean, (sd**2 + NOISE**2).sqrt(), ess=1000)
+    first = {name: value[:50] for name, value in posterior.samples.items()}
     for parallel in (False, True):
-        stock = Predictive(marginal(f), posterior.samples, parallel=parallel)(NEW)
-        assert torch.allclose(stock["f.value"], draws["f.value"])
+        stock = Predictive(marginal(f), first, parallel=parallel)(NEW)
+        assert torch.allclose(stock["f.value"], draws["f.value"][:50])
 
 
 @pytest.mark.parametrize("particles", [3, 30])

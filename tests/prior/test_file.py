@@ -7,7 +7,7 @@ from gpytorch import kernels
 
 from pyro_gpprior import LearnedPrior
 from pyro_gpprior.io import container
-from tests.helpers import Wiggle, matern, points, rbf, scaled, transfer
+from tests.helpers import Wiggle, matern, points, rbf, scaled, slow, transfer
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def saved(rbf_prior, tmp_path):
     [
         (scaled(rbf(), 2.0) * kernels.PeriodicKernel() + kernels.SpectralMixtureKernel(2), {}),
         (kernels.MultitaskKernel(kernels.PolynomialKernel(2), 2), {}),
-        (
+        slow(
             lambda nu, size: matern(nu, size),
             {"condition_on": {"nu": (2.5, 4.0), "size": (0.5, 2.0)}, "num_steps": 10},
         ),

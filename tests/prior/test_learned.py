@@ -122,9 +122,8 @@ def test_shapes(composite, rows, width, batch):
 
 @pytest.fixture(scope="module")
 def composite():
-    return transfer(
-        rbf() * kernels.LinearKernel() + kernels.RQKernel(active_dims=[1]), ([0, 0], [1, 1])
-    )
+    kernel = rbf() * kernels.LinearKernel() + kernels.RQKernel(active_dims=[1])
+    return transfer(kernel, ([0, 0], [1, 1]), num_steps=5)
 
 
 @given(

@@ -3,7 +3,7 @@ import torch
 
 from pyro_gpprior import GPPriorBNN
 from pyro_gpprior.network.quadrature import radial_quadrature
-from tests.helpers import NOISE, gp_posterior, gram, matern, points, transfer
+from tests.helpers import NOISE, cached_transfer, gp_posterior, gram, matern, points
 
 
 @pytest.mark.parametrize("dim", [1, 2])
@@ -18,7 +18,7 @@ def test_the_points_integrate_a_mixtures_characteristic_function(dim):
 @pytest.mark.parametrize(("dim", "width"), [(1, 128), (2, 512)])
 @pytest.mark.parametrize("seed", [0, 1])
 def test_a_frozen_matern_layer_has_the_exact_gps_posterior(dim, width, seed):
-    x, f = points(120, dim, 2.5), transfer(matern(), (-3, 3), input_dim=dim)
+    x, f = points(120, dim, 2.5), cached_transfer(matern(), (-3, 3), input_dim=dim)
     exact = gram(matern(), x)
     y = torch.linalg.cholesky(exact[:80, :80] + NOISE**2 * torch.eye(80)) @ torch.randn(80).double()
     mean, sd = gp_posterior(exact, y)

@@ -13,7 +13,17 @@ from gpytorch import kernels
 from pyro_gpprior import activations
 from pyro_gpprior.transfer import losses
 from pyro_gpprior.transfer.domain import read_domain
-from tests.helpers import error, gram, matern, points, rbf, scaled, transfer, with_values
+from tests.helpers import (
+    error,
+    gram,
+    matern,
+    points,
+    rbf,
+    scaled,
+    slow,
+    transfer,
+    with_values,
+)
 
 GRID = torch.linspace(-3, 3, 100, dtype=torch.float64)[:, None]
 
@@ -58,6 +68,7 @@ def test_a_tighter_fit_serves_lower_noise(matern_prior):
 
 
 @pytest.mark.parametrize("name", ["mlp", "rational", "pwl"])
+@pytest.mark.slow
 def test_trained_activations_fit_the_domain_and_say_that_they_fail_beyond(name):
     prior = transfer(matern(), (-3, 3), activation=name, num_steps=80)
     assert error(prior.covariance(GRID), gram(matern(), GRID)) < 0.05
@@ -78,6 +89,7 @@ def test_learn_trains_only_what_it_names():
     assert dict(shape.scales) == {"hidden_weight": 1, "hidden_bias": 1, "output_weight": 1}
 
 
+@pytest.mark.slow
 def test_restarts_rescue_a_dead_start():
     dead = activations.MLP(hidden_dims=(6,))
     dead.weights[1].data *= 1e-3
@@ -87,7 +99,7 @@ def test_restarts_rescue_a_dead_start():
     assert transfer(matern(), (-3, 3), activation=dead, num_steps=40).report.relative_error < 0.05
 
 
-@pytest.mark.parametrize("options", [{}, {"activation": "pwl", "num_steps": 60}])
+@pytest.mark.parametrize("options", [{}, slow({"activation": "pwl", "num_steps": 60})])
 def test_raw_units_fit_as_well_as_standardised_ones(options):
     kernel, x = scaled(matern(2.5, 500.0), 1e6), 1.7e9 + 500 * GRID
     prior = transfer(kernel, x, **options)
@@ -112,6 +124,7 @@ def test_chunked_networks_give_the_same_fit(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:The fit is poor")
+@pytest.mark.slow
 def test_critic_matches_the_bulk_of_a_heavy_tailed_target():
     # Matching the covariance gives the scale's RMS, 1.43. The 1-Wasserstein optimum is its median.
     target = gp_draws(rbf(), tails=dist.LogNormal(0.0, 0.6))
@@ -133,6 +146,7 @@ def test_moment_penalty_changes_the_fit_but_keeps_it_close(rbf_prior):
     assert 1e-5 < error(prior.covariance(GRID), rbf_prior.covariance(GRID)) < 0.05
 
 
+@pytest.mark.slow
 def test_a_pyro_model_is_a_target():
     def model(x):
         weights = pyro.sample("w", dist.Normal(torch.zeros(200), 0.1).to_event(1))
@@ -196,17 +210,19 @@ def test_wasserstein_between_commuting_covariances():
     assert losses.WassersteinLoss(a.diag())(b.diag()).item() == pytest.approx(wanted / 2, rel=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:The fit is poor")
 def test_leaves_the_kernel_and_random_state_alone_and_repeats():
     kernel = kernels.ScaleKernel(kernels.MaternKernel())
     before = copy.deepcopy(kernel.state_dict())
     states = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()
+    options = {"activation": "pwl", "num_steps": 3, "num_restarts": 1, "num_points": 16, "seed": 3}
     with torch.no_grad():
-        first = transfer(kernel, (-3, 3), activation="pwl", num_steps=30, seed=3)
+        first = transfer(kernel, (-3, 3), **options)
     assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[2]
     assert (np.random.get_state()[1] == states[1]).all()
     for name, value in kernel.named_parameters():
         assert value.requires_grad and value.dtype == torch.float32 and value == before[name]
-    assert transfer(kernel, (-3, 3), activation="pwl", num_steps=30, seed=3).report == first.report
+    assert transfer(kernel, (-3, 3), **options).report == first.report
     kernel.outputscale = 100.0
     assert first.hyperparameters["outputscale"] == pytest.approx(0.693, abs=1e-3)
 

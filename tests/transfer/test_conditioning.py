@@ -46,6 +46,7 @@ def test_continuous_nu(by_nu):
     assert error(by_nu.covariance(x, nu=1.5, lengthscale=2.0), gram(matern(1.5, 2.0), x)) < 0.01
 
 
+@pytest.mark.slow
 def test_alpha():
     prior, x = transfer(rq, (-3, 3), condition_on={"alpha": (0.5, 5.0)}, num_steps=40), points(60)
     assert max(error(prior.covariance(x, alpha=a), gram(rq(a), x)) for a in (0.5, 1.3, 5.0)) < 0.01
@@ -82,6 +83,7 @@ def test_a_sampled_shape_is_batched_and_differentiable(by_nu, frozen):
     )
 
 
+@pytest.mark.slow
 def test_a_free_activation_is_conditioned_too():
     options = {"activation": "pwl", "num_steps": 80, "num_restarts": 1, "num_points": 24}
     prior = transfer(rq, (-2, 2), condition_on={"alpha": (0.3, 5.0)}, **options)

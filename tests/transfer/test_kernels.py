@@ -9,6 +9,7 @@ from pyro_gpprior import GPPriorBNN
 from pyro_gpprior.activations import Periodic
 from tests.helpers import (
     assert_covariance,
+    cached_transfer,
     error,
     gram,
     matern,
@@ -58,7 +59,7 @@ def randomised(kernel):
 
 
 def check_against_gpytorch(kernel):
-    prior, x = transfer(kernel, (-2, 2), input_dim=2), points(60, 2, half=2)
+    prior, x = cached_transfer(kernel, (-2, 2), input_dim=2), points(60, 2, half=2)
     assert error(prior.covariance(x), gram(kernel, x)) < 0.01
     assert max(prior.report.block_errors) < 0.01
     draws = prior.function_dist(x[:4], 4 * len(prior.report.blocks)).sample((20_000,))
@@ -79,6 +80,7 @@ def test_each_kernel_and_each_of_its_hyperparameters(name):
 @given(
     tree=TREES.filter(lambda tree: not isinstance(tree, str) and str(tree).count("spectral") < 3)
 )
+@pytest.mark.slow
 def test_random_compositions(tree):
     torch.manual_seed(0)
     check_against_gpytorch(randomised(build(tree)))
@@ -97,7 +99,7 @@ def test_random_compositions(tree):
 )
 def test_a_frozen_layer_approaches_the_prior(tree):
     kernel, x = randomised(build(tree)), points(40, 2, half=1)
-    f = GPPriorBNN(transfer(kernel, (-2, 2), input_dim=2), 8192, freeze_hidden=True)
+    f = GPPriorBNN(cached_transfer(kernel, (-2, 2), input_dim=2), 8192, freeze_hidden=True)
     # Independent units would leave about 1 / sqrt(width), or 1.1%, of the variance in each entry.
     wanted = gram(kernel, x)
     assert (f.covariance(x) - wanted).square().mean().sqrt() < 0.02 * wanted.diagonal().mean()
@@ -106,7 +108,7 @@ def test_a_frozen_layer_approaches_the_prior(tree):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_frozen_polynomial_is_close_at_the_usual_width(seed):
     kernel, x = gk.PolynomialKernel(3).double(), points(20)
-    f = GPPriorBNN(transfer(kernel, (-3, 3)), 256, freeze_hidden=True, seed=seed)
+    f = GPPriorBNN(cached_transfer(kernel, (-3, 3)), 256, freeze_hidden=True, seed=seed)
     assert error(f.covariance(x), gram(kernel, x)) < 0.02
 
 
@@ -194,6 +196,7 @@ def test_an_unknown_stationary_kernel_keeps_its_lengthscale():
     assert error(prior.covariance(x, lengthscale=0.7), gram(kernel, x)) < 0.005
 
 
+@pytest.mark.slow
 def test_an_unknown_kernel_is_fitted_on_the_domain():
     prior, x = transfer(Brownian(), (0, 10), num_steps=40, num_restarts=1), 5 + points(50, half=5)
     assert error(prior.covariance(x), gram(Brownian(), x)) < 0.05
