@@ -107,6 +107,7 @@ def test_mauna_loa():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The fit is poor")  # Its tanh is there to fit badly.
+@pytest.mark.filterwarnings("ignore:Estimated shape parameter of Pareto")  # Too few draws for LOO.
 def test_choosing_a_prior():
     options = {"num_restarts": 0, "num_steps": 10, "num_points": 32}
     names = run(

@@ -197,7 +197,9 @@ def test_to_moves_every_site(ard_prior, device):
 def test_stock_mcmc_fits_the_data(rbf_prior, data, jit):
     x, y = (part.float() for part in data)
     model = regression(GPPriorBNN(rbf_prior, 8, lengthscale=dist.LogNormal(0.0, 0.3)))
-    mcmc = MCMC(NUTS(model, max_tree_depth=5, jit_compile=jit), 10, 30, disable_progbar=True)
+    # The tracer warns of every check of a shape or a value, in Pyro's code as in the layer's.
+    kernel = NUTS(model, max_tree_depth=5, jit_compile=jit, ignore_jit_warnings=True)
+    mcmc = MCMC(kernel, 10, 30, disable_progbar=True)
     mcmc.run(x, y)
     fitted = pyro.infer.Predictive(model, mcmc.get_samples())(x)["mean"].mean(0)
     assert rms(fitted - y) < 0.5 * y.std()
