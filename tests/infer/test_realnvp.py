@@ -22,6 +22,7 @@ def linear(y=Y):
     pyro.sample("y", dist.Normal(z @ DESIGN.T, 1.0).to_event(1), obs=y)
 
 
+@pytest.mark.slow
 def test_recovers_a_correlated_gaussian_and_its_evidence():
     guide = AutoRealNVP(linear, num_transforms=3, hidden_dim=16)
     optim = pyro.optim.ClippedAdam({"lr": 0.02, "lrd": 0.994})
@@ -86,7 +87,8 @@ def test_a_second_guide_starts_afresh_and_trains():
     assert torch.allclose(second.log_scale, torch.tensor(math.log(0.1)))
     step(second)
     assert second.flow[0].hyper[-1].bias.abs().min() > 0
-    assert all(torch.equal(value, kept[name]) for name, value in first.state_dict().items())
+    assert kept
+    torch.testing.assert_close(first.state_dict(), kept, rtol=0, atol=0)
 
 
 def test_copies_and_state_dicts():
@@ -131,6 +133,7 @@ def test_a_perfect_fit_has_a_gradient_only_without_sticking_the_landing(sticks):
     assert (max(parameter.grad.abs().max() for parameter in guide.parameters()) < 1e-4) == sticks
 
 
+@pytest.mark.slow
 def test_beats_mean_field_on_a_funnel():
     def funnel():
         width = pyro.sample("log_width", dist.Normal(0.0, 1.5)).exp()

@@ -20,6 +20,8 @@ from tests.helpers import (
     points,
     rbf,
     regression,
+    rms,
+    slow,
     svi,
     transfer,
 )
@@ -27,7 +29,9 @@ from tests.helpers import (
 NEW = torch.linspace(-4, 4, 9, dtype=torch.float64)
 
 
-@pytest.mark.parametrize(("batch_size", "beta"), [(None, 1.0), (10, 1.0), (None, 0.25), (10, 0.25)])
+@pytest.mark.parametrize(
+    ("batch_size", "beta"), [slow(None, 1.0), slow(10, 1.0), slow(None, 0.25), (10, 0.25)]
+)
 def test_minibatches_and_beta_give_the_conjugate_posterior(batch_size, beta):
     y = 1 + 0.2 * torch.randn(40)
     posterior = svi(
@@ -39,6 +43,7 @@ def test_minibatches_and_beta_give_the_conjugate_posterior(batch_size, beta):
 
 
 @pytest.mark.parametrize("options", [{"num_steps": 1}, {"num_steps": 300, "batch_size": 10}])
+@pytest.mark.slow
 def test_the_default_on_small_data_is_the_exact_gp(rbf_prior, data, options):
     (x, y), model = data, regression(GPPriorBNN(rbf_prior, 64, name="f"))
     posterior = svi(model, x, y, **options)
@@ -50,6 +55,7 @@ def test_the_default_on_small_data_is_the_exact_gp(rbf_prior, data, options):
     assert_matches(through_guide(NEW)["mean"], draws.mean(0), draws.std(0), ess=90)
 
 
+@pytest.mark.slow
 def test_a_sampled_lengthscale_keeps_its_width(rbf_prior, data):
     (x, y), prior = data, dist.LogNormal(0.0, 0.5)
     logs = torch.linspace(-1.5, 1.5, 150, dtype=torch.float64)
@@ -62,6 +68,7 @@ def test_a_sampled_lengthscale_keeps_its_width(rbf_prior, data):
     assert_matches(draws, mean, (weights @ (logs - mean) ** 2).sqrt(), ess=100)
 
 
+@pytest.mark.slow
 def test_groups_outputs_and_sums_of_layers_are_exact_together(rbf_prior, data):
     x, y = data
     tasks = kernels.MultitaskKernel(rbf(), 2).double()
@@ -95,6 +102,7 @@ def test_large_counts_do_not_overflow_the_link(rbf_prior):
     assert ((mean - log_rate).abs() < 4.5 * sd).all() and sd.mean() < 0.05
 
 
+@pytest.mark.slow
 def test_a_far_intercept_is_reached_or_the_fit_says_that_it_was_not():
     def model(y):
         level = pyro.sample("level", dist.Normal(0.0, 100.0))
@@ -120,6 +128,7 @@ def test_a_hierarchical_scale_does_not_start_in_the_neck_of_its_funnel():
     assert posterior.samples["log_spread"].mean().abs() < 2
 
 
+@pytest.mark.slow
 def test_groups_with_their_own_lengthscales(rbf_prior, data):
     (x, y), f = data, GPPriorBNN(rbf_prior, 16, name="f", lengthscale=dist.LogNormal(0.0, 1.0))
 
@@ -134,9 +143,10 @@ def test_groups_with_their_own_lengthscales(rbf_prior, data):
 
 def test_two_fitted_guides_of_one_name_stay_apart():
     fits = [
-        svi(normal_mean, y, guide=AutoDelta(normal_mean), num_steps=100)
+        svi(normal_mean, y, guide=AutoDelta(normal_mean), num_steps=100, num_samples=1)
         for y in (torch.ones(3), -torch.ones(3))
     ]
+    assert fits[0].samples["mu"] > fits[1].samples["mu"] + 0.5
     for fit in (*fits, *fits):
         assert fit.guide(torch.ones(3))["mu"] == fit.samples["mu"][0]
 
@@ -148,8 +158,8 @@ def test_targets_that_the_model_masks_may_be_missing():
             pyro.sample("y", dist.Normal(mu, 1.0), obs=y.nan_to_num())
 
     y = torch.tensor([1.0] * 19 + [torch.nan] * 5)
-    mu = svi(model, y, guide=AutoDelta(model), batch_size=6, num_steps=600).samples["mu"][0]
-    assert mu.item() == pytest.approx(19 / 20, abs=0.01)
+    posterior = svi(model, y, guide=AutoDelta(model), batch_size=6, num_steps=600, num_samples=1)
+    assert posterior.samples["mu"].item() == pytest.approx(19 / 20, abs=0.01)
 
 
 def test_a_product_of_layers_leaves_the_saddle_at_zero(rbf_prior, data):
@@ -171,15 +181,18 @@ def test_three_classes(rbf_prior):
 
 
 @pytest.mark.parametrize("guide_class", [None, AutoRealNVP])
+@pytest.mark.slow
+# The predictions settle in these few steps, but the mean-field guide's scales do not.
+@pytest.mark.filterwarnings("ignore:SVI has not converged. AutoDiagonalNormal.scale")
 def test_with_many_rows_the_hidden_layer_is_learned(rbf_prior, guide_class):
     x = points(5000).float()
     model = regression(GPPriorBNN(rbf_prior, 24, name="f"), noise=None)
     guide = guide_class and guide_class(model)
     y = torch.sin(2 * x[:, 0]) + 0.1 * torch.randn(5000)
     posterior = svi(model, x, y, guide=guide, batch_size=256, num_steps=800, num_samples=50)
-    assert posterior.samples["noise"].mean() < 0.105  # A guide left too wide inflates it.
+    assert 0.095 < posterior.samples["noise"].mean() < 0.105  # A guide left too wide inflates it.
     assert posterior.samples["f.hidden_weight"].shape == (50, 24) and len(posterior.losses) == 800
-    assert (posterior.predict(x[:200])["mean"].mean(0) - torch.sin(2 * x[:200, 0])).std() < 0.04
+    assert rms(posterior.predict(x[:200])["mean"].mean(0) - torch.sin(2 * x[:200, 0])) < 0.04
 
 
 def test_unsound_fits_warn_with_the_remedy(rbf_prior, data):
@@ -226,7 +239,7 @@ def test_maximum_likelihood_is_replayed_and_leaves_the_model_alone():
     fitted = design @ torch.linalg.lstsq(design, y[:, None]).solution[:, 0]
     assert torch.allclose(posterior.predict(x)["mean"], fitted, atol=1e-2)
     assert torch.allclose(posterior.params["noise"], (y - fitted).std(correction=0), rtol=0.01)
-    assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
     assert not list(pyro.get_param_store())
 
 
@@ -246,7 +259,8 @@ def test_a_handwritten_guide_and_optimiser():
         pyro.sample("mu", dist.Delta(pyro.param("centre", torch.zeros(()))))
 
     y = torch.ones(9)
-    posterior = svi(normal_mean, y, guide=guide, optim=pyro.optim.SGD({"lr": 0.1}), num_steps=3)
+    optim = pyro.optim.SGD({"lr": 0.1})
+    posterior = svi(normal_mean, y, guide=guide, optim=optim, num_steps=3, num_samples=1)
     assert posterior.params["centre"] == pytest.approx(0.9)
     assert pyro.poutine.trace(posterior.guide).get_trace(y).nodes["mu"]["value"] == pytest.approx(
         0.9
@@ -263,7 +277,8 @@ def test_row_args_and_factors():
             pyro.factor("fit", -((y - mu) ** 2) / 2)
 
     options = {"model_kwargs": {"y": torch.ones(20)}, "row_args": ["y"], "batch_size": 5}
-    posterior = svi(model, torch.zeros(20), guide=AutoDelta(model), num_steps=500, **options)
+    options |= {"num_steps": 500, "num_samples": 1}
+    posterior = svi(model, torch.zeros(20), guide=AutoDelta(model), **options)
     assert posterior.samples["mu"][0] == pytest.approx(20 / 21, abs=0.01)
 
 
@@ -324,17 +339,23 @@ def test_bad_targets_are_named(rbf_prior, data, spoil, message, batch_size):
         svi(regression(GPPriorBNN(rbf_prior, 8)), data[0], spoil(data[1]), batch_size=batch_size)
 
 
-@pytest.mark.parametrize("batch_size", [None, 10])
-def test_follows_the_device(rbf_prior, data, device, batch_size, tmp_path):
+@pytest.mark.parametrize(("batch_size", "num_steps"), [(None, 2), (10, 30)])
+def test_a_moved_layer_fits_and_resumes(rbf_prior, data, device, batch_size, num_steps, tmp_path):
+    """On a CPU the dtype stands in for the device, since one call moves both."""
     x, y = (part.to(device) for part in data)
-    model = regression(GPPriorBNN(rbf_prior, 8).to(device))
+    exact = gp_posterior(gram(rbf(), data[0].repeat(2)), data[1])
+    model = regression(GPPriorBNN(rbf_prior, 32).to(device, torch.float64))
     options = {"batch_size": batch_size, "validation": (x, y), "checkpoint": tmp_path / "fit"}
     for _ in range(2):
-        posterior = svi(model, x, y, num_steps=2, num_samples=2, **options)
-        assert posterior.predict(x)["mean"].device == x.device
+        posterior = svi(model, x, y, num_steps=num_steps, num_samples=100, **options)
+        mean = posterior.predict(x)["mean"]
+        for value in (mean, posterior.samples["bnn.output_weight"]):
+            assert (value.dtype, value.device) == (torch.float64, x.device)
+        assert_matches(mean.cpu(), *exact, ess=100)
 
 
 @pytest.mark.parametrize("beta", [1.0, 0.4])
+@pytest.mark.slow
 def test_an_intercept_beside_a_layer_keeps_its_width(rbf_prior, beta):
     model, data, mean, sd = counts_with_a_level(rbf_prior, beta)
     posterior = svi(model, *data, beta=beta, num_steps=400, num_samples=400)

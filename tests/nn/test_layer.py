@@ -15,6 +15,7 @@ from pyro.optim import Adam
 from pyro_gpprior import GPPriorBNN
 from tests.helpers import (
     assert_covariance,
+    cached_transfer,
     error,
     gram,
     latent_names,
@@ -22,9 +23,9 @@ from tests.helpers import (
     points,
     rbf,
     regression,
+    rms,
     scaled,
     svi,
-    transfer,
     with_values,
 )
 
@@ -40,7 +41,7 @@ def test_site_names(rbf_prior):
     assert sites(GPPriorBNN(rbf_prior), x) == {f"bnn.{site}" for site in WEIGHTS}
     frozen = GPPriorBNN(rbf_prior, name="f", freeze_hidden=True, lengthscale=prior)
     assert sites(frozen, x) == {"f.output_weight", "f.lengthscale"}
-    heavy_tailed = transfer(with_values(kernels.RQKernel(), alpha=0.2), (-3, 3))
+    heavy_tailed = cached_transfer(with_values(kernels.RQKernel(), alpha=0.2), (-3, 3))
     assert sites(GPPriorBNN(heavy_tailed, name="f"), x) == {
         f"f.{s}" for s in WEIGHTS | {"output_bias"}
     }
@@ -117,7 +118,7 @@ def test_svi_trains_only_pyro_params(rbf_prior, data):
     )
     train(f, *data)
     assert [name for name in pyro.get_param_store() if name.startswith("f.")] == ["f.lengthscale"]
-    assert f.outputscale == 3 and 0 < f.lengthscale != 2
+    assert f.outputscale == 3 and 0 < f.lengthscale.item() != pytest.approx(2)
 
 
 @pytest.mark.usefixtures("either_param_mode")
@@ -125,6 +126,7 @@ def test_a_second_layer_of_one_name_keeps_its_own_values(rbf_prior, data):
     first, second = (GPPriorBNN(rbf_prior, 8, lengthscale=PyroParam(v)) for v in (2.0, 0.5))
     train(first, *data)
     trained = first.lengthscale.item()
+    assert trained != pytest.approx(2)
     second(data[0])
     assert second.lengthscale.item() == pytest.approx(0.5)
     train(second, *data)
@@ -166,7 +168,7 @@ def test_values_loaded_into_the_store_are_used(rbf_prior, data, tmp_path):
     pyro.clear_param_store()
     pyro.get_param_store().set_state(state)
     second(data[0])
-    assert second.lengthscale == first.lengthscale != 2
+    assert second.lengthscale.item() == first.lengthscale.item() != pytest.approx(2)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda f: pickle.loads(pickle.dumps(f))])
@@ -189,15 +191,18 @@ def test_to_moves_every_site(ard_prior, device):
     assert {(value.dtype, value.device.type) for value in values} == {(torch.float64, device.type)}
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")  # Pyro's jit_compile.
 def test_stock_mcmc_fits_the_data(rbf_prior, data, jit):
     x, y = (part.float() for part in data)
     model = regression(GPPriorBNN(rbf_prior, 8, lengthscale=dist.LogNormal(0.0, 0.3)))
-    mcmc = MCMC(NUTS(model, max_tree_depth=5, jit_compile=jit), 10, 30, disable_progbar=True)
+    # The tracer warns of every check of a shape or a value, in Pyro's code as in the layer's.
+    kernel = NUTS(model, max_tree_depth=5, jit_compile=jit, ignore_jit_warnings=True)
+    mcmc = MCMC(kernel, 10, 30, disable_progbar=True)
     mcmc.run(x, y)
     fitted = pyro.infer.Predictive(model, mcmc.get_samples())(x)["mean"].mean(0)
-    assert (fitted - y).std() < 0.5 * y.std()
+    assert rms(fitted - y) < 0.5 * y.std()
 
 
 def test_render_model_draws_the_weights_outside_the_plate(rbf_prior, data):

@@ -46,6 +46,7 @@ def test_continuous_nu(by_nu):
     assert error(by_nu.covariance(x, nu=1.5, lengthscale=2.0), gram(matern(1.5, 2.0), x)) < 0.01
 
 
+@pytest.mark.slow
 def test_alpha():
     prior, x = transfer(rq, (-3, 3), condition_on={"alpha": (0.5, 5.0)}, num_steps=40), points(60)
     assert max(error(prior.covariance(x, alpha=a), gram(rq(a), x)) for a in (0.5, 1.3, 5.0)) < 0.01
@@ -73,12 +74,16 @@ def test_a_sampled_shape_is_batched_and_differentiable(by_nu, frozen):
     with pyro.plate("functions", 10_000, dim=-3), pyro.plate("shapes", 2, dim=-2):
         draws = f(x, nu=nu)
     for index in range(2):
-        assert_covariance(draws[:, index].detach(), f.covariance(x, nu=nu[index].detach()))
+        one, wanted = draws[:, index].detach(), f.covariance(x, nu=nu[index].detach())
+        assert_covariance(one, wanted)
+        # The two shapes' covariances lie within that tolerance. Their increments' do not.
+        assert_covariance(one.diff(), wanted.diff(dim=0).diff(dim=1))
     assert torch.autograd.gradcheck(
         lambda nu: f.covariance(x, nu=nu), (nu[0].detach().add(1).requires_grad_(),)
     )
 
 
+@pytest.mark.slow
 def test_a_free_activation_is_conditioned_too():
     options = {"activation": "pwl", "num_steps": 80, "num_restarts": 1, "num_points": 24}
     prior = transfer(rq, (-2, 2), condition_on={"alpha": (0.3, 5.0)}, **options)
@@ -86,7 +91,8 @@ def test_a_free_activation_is_conditioned_too():
     assert error(gram(rq(0.3), x), gram(rq(5.0), x)) > 0.15 > 3 * prior.report.relative_error
     with pyro.plate("functions", 5000, dim=-3), pyro.plate("shapes", 2, dim=-2):
         draws = GPPriorBNN(prior, 16)(x, alpha=torch.tensor([[0.3], [5.0]]))
-    assert_covariance(draws[:, 0], prior.covariance(x, alpha=0.3))
+    for index, alpha in enumerate((0.3, 5.0)):
+        assert_covariance(draws[:, index], prior.covariance(x, alpha=alpha))
 
 
 def test_leaving_the_range_warns(by_nu):
