@@ -96,6 +96,7 @@ def expected(matern_prior, tmp_path):
     return posterior.predict(X)["mean"], svi(normal_mean, X, num_steps=4, num_samples=1).losses
 
 
+@pytest.mark.slow
 def test_every_format_loads_in_a_new_process(expected, tmp_path):
     script = (
         "from tests.test_saved_files import *\n"
@@ -107,11 +108,17 @@ def test_every_format_loads_in_a_new_process(expected, tmp_path):
     assert json.loads(printed) == [value.tolist() for value in expected]
 
 
-def test_every_format_loads_on_any_device(expected, tmp_path, device):
-    mean, resume = predict_and_resume(tmp_path, device)
-    assert mean.device.type == device.type and torch.allclose(mean.cpu(), expected[0], atol=1e-5)
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_every_format_loads_on_another_device(expected, tmp_path):
+    mean, resume = predict_and_resume(tmp_path, "cuda")
+    assert mean.is_cuda and torch.allclose(mean.cpu(), expected[0], atol=1e-5)
     losses = resume()  # Another device draws other numbers from here on.
     assert len(losses) == 4 and torch.equal(losses[:2], expected[1][:2])
+
+
+def test_every_format_loads_in_the_same_process(expected, tmp_path):
+    mean, resume = predict_and_resume(tmp_path)
+    assert torch.equal(mean, expected[0]) and torch.equal(resume(), expected[1])
 
 
 def test_another_dtype_predicts_but_does_not_resume(expected, tmp_path):

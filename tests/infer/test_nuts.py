@@ -35,6 +35,7 @@ def smallest_ess(posterior):
 
 
 @pytest.mark.filterwarnings("ignore:R-hat|The effective")
+@pytest.mark.slow
 def test_a_linear_gaussian_model_gives_its_exact_posterior(rbf_prior, data):
     (x, y), f = data, GPPriorBNN(rbf_prior, 16, freeze_hidden=True)
     posterior = nuts(regression(f), x, y, num_samples=300, warmup_steps=100)
@@ -46,7 +47,10 @@ def test_a_linear_gaussian_model_gives_its_exact_posterior(rbf_prior, data):
 
 
 @pytest.mark.filterwarnings("ignore:R-hat|The effective")
+# The evidence of so narrow a layer ripples with the lengthscale.
+@pytest.mark.filterwarnings("ignore:[1-5] of 250 draws diverged")
 @pytest.mark.parametrize("form", [regression, marginal])
+@pytest.mark.slow
 def test_a_sampled_lengthscale_matches_quadrature(rbf_prior, data, form):
     (x, y), prior = data, dist.LogNormal(0.0, 0.5)
     f = GPPriorBNN(rbf_prior, 12, name="f", freeze_hidden=True, lengthscale=prior)
@@ -83,6 +87,7 @@ def test_whitening_is_a_change_of_variables_for_any_likelihood(rbf_prior, data):
 
 
 @pytest.mark.filterwarnings("ignore:R-hat|The effective")
+@pytest.mark.slow
 def test_a_support_that_depends_on_another_latent():
     def model():
         top = pyro.sample("top", dist.Uniform(1.0, 3.0))
@@ -91,7 +96,8 @@ def test_a_support_that_depends_on_another_latent():
 
     posterior = nuts(model, num_samples=300, warmup_steps=100)
     share = posterior.samples["share"] / posterior.samples["top"]
-    assert_matches(share, 0.5, 12**-0.5, ess=smallest_ess(posterior))
+    assert_matches(share, 0.5, 12**-0.5, ess=200)
+    assert_matches(posterior.samples["top"], 2.0, 3**-0.5, ess=200)
 
 
 def test_a_branch_on_a_latent_is_never_traced():
@@ -108,11 +114,13 @@ def test_a_trace_that_goes_wrong_later_is_dropped(monkeypatch):
         return lambda z: function(z) - 0.5 * (z > 1.2).sum()
 
     plain = nuts(normal_mean, Y, jit_compile=False, **SHORT)
+    assert plain.samples["mu"].max() > 1.2
     monkeypatch.setattr("pyro_gpprior.infer.mcmc.chains.traced", wrong_in_the_tail)
     assert torch.equal(nuts(normal_mean, Y, **SHORT).samples["mu"], plain.samples["mu"])
 
 
 @needs_cores
+@pytest.mark.slow
 def test_parallel_chains_are_distinct_and_equal_the_sequential_ones(rbf_prior, data):
     model = marginal(GPPriorBNN(rbf_prior, 8, freeze_hidden=True), noise=None)  # A closure.
     state, options = torch.get_rng_state(), {"num_chains": 3, **SHORT}
@@ -136,6 +144,7 @@ def test_a_model_that_does_not_pickle_runs_in_turn():
 
 
 @needs_cores
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_a_changed_module_is_noticed(tmp_path):
     (tmp_path / "models.py").write_text(
         "import pyro, pyro.distributions as dist\n"
@@ -178,7 +187,7 @@ def test_statistics_are_true():
     joint = dist.Normal(0.0, 1.0).log_prob(mu) + dist.Normal(mu[:, None], 1.0).log_prob(Y).sum(1)
     assert torch.allclose(torch.tensor(stats["lp"].values).flatten(), joint, atol=1e-4)
     kinetic = (stats["energy"] + stats["lp"]).values  # Half a chi-squared on average.
-    assert kinetic.mean() == pytest.approx(0.5, abs=4.5 * kinetic.std().item() / 200**0.5)
+    assert kinetic.mean() == pytest.approx(0.5, abs=4.5 * 0.5**0.5 / 200**0.5)
     assert (stats["n_steps"] < 2.0 ** stats["tree_depth"]).all() and not stats["diverging"].any()
     assert 0.7 < stats["acceptance_rate"].mean() < 1
 
@@ -240,6 +249,7 @@ def test_impossible_models_are_named():
             nuts(model, Y)
 
 
+@pytest.mark.slow
 def test_an_intercept_beside_a_frozen_layer_mixes_in_short_trajectories(rbf_prior):
     model, data, mean, sd = counts_with_a_level(rbf_prior)
     posterior = nuts(model, *data, num_samples=300, warmup_steps=100, num_chains=1)
