@@ -77,6 +77,10 @@ def marginal(f):
     return model
 
 
+def twice(model):
+    return lambda *data: [scope(model, prefix=arm)(*data) for arm in "ab"]
+
+
 def likelihood_only(x, y=None):
     with pyro.plate("data", len(x)):
         pyro.sample("y", dist.Normal(pyro.param("slope", torch.ones(())) * x[:, 0], 1.0), obs=y)
@@ -103,6 +107,7 @@ POSTERIORS = {
     "svi_frozen_by_runner": (svi, lambda: observed(layer("hypernetwork", lengthscale=SCALE))),
     "svi_marginal": (svi, lambda: marginal(layer("plain"))),
     "nuts_scoped_marginal": (nuts, lambda: scope(marginal(layer("plain", **FROZEN)), prefix="arm")),
+    "nuts_two_marginals": (nuts, lambda: twice(marginal(layer("plain", **FROZEN)))),
 }
 
 
@@ -121,6 +126,7 @@ CHECKPOINTS = {
         scope(observed(layer("plain", 20)), prefix="arm"),
         {"repeats": 80, "batch_size": 16},
     ),
+    "scoped": lambda: (scope(observed(layer("plain")), prefix="arm"), {}),
     "likelihood": lambda: (likelihood_only, {}),
     "users": lambda: (
         model := observed(layer("plain", **FROZEN)),

@@ -244,6 +244,15 @@ def test_leaving_the_hypernetworks_range_warns_under_jit_vmap_and_grad():
         jax.effects_barrier()
 
 
+def test_float32_inputs_serve_a_prior_whose_lengthscale_is_driven():
+    prior = quick_transfer(
+        lambda size: rational_quadratic(1.0, size), condition_on={"size": (1, 2)}
+    )
+    f = handlers.seed(GPPriorBNN(prior, 4), 0)
+    wanted = handlers.seed(GPPriorBNN(prior, 4), 0)(X)
+    np.testing.assert_allclose(f(X.astype(np.float32)), wanted, atol=1e-5)
+
+
 def exact_posterior(f, x_new, noise):
     gain = np.linalg.solve(f.covariance(X) + noise**2 * np.eye(len(X)), f.covariance(X, x_new)).T
     return gain @ Y, np.diag(f.covariance(x_new) - gain @ f.covariance(X, x_new))

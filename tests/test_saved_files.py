@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -18,7 +19,7 @@ import torch
 
 from pyro_gpprior import AutoRealNVP, GPPriorBNN, LearnedPrior, Posterior
 from pyro_gpprior.io import checkpoint, container
-from tests.helpers import marginal, normal_mean, regression, svi
+from tests.helpers import marginal, normal_mean, nuts, regression, svi
 from tests.infer.test_training import Crash, acting_at, crash
 
 FILES = Path(__file__).parent / "files"
@@ -304,3 +305,15 @@ def test_a_posterior_that_would_not_load_is_not_saved(tmp_path):
     with pytest.raises(ValueError, match="'noise' holds NaN"):
         posterior.save(tmp_path / "posterior")
     assert not list(tmp_path.iterdir())
+
+
+def test_numpy_integers_serve_as_counts(tmp_path):
+    two, y = np.int64(2), torch.ones(3)
+    fits = [
+        svi(normal_mean, y, num_steps=two, num_samples=two, checkpoint=tmp_path / "checkpoint"),
+        nuts(normal_mean, y, num_samples=two, warmup_steps=two, num_chains=two, max_tree_depth=two),
+    ]
+    for fit in fits:
+        fit.save(tmp_path / "fit")
+        loaded = Posterior.load(tmp_path / "fit", normal_mean)
+        assert torch.equal(loaded.samples["mu"], fit.samples["mu"])

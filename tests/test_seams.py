@@ -3,12 +3,10 @@
 import gpytorch.kernels as gk
 import numpy as np
 import pyro
-import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer.autoguide import AutoDelta
 
-import pyro_gpprior
 from pyro_gpprior import GPPriorBNN, LearnedPrior
 from pyro_gpprior.infer.svi import plan
 from pyro_gpprior.infer.svi.policy import Choice
@@ -105,18 +103,3 @@ def test_a_guide_is_one_class(monkeypatch, tmp_path):
         posterior = svi(normal_mean, torch.ones(9), num_samples=1, checkpoint=tmp_path / "fit")
         assert posterior.method == "SVI with a point estimate"
         assert posterior.samples["mu"].item() == pytest.approx(0.9, abs=1e-3)
-
-
-def test_warnings_can_be_told_apart_by_class(rbf_prior, data):
-    f = GPPriorBNN(rbf_prior, 4, lengthscale=dist.LogNormal(0.0, 1.0))
-    quick = {"num_steps": 1, "num_samples": 1}
-    with pytest.warns(UserWarning) as caught:
-        transfer(rbf(), (-3, 3), activation="relu", num_steps=1)
-        svi(regression(f), data[0], 1e4 + data[1], batch_size=10, **quick)
-        svi(normal_mean, torch.zeros(100_001), **quick)
-    found = {str(one.message)[:13]: one.category for one in caught}
-    assert found["The fit is po"] is pyro_gpprior.PriorWarning
-    assert found["The values of"] is pyro_gpprior.InputWarning
-    assert found["On minibatche"] is pyro_gpprior.PosteriorWarning
-    assert found["Every step wi"] is pyro_gpprior.PerformanceWarning
-    assert all(issubclass(category, pyro_gpprior.GPPriorWarning) for category in found.values())

@@ -15,6 +15,8 @@ from tests import stored
 FOLDER = stored.FILES / "v1"
 RECORDED = safetensors.torch.load_file(FOLDER / "values.safetensors")
 RECORDED |= safetensors.torch.load_file(stored.FILES / "v2" / "values.safetensors")
+# Their release predicted from the prior, so their values are not recorded.
+MIGRATED = {"nuts_scoped_marginal", "nuts_two_marginals"}
 
 pytestmark = pytest.mark.filterwarnings("ignore:This prior is not stationary")
 
@@ -30,14 +32,16 @@ def test_priors(name):
     assert_recorded(f"prior_{name}", stored.prior_values(stored.prior_named(name)))
 
 
-@pytest.mark.parametrize("name", sorted(stored.POSTERIORS.keys() - {"nuts_scoped_marginal"}))
+@pytest.mark.parametrize("name", sorted(stored.POSTERIORS.keys() - MIGRATED))
 def test_posteriors(name):
     model = stored.POSTERIORS[name][1]()
     posterior = Posterior.load(FOLDER / f"posterior_{name}.safetensors", model)
     assert_recorded(f"posterior_{name}", stored.posterior_values(posterior))
 
 
-@pytest.mark.filterwarnings("ignore:There are fewer than|On minibatches|The Laplace approximation")
+@pytest.mark.filterwarnings(
+    "ignore:There are fewer than|On minibatches|The Laplace approx|No sound"
+)
 @pytest.mark.parametrize("name", stored.CHECKPOINTS)
 def test_checkpoints_resume_under_the_guide_that_wrote_them(name, tmp_path, caplog):
     path = shutil.copy(FOLDER / f"checkpoint_{name}.safetensors", tmp_path)
@@ -54,6 +58,14 @@ def test_a_marginals_weights_that_were_saved_without_their_scope_are_found():
     wanted = torch.stack([pyro.condition(f, {"bnn.output_weight": w})(stored.NEW) for w in weights])
     posterior = Posterior.load(path, stored.POSTERIORS["nuts_scoped_marginal"][1]())
     assert torch.equal(posterior.predict(stored.NEW)["arm/f.value"], wanted)
+
+
+def test_a_scope_whose_weights_were_never_saved_says_so():
+    path = FOLDER / "posterior_nuts_two_marginals.safetensors"
+    with pytest.warns(UserWarning, match="'a/f'") as caught:
+        drawn = Posterior.load(path, stored.POSTERIORS["nuts_two_marginals"][1]()).predict(stored.X)
+    assert "ignore the data" in str(caught[-1].message) and "a/f.value" not in drawn
+    assert (drawn["b/f.value"].mean(0) - stored.Y).square().mean() < stored.Y.var() / 2
 
 
 def test_a_posterior_of_version_2():
@@ -73,14 +85,10 @@ REWRITE = {
     "posterior": lambda path, copy: Posterior.load(path, print).save(copy),
     "checkpoint": lambda path, copy: checkpoint.write(copy, checkpoint.read(path)),
 }
-MIGRATED = ("values", "posterior_nuts_scoped_marginal")
+FILES = [p for p in stored.FILES.glob("v*/*_*") if p.stem.partition("_")[2] not in MIGRATED]
 
 
-@pytest.mark.parametrize(
-    "path",
-    sorted(p for p in stored.FILES.glob("v*/*") if p.stem not in MIGRATED),
-    ids=lambda p: p.stem,
-)
+@pytest.mark.parametrize("path", sorted(FILES), ids=lambda path: path.stem)
 def test_writing_a_file_again_changes_no_key_or_tensor(path, tmp_path):
     REWRITE[path.stem.partition("_")[0]](path, tmp_path / "copy")
     assert header(tmp_path / "copy") == header(path)

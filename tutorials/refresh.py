@@ -13,7 +13,9 @@ SETUP = "%matplotlib inline\n%config InlineBackend.print_figure_kwargs = {'dpi':
 def tidy(output):
     """Of what a cell wrote to stderr, only the user warnings' messages stay."""
     if output.get("name") == "stderr":
-        output.text = "".join(re.findall(r"\b(?:User|Input|Prior|Posterior|Performance)Warning: .*\n", output.text))
+        output.text = "".join(
+            re.findall(r"\b(?:User|Input|Prior|Posterior|Performance)Warning: .*\n", output.text)
+        )
         return output if output.text else None
     return None if "application/vnd.jupyter.widget-view+json" in output.get("data", {}) else output
 

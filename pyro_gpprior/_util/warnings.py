@@ -1,12 +1,17 @@
 """The library's warnings, in a few classes to filter by."""
 
+import contextlib
 import inspect
+import os
 import warnings
 from pathlib import Path
 
+import pyro
 import torch
+import tqdm
 
-_LIBRARIES = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
+_FOLDERS = [Path(__file__).parents[1], *(one.__path__[0] for one in (pyro, torch, tqdm))]
+_LIBRARIES = (contextlib.__file__, *(f"{folder}{os.sep}" for folder in _FOLDERS))
 
 
 class GPPriorWarning(UserWarning):

@@ -13,7 +13,7 @@ from .._util.checks import check_count, check_list
 from .._util.display import html_table
 from .._util.pyro_compat import private_param_store
 from .._util.random import seeded
-from .._util.warnings import InputWarning, PerformanceWarning, PriorWarning, warn
+from .._util.warnings import InputWarning, PerformanceWarning, PosteriorWarning, PriorWarning, warn
 from ..io import posterior as saved
 from ..io.container import PathLike
 from ..io.posterior import Fit, extent
@@ -300,6 +300,9 @@ class Posterior:
             if not is_checked:
                 _check_layers(fit, run.layers)
                 is_checked = True
+                for name in (event.layer.name for event in run.layers.marginalised if not without):
+                    message = f"The draws hold no output weights of {name!r}, so its predictions"
+                    warn(f"{message} ignore the data. Fit the model again.", PosteriorWarning)
             for complaint in domain_complaints(run) - said:
                 said.add(complaint)
                 warn(complaint, PriorWarning)

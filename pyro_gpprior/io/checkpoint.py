@@ -14,6 +14,7 @@ from .container import PathLike, Record, require
 # The last step of a fit that was given no num_steps.
 MOST_STEPS = 12_000
 DEFAULT_OPTIMISER = "default"
+_FROZEN = ", with the hidden layer of "
 # What a file calls each strategy. Any other goes by its key.
 _GUIDES = {
     "laplace": "Laplace for the output weights given the other latents",
@@ -95,8 +96,14 @@ class Content(Record):
 
 def guide_label(key: str, frozen: Sequence[str]) -> str:
     """For a strategy's key, and the layers that the runner froze."""
-    note = f", with the hidden layer of {', '.join(map(repr, frozen))} frozen" if frozen else ""
+    note = f"{_FROZEN}{', '.join(map(repr, frozen))} frozen" if frozen else ""
     return _GUIDES.get(key, key) + note
+
+
+def guide_of(content: Content) -> tuple[str, bool]:
+    """The key of the strategy that wrote it, and whether that froze any layer."""
+    label, froze, _ = content.settings.guide.partition(_FROZEN)
+    return next((key for key, text in _GUIDES.items() if text == label), label), bool(froze)
 
 
 def write(path: PathLike, content: Content) -> None:

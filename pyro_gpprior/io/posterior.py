@@ -118,10 +118,13 @@ def extent(shape: list[int]) -> int:
 def _upgraded(fit: Fit) -> Fit:
     """Version 1 knows weights by their names, and may hold a marginal's without their scope."""
     weights, samples = _named_like_weights(fit), dict(fit.samples)
-    for name in fit.predicted:
-        is_placeholder = name in fit.tracked and fit.tracked[name].numel() == 0
-        for own in [own for own in weights if is_placeholder and name.endswith(f"/{own}")]:
-            samples[name] = samples.pop(own, fit.samples[own])
+    empty = [
+        name for name in fit.predicted if name in fit.tracked and not fit.tracked[name].numel()
+    ]
+    for own in weights.copy():
+        # Where scopes shared a layer, the file holds only the last one's.
+        for name in [name for name in empty if name.endswith(f"/{own}")][-1:]:
+            samples[name] = samples.pop(own)
             weights.append(name)
     weights = [name for name in samples if name in weights]
     return replace(fit, samples=samples, weight_sites=weights)

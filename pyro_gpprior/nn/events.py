@@ -1,6 +1,6 @@
 """What a layer and the inference code tell each other, through Pyro's effect handlers."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ class Layer:
     # By attribute, the names of its site and, before that, of any that stand in for it.
     sites: Mapping[str, Sequence[str]]
     fingerprint: Callable[[], str]
-    # Whether the user has left the basis to the runner.
+    # Whether the basis is still open, for a runner to choose.
     may_freeze: bool
     # Whether a hyperparameter that rescales the inputs is learned at all, and whether by sampling.
     learns_inputs: bool
@@ -66,14 +66,25 @@ def requested_basis(own_name: str) -> type[Basis] | None:
 
 
 class UseBases(Messenger):
-    """Chooses the basis, by their own names, of layers whose user has left it open."""
+    """Chooses the basis, by their own names, of layers whose user has left it open.
 
-    def __init__(self, bases: Mapping[str, type[Basis]]) -> None:
+    Layers may share a name, so ``skipped`` has pairs of one and a count of its earlier draws.
+    """
+
+    def __init__(self, bases: Mapping[str, type[Basis]], skipped: Collection[Any] = ()) -> None:
         super().__init__()
-        self.bases = bases
+        self.bases, self.skipped = bases, skipped
+
+    def __enter__(self) -> Any:
+        self.asked: list[str] = []
+        return super().__enter__()
 
     def _pyro_gpprior_basis(self, msg: dict[str, Any]) -> None:
-        msg["value"] = self.bases.get(msg["args"][0])
+        if msg["value"] is None:
+            (name,) = msg["args"]
+            if (name, self.asked.count(name)) not in self.skipped:
+                msg["value"] = self.bases.get(name)
+            self.asked.append(name)
 
 
 class LayerListener(Messenger):
@@ -81,6 +92,7 @@ class LayerListener(Messenger):
 
     def __init__(self) -> None:
         super().__init__()
+        self.drawn: list[Layer] = []
         self.used: dict[str, Layer] = {}
         self.evaluated: list[LayerEvaluated] = []
         self.marginalised: list[LayerMarginalised] = []
@@ -91,6 +103,7 @@ class LayerListener(Messenger):
     def _pyro_gpprior(self, msg: dict[str, Any]) -> None:
         (event,) = msg["args"]
         if isinstance(event, Layer):
+            self.drawn.append(event)
             self.used[event.name] = event
         elif isinstance(event, LayerEvaluated):
             self.on_evaluated(event)

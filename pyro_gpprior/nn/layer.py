@@ -187,7 +187,8 @@ class GPPriorBNN(PyroModule):
         self, plates: Plates, given: Mapping[str, Any], weight: Callable[[str], Tensor | None]
     ) -> AnnouncedDraw:
         architecture, design = self._architecture, self._design
-        network = design.network(requested_basis(site_name(self)) if design.may_freeze else None)
+        basis = requested_basis(site_name(self)) if design.may_freeze else None
+        network = design.network(basis)
         values = {key: forms.from_call(architecture, key, v, plates) for key, v in given.items()}
         architecture.warn_if_rescaled_beyond_fit(given)
         for key in self._optimised if self._keeps_own_values else ():
@@ -210,18 +211,20 @@ class GPPriorBNN(PyroModule):
         for site, shape in network.shapes.items():
             if site in weights:
                 weights[site] = plates.align_draw(site_name(self, site), weights[site], shape)
-        announce(layer := self._described(network, drawn, given))
+        announce(layer := self._described(network, drawn, given, design.may_freeze and not basis))
         setting = architecture.setting(values)
         return AnnouncedDraw(network, setting, weights, plates, layer, self._zero.dtype)
 
-    def _described(self, network: Network, drawn: Iterable[str], given: Mapping[str, Any]) -> Layer:
+    def _described(
+        self, network: Network, drawn: Iterable[str], given: Iterable[str], is_open: bool
+    ) -> Layer:
         own, input_scales = site_name(self), self._architecture.input_scales
         used = (*drawn, *(key for key in self._priors if key not in given))
         sites = {key: self._traced[key] for key in used if key in self._traced}
         samples = not input_scales.isdisjoint((*self._priors, *given))
         learns = samples or not input_scales.isdisjoint(self._optimised)
-        names, may_freeze = (traced_name(own, sites), own), self._design.may_freeze
-        return Layer(*names, network, sites, self._fingerprint, may_freeze, learns, samples)
+        name = traced_name(own, sites)
+        return Layer(name, own, network, sites, self._fingerprint, is_open, learns, samples)
 
     def _tagging(self, attribute: str) -> Tagging:
         role = Role.HIDDEN_WEIGHTS if attribute in HIDDEN_SITES else Role.OUTPUT_WEIGHTS

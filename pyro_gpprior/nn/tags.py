@@ -54,7 +54,8 @@ class Tagging(Messenger):
     def _pyro_post_sample(self, msg: Any) -> None:
         if self.names is not None:
             msg["infer"][_KEY] = self.tag  # A replay puts the guide's infer in its place.
-            self.names.append(msg["name"])
+            # An intervention hides the site, which then has no name, behind an unused copy.
+            self.names.append("" if self.names and msg["stop"] else msg["name"])
             self.report(self.names)
 
 
@@ -64,6 +65,6 @@ def site_of(layer: str, attribute: str) -> str:
 
 def traced_name(layer: str, sites: Mapping[str, Sequence[str]]) -> str:
     """The layer's name, as the handlers changed its output weights': ``arm/f`` for ``f``."""
-    traced = sites["output_weight"][-1] if "output_weight" in sites else layer
+    traced = next(filter(None, reversed(sites.get("output_weight", ()))), layer)
     before, found, after = traced.rpartition(site_of(layer, "output_weight"))
     return before + layer + after if found else traced

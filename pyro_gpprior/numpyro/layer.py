@@ -208,7 +208,7 @@ class _JaxDraw(Draw):
         for factor in architecture.factors if getattr(x, "dtype", None) == np.float32 else ():
             centre = torch.zeros(1, architecture.input_dim, dtype=torch.float32)
             centre[:, factor.columns] = centre.new_tensor(factor.centre)
-            factor.points(centre, architecture.defaults)
+            factor.points(centre, architecture.setting({}).values)
         is_traced = isinstance(x, Tracer)
         return as_array(x).reshape(rows.shape) if is_traced else rows.cpu().double().numpy()
 

@@ -169,10 +169,34 @@ def test_sites_carry_their_role_whatever_a_hyperparameter_is_called():
     assert [role_of(site) for _, site in again.iter_stochastic_nodes()] == roles
 
 
-@pytest.mark.filterwarnings("ignore:No sound guide")
+@pytest.mark.filterwarnings("ignore:No sound guide|The Laplace approximation")
 def test_hidden_weights_that_the_user_has_fixed_are_kept(rbf_prior, data):
     f, (x, y) = GPPriorBNN(rbf_prior, 6, name="f"), data
-    fixed = {"f.hidden_weight": torch.randn(6), "f.hidden_bias": torch.randn(6)}
-    posterior = svi(pyro.condition(regression(f), fixed), x, y, **STEPS)
-    weights = torch.cat([*fixed.values(), posterior.samples["f.output_weight"][0]])
-    assert torch.allclose(posterior.predict(x)["mean"][0], rbf_prior.evaluate(x, weights))
+    fixed = {"a/f.hidden_weight": torch.randn(6), "a/f.hidden_bias": torch.randn(6)}
+    both = regression(lambda x: scope(f, "b")(x) + scope(f, "a")(x) + scope(f, "c")(x))
+    posterior = svi(pyro.condition(both, fixed), x, y, **STEPS)
+    assert posterior.method.endswith("'b/f', 'c/f' frozen")
+    weights = torch.cat([*fixed.values(), posterior.samples["a/f.output_weight"][0]])
+    values = posterior.predict(x, return_sites=["a/f.value"])["a/f.value"]
+    assert torch.allclose(values[0], rbf_prior.evaluate(x, weights))
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize("handler", [pyro.condition, pyro.do])
+def test_output_weights_that_the_user_has_fixed_are_kept(rbf_prior, data, runner, handler):
+    f, g = (GPPriorBNN(rbf_prior, 4, name=name, freeze_hidden=True) for name in "fg")
+    fixed = {"f.output_weight": torch.randn(4)}
+    posterior = RUNNERS[runner](handler(regression(lambda x: f(x) + g(x)), fixed), *data)
+    values = posterior.predict(data[0], return_sites=["f.value"])["f.value"]
+    assert torch.allclose(values, pyro.condition(f, fixed)(data[0]))
+
+
+def test_a_checkpoint_tells_layers_of_one_name_apart(rbf_prior, data, tmp_path):
+    def fit(lengthscale):
+        first, second = (GPPriorBNN(rbf_prior, 4, lengthscale=one) for one in (lengthscale, 1.0))
+        model = regression(lambda x: scope(first, "a")(x) + scope(second, "b")(x))
+        svi(model, *data, checkpoint=tmp_path / "fit", **STEPS)
+
+    fit(1.0)
+    with pytest.raises(ValueError, match="other layers"):
+        fit(0.5)

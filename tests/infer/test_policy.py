@@ -35,6 +35,8 @@ def guide():
         (model(50, output=63), {}, ["f"], [("laplace", 600), ("full_rank", 2000)]),
         (model(50, output=64), {}, ["f"], [("laplace", 600), ("mean_field", 2000)]),
         (model(50, may_freeze=False), {}, [], [("laplace", 600), ("mean_field", 2000)]),
+        (model(50), {"resumed": ("mean_field", False)}, [], [("mean_field", 2000)]),
+        (model(50), {"resumed": ("mean_field", True)}, ["f"], [("mean_field", 2000)]),
         (model(50), {"beta": 0.0}, ["f"], [("mean_field", 2000)]),
         (model(50), {"num_steps": 7}, ["f"], [("laplace", 7), ("mean_field", 7)]),
         (model(500), BATCHES, ["f"], [("running_laplace", 2000), ("mean_field", 2000)]),

@@ -25,7 +25,9 @@ class OutputWeights:
         self.size = 0
         for layer in layers:
             names = run.layers.used[layer].site_names(OUTPUT_SITES)
-            sites = {name: run.sites[name] for name in names if name in run.latents}
+            if not names or not run.latents.keys() >= set(names):
+                continue  # The user has fixed or reparameterised them.
+            sites = {name: run.sites[name] for name in names}
             count = sum(site["value"].numel() for site in sites.values())
             self.slices[layer] = slice(self.size, self.size + count)
             self._layers[layer] = sites

@@ -65,10 +65,10 @@ def run_nuts(
         seed: Seeds the run. ``None`` takes a fresh one.
         disable_progbar: Hides the progress bar.
     """
-    check_count(num_samples, "num_samples")
+    num_samples = check_count(num_samples, "num_samples")
     check_count(warmup_steps, "warmup_steps", minimum=0)
-    check_count(num_chains, "num_chains")
-    check_count(max_tree_depth, "max_tree_depth")
+    num_chains = check_count(num_chains, "num_chains")
+    max_tree_depth = check_count(max_tree_depth, "max_tree_depth")
     if check_positive(target_accept_prob, "target_accept_prob") >= 1:
         raise ValueError(f"target_accept_prob must be below 1, got {target_accept_prob}.")
     data = Arguments.of(args, model_kwargs)

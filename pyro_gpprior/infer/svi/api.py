@@ -16,7 +16,7 @@ from ..._util.checks import check_count, check_positive
 from ..._util.pyro_compat import private_param_store
 from ..._util.random import seeded
 from ...io import container
-from ...io.checkpoint import guide_label
+from ...io.checkpoint import guide_label, guide_of
 from ...io.container import PathLike
 from ...program.arguments import Arguments, Key, Model
 from ...program.parameters import CollectLeaves, leaf_of, restored
@@ -101,8 +101,9 @@ def run_svi(
         FloatingPointError: The loss or a gradient is not finite. The message names the site, and
             the error's ``posterior`` is that of the last good step.
     """
+    num_steps = None if num_steps is None else check_count(num_steps, "num_steps")
     settings: dict[str, Any] = {
-        "num_steps": None if num_steps is None else check_count(num_steps, "num_steps"),
+        "num_steps": num_steps,
         "batch_size": None if batch_size is None else check_count(batch_size, "batch_size"),
         "num_particles": check_count(num_particles, "num_particles"),
         "beta": (beta := check_positive(beta, "beta", or_zero=True)),
@@ -110,7 +111,7 @@ def run_svi(
         "validation": None,
         "patience": check_count(patience, "patience"),
     }
-    check_count(num_samples, "num_samples")
+    num_samples = check_count(num_samples, "num_samples")
     check_count(checkpoint_every, "checkpoint_every")
     if optim is not None and not isinstance(optim, PyroOptim):
         raise TypeError(f"optim must come from pyro.optim, as Adam({{'lr': 0.01}}); got {optim!r}.")
@@ -137,7 +138,8 @@ def run_svi(
                     f"{type(guide).__name__} runs the model itself, so batches, shards and beta "
                     "cannot rescale it. Use a plain guide, such as AutoNormal or AutoRealNVP."
                 )
-            request = Request(guide, beta, num_steps, feed.rows_per_step, feed.is_split)
+            resumed = guide_of(file.saved) if file and file.saved else None
+            request = Request(guide, beta, num_steps, feed.rows_per_step, feed.is_split, resumed)
             strategy = (plan := Plan.of(program, request)).strategy
             if guide is None:
                 logger.info("run_svi chose %s.", plan.description)

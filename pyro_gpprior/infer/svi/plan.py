@@ -28,12 +28,14 @@ class Plan:
     @classmethod
     def of(cls, program: Program, request: Request) -> "Plan":
         choice = choose(program.summary, request)
-        used = program.run.layers.used
-        names = {used[name].own_name for name in choice.frozen}
-        if frozen := [a for a in used.values() if a.may_freeze and a.own_name in names]:
-            program = Program.start(
-                UseBases(dict.fromkeys(names, FrozenBasis))(program.model), program.data
-            )
+        layers = program.run.layers
+        if frozen := [layers.used[name] for name in choice.frozen]:
+            asking = [layer for layer in layers.drawn if layer.may_freeze]
+            names = [layer.own_name for layer in asking]
+            others = [i for i, layer in enumerate(asking) if layer.name not in choice.frozen]
+            skipped = {(names[i], names[:i].count(names[i])) for i in others}
+            bases = UseBases({layer.own_name: FrozenBasis for layer in frozen}, skipped)
+            program = Program.start(bases(program.model), program.data)
         if request.guide is None:
             advice = "Sum it out, for example with MixtureSameFamily, or pass a guide."
             program.run.check_continuous(advice)

@@ -21,6 +21,8 @@ class Request:
     num_steps: int | None = None
     rows_per_step: int | None = None
     is_split: bool = False
+    # A checkpoint's strategy, and whether it froze layers. Its release may have chosen otherwise.
+    resumed: tuple[str, bool] | None = None
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ def choose(summary: ModelSummary, request: Request) -> Choice:
 
 def _our_guide(summary: ModelSummary, request: Request) -> Choice:
     layers, data_poor = summary.layers, _data_poor(summary)
-    frozen = [name for name in data_poor if layers[name].may_freeze]
+    key, freezes = request.resumed or (None, True)
+    frozen = [name for name in data_poor if freezes and layers[name].may_freeze]
     summary, is_batched = summary.without_hidden(frozen), request.is_split or summary.is_subsampled
     linear = [name for name in summary.evaluated if name in data_poor or layers[name].is_frozen]
     usual_steps = _usual_steps(summary, request)
@@ -67,7 +70,7 @@ def _our_guide(summary: ModelSummary, request: Request) -> Choice:
         strategies.append(guides.FullRank(steps, 0.05, warnings, _caveats(summary)))
     else:
         strategies.append(guides.MeanField(usual_steps, 0.02, warnings, _caveats(summary)))
-    return Choice(frozen, strategies)
+    return Choice(frozen, [strategies[-1]] if key == strategies[-1].key else strategies)
 
 
 def _users_guide(summary: ModelSummary, request: Request) -> Choice:

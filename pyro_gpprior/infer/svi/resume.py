@@ -39,7 +39,7 @@ class Checkpoint:
         self.settings = saved.Settings(
             **options,
             rows=sum(rows for rows, _ in feed.shards) or len(feed.example.inputs),
-            layers={layer.own_name: layer.fingerprint() for layer in run.layers.used.values()},
+            layers={name: layer.fingerprint() for name, layer in run.layers.used.items()},
         )
         latents = {name: site["value"] for name, site in run.latents.items()}
         params = {name: whole_value(site) for name, site in run.params.items()}
@@ -49,8 +49,10 @@ class Checkpoint:
         self.probe = saved.Probe(example, checksum(feed), latents, params, densities)
         if self.saved is None:
             return None
+        # A file may know the layers without their scopes.
+        unscoped = {layer.own_name: layer.fingerprint() for layer in run.layers.used.values()}
         for key, value in asdict(self.saved.settings).items():
-            if (now := getattr(self.settings, key)) != value:
+            if (now := getattr(self.settings, key)) != value and value != unscoped:
                 change = "" if key in ("layers", "validation") else f" ({value!r}, not {now!r})"
                 raise self.mismatch(f"other {key}{change}")
         if len({self.saved.probe.checksum, self.probe.checksum} - {None}) > 1:
