@@ -80,6 +80,11 @@ class Quadratic(WeightPosterior):
     def quadratic(self) -> "Quadratic":
         return self
 
+    def is_well_defined(self) -> bool:
+        """Whether the likelihood leaves half of the prior's precision in every direction."""
+        identity = torch.eye(self.shift.shape[-1]).to(self.shift)
+        return not torch.linalg.cholesky_ex(self.precision.detach() + identity / 2).info.any()
+
     def tempered(self, beta: float) -> "Quadratic":
         """With the likelihood to the power ``1 / beta``."""
         return Quadratic(self.precision / beta, self.shift / beta, self.constant / beta)

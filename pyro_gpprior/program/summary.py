@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -56,6 +57,8 @@ class Program:
     model: Model
     data: Arguments
     run: Run
+    # For what several strategies would each work out from it.
+    memo: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     @classmethod
     def start(cls, model: Model, data: Arguments) -> "Program":

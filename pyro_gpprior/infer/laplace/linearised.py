@@ -1,19 +1,22 @@
 """A model's log density to second order in its layers' output weights."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 import torch
 from pyro import poutine
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...network.network import OUTPUT_SITES
 from ...network.weights import Quadratic
 from ...nn.events import LayerEvaluated, LayerListener
 from ...program.arguments import Arguments, Model
 from ...program.sites import Run, Site, has_density, log_density
+
+# Beside the largest, what rounding can leave where the true value is zero.
+_NEGLIGIBLE_CURVATURE = 1e-4
 
 
 class OutputWeights:
@@ -65,7 +68,9 @@ class Channels:
 
     def values(self, weights: Tensor) -> Tensor:
         """The result that the layer's output weights would give, in its own shape."""
-        channels = self.design.detach() @ weights
+        return self.join(self.design.detach() @ weights)
+
+    def join(self, channels: Tensor) -> Tensor:
         if self.has_outputs:
             return channels.reshape(self.leaf.mT.shape).mT.to(self.leaf.dtype)
         return channels.reshape(self.leaf.shape).to(self.leaf.dtype)
@@ -104,24 +109,43 @@ class Linearisation:
         slices = self.weights.slices
         return [result.values(vector[slices[result.layer]]) for result in self.results]
 
-    def quadratic(self) -> Quadratic:
-        """The log density to second order in the output weights, up to a constant."""
-        keep_graph, parts = torch.is_grad_enabled(), []
-        by_rows = sorted(self.results, key=lambda result: result.design.shape[1])
-        for _, group in groupby(by_rows, lambda result: result.design.shape[1]):
-            results = list(group)
-            with torch.enable_grad():
-                slope = _gradient(self.log_density, results, create_graph=True)
-                # The rows are independent, so one pass for each channel gives its whole curvature.
-                rows = [_gradient(row.sum(), results, create_graph=keep_graph) for row in slope]
-            curvature = _positive_part(-torch.stack(rows).permute(2, 0, 1))
-            design = torch.cat([self._padded(result) for result in results])
-            at = torch.cat([r.split(r.leaf.detach()) for r in results]).double()
-            weighted = torch.einsum("nab,bnk->ank", curvature, design).flatten(0, 1)
-            design = design.flatten(0, 1)
-            shift = design.T @ slope.flatten() + weighted.T @ at.flatten()
-            parts.append(Quadratic(design.T @ weighted, shift))
-        return sum(parts[1:], parts[0])
+    def quadratic(self, *others: "Linearisation") -> Quadratic:
+        """The log density to second order in the output weights, up to a constant.
+
+        With ``others``, each row's slope and curvature are the mean over all of these points.
+        """
+        rows: list[Sequence[Tensor]] = []
+        for group in self._groups():
+            terms = zip(*(near._by_row(group) for near in (self, *others)), strict=True)
+            means = (sum(t[1:], t[0]) / len(t) if others else t[0] for t in terms)
+            rows.append((self._design(group), *means))
+        # Averaged, one row's upward curvature is mostly cancelled by others', so try keeping it.
+        if others and (whole := _quadratic(rows, torch.positive)).is_well_defined():
+            return whole
+        return _quadratic(rows, _positive_part)
+
+    def has_saddles(self) -> bool:
+        """Whether some row's density curves upwards in a mix of several function values."""
+        curvatures = (self._by_row(group)[2] for group in self._groups())
+        spectra = (torch.linalg.eigvalsh(c.nan_to_num()) for c in curvatures if c.shape[-1] > 1)
+        return any(one.min() < -_NEGLIGIBLE_CURVATURE * one.max() for one in spectra)
+
+    def sigma_steps(self, posterior: Quadratic) -> list[Tensor]:
+        """For each result, a step of one sd in every direction of each row's joint posterior."""
+        steps: dict[int, Tensor] = {}
+        for group in self._groups():
+            design = self._design(group).transpose(0, 1)
+            white = torch.linalg.solve_triangular(
+                posterior.root.T, design.flatten(0, 1), upper=True, left=False
+            ).view_as(design)
+            variances, axes = torch.linalg.eigh(white @ white.mT)
+            # Fixed signs, which differ by row so that the products of two steps average out.
+            signs = 2 * torch.randint(2, variances.shape, generator=torch.Generator()) - 1
+            root = axes * variances.clamp_min(0).sqrt().unsqueeze(-2) @ axes.mT
+            step = (root @ signs.to(root).unsqueeze(-1)).squeeze(-1).T
+            parts = step.split([len(self.results[index].design) for index in group])
+            steps |= {i: self.results[i].join(part) for i, part in zip(group, parts, strict=True)}
+        return [steps[index] for index in sorted(steps)]
 
     def rows_are_independent(self) -> bool:
         """Whether no row's slope depends on another row, which ``quadratic`` assumes."""
@@ -144,11 +168,29 @@ class Linearisation:
         pairs = zip(self.results, grads, strict=True)
         return {result.layer for result, grad in pairs if grad is not None and grad.any()}
 
-    def _padded(self, result: Channels) -> Tensor:
-        part = self.weights.slices[result.layer]
-        if part.stop - part.start == self.weights.size:
-            return result.design
-        return torch.nn.functional.pad(result.design, (part.start, self.weights.size - part.stop))
+    def _groups(self) -> list[list[int]]:
+        """The indices of the results that have the same number of rows."""
+        rows = [result.design.shape[1] for result in self.results]
+        return [[i for i, count in enumerate(rows) if count == n] for n in sorted(set(rows))]
+
+    def _by_row(self, group: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+        """Values and slopes, ``(channels, rows)``, and each row's matrix of curvatures."""
+        results, keep_graph = [self.results[index] for index in group], torch.is_grad_enabled()
+        with torch.enable_grad():
+            slope = _gradient(self.log_density, results, create_graph=True)
+            # The rows are independent, so one pass for each channel gives its whole curvature.
+            rows = [_gradient(row.sum(), results, create_graph=keep_graph) for row in slope]
+        at = torch.cat([result.split(result.leaf.detach()) for result in results]).double()
+        return at, slope, -torch.stack(rows).permute(2, 0, 1)
+
+    def _design(self, group: Sequence[int]) -> Tensor:
+        """``(channels, rows, all the weights)``."""
+        designs, size = [], self.weights.size
+        for result in (self.results[index] for index in group):
+            part = self.weights.slices[result.layer]
+            padding = part.start, size - part.stop
+            designs.append(pad(result.design, padding) if any(padding) else result.design)
+        return torch.cat(designs)
 
 
 class _Substitute(LayerListener):
@@ -182,6 +224,16 @@ class _Substitute(LayerListener):
         operands = membership.reshape(len(features), -1).to(features), mixing.to(features)
         design = torch.einsum("bnh,bg,ts->btnghs", features, *operands)
         return design.reshape(len(features) * outputs, rows, -1)
+
+
+def _quadratic(rows: Sequence[Sequence[Tensor]], project: Callable[[Tensor], Tensor]) -> Quadratic:
+    parts = []
+    for design, at, slope, curvature in rows:
+        weighted = torch.einsum("nab,bnk->ank", project(curvature), design).flatten(0, 1)
+        design = design.flatten(0, 1)
+        shift = design.T @ slope.flatten() + weighted.T @ at.flatten()
+        parts.append(Quadratic(design.T @ weighted, shift))
+    return sum(parts[1:], parts[0])
 
 
 def _gradient(scalar: Tensor, results: Sequence[Channels], *, create_graph: bool) -> Tensor:

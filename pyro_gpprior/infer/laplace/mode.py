@@ -34,6 +34,8 @@ class Mode:
     feeding: Sequence[str]
     # The nats lost by a full Newton step, which are many where a likelihood has a kink.
     overshoot: float
+    # Whether rows have them, as with a layer in the noise. A mode then says little of the mass.
+    has_saddles: bool
 
     @cached_property
     def function_values(self) -> list[Tensor]:
@@ -73,11 +75,12 @@ def find_mode(
         likelihood = near.quadratic()
         if not (likelihood.precision.any() and likelihood.precision.isfinite().all()):
             return None
+        has_saddles = near.has_saddles()
         target = likelihood.tempered(beta).mean
         beyond = Linearisation(model, data, weights, others, target)
     overshoot = float(near.log_posterior(beta) - beyond.log_posterior(beta))
     results = [replace(r, leaf=r.leaf.detach(), design=r.design.detach()) for r in near.results]
-    return Mode(weights, vector, others, results, likelihood, work, feeding, overshoot)
+    return Mode(weights, vector, others, results, likelihood, work, feeding, overshoot, has_saddles)
 
 
 def newton(

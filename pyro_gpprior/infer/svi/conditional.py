@@ -6,7 +6,7 @@ they vary, and ends up ignoring small data. These are exact for a Gaussian likel
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,6 +20,7 @@ from ..._util.pyro_compat import validation
 from ..._util.random import seeded
 from ..._util.warnings import PosteriorWarning, warn
 from ...io import checkpoint
+from ...network.blocks import Values
 from ...network.weights import Quadratic
 from ...program.arguments import Arguments
 from ...program.summary import Program
@@ -38,7 +39,8 @@ class AdaptiveGuide(nn.Module, ABC):
     what it has learned in ``pending``, which the training loop averages over ranks and passes back.
     """
 
-    sees_batches: bool
+    # Whether its mean is the mode of the rows that it is checked on.
+    is_at_mode = False
 
     def __init__(self, program: Program, mode: Mode, others: nn.Module | None, beta: float) -> None:
         super().__init__()
@@ -48,7 +50,7 @@ class AdaptiveGuide(nn.Module, ABC):
         self._centre_on(mode.likelihood)
 
     @abstractmethod
-    def conditional(self, others: Mapping[str, Tensor], batch: Arguments | None) -> Quadratic:
+    def conditional(self, others: Values, batch: Arguments | None) -> Quadratic:
         """The output weights' posterior. ``batch`` is the rows to learn from, during training."""
 
     @abstractmethod
@@ -95,10 +97,10 @@ class AdaptiveGuide(nn.Module, ABC):
                 ends = about(mean + step), about(mean - step)
                 drop = centre.log_density - (ends[0].log_density + ends[1].log_density) / 2
                 misfits.append((drop - step @ here.precision @ step / 2).abs() / self._beta)
-        # At a mode, a further Newton step goes nowhere. One batch's would be mostly noise.
+        # At a mode, a further Newton step goes nowhere.
         further = (here.tempered(self._beta).mean - mean) @ posterior.root
-        is_at_mode = self.sees_batches or further @ further / 2 < LARGEST_MISFIT
-        if not (is_at_mode and torch.stack(misfits).median() < LARGEST_MISFIT):
+        is_settled = not self.is_at_mode or further @ further / 2 < LARGEST_MISFIT
+        if not (is_settled and torch.stack(misfits).median() < LARGEST_MISFIT):
             warn(
                 "The Laplace approximation of the output weights suits this model poorly, so the "
                 "posterior is unreliable. Use run_nuts.",
@@ -127,23 +129,30 @@ class AdaptiveGuide(nn.Module, ABC):
 class ConditionalLaplace(AdaptiveGuide):
     """On all the rows: made anew for each draw, about function values that it learns."""
 
-    sees_batches = False
+    is_at_mode = True
 
     def __init__(self, program: Program, mode: Mode, others: nn.Module | None, beta: float) -> None:
         super().__init__(program, mode, others, beta)
         self._at, self._values_of = mode.function_values, mode.values_of
         self._intercepts = Intercepts(program, mode, beta)
 
-    def conditional(self, others: Mapping[str, Tensor], batch: Arguments | None) -> Quadratic:
+    def conditional(self, others: Values, batch: Arguments | None) -> Quadratic:
         with torch.no_grad():
             offsets = self._values_of(self._intercepts.shift(self._intercepts.unconstrain(others)))
-        at = [a + b for a, b in zip(self._at, offsets, strict=True)]
-        near = Linearisation(self._model, self._data, self._weights, others, self._mean, at)
-        posterior = near.quadratic().tempered(self._beta)
+        near, *more = (
+            Linearisation(self._model, self._data, self._weights, others, self._mean, at)
+            for at in self._points(offsets)
+        )
+        posterior = near.quadratic(*more).tempered(self._beta)
         if batch is not None:
-            values = near.function_values(posterior.mean.detach())
-            self.pending = [a - b for a, b in zip(values, offsets, strict=True)]
+            mean = posterior.mean  # It is cached, and must keep its gradient.
+            with torch.no_grad():
+                values = _added(near.function_values(mean), offsets, -1)
+                self.pending = values + (near.sigma_steps(posterior) if more else [])
         return posterior
+
+    def _points(self, offsets: Sequence[Tensor]) -> list[list[Tensor]]:
+        return [_added(self._at, offsets)]
 
     def adapt(self, pending: Sequence[Tensor], step: int, steps_past_half: int) -> None:
         self._at = [a.lerp(b, 0.2) for a, b in zip(self._at, pending, strict=True)]
@@ -156,18 +165,36 @@ class ConditionalLaplace(AdaptiveGuide):
         self._at = [a.to(b) for a, b in zip(state.function_values, self._at, strict=True)]
 
 
+class ConditionalVariational(ConditionalLaplace):
+    r"""The likelihood's slope and curvature are averaged over :math:`q`, not taken at its mode.
+
+    That is a natural-gradient step, whose fixed point is the Gaussian with the highest ELBO. The
+    average is over two sigma points a row, whose steps follow the function values in the state.
+    """
+
+    is_at_mode = False
+
+    def __init__(self, program: Program, mode: Mode, others: nn.Module | None, beta: float) -> None:
+        super().__init__(program, mode, others, beta)
+        self._at = self._at + [torch.zeros_like(value) for value in self._at]
+
+    def _points(self, offsets: Sequence[Tensor]) -> list[list[Tensor]]:
+        centre, steps = _added(self._at[: len(offsets)], offsets), self._at[len(offsets) :]
+        return [_added(centre, steps, sign) for sign in (1, -1)]
+
+
 class RunningConditionalLaplace(AdaptiveGuide):
     """On minibatches: a running average of their quadratics."""
 
-    sees_batches = True
-
-    def conditional(self, others: Mapping[str, Tensor], batch: Arguments | None) -> Quadratic:
+    def conditional(self, others: Values, batch: Arguments | None) -> Quadratic:
         if batch is not None:
             with torch.no_grad():
                 fixed = {name: value.detach() for name, value in others.items()}
-                own = Linearisation(
-                    self._model, batch, self._weights, fixed, self._mean
-                ).quadratic()
+                points = self._points()
+                near, *more = (
+                    Linearisation(self._model, batch, self._weights, fixed, w) for w in points
+                )
+                own = near.quadratic(*more)
             self.pending = [own.precision, own.shift]
         return self._posterior
 
@@ -177,3 +204,18 @@ class RunningConditionalLaplace(AdaptiveGuide):
         self._centre_on(
             Quadratic(old.precision.lerp(pending[0], rate), old.shift.lerp(pending[1], rate))
         )
+
+    def _points(self) -> list[Tensor]:
+        return [self._mean]
+
+
+class RunningConditionalVariational(RunningConditionalLaplace):
+    """As :class:`ConditionalVariational` on minibatches, from two opposite draws a step."""
+
+    def _points(self) -> list[Tensor]:
+        step = self._posterior.deviation(torch.randn_like(self._mean))
+        return [self._mean + step, self._mean - step]
+
+
+def _added(values: Sequence[Tensor], steps: Sequence[Tensor], sign: int = 1) -> list[Tensor]:
+    return [torch.add(value, step, alpha=sign) for value, step in zip(values, steps, strict=True)]

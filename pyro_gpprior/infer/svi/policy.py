@@ -10,6 +10,8 @@ from . import strategies as guides
 from .strategies import ROWS_PER_WEIGHT, Strategy, listed
 
 _FEW_STEPS = 600
+_ON_ALL_ROWS = guides.Variational, guides.Laplace
+_ON_BATCHES = guides.RunningVariational, guides.RunningLaplace
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,9 @@ def _our_guide(summary: ModelSummary, request: Request) -> Choice:
 
     strategies: list[Strategy] = []
     if linear and request.beta > 0:
-        kind, rate = (guides.RunningLaplace, 0.02) if is_batched else (guides.Laplace, 0.05)
+        kinds, rate = (_ON_BATCHES, 0.02) if is_batched else (_ON_ALL_ROWS, 0.05)
         warnings = _about_minibatches(summary, linear, frozen) if is_batched else []
-        strategies.append(kind(steps, rate, warnings, layers=linear, beta=request.beta))
+        strategies += [k(steps, rate, warnings, layers=linear, beta=request.beta) for k in kinds]
 
     is_full_rank = guides.gaussian_for(summary.num_latents) is guides.FullRank
     is_sound = is_full_rank or _has_many_rows(summary)
@@ -70,7 +72,8 @@ def _our_guide(summary: ModelSummary, request: Request) -> Choice:
         strategies.append(guides.FullRank(steps, 0.05, warnings, _caveats(summary)))
     else:
         strategies.append(guides.MeanField(usual_steps, 0.02, warnings, _caveats(summary)))
-    return Choice(frozen, [strategies[-1]] if key == strategies[-1].key else strategies)
+    keys = [strategy.key for strategy in strategies]
+    return Choice(frozen, strategies[keys.index(key) if key in keys else 0 :])
 
 
 def _users_guide(summary: ModelSummary, request: Request) -> Choice:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..._util.warnings import PosteriorWarning, warn
 from ...program.summary import Program
-from ..laplace.mode import find_mode
-from .conditional import LARGEST_MISFIT, ConditionalLaplace, RunningConditionalLaplace
+from ..laplace.mode import Mode, find_mode
+from . import conditional
 from .realnvp import NARROW_START, WIDE_START, flows_in, start_narrow
 
 # With fewer observations for each weight, a guide over sampled hidden weights ignores the data.
@@ -88,14 +88,15 @@ class Laplace(Strategy):
     """
 
     key, description = "laplace", "Laplace for the output weights given the other latents"
-    conditional: ClassVar[Any] = ConditionalLaplace
+    beneath: ClassVar[Any] = conditional.ConditionalLaplace
 
     layers: Sequence[str]
     beta: float
 
     def build(self, program: Program) -> Any:
-        mode = find_mode(program, self.layers, self.beta)
-        if mode is None or not mode.overshoot < LARGEST_MISFIT:
+        if (problem := (*self.layers, self.beta)) not in program.memo:
+            program.memo[problem] = find_mode(program, self.layers, self.beta)
+        if (mode := program.memo[problem]) is None or not self.suits(mode):
             return None
         if mode.feeding:
             warn(
@@ -105,14 +106,35 @@ class Laplace(Strategy):
             )
         size = program.summary.num_latents - mode.weights.size
         others = gaussian_for(size).guide(program, mode.weights.sites, size) if size else None
-        return self.conditional(program, mode, others, self.beta)
+        return self.beneath(program, mode, others, self.beta)
+
+    def suits(self, mode: Mode) -> bool:
+        return mode.overshoot < conditional.LARGEST_MISFIT
 
 
 class RunningLaplace(Laplace):
     """As :class:`Laplace`, with the likelihood's quadratic averaged over minibatches."""
 
     key, description = "running_laplace", f"Running {Laplace.description}"
-    conditional = RunningConditionalLaplace
+    beneath = conditional.RunningConditionalLaplace
+
+
+class Variational(Laplace):
+    """As :class:`Laplace`, with the ELBO's best Gaussian, for a mode that is far from the mass."""
+
+    key = "variational"
+    description = "natural gradients for the output weights given the other latents"
+    beneath: ClassVar[Any] = conditional.ConditionalVariational
+
+    def suits(self, mode: Mode) -> bool:
+        return mode.has_saddles and super().suits(mode)
+
+
+class RunningVariational(Variational):
+    """As :class:`Variational`, averaged over minibatches."""
+
+    key, description = "running_variational", f"running {Variational.description}"
+    beneath = conditional.RunningConditionalVariational
 
 
 @dataclass(frozen=True, kw_only=True)
