@@ -2,13 +2,15 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..network.chosen import Chosen
 from .._util.checks import check_count, check_list
 from .._util.display import html_table
 from .._util.pyro_compat import private_param_store
@@ -31,12 +33,15 @@ if TYPE_CHECKING:
     import pandas
 
 _MOST_POINTWISE_VALUES = 50_000_000
+# Each draw takes a factorisation, which at width "auto" is cubic in the rows.
+_MOST_ROWS_LEFT_OUT_EXACTLY = 500
 _PREDICTION_STREAM = 2**16
 # Up to these sizes, loading runs the model.
 _LONGEST_TRIAL_AXIS = 2**16
 _MOST_TRIAL_VALUES = 2**22
 
 Keywords = Mapping[str, Any] | None
+Values = dict[str, Tensor]
 
 
 class Posterior:
@@ -58,6 +63,7 @@ class Posterior:
         self, model: Model, fit: Fit, data: Arguments | None = None, guide: Any = None
     ) -> None:
         self._model, self._fit, self._data, self._guide = model, fit, data, guide
+        self._bases = {name: Chosen.from_tensors(own) for name, own in fit.bases.items()}
 
     @property
     def samples(self) -> dict[str, Tensor]:
@@ -105,8 +111,7 @@ class Posterior:
         latents, and ``<name>.value`` for a layer's result.
         """
         data, read = Arguments.of(args, model_kwargs), self._site_reader(return_sites)
-        with self._draws(data, read, num_samples, batch_size, seed, disable_progbar) as draws:
-            return stack(draws, len(self._indices(num_samples)))
+        return self._reduced(data, read, stack, num_samples, batch_size, seed, disable_progbar)
 
     def predict_moments(
         self,
@@ -120,12 +125,9 @@ class Posterior:
     ) -> dict[str, tuple[Tensor, Tensor]]:
         """The ``(mean, sd)`` of what :meth:`predict` returns, without holding the draws."""
         data, read = Arguments.of(args, model_kwargs), self._site_reader(return_sites)
-        moments: dict[str, _Moments] = {}
-        with self._draws(data, read, num_samples, batch_size, seed, disable_progbar) as draws:
-            for values in draws:
-                for name, value in values.items():
-                    moments.setdefault(name, _Moments()).add(value)
-        return {name: one.result() for name, one in moments.items()}
+        options = num_samples, batch_size, seed, disable_progbar
+        moments = self._reduced(data, read, _mean_and_sd, *options)
+        return {name: (mean, sd) for name, (mean, sd) in moments.items()}
 
     def log_predictive(
         self,
@@ -153,12 +155,9 @@ class Posterior:
                 )
             return {"": sum(chosen[1:], chosen[0])}
 
-        data, total = Arguments.of(args, model_kwargs), torch.tensor(-math.inf)
+        data = Arguments.of(args, model_kwargs)
         options = num_samples, batch_size, seed, disable_progbar
-        with self._draws(data, read, *options, redraw=False) as draws:
-            for values in draws:
-                total = torch.logaddexp(values[""].double(), total.to(values[""].device))
-        return (total - math.log(len(self._indices(num_samples)))).to(values[""].dtype)
+        return self._reduced(data, read, _log_mean_exp, *options, redraw=False)[""]
 
     def summary(self, *, weights: bool = False) -> "pandas.DataFrame":
         """A table of the function values and your own sites, and the weights on request.
@@ -268,11 +267,11 @@ class Posterior:
 
         return read
 
-    @contextlib.contextmanager
-    def _draws(
+    def _reduced(
         self,
         data: Arguments,
         read: Reader,
+        reduce: Callable[[Iterable[Values], int], Values] = stack,
         num_samples: int | None = None,
         batch_size: int | None = None,
         seed: int | None = 0,
@@ -280,7 +279,8 @@ class Posterior:
         *,
         redraw: bool = True,
         without: Collection[str] = (),
-    ) -> Iterator[Iterator[dict[str, Tensor]]]:
+    ) -> Values:
+        """``reduce`` takes what ``read`` gives for each draw, and their number."""
         fit, indices = self._fit, self._indices(num_samples)
         samples = {name: value for name, value in fit.samples.items() if name not in without}
         if fit.local_latents and data.inputs_digest() != fit.inputs_digest:
@@ -308,12 +308,23 @@ class Posterior:
                 warn(complaint, PriorWarning)
             return read(run)
 
-        replay = Replay(self._model, samples, fit.params, redraw, fit.held)
+        def counted(draws: Iterator[Values], passes: int) -> Iterator[Values]:
+            bar.total = passes * len(indices)
+            for values in draws:
+                bar.update()
+                yield values
+
+        def reduce_pass(draws: Iterator[Values], passes: int) -> Values:
+            return reduce(counted(draws, passes), len(indices))
+
+        bases = dict(self._bases)
+        for name in bases.keys() & fit.marginalised if without else ():
+            bases[name] = replace(bases[name], is_complete=False)  # As it was in the fit.
+        replay = Replay(self._model, samples, fit.params, redraw, fit.held, bases)
         row_args = fit.row_args and [key for key in fit.row_args if key in data.tensors]
-        values = replay.values(data, indices, checked_read, batch_size, row_args)
-        bar = tqdm(values, "Predicting", len(indices), False, disable=disable_progbar, delay=2)
+        bar = tqdm(desc="Predicting", leave=False, disable=disable_progbar, delay=2)
         with seeded(seed, _PREDICTION_STREAM), private_param_store(), torch.no_grad(), bar:
-            yield iter(bar)
+            return replay.reduced(data, indices, checked_read, reduce_pass, batch_size, row_args)
 
     def _pointwise_groups(
         self, data: Arguments
@@ -325,19 +336,16 @@ class Posterior:
         def drawn_exactly(run: Run) -> dict[str, Tensor]:
             return {k: s["value"] for k, s in run.where(is_weight).items() if not has_density(s)}
 
-        with self._draws(data, observations, 1, redraw=False) as draws:
-            observed = next(draws)
-        with self._draws(data, observations) as draws:
-            predictive = stack(draws, self._fit.num_draws)
+        first = self._reduced(data, observations, num_samples=1, redraw=False)
         # Without its output weights, a marginal gives the leave-one-out density.
-        with self._draws(data, drawn_exactly, 1, redraw=False) as draws:
-            without = list(next(draws))
+        without = list(self._reduced(data, drawn_exactly, num_samples=1, redraw=False))
+        if self._bases and len(data.inputs) > _MOST_ROWS_LEFT_OUT_EXACTLY:
+            without = []
         read = pointwise_log_likelihood
-        with self._draws(data, read, redraw=False, without=without) as draws:
-            return observed, {
-                "log_likelihood": stack(draws, self._fit.num_draws),
-                "posterior_predictive": predictive,
-            }
+        return {name: value[0] for name, value in first.items()}, {
+            "log_likelihood": self._reduced(data, read, redraw=False, without=without),
+            "posterior_predictive": self._reduced(data, observations),
+        }
 
 
 def _check_layers(fit: Fit, layers: LayerListener) -> None:
@@ -390,9 +398,24 @@ class _Moments:
         self.mean = self.mean + change / self.count
         self.squares = self.squares + change * (value - self.mean)
 
-    def result(self) -> tuple[Tensor, Tensor]:
+    def result(self) -> Tensor:
         sd = (self.squares / max(self.count - 1, 1)).sqrt()
-        return self.mean.to(self.dtype), sd.to(self.dtype)
+        return torch.stack([self.mean, sd]).to(self.dtype)
+
+
+def _mean_and_sd(draws: Iterable[Values], count: int) -> Values:
+    moments: dict[str, _Moments] = {}
+    for values in draws:
+        for name, value in values.items():
+            moments.setdefault(name, _Moments()).add(value)
+    return {name: one.result() for name, one in moments.items()}
+
+
+def _log_mean_exp(draws: Iterable[Values], count: int) -> Values:
+    total = torch.tensor(-math.inf)
+    for values in draws:
+        total = torch.logaddexp(values[""].double(), total.to(values[""].device))
+    return {"": (total - math.log(count)).to(values[""].dtype)}
 
 
 def _chosen(

@@ -1,13 +1,15 @@
 """From a runner's draws to all that a posterior keeps."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..network.chosen import Chosen
+from ..nn.events import Layer
 from .._util.pyro_compat import is_deterministic
 from .._util.random import seeded
 from ..io.posterior import Fit
@@ -32,19 +34,26 @@ class Recorder:
     data: Arguments
     shown: Arguments
     row_args: Sequence[Key] | None = None
+    # Those under the "auto" layers during inference.
+    bases: Mapping[str, Chosen] = field(default_factory=dict)
 
     @torch.no_grad()
     def fit(self, samples: Draws, count: int, method: str, params: Draws, quiet: bool) -> Fit:
         progress = partial(tqdm, total=count, disable=quiet, leave=False, delay=2)
-        run, replay = self.program.run, Replay(self.model, samples, params, redraw=False)
-        if run.layers.marginalised and not any(value.numel() for value in samples.values()):
+        run, replay = self.program.run, Replay(self.model, samples, params, False, (), self.bases)
+        pending = [e for e in run.layers.marginalised if _weight_site(e.layer) not in samples]
+        if pending and not any(value.numel() for value in samples.values()):
             samples = samples | _exact_weights(replay.run(self.data, 0), (count,))
-        elif run.layers.marginalised:
+        elif pending:
             draws = progress(range(count), desc="Output weights")
             samples = samples | stack(
                 (_exact_weights(replay.run(self.data, i)) for i in draws), count
             )
-        replay = Replay(self.model, samples, params, redraw=False)
+        samples, bases = dict(samples), dict(self.bases)
+        for name, layer in ((name, run.layers.used[name]) for name in self.bases):
+            site = _weight_site(layer)
+            bases[name], samples[site] = bases[name].complete(layer.network, samples[site])
+        replay = Replay(self.model, samples, params, False, (), bases)
         held, weights = _held_sites(replay, self.shown), run.where(is_weight)
         values = replay.values(self.shown, range(count), _tracked, most_rows=TRACKED_ROWS)
         thinned = ({name: _thinned(value) for name, value in one.items()} for one in values)
@@ -63,6 +72,7 @@ class Recorder:
             inputs_digest=self.data.inputs_digest() if self.program.row_latents else None,
             row_args=None if self.row_args is None else list(self.row_args),
             skeleton=self.shown.skeleton(),
+            bases={name: basis.tensors() for name, basis in bases.items()},
         )
 
 
@@ -81,6 +91,10 @@ def is_output(site: Site) -> bool:
     """An observed or deterministic site, other than the empty one that a marginal leaves."""
     is_computed = site["type"] == "sample" and is_deterministic(site)
     return (is_observation(site) or is_computed) and not is_weight(site)
+
+
+def _weight_site(layer: Layer) -> str:
+    return layer.sites["output_weight"][-1]
 
 
 def _tracked(run: Run) -> dict[str, Tensor]:

@@ -48,6 +48,8 @@ class Fit:
     losses: Tensor | None = None
     validation_losses: list[tuple[int, float]] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
+    # For each layer of width "auto", the tensors of its basis.
+    bases: dict[str, dict[str, Tensor]] = field(default_factory=dict)
 
 
 class _TensorArgument(Record):
@@ -78,6 +80,7 @@ class _Version1(Record):
 
 class _Version2(_Version1, kw_only=True):
     weight_sites: list[str]
+    bases: dict[str, list[str]] = msgspec.field(default_factory=dict)
 
 
 _VERSIONS = {1: _Version1, 2: _Version2}
@@ -89,12 +92,17 @@ def write(path: PathLike, fit: Fit) -> None:
         _check(fit)
     except ValueError as error:
         raise ValueError(f"This posterior would not load again: {error}.") from error
-    version = 1 if fit.weight_sites == _named_like_weights(fit) else 2
+    version = 1 if fit.weight_sites == _named_like_weights(fit) and not fit.bases else 2
     description = {key: getattr(fit, key) for key in _VERSIONS[version].__struct_fields__}
     tensors = {} if fit.losses is None else {"losses": fit.losses}
     for group in _GROUPS:
         tensors |= {f"{group}/{name}": value for name, value in description[group].items()}
         description[group] = list(description[group])
+    for index, own in enumerate(fit.bases.values()):
+        tensors |= {f"bases/{index}/{name}": value for name, value in own.items()}
+    description |= (
+        {"bases": {layer: list(own) for layer, own in fit.bases.items()}} if version > 1 else {}
+    )
     container.write(path, "posterior", version, description, tensors)
 
 
@@ -103,6 +111,10 @@ def read(path: PathLike, device: torch.device | str) -> Fit:
         keys = msgspec.structs.asdict(msgspec.convert(description, _VERSIONS[version]))
         keys |= {g: {name: tensors.pop(f"{g}/{name}") for name in keys[g]} for g in _GROUPS}
         keys |= {"skeleton": description["skeleton"], "losses": tensors.pop("losses", None)}
+        keys["bases"] = {
+            layer: {name: tensors.pop(f"bases/{index}/{name}").to(device) for name in names}
+            for index, (layer, names) in enumerate(keys.get("bases", {}).items())
+        }
         require(not tensors, f"it has the stray tensors {list(tensors)}")
         fit = Fit(**keys) if version > 1 else _upgraded(Fit(**keys, weight_sites=[]))
         _check(fit)
@@ -147,6 +159,9 @@ def _check(fit: Fit) -> None:
             require(shape[:1] == (draws,), f"{name!r} has shape {shape}, for {draws} draws")
     for name, value in (*fit.samples.items(), *fit.params.items()):
         require(not value.isnan().any(), f"{name!r} holds NaN")
+    for layer, own in fit.bases.items():
+        is_sound = layer in fit.fingerprints and all(v.isfinite().all() for v in own.values())
+        require(is_sound, f"the basis of {layer!r} is of no layer, or is not finite")
     require(set(fit.local_latents) <= set(fit.samples), "a local latent has no draws")
     if fit.losses is None or fit.statistics:
         require({"diverging", "tree_depth"} <= set(fit.statistics), "it lacks NUTS statistics")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._util.heap import join_rows
 from .._util.warnings import GPPriorWarning, warn
 from .cosine_sum import cos_and_sin, cosine_sum
+from .exponential_sum import exponential_sum
 
 _ELEMENTS_AT_ONCE = 2**20
 
@@ -25,10 +26,11 @@ class Backend:
     library: Any = torch
     more_precision = "Keep x in float64"
     cosine_sum, cos_and_sin = staticmethod(cosine_sum), staticmethod(cos_and_sin)
-    silu = staticmethod(nn.functional.silu)
+    exponential_sum, silu = staticmethod(exponential_sum), staticmethod(nn.functional.silu)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.library, name)
+        vars(self)[name] = found = getattr(self.library, name)  # The next look-up is a plain one.
+        return found
 
     def cast(self, value: Tensor, like: Tensor, *, double: bool = False) -> Tensor:
         """Beside ``like``, and in its precision, or else in the highest."""

@@ -2,13 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from torch import Tensor
 
 from .architecture import Architecture, Setting
 from .backend import backend_of
-from .blocks import Factor, product
+from .blocks import Factor, Values, product
 
 HIDDEN_SITES = ("hidden_weight", "hidden_bias")
 
@@ -23,8 +23,11 @@ class Basis(ABC):
     ``shapes`` has the standard normal weights that the features themselves take, by site.
     """
 
+    # Hyperparameters that the features keep, whatever the model's are.
+    held: Values | None = None
+
     def __init__(self, architecture: Architecture, widths: tuple[int, ...], seed: int = 0) -> None:
-        self.architecture, self.widths = architecture, widths
+        self.architecture, self.widths, self.seed = architecture, widths, seed
         self.shapes: dict[str, tuple[int, ...]] = {}
 
     @abstractmethod
@@ -35,6 +38,20 @@ class Basis(ABC):
 
         The gain stays apart so that it can scale the output weights, which are far fewer.
         """
+
+    def setting(self, models: Setting) -> Setting:
+        return models if self.held is None else self.architecture.setting(self.held)
+
+    def functions(
+        self, setting: Setting, weights: Weights, outputs: Sequence[Tensor]
+    ) -> Callable[[Tensor], list[Tensor]]:
+        """From ``x`` to each block's features times its ``outputs``, ``(..., width, columns)``."""
+
+        def functions(x: Tensor) -> list[Tensor]:
+            pairs = zip(self.blocks(x, setting, weights), outputs, strict=True)
+            return [units @ (gain.mT * weight) for (units, gain), weight in pairs]
+
+        return functions
 
 
 class SampledBasis(Basis):

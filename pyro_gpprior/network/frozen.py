@@ -33,7 +33,7 @@ class FrozenBasis(Basis):
     def __init__(self, architecture: Architecture, widths: tuple[int, ...], seed: int = 0) -> None:
         super().__init__(architecture, widths)
         self._blocks = [
-            _FrozenBlock(architecture, block, widths[index], seed * len(widths) + index)
+            FrozenBlock(architecture, block, widths[index], seed * len(widths) + index)
             for index, block in enumerate(architecture.blocks)
         ]
 
@@ -43,7 +43,9 @@ class FrozenBasis(Basis):
         return (block.hidden(x, setting) for block in self._blocks)
 
 
-class _FrozenBlock:
+class FrozenBlock:
+    """One block of :class:`FrozenBasis`."""
+
     def __init__(self, architecture: Architecture, block: Block, width: int, seed: int) -> None:
         units, hypernetwork = architecture.units, architecture.hypernetwork
         changes_shape = hypernetwork and any(f.unit in hypernetwork.shaped for f in block.factors)

@@ -1,7 +1,7 @@
 """A basis with an output layer: how the weights are laid out, and the function that they give."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -67,17 +67,28 @@ class Network:
         if self.architecture.task_root is not None:
             mixing = xp.cast(self.architecture.task_root, x).T
             weights |= {s: weights[s] @ mixing for s in OUTPUT_SITES if s in weights}
-        per_row = math.prod(weights["output_weight"].shape[:-1])
-        of_rows = partial(self._components, setting, weights)
-        results = xp.by_chunks(of_rows, x, per_row, len(self.widths))
+        results = self._by_columns(x, setting, weights)
         return results if self.output_dim else [result.squeeze(-1) for result in results]
+
+    def across_draws(self, x: Tensor, setting: Setting, weights: Weights) -> list[Tensor]:
+        """:meth:`components` for output weights that have a first axis of draws, as its result."""
+        count, tasks = len(weights["output_weight"]), self.output_dim or 1
+        columns = {s: w if self.output_dim else w[..., None] for s, w in weights.items()}
+        if self.architecture.task_root is not None:
+            mixing = self.architecture.task_root.T
+            columns = {site: weight @ mixing.to(weight) for site, weight in columns.items()}
+        # As columns of one matrix, all the draws share each solve and each product.
+        columns = {site: w.to(x).movedim(0, -2).flatten(-2) for site, w in columns.items()}
+        results = self._by_columns(x, setting, columns)
+        results = [result.unflatten(-1, (count, tasks)).movedim(-2, 0) for result in results]
+        return [(one if self.output_dim else one.squeeze(-1)).contiguous() for one in results]
 
     def features(self, x: Tensor, setting: Setting, weights: Weights) -> Tensor:
         """The function is this matrix times the output weights followed by the output biases."""
         xp = backend_of(x)
         blocks = self.basis.blocks(x, setting, {s: xp.cast(w, x) for s, w in weights.items()})
         columns = [units * gain for units, gain in blocks]
-        return xp.join_columns(columns + [g for g in self._bias_gains(x, setting) if g is not None])
+        return xp.join_columns(columns + [g for g in self.bias_gains(x, setting) if g is not None])
 
     def covariance(self, x1: Tensor, x2: Tensor, setting: Setting) -> Tensor:
         """Of one output: that of fixed features, or else the prior's, which sampled ones have."""
@@ -91,20 +102,21 @@ class Network:
         blocks = torch.arange(len(self.widths))
         return torch.cat([blocks.repeat_interleave(torch.tensor(self.widths)), blocks[self.biased]])
 
-    def _components(self, setting: Setting, weights: Weights, x: Tensor) -> list[Tensor]:
-        xp, results = backend_of(x), []
-        biases = (weights["output_bias"][..., row : row + 1, :] for row in range(sum(self.biased)))
-        for (units, gain), bias_gain, weight in zip(
-            self.basis.blocks(x, setting, weights),
-            self._bias_gains(x, setting),
-            xp.split(weights["output_weight"], self.widths, -2),
-            strict=True,
-        ):
-            result = units @ (gain.mT * weight)
-            results.append(result if bias_gain is None else result + bias_gain * next(biases))
-        return results
+    def _by_columns(self, x: Tensor, setting: Setting, weights: Weights) -> list[Tensor]:
+        xp, weight = backend_of(x), weights["output_weight"]
+        functions = self.basis.functions(setting, weights, xp.split(weight, self.widths, -2))
+        of_rows = partial(self._components, functions, setting, weights)
+        return xp.by_chunks(of_rows, x, math.prod(weight.shape[:-1]), len(self.widths))
 
-    def _bias_gains(self, x: Tensor, setting: Setting) -> Iterator[Tensor | None]:
+    def _components(
+        self, functions: Callable[..., list[Tensor]], setting: Setting, weights: Weights, x: Tensor
+    ) -> list[Tensor]:
+        biases = (weights["output_bias"][..., row : row + 1, :] for row in range(sum(self.biased)))
+        pairs = zip(functions(x), self.bias_gains(x, setting), strict=True)
+        return [value if gain is None else value + gain * next(biases) for value, gain in pairs]
+
+    def bias_gains(self, x: Tensor, setting: Setting) -> Iterator[Tensor | None]:
+        """The scale of each block's output bias, if it has one."""
         for block, biased in zip(self.architecture.blocks, self.biased, strict=True):
             if biased:
                 unit = setting.units[block.factors[0].unit]

@@ -72,7 +72,10 @@ class Quadratic(WeightPosterior):
         return self.root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
     def sample(self, count: int) -> Tensor:
-        return self.mean + self.deviation(self.mean.new_empty(count, *self.mean.shape).normal_())
+        # As columns, the draws share one solve.
+        white = self.mean.new_empty(*self.mean.shape, count).normal_()
+        steps = torch.linalg.solve_triangular(self.root.mT, white, upper=True)
+        return self.mean + steps.movedim(-1, 0)
 
     def log_evidence(self) -> Tensor:
         return self.constant + (self.shift * self.mean).sum(-1) / 2 - self.half_log_det()

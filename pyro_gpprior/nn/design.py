@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from ..prior.codec import encode_network
 from ..prior.learned import LearnedPrior, Width, architecture_of
 from .plates import Plates
 
+AUTO, DEFAULT_WIDTH = "auto", 256
 _USE_BATCHES = (
     "Observe Normal(f(x), noise) inside a plate over the rows, and fit it with "
     "run_svi(..., batch_size=1024)."
@@ -25,7 +26,7 @@ _USE_BATCHES = (
 @dataclass(eq=False)
 class Design:
     prior: LearnedPrior
-    width: Width
+    width: Width | Literal["auto"]
     name: str
     output_dim: int | None
     freeze_hidden: bool | None
@@ -42,14 +43,25 @@ class Design:
             raise TypeError(f"name must be a string, got {self.name!r}.")
         if freeze_hidden is not None and not isinstance(freeze_hidden, bool):
             raise TypeError(f"freeze_hidden must be True, False or None, got {freeze_hidden!r}.")
-        self.architecture, self.may_freeze = architecture_of(prior), freeze_hidden is None
+        self.is_auto = isinstance(self.width, str)
+        if self.is_auto and self.width != AUTO:
+            raise TypeError(f"width must be an integer or 'auto', got {self.width!r}.")
+        if self.is_auto and freeze_hidden is False:
+            raise ValueError(
+                "freeze_hidden=False samples a hidden layer of a given width, and 'auto' leaves "
+                "the hidden layer to the runner. Give a width, or drop freeze_hidden."
+            )
+        self.architecture = architecture_of(prior)
+        self.may_freeze = freeze_hidden is None and not self.is_auto
         tasks = self.architecture.num_tasks
         self.output_dim = tasks if output_dim is None else check_count(output_dim, "output_dim")
         if tasks not in (None, self.output_dim):
             raise ValueError(
                 f"The prior has {tasks} tasks, so output_dim cannot be {output_dim}. Leave it out."
             )
-        self.widths = split_width(self.width, len(self.architecture.blocks))
+        self.widths = split_width(
+            DEFAULT_WIDTH if self.is_auto else self.width, len(self.architecture.blocks)
+        )
         self.seed = check_count(self.seed, "seed", minimum=0)
         self._networks: dict[type[Basis], Network] = {}
 
@@ -67,7 +79,16 @@ class Design:
         x1 = as_rows(x1, architecture.input_dim, "x1")
         a = x1.double()
         b = a if x2 is None else as_rows(x2, architecture.input_dim, "x2").to(a)
-        return architecture.across_tasks(self.network().covariance(a, b, setting)).to(x1.dtype)
+        source = architecture if self.is_auto else self.network()
+        return architecture.across_tasks(source.covariance(a, b, setting)).to(x1.dtype)
+
+    def check_own_weights(self, weights: Mapping[str, Tensor]) -> None:
+        shape, given = self.network().shapes["output_weight"], weights.get("output_weight")
+        if given is not None and given.shape[-len(shape) :] != shape:
+            raise ValueError(
+                f"These draws of {self.name!r} belong to the basis that a runner chose for "
+                "width='auto', which only its posterior holds. Use posterior.predict."
+            )
 
     def check_marginal(self, plates: Plates, is_masked: bool) -> None:
         if plates.row_plate is not None:
@@ -89,11 +110,13 @@ class Design:
 
     def fingerprint(self, varied: Sequence[str], fixed: Mapping[str, Tensor]) -> str:
         """Changes with anything that changes which function a draw of the sites stands for."""
-        layout, is_frozen = (self.widths, self.output_dim, self.seed), bool(self.freeze_hidden)
+        layout = AUTO if self.is_auto else self.widths, self.output_dim, self.seed
+        is_frozen = bool(self.freeze_hidden)
         return fingerprint(*encode_network(self.architecture), layout, is_frozen, varied, fixed)
 
     def __str__(self) -> str:
-        width = self.widths[0] if len(self.widths) == 1 else list(self.widths)
+        width: Any = self.widths[0] if len(self.widths) == 1 else list(self.widths)
+        width = repr(AUTO) if self.is_auto else width
         return f"{self.prior!r}, width={width}, freeze_hidden={self.freeze_hidden}"
 
 

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import effectful
 from torch import Tensor
 
-from ..network.bases import Basis
+from ..network.architecture import Setting
+from ..network.bases import Basis, Weights
 from ..network.coverage import Coverage
 from ..network.network import Network
 
@@ -28,6 +31,8 @@ class Layer:
     # Whether a hyperparameter that rescales the inputs is learned at all, and whether by sampling.
     learns_inputs: bool
     samples_inputs: bool
+    # Whether its width is "auto".
+    is_auto: bool = False
 
     @property
     def is_frozen(self) -> bool:
@@ -39,13 +44,40 @@ class Layer:
 
 @dataclass
 class LayerEvaluated:
-    """``parts`` is the function, or each of its components. A handler may replace them."""
+    """``parts`` is the function, or each of its components if ``is_split``.
+
+    A handler may replace them. If it has not read them, they are never computed.
+    """
 
     layer: Layer
-    parts: Sequence[Tensor]
-    # For each part, the matrix that takes the output weights and biases to it.
-    features: Callable[[], Sequence[Tensor]]
-    coverage: Coverage
+    x: Tensor
+    setting: Setting
+    weights: Weights
+    is_split: bool
+
+    @cached_property
+    def parts(self) -> Sequence[Tensor]:
+        return self.joined(self.layer.network.components(self.x, self.setting, self.weights))
+
+    @property
+    def coverage(self) -> Coverage:
+        return Coverage(self.layer.network.architecture, self.setting.values, self.x)
+
+    def joined(self, components: Sequence[Tensor]) -> Sequence[Tensor]:
+        return components if self.is_split else [sum(components[1:], components[0])]
+
+    def features(self, network: Network | None = None) -> Sequence[Tensor]:
+        """For each part, the matrix that takes the output weights and biases to it.
+
+        Those of another ``network`` with no hidden weights, if one is given, are in float64.
+        """
+        x, weights = (self.x, self.weights) if network is None else (self.x.double(), {})
+        network = network or self.layer.network
+        matrix = network.features(x, network.basis.setting(self.setting), weights)
+        if not self.is_split:
+            return [matrix]
+        owners = network.column_blocks().to(x.device)
+        return [matrix * (owners == block) for block in range(len(network.widths))]
 
 
 @dataclass(frozen=True)
@@ -97,15 +129,32 @@ class LayerListener(Messenger):
         self.evaluated: list[LayerEvaluated] = []
         self.marginalised: list[LayerMarginalised] = []
 
+    def on_drawn(self, layer: Layer) -> None:
+        self.drawn.append(layer)
+        self.used[layer.name] = layer
+
     def on_evaluated(self, event: LayerEvaluated) -> None:
         self.evaluated.append(event)
 
     def _pyro_gpprior(self, msg: dict[str, Any]) -> None:
         (event,) = msg["args"]
         if isinstance(event, Layer):
-            self.drawn.append(event)
-            self.used[event.name] = event
+            self.on_drawn(event)
         elif isinstance(event, LayerEvaluated):
             self.on_evaluated(event)
         else:
             self.marginalised.append(event)
+
+
+class ZeroResults(LayerListener):
+    """For a run that is wanted for its shapes, however many rows it has."""
+
+    def on_evaluated(self, event: LayerEvaluated) -> None:
+        network, x = event.layer.network, event.x
+        if not (x.requires_grad and torch.is_grad_enabled()):  # Or the model wants a derivative.
+            event_shape = network.shapes["output_weight"]
+            groups = event.weights["output_weight"].shape[: -len(event_shape)]
+            batch = torch.broadcast_shapes(groups, x.shape[:-2])
+            zeros = [x.new_zeros(*batch, x.shape[-2], *event_shape[1:]) for _ in network.widths]
+            event.parts = event.joined(zeros)
+        super().on_evaluated(event)

@@ -1,6 +1,5 @@
 """One draw of a layer's function."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,18 +74,14 @@ class AnnouncedDraw(Draw):
         return x.to(torch.promote_types(x.dtype, self.dtype))
 
     def value(self, x: Tensor) -> Tensor:
-        return self._announced(x, [super().value(x)], lambda: [self.features(x)])[0]
+        return self._announced(x, is_split=False)[0]
 
     def components(self, x: Tensor) -> tuple[Tensor, ...]:
-        def features() -> Sequence[Tensor]:
-            matrix, owners = self.features(x), self.network.column_blocks().to(x.device)
-            return [matrix * (owners == block) for block in range(len(self.network.widths))]
-
-        return self._announced(x, super().components(x), features)
+        return self._announced(x, is_split=True)
 
     def coverage(self, x: Tensor) -> Coverage:
         return Coverage(self.network.architecture, self.setting.values, x)
 
-    def _announced(self, x: Tensor, parts: Sequence[Tensor], features: Any) -> tuple[Tensor, ...]:
-        announce(event := LayerEvaluated(self.layer, parts, features, self.coverage(x)))
+    def _announced(self, x: Tensor, *, is_split: bool) -> tuple[Tensor, ...]:
+        announce(event := LayerEvaluated(self.layer, x, self.setting, self.weights, is_split))
         return tuple(event.parts)

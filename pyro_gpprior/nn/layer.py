@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import pyro
 import pyro.distributions as dist
@@ -20,7 +20,8 @@ from ..network.frozen import FrozenBasis
 from ..network.network import OUTPUT_SITES, Network
 from ..prior.learned import LearnedPrior, Width
 from . import hyperparameters as forms
-from .design import Design, repeated_site
+from .auto import runners_network
+from .design import DEFAULT_WIDTH, Design, repeated_site
 from .events import Layer, LayerMarginalised, announce, requested_basis
 from .function import AnnouncedDraw, SampledFunction
 from .plates import Plates
@@ -40,6 +41,8 @@ class GPPriorBNN(PyroModule):
     Args:
         prior: The result of :func:`~pyro_gpprior.transfer_prior`.
         width: The number of hidden units, split equally among a sum's blocks, or one number each.
+            With ``"auto"``, :func:`~pyro_gpprior.run_svi` and :func:`~pyro_gpprior.run_nuts` choose
+            the basis and its size from the data. Any other Pyro code sees the default width.
         name: The sites' prefix. A parent module's attribute name replaces it.
         output_dim: The number of independent outputs, which share the hidden units.
         freeze_hidden: ``True`` fixes one low-discrepancy draw of the hidden layer, which makes the
@@ -63,7 +66,7 @@ class GPPriorBNN(PyroModule):
     def __init__(
         self,
         prior: LearnedPrior,
-        width: Width = 256,
+        width: Width | Literal["auto"] = DEFAULT_WIDTH,
         *,
         name: str = "bnn",
         output_dim: int | None = None,
@@ -76,7 +79,8 @@ class GPPriorBNN(PyroModule):
         self.prior, self._design = prior, design
         self._architecture = architecture = design.architecture
         self.register_buffer("_zero", torch.zeros(()), persistent=False)
-        for site in design.network().shapes:
+        self._shapes = design.network().shapes
+        for site in self._shapes:
             setattr(self, site, PyroSample(partial(_weight_prior, site=site)))
         # By attribute, the names that the handlers last gave to its sites.
         self._traced: dict[str, list[str]] = {}
@@ -188,7 +192,9 @@ class GPPriorBNN(PyroModule):
     ) -> AnnouncedDraw:
         architecture, design = self._architecture, self._design
         basis = requested_basis(site_name(self)) if design.may_freeze else None
-        network = design.network(basis)
+        chosen = runners_network(site_name(self), design) if design.is_auto else None
+        network = chosen or design.network(basis)
+        self.__dict__["_shapes"] = design.network().shapes | network.shapes
         values = {key: forms.from_call(architecture, key, v, plates) for key, v in given.items()}
         architecture.warn_if_rescaled_beyond_fit(given)
         for key in self._optimised if self._keeps_own_values else ():
@@ -208,11 +214,13 @@ class GPPriorBNN(PyroModule):
         # Draws say that run_svi froze the layer by their empty hidden sites.
         if any(weights[site].numel() == 0 for site in HIDDEN_SITES if site in weights):
             network = design.network(FrozenBasis)
+        if design.is_auto and not chosen:
+            design.check_own_weights(weights)
         for site, shape in network.shapes.items():
             if site in weights:
                 weights[site] = plates.align_draw(site_name(self, site), weights[site], shape)
         announce(layer := self._described(network, drawn, given, design.may_freeze and not basis))
-        setting = architecture.setting(values)
+        setting = architecture.setting(network.basis.held or values)
         return AnnouncedDraw(network, setting, weights, plates, layer, self._zero.dtype)
 
     def _described(
@@ -223,8 +231,9 @@ class GPPriorBNN(PyroModule):
         sites = {key: self._traced[key] for key in used if key in self._traced}
         samples = not input_scales.isdisjoint((*self._priors, *given))
         learns = samples or not input_scales.isdisjoint(self._optimised)
-        name = traced_name(own, sites)
-        return Layer(name, own, network, sites, self._fingerprint, is_open, learns, samples)
+        name = traced_name(own, sites.get("output_weight", ()))
+        facts = is_open, learns, samples, self._design.is_auto
+        return Layer(name, own, network, sites, self._fingerprint, *facts)
 
     def _tagging(self, attribute: str) -> Tagging:
         role = Role.HIDDEN_WEIGHTS if attribute in HIDDEN_SITES else Role.OUTPUT_WEIGHTS
@@ -260,8 +269,9 @@ class GPPriorBNN(PyroModule):
 
 
 def _weight_prior(layer: GPPriorBNN, site: str) -> dist.TorchDistribution:
-    shape = layer._design.network().shapes[site]
-    return dist.Normal(layer._zero, layer._zero + 1).expand(shape).to_event(len(shape))
+    shape, zero = layer._shapes[site], layer._zero
+    normal = dist.Normal(zero.expand(shape), (zero + 1).expand(shape), validate_args=False)
+    return normal.to_event(len(shape))
 
 
 def _hyperparameter_prior(layer: GPPriorBNN, name: str) -> dist.TorchDistribution:

@@ -63,8 +63,8 @@ def site_of(layer: str, attribute: str) -> str:
     return f"{layer}.{attribute}" if layer else attribute
 
 
-def traced_name(layer: str, sites: Mapping[str, Sequence[str]]) -> str:
-    """The layer's name, as the handlers changed its output weights': ``arm/f`` for ``f``."""
-    traced = next(filter(None, reversed(sites.get("output_weight", ()))), layer)
-    before, found, after = traced.rpartition(site_of(layer, "output_weight"))
+def traced_name(layer: str, names: Sequence[str], attribute: str = "output_weight") -> str:
+    """The layer's name, as the handlers changed those of an attribute: ``arm/f`` for ``f``."""
+    traced = next(filter(None, reversed(names)), layer)
+    before, found, after = traced.rpartition(site_of(layer, attribute))
     return before + layer + after if found else traced

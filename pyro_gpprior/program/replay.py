@@ -12,10 +12,15 @@ from torch import Tensor
 
 from .._util.checks import check_count
 from .._util.heap import join_rows
+from .._util.pyro_compat import validation
+from ..network.chosen import Chosen
+from ..nn.auto import WithBases
+from ..nn.events import LayerListener, ZeroResults
 from ..nn.tags import site_of
 from .arguments import Arguments, Key, Model
 from .parameters import ReplayParams
 from .rows import grown_axes
+from .sharing import SharedFeatures
 from .sites import HELD, Run, Site, is_latent, is_observation
 
 # Takes the wanted values from one run.
@@ -63,32 +68,58 @@ class Replay:
     params: Mapping[str, Tensor]
     redraw: bool
     held: Collection[str] = ()
+    bases: Mapping[str, Chosen] = dataclasses.field(default_factory=dict)
 
-    def run(self, data: Arguments, draw: int, given: Mapping[str, Tensor] | None = None) -> Run:
+    def run(
+        self,
+        data: Arguments,
+        draw: int,
+        given: Mapping[str, Tensor] | None = None,
+        layers: LayerListener | None = None,
+    ) -> Run:
         values = {name: value[draw] for name, value in self.samples.items()} | dict(given or {})
+        model = WithBases(self.model, self.bases) if self.bases else self.model
         handlers = ReplayParams(self.params), _UseDraw(values, self.redraw, self.held)
-        return Run.of(handlers[0](handlers[1](self.model)), data)
+        return Run.of(handlers[0](handlers[1](model)), data, layers)
 
     def values(
+        self, data: Arguments, draws: Sequence[int], read: Reader, most_rows: int | None = None
+    ) -> Iterator[dict[str, Tensor]]:
+        """What ``read`` takes from each draw's run, joined over the passes that cover the rows."""
+        passes, axes = self._by_plate(data, read, most_rows)
+        for parts in zip(*(self._pass(one, draws, read) for one in passes), strict=True):
+            yield join_rows(parts, axes, sum(one.keep for one in passes))
+
+    def reduced(
         self,
         data: Arguments,
         draws: Sequence[int],
         read: Reader,
+        reduce: Callable[[Iterator[dict[str, Tensor]], int], dict[str, Tensor]],
         batch_size: int | None = None,
         row_args: Sequence[Key] | None = None,
-        most_rows: int | None = None,
-    ) -> Iterator[dict[str, Tensor]]:
-        """What ``read`` takes from each draw's run, joined over the passes that cover the rows."""
+    ) -> dict[str, Tensor]:
+        """As :meth:`values`, reduced over the draws one pass at a time, so they share features.
+
+        ``reduce`` is also told the number of passes. It may add leading axes.
+        """
         if batch_size is None:
-            passes, axes = self._by_plate(data, read, most_rows)
+            passes, axes = self._by_plate(data, read, None)
         else:
-            passes, axes = self._by_batch(
-                data, read, check_count(batch_size, "batch_size"), row_args
-            )
-        rows = sum(one.keep for one in passes)
-        for draw in draws:
-            parts = (read(self.run(one.data, draw, one.indices)) for one in passes)
-            yield join_rows(parts, axes, rows)
+            size = check_count(batch_size, "batch_size")
+            passes, axes = self._by_batch(data, read, size, row_args)
+        parts = (reduce(self._pass(one, draws, read), len(passes)) for one in passes)
+        return join_rows(parts, axes, sum(one.keep for one in passes))
+
+    def _pass(self, one: _Pass, draws: Sequence[int], read: Reader) -> Iterator[dict[str, Tensor]]:
+        shared = SharedFeatures(self.samples, draws)
+        for position, draw in enumerate(draws):
+            yield read(self.run(one.data, draw, one.indices, shared.listener(position)))
+
+    def _shapes(self, data: Arguments) -> Run:
+        """A run whose layers cost nothing, and whose values therefore mean nothing."""
+        with validation(False if self.bases else None):
+            return self.run(data, 0, layers=ZeroResults() if self.bases else None)
 
     def _by_batch(
         self, data: Arguments, read: Reader, size: int, row_args: Sequence[Key] | None
@@ -97,7 +128,7 @@ class Replay:
         rows = len(data.values[keys[0]])
         if rows <= size:
             return self._by_plate(data, read, None)
-        runs = [self.run(data.take(keys, slice(count)), 0) for count in (size, size + 1)]
+        runs = [self._shapes(data.take(keys, slice(count))) for count in (size, size + 1)]
         if runs[0].where(_draws_a_subsample):
             raise ValueError("The model subsamples its own rows. Leave out batch_size.")
         axes = grown_axes(read(runs[0]), read(runs[1]), size)
@@ -110,7 +141,7 @@ class Replay:
     ) -> tuple[list[_Pass], dict[str, int]]:
         """A plate's ``subsample_size`` cannot be overridden, so step it through all its rows."""
         probe = _WrapSubsample()
-        run = dataclasses.replace(self, model=probe(self.model)).run(data, 0)
+        run = dataclasses.replace(self, model=probe(self.model))._shapes(data)
         if not probe.plates:
             return [_Pass(data, {}, 0)], {}
         if len(probe.plates) > 1:
@@ -123,7 +154,7 @@ class Replay:
         for name, value in read(run).items():
             axis = _row_axis(run.sites.get(name), value, size)
             if axis is not None:
-                axes[name] = axis
+                axes[name] = axis - value.ndim
         starts = range(0, min(rows, most_rows or rows), size)
         indices = [torch.arange(start, start + size) % rows for start in starts]
         pairs = zip(starts, indices, strict=True)

@@ -26,7 +26,7 @@ def grown_plates(shorter: Site, longer: Site) -> set[str]:
 def grown_axes(
     shorter: Mapping[str, Tensor], longer: Mapping[str, Tensor], rows: int
 ) -> dict[str, int]:
-    """The axis of each value that has one entry for each of the shorter run's ``rows``."""
+    """From the right, each value's axis that has an entry for each of the shorter's ``rows``."""
     axes = {}
     for name, value in shorter.items():
         changed = [a for a in range(value.ndim) if value.shape[a] != longer[name].shape[a]]
@@ -36,7 +36,7 @@ def grown_axes(
                 "batch_size cannot split it. Give it such an axis, or leave out batch_size."
             )
         if changed:
-            axes[name] = changed[0]
+            axes[name] = changed[0] - value.ndim
     return axes
 
 

@@ -17,7 +17,7 @@ from pyro.poutine.util import site_is_factor, site_is_subsample
 from torch import Tensor
 from torch.distributions import Distribution, Independent
 
-from .._util.checks import check_finite
+from .._util.checks import base_constraint, check_finite
 from .._util.pyro_compat import is_deterministic
 from ..distributions import MarginalNormal
 from ..nn.events import LayerListener, LayerMarginalised
@@ -33,6 +33,14 @@ _MASKING = (dist.MaskedDistribution, dist.NanMaskedNormal, dist.NanMaskedMultiva
 
 def is_latent(site: Site) -> bool:
     return site["type"] == "sample" and not site["is_observed"] and not site_is_subsample(site)
+
+
+def is_discrete_latent(site: Site) -> bool:
+    return is_latent(site) and site["fn"].support.is_discrete
+
+
+def is_unconstrained(site: Site) -> bool:
+    return base_constraint(site["fn"].support) is dist.constraints.real
 
 
 def is_likelihood(site: Site) -> bool:
@@ -127,9 +135,8 @@ class Run:
         )
 
     def check_continuous(self, advice: str) -> None:
-        for name, site in self.latents.items():
-            if site["fn"].support.is_discrete:
-                raise ValueError(f"The latent site {name!r} is discrete. {advice}")
+        for name in self.where(is_discrete_latent):
+            raise ValueError(f"The latent site {name!r} is discrete. {advice}")
 
 
 class _RequireStart(Messenger):

@@ -4,14 +4,12 @@ from collections.abc import Collection, Mapping
 
 import torch
 from pyro import poutine
-from pyro.distributions import constraints
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_value
 from torch import Tensor
 
-from .._util.checks import base_constraint
 from .._util.pyro_compat import validation
 from ..nn.tags import is_weight
-from .sites import Run, is_likelihood, log_density
+from .sites import Run, is_likelihood, is_unconstrained, log_density
 from .summary import Program
 
 _NATS_WORTH_A_MOVE = 10.0
@@ -25,7 +23,7 @@ def with_far_locations_moved(program: Program) -> Program:
     free = {
         name: site["value"].clone().requires_grad_()
         for name, site in run.latents.items()
-        if not is_weight(site) and base_constraint(site["fn"].support) is constraints.real
+        if not is_weight(site) and is_unconstrained(site)
     }
     if not free:
         return program

@@ -203,8 +203,8 @@ class _Substitute(LayerListener):
         if event.layer.name not in self.weights.slices:
             return
         leaves = []
-        for part, features in zip(event.parts, event.features(), strict=True):
-            value = part if self.at is None else self.at[len(self.results)]
+        for index, features in enumerate(event.features()):
+            value = event.parts[index] if self.at is None else self.at[len(self.results)]
             leaves.append(value.detach().requires_grad_())
             design = self._design(event, features.double())
             has_outputs = event.layer.network.output_dim is not None

@@ -95,14 +95,18 @@ def read_rows(
 def _pooled(batches: Batches, ranks: Ranks, shards: Sequence[tuple[int, int]]) -> Batches:
     """Some rows of every shard, so that all the ranks choose the same guide and start."""
     own = batches.spread(min(batches.held, _MOST_ROWS_SHARED // ranks.count + 1))
-    parts = ranks.gather(Arguments({key: own.values[key].cpu() for key in batches.keys}))
-    if any(list(part.values) != batches.keys for part in parts):
+    return Batches(pooled(own, batches.keys, ranks), sum(size for _, size in shards), batches.keys)
+
+
+def pooled(own: Arguments, keys: list[Key], ranks: Ranks) -> Arguments:
+    """The rows of every rank's ``own``."""
+    parts = ranks.gather(Arguments({key: own.values[key].cpu() for key in keys}))
+    if any(list(part.values) != keys for part in parts):
         raise ValueError("The ranks disagree on which arguments hold rows. Pass row_args.")
     if not ranks.is_explicit and len({part.digest() for part in parts}) == 1:
         raise ValueError(
             "Every rank holds the same rows, which would count once for each. Give each its own "
             "shard, or pass distributed=False. If the shards do differ, pass distributed=True."
         )
-    rows = Arguments.joined(parts, batches.keys).values
-    values = {k: rows[k].to(v.device) if k in rows else v for k, v in own.values.items()}
-    return Batches(Arguments(values), sum(size for _, size in shards), batches.keys)
+    rows = Arguments.joined(parts, keys).values
+    return Arguments({k: rows[k].to(v.device) if k in rows else v for k, v in own.values.items()})

@@ -1,0 +1,101 @@
+"""Anchors for every block of a model's ``"auto"`` layers."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ...nn.design import DEFAULT_WIDTH
+from ...network.coverage import Coverage
+from ...network.anchors import choose_anchors
+from ...network.architecture import Setting
+from ...network.chosen import Chosen
+from ...network.network import Network
+from ...network.wide import WideKernel
+from ...nn.events import Layer
+from .density import Pass
+from .solvers import Sites
+
+_MOST_GROUPS_TRIED = 4
+
+# For one layer: a run's calls of it, and for each the precision of its rows.
+Calls = list[tuple[Coverage, Tensor]]
+
+
+@dataclass(frozen=True)
+class Anchors:
+    """By layer and block. ``excess`` is by layer what they miss, over what they may."""
+
+    rows: Mapping[str, list[Tensor]] = field(default_factory=dict)
+    excess: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def are_enough(self) -> bool:
+        return all(excess <= 1 for excess in self.excess.values())
+
+    @property
+    def count(self) -> int:
+        return sum(len(anchors) for blocks in self.rows.values() for anchors in blocks)
+
+    def extended(self, calls: Mapping[str, Calls], most: int, repeats: float = 1.0) -> "Anchors":
+        """Enough for these calls too, up to ``most`` a block. A row stands for ``repeats``."""
+        rows, excess = dict(self.rows), dict(self.excess)
+        for name, own in calls.items():
+            x, precision = _rows(own)
+            blocks = own[0][0].architecture.blocks
+            found: list[Tensor | None] = [*rows.get(name, [None] * len(blocks))]
+            for setting in _members(own[0][0]):
+                for index, block in enumerate(blocks):
+                    kernel = WideKernel(block, setting)
+                    found[index], left = choose_anchors(
+                        kernel, x, precision, most, found[index], repeats
+                    )
+                    excess[name] = max(excess.get(name, 0.0), left)
+            rows[name] = [anchors for anchors in found if anchors is not None]
+        return Anchors(rows, excess)
+
+    def bases(self) -> dict[str, Chosen]:
+        bases = {}
+        for name, (first, *others) in self.rows.items():
+            # Stock Pyro must not be able to take the weights for those of the default width.
+            if len(first) + sum(map(len, others)) == DEFAULT_WIDTH:
+                first = torch.cat([first, first[:1]])
+            bases[name] = Chosen([{"anchors": z} for z in (first, *others)])
+        return bases
+
+
+def calls_of(run: Pass, sites: Sites) -> dict[str, Calls]:
+    """A robust likelihood's outliers say little now, but may say as much as others elsewhere."""
+    calls: dict[str, Calls] = {}
+    precisions = sites.precision.diagonal(dim1=-2, dim2=-1).split([r.size for r in run.results], -1)
+    for result, precision in zip(run.results, precisions, strict=True):
+        if result.event.layer.is_auto:
+            precision = precision[: result.rows].clamp_min(0).amax(-1)
+            precision = precision.clamp_min(precision.mean() / 4)
+            event = result.event
+            calls.setdefault(event.layer.name, []).append((event.coverage, precision))
+    return calls
+
+
+def networks_of(bases: Mapping[str, Chosen], layers: Mapping[str, Layer]) -> dict[str, Network]:
+    pairs = ((name, layers[name].network) for name in bases)
+    return {name: bases[name].network(own.architecture, own.output_dim) for name, own in pairs}
+
+
+def _rows(calls: Calls) -> tuple[Tensor, Tensor]:
+    inputs = [call.x.detach().double() for call, _ in calls]
+    precisions = [p.expand(x.shape[:-1]).flatten() for x, (_, p) in zip(inputs, calls, strict=True)]
+    return torch.cat([x.flatten(0, -2) for x in inputs]), torch.cat(precisions)
+
+
+def _members(call: Coverage) -> Iterator[Setting]:
+    """A setting for each of some groups, where the groups have hyperparameters of their own."""
+    architecture, values = call.architecture, call.values
+    shapes = {name: default.shape for name, default in architecture.defaults.items()}
+    batches = [values[k].shape[: values[k].ndim - len(shape)] for k, shape in shapes.items()]
+    count = math.prod(batch := torch.broadcast_shapes(*batches))
+    flat = {k: values[k].detach().expand(batch + s).reshape(count, *s) for k, s in shapes.items()}
+    for index in range(0, count, -(-count // _MOST_GROUPS_TRIED)):
+        yield architecture.setting({name: value[index] for name, value in flat.items()})

@@ -1,0 +1,209 @@
+"""The evidence bound of a model's other latents, with its layers' functions integrated out."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._util.random import seeded
+from ...program.arguments import Arguments
+from ...program.sites import is_discrete_latent
+from ...program.summary import Program
+from .density import Density, Pass, has_free_weights
+from .solvers import Moments, Sites, Solver, times
+
+_MOST_UPDATES = 100
+# In nats.
+_SETTLED = 3e-4
+# As a share of the values' mean square: float32 must tell the sigma points apart.
+_LEAST_VARIANCE = 1e-9
+
+
+class Expectation(NamedTuple):
+    """Of the log-likelihood under some moments: its value, gradient and best Gaussian stand-in."""
+
+    value: float
+    gradient: Tensor
+    sites: Sites
+    # Each row's mean slope by its channels.
+    slope: Tensor
+
+
+class Fitted(NamedTuple):
+    value: float
+    gradient: Tensor
+    sites: Sites
+    moments: Moments
+    solver: Solver
+    run: Pass
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """The rows' likelihood, to the power ``1 / beta``, through sigma points for each row."""
+
+    density: Density
+    data: Arguments
+    beta: float
+    # Whether its logarithm is quadratic in the channels.
+    is_gaussian: bool
+
+    @classmethod
+    def of(cls, program: Program, beta: float) -> "Likelihood | None":
+        """``None`` unless the layers reach the density through independent rows alone."""
+        run = program.run
+        is_plain = not (program.summary.is_subsampled or run.where(is_discrete_latent))
+        if not (is_plain and beta > 0 and has_free_weights(run)):
+            return None
+        density = Density(program.model, run)
+        likelihood, theta = cls(density, program.data, beta, True), density.start
+        try:
+            with seeded(0):
+                _, near = _narrow_start(first := density(theta, program.data))
+                if not _rows_are_independent(likelihood, theta, first):
+                    return None
+                far = Moments(torch.randn_like(near.mean), near.covariance / 9)
+                a, b = (likelihood.expect(theta, one).sites.precision for one in (near, far))
+        except (RuntimeError, ValueError):  # It differentiates a layer, or takes none's result.
+            return None
+        return replace(likelihood, is_gaussian=bool((a - b).norm() <= 1e-3 * a.norm()))
+
+    def expect(self, theta: Tensor, moments: Moments) -> Expectation:
+        mean, count = moments.mean, moments.mean.shape[1]
+        least = _LEAST_VARIANCE * (mean.square().mean() + moments.covariance.abs().mean())
+        root = torch.linalg.cholesky(moments.covariance + least * torch.eye(count).to(mean))
+        theta, total = theta.detach().requires_grad_(), 0.0
+        gradient, slope, tilt = 0 * theta.detach(), 0 * mean, torch.zeros_like(root)
+        for point, weight in zip(*_sigma_points(count, self.is_gaussian), strict=True):
+            values = (mean + root @ (point := point.to(mean))).requires_grad_()
+            with torch.enable_grad():
+                log_likelihood = self.density(theta, self.data, values).log_likelihood
+                term = log_likelihood * (weight / self.beta)
+                by_theta, by_values = self.density.gradient(term, theta, values)
+            total, gradient, slope = total + term.item(), gradient + by_theta, slope + by_values
+            tilt += by_values[..., None] * point
+        # Stein's lemma gives the mean curvature from slopes alone, so a kink has its share too.
+        curvature = torch.linalg.solve_triangular(root, -tilt, upper=False, left=False)
+        precision = (curvature + curvature.mT) / 2
+        return Expectation(total, gradient, Sites(precision, slope + times(precision, mean)), slope)
+
+
+class Evidence:
+    r""":math:`\log p(\theta) + \max_q E_q[\log p(y \mid f, \theta)] - \mathrm{KL}(q \| p)`.
+
+    :math:`q(f)` is Gaussian, and found by natural gradients from where the last call left it. For
+    a Gaussian likelihood one step is exact, and the bound is the log evidence itself.
+    """
+
+    def __init__(
+        self,
+        likelihood: Likelihood,
+        solver: Callable[[Pass], Solver],
+        last: Fitted | None = None,
+        is_free: Tensor | bool = True,
+    ) -> None:
+        """The gradient is zero but where theta ``is_free``."""
+        self.likelihood, self.solver, self.is_free = likelihood, solver, is_free
+        self.error: Exception | None = None
+        self.start = None if last is None else (last.sites, last.moments)
+
+    def __call__(self, theta: Tensor, *, with_gradient: bool = True) -> Fitted | None:
+        """``None`` where the model's density is not finite."""
+        density, theta = self.likelihood.density, theta.detach().requires_grad_()
+        try:
+            with torch.set_grad_enabled(with_gradient):
+                solver = self.solver(run := density(theta, self.likelihood.data))
+                sites, moments, expected = self._settle(theta, solver, run)
+                gradient = expected.gradient
+                if with_gradient:
+                    total = run.log_prior + solver.surrogate()
+                    gradient = gradient + density.gradient(total, theta)[0]
+        except (torch.linalg.LinAlgError, ValueError) as error:
+            self.error = error  # A wild trial can fail any check.
+            return None
+        value = run.log_prior.item() + expected.value - moments.kl
+        if not (math.isfinite(value) and gradient.isfinite().all()):
+            return None
+        return Fitted(value, gradient * self.is_free, sites, moments, solver, run)
+
+    def keep(self, fitted: Fitted) -> None:
+        """Start later calls from here."""
+        self.start = fitted.sites, fitted.moments
+
+    def _settle(
+        self, theta: Tensor, solver: Solver, run: Pass
+    ) -> tuple[Sites, Moments, Expectation]:
+        likelihood = self.likelihood
+        sites, moments = self.start or _narrow_start(run)
+        if likelihood.is_gaussian:
+            sites = likelihood.expect(theta, moments).sites.without_saddles(moments.mean)
+            return sites, (moments := solver.solve(sites)), likelihood.expect(theta, moments)
+        try:
+            expected = likelihood.expect(theta, moments := solver.solve(sites))
+        except torch.linalg.LinAlgError:
+            sites = sites.without_saddles(moments.mean)
+            expected = likelihood.expect(theta, moments := solver.solve(sites))
+        rate, is_last_solved = 1.0, True
+        for _ in range(_MOST_UPDATES):
+            trial = sites.toward(expected.sites, rate)
+            try:
+                then = likelihood.expect(theta, moved := solver.solve(trial))
+                gain = then.value - moved.kl - (expected.value - moments.kl)
+            except torch.linalg.LinAlgError:
+                gain = -math.inf
+            if is_last_solved := gain > -_SETTLED:
+                sites, moments, expected = trial, moved, then
+            if abs(gain) < _SETTLED or rate < 1e-6:
+                break
+            rate = min(1.5 * rate, 1.0) if is_last_solved else rate / 3
+        return sites, moments if is_last_solved else solver.solve(sites), expected
+
+
+def _rows_are_independent(likelihood: Likelihood, theta: Tensor, run: Pass) -> bool:
+    """Whether moving some rows leaves the others' slopes, the priors and every layer's inputs."""
+
+    def probe(values: Tensor) -> tuple[Tensor, list[Tensor]]:
+        moved = likelihood.density(theta, likelihood.data, values.requires_grad_())
+        (slope,) = torch.autograd.grad(moved.log_likelihood, values)
+        events = [result.event for result in moved.results]
+        fixed = [one for e in events for one in (e.x, *e.setting.values.values())]
+        return slope, [moved.log_prior, *fixed]
+
+    values = 0.3 * torch.randn_like(_narrow_start(run)[1].mean)
+    slope, fixed = probe(values.clone())
+    for _ in range(4):
+        kept = torch.rand_like(values[:, :1]) < 0.5
+        other_slope, others = probe(torch.where(kept, values, 0.3 * torch.randn_like(values)))
+        if ((other_slope - slope) * kept).norm() > 1e-5 * slope.norm():
+            return False
+        if not all(map(torch.equal, fixed, others)):
+            return False
+    return True
+
+
+def _narrow_start(run: Pass) -> tuple[Sites, Moments]:
+    """Values near zero, since the tails of the prior can overflow a link."""
+    mean = run.results[0].event.x.new_zeros(run.shape, dtype=torch.float64)
+    identity = torch.diag_embed(mean + 1)
+    return Sites(4 * identity, mean), Moments(mean, identity / 4)
+
+
+@lru_cache
+def _sigma_points(channels: int, is_gaussian: bool) -> tuple[Tensor, list[float]]:
+    """Points and weights with the mean and covariance of a standard normal."""
+    if channels <= 2 and not is_gaussian:
+        nodes, weights = map(
+            torch.from_numpy, np.polynomial.hermite_e.hermegauss(14 - 5 * channels)
+        )
+        points = torch.cartesian_prod(*[nodes] * channels).view(-1, channels)
+        products = torch.cartesian_prod(*[weights] * channels).view(-1, channels).prod(1)
+        return points, (products / products.sum()).tolist()
+    count = channels if is_gaussian else 3 * channels
+    normal = np.random.default_rng(0).standard_normal((count, channels))
+    half = torch.from_numpy(np.linalg.qr(normal)[0]) * math.sqrt(count)
+    return torch.cat([half, -half]), [0.5 / count] * (2 * count)

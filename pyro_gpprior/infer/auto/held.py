@@ -1,0 +1,120 @@
+"""Draws for many rows: the features are held at the mode, so that one Gaussian serves them all."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...network.weights import Quadratic
+from ...program.arguments import Arguments
+from ..svi.ranks import Ranks
+from .density import Pass
+from .evidence import Likelihood
+from .mixture import latent_root
+from .pilot import Pilot, columns_of, feature_columns
+from .rows import Rows
+from .solvers import Layout, Moments, WeightSolver
+
+CHUNK = 2048
+_MOST_NEWTON_STEPS = 8
+# In nats.
+_SETTLED = 1.0
+_DIFFERENCE = 0.01
+
+
+@dataclass(frozen=True)
+class Held:
+    r""":math:`q(\theta)\, N(w; m + J (\theta - \hat\theta), (I + P)^{-1})`.
+
+    ``drift`` is :math:`J`, by which the weights follow an intercept or a slope of the user's.
+    """
+
+    theta: Tensor
+    mean: Tensor
+    weights: Quadratic
+    drift: Tensor
+
+    def draw(
+        self, likelihood: Likelihood, layout: Layout, covariance: Tensor | None, count: int
+    ) -> dict[str, Tensor]:
+        density = likelihood.density
+        size, steps = density.num_latents, self.theta.new_zeros(count, len(self.theta))
+        steps[:, :size] = torch.randn_like(steps[:, :size]) @ latent_root(covariance, size).T
+        steps[:, feature_columns(likelihood, self.theta, but_held=True)] = 0
+        noise = self.weights.sample(count) - self.weights.mean
+        weights = self.mean + noise + steps.to(noise) @ self.drift.T
+        return density.constrained(self.theta + steps, likelihood.data) | layout.sites(weights)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Passes over ``chunks`` of the rows, of which each stands for ``repeats`` on all the ranks.
+
+    ``spread`` is the channels' covariance that smooths the likelihood, for all rows or for each.
+    """
+
+    likelihood: Likelihood
+    layout: Layout
+    theta: Tensor
+    spread: Tensor
+    chunks: Callable[[], Iterable[Arguments]]
+    ranks: Ranks
+    repeats: float = 1.0
+
+    @classmethod
+    def of(
+        cls, pilot: Pilot, layout: Layout, theta: Tensor, rows: Rows, share: float = 1.0
+    ) -> "Sweep":
+        """Over a ``share`` of many rows, whose posterior is narrower than the pilot's."""
+        covariance = pilot.here.moments.covariance
+        spread = covariance.mean(0) * min(1, len(covariance) / rows.total) / 2
+        chunks = partial(rows.chunks, CHUNK, share)
+        return cls(pilot.likelihood, layout, theta, spread, chunks, rows.ranks, 1 / share)
+
+    def solve(self, mean: Tensor, *, stays: bool = False) -> Held:
+        """Newton's method from the weights ``mean``, unless it ``stays`` there."""
+        value, weights, pull = self._pass(mean)
+        if not stays and self.likelihood.is_gaussian:
+            mean = weights.mean
+        rate = 1.0
+        for _ in range(0 if stays or self.likelihood.is_gaussian else _MOST_NEWTON_STEPS):
+            if ((weights.mean - mean) @ weights.root).square().sum() < 2 * _SETTLED:
+                mean = weights.mean
+                break
+            found = self._pass(trial := mean.lerp(weights.mean, rate))
+            if found[0] > value:
+                mean, (value, weights, pull) = trial, found
+            else:
+                rate /= 3
+        return Held(self.theta, mean, weights, torch.cholesky_solve(pull, weights.root))
+
+    @torch.no_grad()
+    def _pass(self, weights: Tensor) -> tuple[float, Quadratic, Tensor]:
+        size, theta = self.layout.size, self.theta
+        totals = [weights.new_zeros(s) for s in ((), (size, size), (size,), (size, len(theta)))]
+        for chunk in self.chunks():
+            likelihood = replace(self.likelihood, data=chunk)
+            solver = WeightSolver(self.layout, likelihood.density(theta, chunk))
+            mean = solver.values(weights)
+            moments = Moments(mean, self.spread.expand(len(mean), -1, -1))
+            expected = likelihood.expect(theta, moments)
+            own = solver.quadratic(expected.sites.without_saddles(mean))
+            pull = solver.pulled_back(slope_changes(likelihood, theta, moments, expected.slope))
+            for total, part in zip(totals, (expected.value, own.precision, own.shift, pull)):  # noqa: B905
+                total += part
+        for total in totals:
+            total *= self.repeats / self.ranks.share
+        value, precision, shift, pull = self.ranks.mean(totals)
+        return float(value - weights @ weights / 2), Quadratic(precision, shift), pull
+
+
+def slope_changes(likelihood: Likelihood, theta: Tensor, moments: Moments, slope: Tensor) -> Tensor:
+    """``(rows, channels, theta)``: how the user's own latents move each row's slope."""
+    changes = slope.new_zeros(*slope.shape, len(theta))
+    for column in columns_of(likelihood.density, None):
+        moved = theta.clone()
+        moved[column] += _DIFFERENCE
+        changes[..., column] = (likelihood.expect(moved, moments).slope - slope) / _DIFFERENCE
+    return changes

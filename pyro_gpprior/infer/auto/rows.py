@@ -1,0 +1,89 @@
+"""The rows of a fit with ``"auto"`` layers, which takes samples of them as it sees fit."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from ..._util.pyro_compat import private_param_store, validation
+from ..._util.random import seeded
+from ...nn.events import Layer, ZeroResults
+from ...program.arguments import Arguments, Key, Model
+from ...program.sites import Run
+from ..svi.batches import Shuffle
+from ..svi.feed import pooled
+from ..svi.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Rows:
+    """This rank's ``data``, of which ``keys`` hold rows. ``members`` chooses among those."""
+
+    data: Arguments
+    keys: list[Key]
+    ranks: Ranks
+    # The rows of all the ranks.
+    total: int
+    members: Tensor
+
+    @classmethod
+    def of(cls, data: Arguments, row_args: Sequence[Key] | None, ranks: Ranks, seed: int) -> "Rows":
+        """In a random order."""
+        keys = data.row_keys(row_args) if data.tensors else []
+        count = len(data.values[keys[0]]) if keys else 0
+        total = sum(ranks.gather(count))
+        order = Shuffle(max(count, 1), (seed,))(torch.arange(count).numpy())
+        ranks = replace(ranks, share=count / total if total else 1.0)
+        return cls(data, keys, ranks, total, torch.from_numpy(order))
+
+    def sample(self, count: int) -> Arguments:
+        """About this many of all the ranks' rows, the same on each."""
+        own = self.members[: math.ceil(count * self.ranks.share)] if count < self.total else None
+        if own is None and self.ranks.count == 1 and len(self.members) == self._own_rows:
+            return self.data
+        rows = self.data.take(self.keys, (self.members if own is None else own).sort().values)
+        return pooled(rows, self.keys, self.ranks) if self.ranks.count > 1 else rows
+
+    def split(self, count: int) -> tuple["Rows", "Rows"]:
+        """All but about ``count`` rows, and those."""
+        cut = len(self.members) - math.ceil(count * self.ranks.share)
+        parts = self.members[:cut], self.members[cut:]
+        first, second = (
+            replace(self, members=part, total=sum(self.ranks.gather(len(part)))) for part in parts
+        )
+        return first, second
+
+    def chunks(self, size: int, share: float = 1.0) -> Iterator[Arguments]:
+        members = self.members[: math.ceil(share * len(self.members))].sort().values
+        for part in members.tensor_split(math.ceil(len(members) / size)):
+            yield self.data.take(self.keys, part)
+
+    @property
+    def _own_rows(self) -> int:
+        return len(self.data.values[self.keys[0]]) if self.keys else 0
+
+
+class _Found(Exception):  # noqa: N818
+    pass
+
+
+class _FindAuto(ZeroResults):
+    def on_drawn(self, layer: Layer) -> None:
+        if layer.is_auto:
+            raise _Found
+
+
+def has_auto_layer(model: Model, data: Arguments) -> bool:
+    """From a run that stops at the first one. Whatever else goes wrong, the fit will report."""
+    try:
+        with seeded(0), private_param_store(), validation(False), torch.no_grad():
+            with warnings.catch_warnings(action="ignore"):
+                Run.of(model, data, _FindAuto())
+    except Exception as error:
+        return isinstance(error, _Found) or isinstance(error.__cause__, _Found)
+    return False

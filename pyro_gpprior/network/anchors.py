@@ -1,0 +1,112 @@
+"""The wide limit as a basis: a block's values at some rows, its anchors, say almost all of it."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from scipy.linalg.lapack import dpstrf
+from torch import Tensor
+
+from .architecture import Setting
+from .blocks import Block
+from .wide import WideKernel
+
+# As a share of the largest variance.
+_JITTER = 1e-9
+# What the anchors may miss, over the noise's variance: in any row, and in all for each anchor.
+# The posterior mean is then off by about a fiftieth of its standard deviation.
+_MOST_IN_A_ROW, _MOST_AN_ANCHOR = 0.03, 0.01
+_CANDIDATES = 192
+
+
+class AnchoredBlock:
+    r""":math:`f(x) = k(x, Z) L^{-\top} w + g(x) - k(x, Z) K^{-1} g(Z)`, with :math:`K = L L^\top`.
+
+    Inference sees only :math:`w`. What the ``anchors`` :math:`Z` miss comes from a prior network
+    :math:`g` (Matheron's rule), so a draw is a function, and far from them a draw of the prior.
+    """
+
+    def __init__(self, block: Block, anchors: Tensor) -> None:
+        self.block, self.anchors, self.size = block, anchors, len(anchors)
+        # A line or a plane has a quadrature, which needs far fewer units than a random draw.
+        is_small = sum(factor.size for factor in block.factors) <= 2
+        self.prior_width = min(max(4 * self.size, 256), 2048) if is_small else 2048
+
+    def features(self, x: Tensor, setting: Setting) -> Tensor:
+        kernel, z = WideKernel(self.block, setting), self.anchors.to(x.device)
+        across = kernel(x.double(), z)
+        return torch.linalg.solve_triangular(_root(kernel, z).mT, across, upper=True, left=False)
+
+    def function(
+        self, setting: Setting, weight: Tensor, prior: Callable[[Tensor], Tensor] | None
+    ) -> Callable[[Tensor], Tensor]:
+        kernel, z = WideKernel(self.block, setting), self.anchors.to(weight.device)
+        root, white = _root(kernel, z), weight.double()
+        if prior is not None:
+            white = white - torch.linalg.solve_triangular(root, prior(z), upper=False)
+        coefficients = torch.linalg.solve_triangular(root.mT, white, upper=True)
+
+        def function(x: Tensor) -> Tensor:
+            value = kernel(x := x.double(), z) @ coefficients
+            return value if prior is None else value + prior(x)
+
+        return function
+
+
+@torch.no_grad()
+def choose_anchors(
+    kernel: WideKernel,
+    x: Tensor,
+    precision: Tensor,
+    most: int,
+    start: Tensor | None = None,
+    repeats: float = 1.0,
+) -> tuple[Tensor, float]:
+    """Rows of ``x`` by randomly pivoted Cholesky, and what they miss over what they may.
+
+    ``precision`` is what each row says of the function, as one over a noise variance, and each
+    stands for ``repeats`` rows. They are added to the anchors ``start``, up to ``most`` in all.
+    """
+    if start is not None and len(start) > len(x) / 2 and torch.equal(start, x.unique(dim=0)):
+        return start, 0.0
+    variance = kernel.variance(x)
+    largest = variance.max().clamp_min(torch.finfo(x.dtype).tiny ** 0.5)
+    precision = precision.clamp_min(1 / largest)
+    anchors = x[:0] if start is None else start
+    factor = x.new_empty(max(min(most, len(x) + len(anchors)), len(anchors)), len(x))
+    if len(anchors):
+        factor[: len(anchors)] = AnchoredBlock(kernel.block, anchors).features(x, kernel.setting).T
+    left = variance - factor[: len(anchors)].square().sum(0)
+    generator = torch.Generator().manual_seed(0)
+    while True:
+        missed, count = precision * (left - 8 * _JITTER * largest).clamp_min(0), len(anchors)
+        allowed = min(_MOST_IN_A_ROW, _MOST_AN_ANCHOR * max(count, 1) / (repeats * len(x)))
+        in_all = repeats * missed.sum() / (_MOST_AN_ANCHOR * max(count, 1))
+        excess = float(torch.maximum(missed.max() / _MOST_IN_A_ROW, in_all))
+        if not excess > 1 or count >= len(factor):
+            return (anchors if count else x[:1]), excess
+        if len(x) <= most and count > 0.6 * len(x):
+            return x.unique(dim=0), 0.0  # Finding the few to leave out would cost more.
+        odds = missed.cpu() * (missed.cpu() > allowed / 2)
+        rows = torch.multinomial(odds, min(_CANDIDATES, int((odds > 0).sum())), generator=generator)
+        known, scale = factor[:count], precision[rows].sqrt()
+        block = scale[:, None] * (kernel(x[rows], x[rows]) - known[:, rows].T @ known[:, rows])
+        block = (block * scale).cpu()
+        # Pivots within a few times the largest are nearly as good as greedy ones.
+        root, order, rank, _ = dpstrf(block, lower=1, tol=float(block.diagonal().max()) / 8)
+        rank = min(max(rank, 1), len(factor) - count)
+        kept = torch.from_numpy(order[:rank] - 1).long()
+        root = torch.from_numpy(root[:rank, :rank]).to(x).tril() / scale[kept, None]
+        across = kernel(x[rows[kept]], x) - known[:, rows[kept]].T @ known
+        new = factor[count : count + rank] = torch.linalg.solve_triangular(
+            root, across, upper=False
+        )
+        left, anchors = left - new.square().sum(0), torch.cat([anchors, x[rows[kept]]])
+
+
+def _root(kernel: WideKernel, z: Tensor) -> Tensor:
+    gram = kernel(z, z)
+    diagonal = gram.diagonal(dim1=-2, dim2=-1)
+    # A block with no variance at all has no features, and must still factor.
+    jitter = _JITTER * diagonal.amax(-1, keepdim=True) + math.sqrt(torch.finfo(z.dtype).tiny)
+    return torch.linalg.cholesky(gram.diagonal_scatter(diagonal + jitter, dim1=-2, dim2=-1))

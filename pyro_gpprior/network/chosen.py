@@ -1,0 +1,157 @@
+"""The basis that a runner chose for a layer of width ``"auto"``, a part for each block."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .anchors import AnchoredBlock
+from .architecture import Architecture, Setting
+from .bases import Basis, Weights
+from .blocks import Block, Values
+from .frozen import FrozenBlock
+from .learned import LearnedBlock
+from .network import Network
+
+Function = Callable[[Tensor], Tensor]
+State = Mapping[str, Tensor]
+
+_ELEMENTS_AT_ONCE = 2**21
+
+
+class Part(Protocol):
+    """Inference fits ``size`` weights. A draw adds ``prior_width`` of a frozen prior network."""
+
+    size: int
+    prior_width: int
+
+    def features(self, x: Tensor, setting: Setting) -> Tensor:
+        """``(..., rows, size)``."""
+
+    def function(self, setting: Setting, weight: Tensor, prior: Function | None) -> Function:
+        """For weights ``(..., size, columns)``, and that network with its own, if there is one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Chosen:
+    """Plain tensors, which a file can hold. ``held`` is as :attr:`Basis.held`.
+
+    Once it ``is_complete``, each block's weights are followed by those of its prior network.
+    """
+
+    states: Sequence[State]
+    held: Values | None = None
+    is_complete: bool = False
+    _networks: dict[tuple[Architecture, int | None], Network] = field(
+        default_factory=dict, init=False, repr=False
+    )
+
+    def network(self, architecture: Architecture, output_dim: int | None) -> Network:
+        if (key := (architecture, output_dim)) not in self._networks:
+            self._networks.clear()  # A model may build its prior anew at each run.
+            self._networks[key] = Network(ChosenBasis(architecture, self), output_dim)
+        return self._networks[key]
+
+    def complete(self, network: Network, weight: Tensor) -> tuple["Chosen", Tensor]:
+        """With the prior networks, and draws of ``output_weight`` with theirs."""
+        axis, pieces = -len(network.shapes["output_weight"]), []
+        parts = ChosenBasis(network.architecture, self).parts
+        for part, fitted in zip(parts, weight.split([p.size for p in parts], axis), strict=True):
+            shape = list(weight.shape)
+            shape[axis] = part.prior_width
+            pieces += [fitted, weight.new_empty(shape).normal_()]
+        return replace(self, is_complete=True), torch.cat(pieces, axis)
+
+    @property
+    def description(self) -> str:
+        return " and ".join(map(_describe, self.states))
+
+    def tensors(self) -> dict[str, Tensor]:
+        groups = {**dict(enumerate(self.states)), "held": self.held or {}}
+        return {f"{group}/{k}": v for group, one in groups.items() for k, v in one.items()}
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Chosen":
+        groups: dict[str, dict[str, Tensor]] = {}
+        for key, value in tensors.items():
+            group, _, name = key.partition("/")
+            groups.setdefault(group, {})[name] = value
+        held = groups.pop("held", None)
+        return cls([groups[str(index)] for index in range(len(groups))], held, is_complete=True)
+
+
+class ChosenBasis(Basis):
+    def __init__(self, architecture: Architecture, chosen: Chosen) -> None:
+        pairs = list(zip(architecture.blocks, chosen.states, strict=True))
+        self.parts = [_part(architecture, block, state) for block, state in pairs]
+        self.extras = [part.prior_width * chosen.is_complete for part in self.parts]
+        self.priors = [
+            _FinitePart(architecture, block, width, index) if width else None
+            for index, (block, width) in enumerate(zip(architecture.blocks, self.extras))  # noqa: B905
+        ]
+        widths = tuple(p.size + extra for p, extra in zip(self.parts, self.extras, strict=True))
+        super().__init__(architecture, widths)
+        self.held = chosen.held
+
+    def blocks(
+        self, x: Tensor, setting: Setting, weights: Weights
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        if any(self.extras):
+            identities = [torch.eye(width).to(x) for width in self.widths]
+            features = self.functions(setting, weights, identities)(x)
+        else:
+            features = [part.features(x, setting).to(x.dtype) for part in self.parts]
+        return ((one, x.new_ones(1, 1)) for one in features)
+
+    def functions(
+        self, setting: Setting, weights: Weights, outputs: Sequence[Tensor]
+    ) -> Callable[[Tensor], list[Tensor]]:
+        functions = []
+        for part, prior, output in zip(self.parts, self.priors, outputs, strict=True):
+            fitted, others = output.split([part.size, output.shape[-2] - part.size], -2)
+            draw = prior and prior.function(setting, others, None)
+            functions.append(part.function(setting, fitted, draw))
+        return lambda x: [function(x).to(x.dtype) for function in functions]
+
+
+class _FinitePart:
+    """A frozen draw, for inputs that are not known before inference."""
+
+    prior_width = 0
+
+    def __init__(self, architecture: Architecture, block: Block, size: int, seed: int) -> None:
+        self.size, self._frozen = size, FrozenBlock(architecture, block, size, seed)
+
+    def features(self, x: Tensor, setting: Setting) -> Tensor:
+        return torch.mul(*self._frozen.hidden(x, setting))
+
+    def function(self, setting: Setting, weight: Tensor, prior: Function | None) -> Function:
+        def of_rows(x: Tensor) -> Tensor:
+            units, gain = self._frozen.hidden(x, setting)
+            return units @ (gain.mT * weight.to(x))
+
+        return partial(_by_chunks, of_rows, max(1, _ELEMENTS_AT_ONCE // self.size))
+
+
+def _by_chunks(function: Function, rows: int, x: Tensor) -> Tensor:
+    return torch.cat([function(chunk) for chunk in x.split(rows, -2)], -2)
+
+
+def _part(architecture: Architecture, block: Block, state: State) -> Part:
+    if "anchors" in state:
+        return AnchoredBlock(block, state["anchors"])
+    if "frequencies" in state:
+        return LearnedBlock(block, state)
+    return _FinitePart(architecture, block, int(state["width"]), 0)
+
+
+def _describe(state: State) -> str:
+    if "anchors" in state:
+        return f"{len(state['anchors'])} anchors"
+    if "frequencies" in state:
+        local = " with a local correction" * ("residuals" in state)
+        return f"{state['frequencies'].shape[-1]} learned frequencies{local}"
+    return f"{int(state['width'])} frozen units"

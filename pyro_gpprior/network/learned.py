@@ -1,0 +1,135 @@
+"""A hidden layer that was learned from many rows, and that knows where those rows were."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .architecture import Architecture, Setting
+from .blocks import Block
+from .neighbours import LocalProcess, Neighbours, unexplained
+from .wide import WideKernel
+
+_ANGLES_AT_ONCE = 2**17
+_ROWS_AT_ONCE = 1024
+
+
+def is_learnable(architecture: Architecture, block: Block) -> bool:
+    """Whether the block's kernel has a spectrum that is centred on zero."""
+    units = ((architecture.units[factor.unit], factor.map) for factor in block.factors)
+    return all(u.is_periodic and u.is_global and not kind.has_phase for u, kind in units)
+
+
+class LearnedBlock:
+    r""":math:`h(x) = \sigma M^{-1/2} \sum_{j=1}^M a_j \cos \omega_j z(x) + b_j \sin \omega_j z(x)`.
+
+    Waves never die away. So if the state has training ``rows``, a draw is
+
+    .. math:: f(x) = (1 - t)\, h(x) + \sqrt{t}\, g(x)
+
+    for a prior network :math:`g`, where :math:`t(x)` is the share of the prior's variance that the
+    nearest rows leave, less the ``usual`` share. With ``residuals``, a :class:`LocalProcess` of
+    them corrects :math:`h` first, and its variance, less the ``noise``, widens :math:`g`.
+    """
+
+    def __init__(self, block: Block, state: Mapping[str, Tensor]) -> None:
+        self.block, self.state = block, state
+        self.size = 2 * state["frequencies"].shape[-1]
+        self.prior_width = 256 if "rows" in state else 0
+
+    def features(self, x: Tensor, setting: Setting) -> Tensor:
+        kernel = WideKernel(self.block, setting)
+        angles = kernel.coordinates(x) @ self.state["frequencies"].to(x)
+        return torch.cat([angles.cos(), angles.sin()], -1).mul_(self._gain(kernel, x))
+
+    def function(
+        self, setting: Setting, weight: Tensor, prior: Callable[[Tensor], Tensor] | None
+    ) -> Callable[[Tensor], Tensor]:
+        kernel = WideKernel(self.block, setting)
+
+        def function(x: Tensor) -> Tensor:
+            z, scaled = kernel.coordinates(x), weight.to(x) * self._gain(kernel, x)
+            value = waves(z, self.state["frequencies"].to(x), scaled)
+            if prior is None:
+                return value
+            kept, offset, spread = (one.to(x)[..., None] for one in self.departure(x, setting))
+            return kept * value + offset + spread * prior(x)
+
+        return function
+
+    def departure(self, x: Tensor, setting: Setting) -> tuple[Tensor, Tensor, Tensor]:
+        """For each row: the factor of :math:`h`, a term to add, and the factor of :math:`g`."""
+        kernel, flat = WideKernel(self.block, setting), x.reshape(-1, x.shape[-1])
+        parts = [self._departure(kernel, chunk.double()) for chunk in flat.split(_ROWS_AT_ONCE)]
+        kept, offset, spread = torch.cat(parts, 1).view(3, *x.shape[:-1])
+        return kept, offset, spread
+
+    def _departure(self, kernel: WideKernel, x: Tensor) -> Tensor:
+        state = {name: value.to(x.device) for name, value in self.state.items()}
+        if "_neighbours" not in vars(self):
+            self._neighbours = Neighbours(kernel.coordinates(state["rows"]), state["metric"])
+        near = self._neighbours.of(z := kernel.coordinates(x))
+        rows, variance = state["rows"][near].double(), kernel.variance(x)
+        left = unexplained(kernel, x, rows, state["noise"])
+        away = ((left - state["usual"]) / (1 - state["usual"])).clamp(0, 1)
+        kept, offset, extra = 1 - away, 0 * away, 0 * away
+        if "residuals" in state:
+            local = LocalProcess(state["metric"], state["local"])
+            mean, total = local.predict(
+                kernel.coordinates(rows) - z[:, None], state["residuals"][near]
+            )
+            extra = kept * (total - state["noise"]).clamp_min(0) / variance
+            kept, offset = kept * local.trust, kept * mean
+        # The root's slope is infinite at zero.
+        return torch.stack([kept, offset, (away + extra).clamp_min(1e-16).sqrt()])
+
+    def _gain(self, kernel: WideKernel, x: Tensor) -> Tensor:
+        if "_variance" not in vars(
+            self
+        ):  # The hyperparameters are held, and the kernel stationary.
+            point = x.detach().reshape(-1, x.shape[-1])[:1]
+            self._variance = kernel(point, point).detach()
+        return (self._variance.to(x) / (self.size // 2)).sqrt()
+
+
+def waves(z: Tensor, frequencies: Tensor, weight: Tensor) -> Tensor:
+    """``[cos(z @ frequencies), sin(z @ frequencies)] @ weight``, a cache-full at a time."""
+    is_training = torch.is_grad_enabled() and frequencies.requires_grad and not z.requires_grad
+    if is_training and z.ndim == weight.ndim == 2:
+        return _Waves.apply(z, frequencies, weight)
+    count, parts = frequencies.shape[-1], []
+    for chunk in z.split(max(1, 4 * _ANGLES_AT_ONCE // count), -2):
+        angles = chunk @ frequencies
+        parts.append(angles.cos() @ weight[..., :count, :] + angles.sin() @ weight[..., count:, :])
+    return torch.cat(parts, -2)
+
+
+class _Waves(torch.autograd.Function):
+    """Its gradients are two thin products, with no pass over a rows-by-frequencies matrix."""
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, frequencies: Tensor, weight: Tensor) -> Tensor:
+        chunks, (first, second) = (
+            z.split(max(1, _ANGLES_AT_ONCE // frequencies.shape[1])),
+            weight.chunk(2),
+        )
+        ctx.waves = [(angles.cos(), angles.sin_()) for angles in (c @ frequencies for c in chunks)]
+        ctx.save_for_backward(z, weight)
+        return torch.cat([cos @ first + sin @ second for cos, sin in ctx.waves])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
+        z, weight = ctx.saved_tensors
+        # (1 + coordinates, columns, rows)
+        left = torch.cat([torch.ones_like(z[:, :1]), z], 1).T[:, None] * grad.T
+        parts = left.flatten(0, 1).split([len(cos) for cos, _ in ctx.waves], 1)
+        by_cos, by_sin = (
+            sum(part @ pair[side] for part, pair in zip(parts, ctx.waves, strict=True)).view(  # type: ignore[union-attr]
+                *left.shape[:2], -1
+            )
+            for side in (0, 1)
+        )
+        first, second = weight.T.chunk(2, 1)
+        by_frequencies = (by_cos[1:] * second - by_sin[1:] * first).sum(1)
+        return None, by_frequencies, torch.cat([by_cos[0], by_sin[0]], 1).T
