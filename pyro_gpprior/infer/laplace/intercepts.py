@@ -31,7 +31,9 @@ class Intercepts:
 
         def slope(name: str, start: Tensor, step: Tensor) -> Tensor:
             ends = [others | {name: self.transforms[name](start + s)} for s in (step, -step)]
-            up, down = (newton(program, mode.weights, e, mode.vector, beta)[0] for e in ends)
+            up, down = (
+                newton(program, mode.weights, end, mode.vector, beta, mode.steps)[0] for end in ends
+            )
             is_straight = (up + down - 2 * mode.vector).norm() < 0.1 * (up - down).norm()
             return (up - down) / (2 * step.sum()) if is_straight else self.zero
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from ...program.summary import Program
 from .linearised import Channels, Linearisation, OutputWeights
 
 _NEWTON_STEPS = 50
+_SMOOTHINGS = 3
 _MOST_WEIGHTS = 2048
 _MOST_WORK = 2e10
 
@@ -34,8 +35,8 @@ class Mode:
     feeding: Sequence[str]
     # The nats lost by a full Newton step, which are many where a likelihood has a kink.
     overshoot: float
-    # Whether rows have them, as with a layer in the noise. A mode then says little of the mass.
-    has_saddles: bool
+    # If any, the density is averaged over the function values plus and minus these.
+    steps: Sequence[Tensor] = ()
 
     @cached_property
     def function_values(self) -> list[Tensor]:
@@ -47,12 +48,20 @@ class Mode:
 
 @torch.no_grad()
 def find_mode(
-    program: Program, layers: Sequence[str], beta: float = 1.0, feeding: Sequence[str] = ()
+    program: Program,
+    layers: Sequence[str],
+    beta: float = 1.0,
+    feeding: Sequence[str] = (),
+    *,
+    smoothed: bool = False,
 ) -> Mode | None:
     """The mode at the other latents' starting values, or ``None`` if it would be of no use.
 
     That is when the model is too large, couples its rows, differentiates a layer or has no
     curvature.
+
+    Where rows have saddles, as with a layer in the noise, the mode is a spike far from the mass.
+    ``smoothed`` is for those models alone, and averages the density over the posterior's spread.
     """
     model, data, run = program.model, program.data, program.run
     weights = OutputWeights(run, [name for name in layers if name not in feeding])
@@ -68,19 +77,22 @@ def find_mode(
     with validation(False):
         near = Linearisation(model, data, weights, others, 10 * start)
         if found := near.feeding_layers():
-            return find_mode(program, layers, beta, [*feeding, *sorted(found)])
-        if not near.rows_are_independent():
+            return find_mode(program, layers, beta, [*feeding, *sorted(found)], smoothed=smoothed)
+        if (smoothed and not near.has_saddles()) or not near.rows_are_independent():
             return None
-        vector, near = newton(program, weights, others, start, beta)
-        likelihood = near.quadratic()
+        vector, points, steps = start, [near], list[Tensor]()
+        for _ in range(_SMOOTHINGS if smoothed else 1):
+            if smoothed:
+                steps = near.sigma_steps(points[0].quadratic(*points[1:]).tempered(beta))
+            vector, points = newton(program, weights, others, vector, beta, steps)
+        near, likelihood = points[0], points[0].quadratic(*points[1:])
         if not (likelihood.precision.any() and likelihood.precision.isfinite().all()):
             return None
-        has_saddles = near.has_saddles()
         target = likelihood.tempered(beta).mean
-        beyond = Linearisation(model, data, weights, others, target)
-    overshoot = float(near.log_posterior(beta) - beyond.log_posterior(beta))
+        beyond = _around(program, weights, others, target, steps)
+    overshoot = float(_log_posterior(points, beta) - _log_posterior(beyond, beta))
     results = [replace(r, leaf=r.leaf.detach(), design=r.design.detach()) for r in near.results]
-    return Mode(weights, vector, others, results, likelihood, work, feeding, overshoot, has_saddles)
+    return Mode(weights, vector, others, results, likelihood, work, feeding, overshoot, steps)
 
 
 def newton(
@@ -89,16 +101,17 @@ def newton(
     others: Values,
     vector: Tensor,
     beta: float,
-) -> tuple[Tensor, Linearisation]:
+    steps: Sequence[Tensor] = (),
+) -> tuple[Tensor, list[Linearisation]]:
     """With backtracking, since a full first step can overflow a link."""
 
-    def at(vector: Tensor) -> tuple[Linearisation, Tensor]:
-        near = Linearisation(program.model, program.data, weights, others, vector)
-        return near, near.log_posterior(beta)
+    def at(vector: Tensor) -> tuple[list[Linearisation], Tensor]:
+        near = _around(program, weights, others, vector, steps)
+        return near, _log_posterior(near, beta)
 
     near, objective = at(vector)
     for _ in range(_NEWTON_STEPS):
-        target = near.quadratic().tempered(beta).mean
+        target = near[0].quadratic(*near[1:]).tempered(beta).mean
         if not target.isfinite().all():
             break
         for halvings in range(20):
@@ -113,3 +126,21 @@ def newton(
         if gain < 1e-2:
             break
     return vector, near
+
+
+def added(values: Sequence[Tensor], steps: Sequence[Tensor], sign: int = 1) -> list[Tensor]:
+    return [torch.add(value, step, alpha=sign) for value, step in zip(values, steps, strict=True)]
+
+
+def _around(
+    program: Program, weights: OutputWeights, others: Values, w: Tensor, steps: Sequence[Tensor]
+) -> list[Linearisation]:
+    at = partial(Linearisation, program.model, program.data, weights, others, w)
+    if not steps:
+        return [at()]
+    values = at().function_values(w)
+    return [at(added(values, steps, sign)) for sign in (1, -1)]
+
+
+def _log_posterior(points: Sequence[Linearisation], beta: float) -> Tensor:
+    return torch.stack([point.log_posterior(beta) for point in points]).mean()

@@ -26,9 +26,10 @@ from ...program.arguments import Arguments
 from ...program.summary import Program
 from ..laplace.intercepts import Intercepts
 from ..laplace.linearised import Linearisation
-from ..laplace.mode import Mode
+from ..laplace.mode import Mode, added
 
 _MEMORY = 20
+_MOST_GROWTH = 2.0  # Of the precision in one step, beside what it was.
 LARGEST_MISFIT = 10.0  # In nats.
 
 
@@ -147,12 +148,12 @@ class ConditionalLaplace(AdaptiveGuide):
         if batch is not None:
             mean = posterior.mean  # It is cached, and must keep its gradient.
             with torch.no_grad():
-                values = _added(near.function_values(mean), offsets, -1)
+                values = added(near.function_values(mean), offsets, -1)
                 self.pending = values + (near.sigma_steps(posterior) if more else [])
         return posterior
 
     def _points(self, offsets: Sequence[Tensor]) -> list[list[Tensor]]:
-        return [_added(self._at, offsets)]
+        return [added(self._at, offsets)]
 
     def adapt(self, pending: Sequence[Tensor], step: int, steps_past_half: int) -> None:
         self._at = [a.lerp(b, 0.2) for a, b in zip(self._at, pending, strict=True)]
@@ -176,11 +177,11 @@ class ConditionalVariational(ConditionalLaplace):
 
     def __init__(self, program: Program, mode: Mode, others: nn.Module | None, beta: float) -> None:
         super().__init__(program, mode, others, beta)
-        self._at = self._at + [torch.zeros_like(value) for value in self._at]
+        self._at = self._at + list(mode.steps)
 
     def _points(self, offsets: Sequence[Tensor]) -> list[list[Tensor]]:
-        centre, steps = _added(self._at[: len(offsets)], offsets), self._at[len(offsets) :]
-        return [_added(centre, steps, sign) for sign in (1, -1)]
+        centre, steps = added(self._at[: len(offsets)], offsets), self._at[len(offsets) :]
+        return [added(centre, steps, sign) for sign in (1, -1)]
 
 
 class RunningConditionalLaplace(AdaptiveGuide):
@@ -188,34 +189,51 @@ class RunningConditionalLaplace(AdaptiveGuide):
 
     def conditional(self, others: Values, batch: Arguments | None) -> Quadratic:
         if batch is not None:
-            with torch.no_grad():
-                fixed = {name: value.detach() for name, value in others.items()}
-                points = self._points()
-                near, *more = (
-                    Linearisation(self._model, batch, self._weights, fixed, w) for w in points
-                )
-                own = near.quadratic(*more)
+            own = self._of_batch(others, batch, [self._mean])
             self.pending = [own.precision, own.shift]
         return self._posterior
 
     def adapt(self, pending: Sequence[Tensor], step: int, steps_past_half: int) -> None:
         # Forget quickly while the other latents move; weigh the second half's batches equally.
         rate, old = 1 / (min(step + 2, _MEMORY) + steps_past_half), self._likelihood
+        rate = self._safe_rate(rate, pending[0])
         self._centre_on(
             Quadratic(old.precision.lerp(pending[0], rate), old.shift.lerp(pending[1], rate))
         )
 
-    def _points(self) -> list[Tensor]:
-        return [self._mean]
+    def _safe_rate(self, rate: float, precision: Tensor) -> float:
+        return rate
+
+    @torch.no_grad()
+    def _of_batch(self, others: Values, batch: Arguments, points: Sequence[Tensor]) -> Quadratic:
+        fixed = {name: value.detach() for name, value in others.items()}
+        near, *more = (Linearisation(self._model, batch, self._weights, fixed, w) for w in points)
+        return near.quadratic(*more)
 
 
 class RunningConditionalVariational(RunningConditionalLaplace):
-    """As :class:`ConditionalVariational` on minibatches, from two opposite draws a step."""
+    """As :class:`ConditionalVariational` on minibatches, from two opposite draws a step.
 
-    def _points(self) -> list[Tensor]:
-        step = self._posterior.deviation(torch.randn_like(self._mean))
-        return [self._mean + step, self._mean - step]
+    The running average is the likelihood's quadratic with the intercepts at their start.
+    """
 
+    def __init__(self, program: Program, mode: Mode, others: nn.Module | None, beta: float) -> None:
+        super().__init__(program, mode, others, beta)
+        self._intercepts = Intercepts(program, mode, beta)
 
-def _added(values: Sequence[Tensor], steps: Sequence[Tensor], sign: int = 1) -> list[Tensor]:
-    return [torch.add(value, step, alpha=sign) for value, step in zip(values, steps, strict=True)]
+    def conditional(self, others: Values, batch: Arguments | None) -> Quadratic:
+        moved, base = self._intercepts.shift(self._intercepts.unconstrain(others)), self._posterior
+        posterior = Quadratic(base.precision, base.shift + base.precision @ moved)
+        if batch is not None:
+            mean = posterior.mean.detach()
+            step = base.deviation(torch.randn_like(mean))
+            own = self._of_batch(others, batch, [mean + step, mean - step])
+            self.pending = [own.precision, own.shift - own.precision @ moved.detach()]
+        return posterior
+
+    def _safe_rate(self, rate: float, precision: Tensor) -> float:
+        """A row far outside the noise has a vast curvature, which would take long to forget."""
+        root = self._posterior.root
+        half = torch.linalg.solve_triangular(root, precision / self._beta, upper=False)
+        growth = torch.linalg.solve_triangular(root, half.T, upper=False).norm().item()
+        return rate / max(1.0, rate * growth / _MOST_GROWTH)

@@ -10,6 +10,7 @@ from pyro.infer.autoguide import AutoDiagonalNormal, AutoMultivariateNormal
 from pyro.infer.autoguide.initialization import init_to_value
 from torch import Tensor
 
+from ..._util.random import seeded
 from ..._util.warnings import PosteriorWarning, warn
 from ...program.summary import Program
 from ..laplace.mode import Mode, find_mode
@@ -94,9 +95,7 @@ class Laplace(Strategy):
     beta: float
 
     def build(self, program: Program) -> Any:
-        if (problem := (*self.layers, self.beta)) not in program.memo:
-            program.memo[problem] = find_mode(program, self.layers, self.beta)
-        if (mode := program.memo[problem]) is None or not self.suits(mode):
+        if (mode := self.mode(program)) is None or not mode.overshoot < conditional.LARGEST_MISFIT:
             return None
         if mode.feeding:
             warn(
@@ -108,8 +107,8 @@ class Laplace(Strategy):
         others = gaussian_for(size).guide(program, mode.weights.sites, size) if size else None
         return self.beneath(program, mode, others, self.beta)
 
-    def suits(self, mode: Mode) -> bool:
-        return mode.overshoot < conditional.LARGEST_MISFIT
+    def mode(self, program: Program) -> Mode | None:
+        return find_mode(program, self.layers, self.beta)
 
 
 class RunningLaplace(Laplace):
@@ -126,8 +125,9 @@ class Variational(Laplace):
     description = "natural gradients for the output weights given the other latents"
     beneath: ClassVar[Any] = conditional.ConditionalVariational
 
-    def suits(self, mode: Mode) -> bool:
-        return mode.has_saddles and super().suits(mode)
+    def mode(self, program: Program) -> Mode | None:
+        with seeded(0):  # A resume skips this trial, and must find the same random state after it.
+            return find_mode(program, self.layers, self.beta, smoothed=True)
 
 
 class RunningVariational(Variational):
