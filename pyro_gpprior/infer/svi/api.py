@@ -151,9 +151,9 @@ def run_svi(
             leaves = _leaves(plan)
             ranks.agree_on(list(leaves.values()))
             recorder = Recorder(model, program, feed.data or feed.shown, feed.shown, row_args)
-            result, validate = Result(recorder, feed, plan, seed), None
-            if validation is not None:
-                held_out = _held_out(validation, feed)
+            held_out = None if validation is None else _held_out(validation, feed)
+            result, validate = Result(recorder, feed, plan, seed, held_out), None
+            if held_out is not None:
                 validate = partial(result.held_out_loss, held_out)
                 if file is not None:
                     settings["validation"] = sorted(set(ranks.gather(held_out.digest())))
@@ -177,7 +177,7 @@ def _fit(
     trainer: Trainer, file: Checkpoint | None, result: Result, num_samples: int, quiet: bool
 ) -> Posterior:
     def posterior() -> Posterior:
-        return result.posterior(num_samples, quiet, trainer.losses, trainer.validation_losses)
+        return result.posterior(num_samples, quiet, trainer)
 
     try:
         trainer.run(file, quiet)

@@ -6,8 +6,8 @@ they vary, and ends up ignoring small data. These are exact for a Gaussian likel
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import pyro
@@ -16,13 +16,14 @@ import torch
 from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
 
-from ..._util.pyro_compat import validation
+from ..._util.pyro_compat import private_param_store, validation
 from ..._util.random import seeded
 from ..._util.warnings import PosteriorWarning, warn
 from ...io import checkpoint
 from ...network.blocks import Values
 from ...network.weights import Quadratic
-from ...program.arguments import Arguments
+from ...program.arguments import Arguments, Model
+from ...program.parameters import ReplayParams
 from ...program.summary import Program
 from ..laplace.intercepts import Intercepts
 from ..laplace.linearised import Linearisation
@@ -43,11 +44,12 @@ class AdaptiveGuide(nn.Module, ABC):
     # Whether its mean is the mode of the rows that it is checked on.
     is_at_mode = False
 
-    def __init__(self, program: Program, mode: Mode, others: nn.Module | None, beta: float) -> None:
+    def __init__(self, program: Program, mode: Mode, others: Model | None, beta: float) -> None:
         super().__init__()
         self.others, self.pending = others, list[Tensor]()
-        self._model, self._data, self._weights = program.model, program.data, mode.weights
-        self._beta = beta
+        self._model, self.data, self.weights = program.model, program.data, mode.weights
+        self._beta, self._is_centred = beta, False
+        self.fitted: Values = {}
         self._centre_on(mode.likelihood)
 
     @abstractmethod
@@ -69,25 +71,48 @@ class AdaptiveGuide(nn.Module, ABC):
                 "This guide draws one sample at a time. Use Predictive(parallel=False), or pass "
                 "posterior.samples to it instead of the guide."
             )
-        others = {} if self.others is None else self._data.call(self.others)
+        others = {} if self.others is None else self.data.call(self.others)
         is_learning = self.training and torch.is_grad_enabled()
-        posterior = self.conditional(others, Arguments.of(args, kwargs) if is_learning else None)
-        noise = torch.randn_like(posterior.mean)
-        values = self._weights.unflatten(posterior.mean + posterior.deviation(noise))
+        return others | self.emit(
+            *self.draw(others, Arguments.of(args, kwargs) if is_learning else None)
+        )
+
+    def draw(
+        self, others: Values, batch: Arguments | None = None
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """The output weights' values and their log density, without their sites."""
+        with private_param_store() if self.fitted else nullcontext():
+            posterior = self.conditional(others, batch)
+        noise = torch.randn_like(posterior.mean) * (not self._is_centred)
+        values = self.weights.unflatten(posterior.mean + posterior.deviation(noise))
         log_q = posterior.half_log_det() - (noise @ noise + len(noise) * math.log(math.tau)) / 2
-        return others | self._emit(values, log_q)
+        return values, log_q
+
+    @contextmanager
+    def centred(self) -> Iterator[None]:
+        """With the weights at their mean, the ELBO's terms are those of Laplace's integral."""
+        self._is_centred = True
+        try:
+            yield
+        finally:
+            self._is_centred = False
+
+    def hold(self, params: Values) -> None:
+        """Keep the model's fitted parameters, which no handler outside the guide can pass in."""
+        self.eval()
+        self.fitted, self._model = params, ReplayParams(params)(self._model)
 
     @torch.no_grad()
-    def finish(self) -> None:
-        """Stop adapting, and warn if the log density is far from quadratic across the draws."""
+    def finish(self) -> bool:
+        """Stop adapting. Whether the log density is near quadratic across the draws, or it warns."""
         self.eval()
-        others = {} if self.others is None else self._data.call(self.others)
+        others = {} if self.others is None else self.data.call(self.others)
         posterior = self.conditional(others, None)
         mean, misfits = posterior.mean, []
 
         def about(vector: Tensor) -> Linearisation:
             with seeded(0):  # A model that subsamples itself must take the same rows each time.
-                return Linearisation(self._model, self._data, self._weights, others, vector)
+                return Linearisation(self._model, self.data, self.weights, others, vector)
 
         with validation(False):
             centre = about(mean)
@@ -101,20 +126,21 @@ class AdaptiveGuide(nn.Module, ABC):
         # At a mode, a further Newton step goes nowhere.
         further = (here.tempered(self._beta).mean - mean) @ posterior.root
         is_settled = not self.is_at_mode or further @ further / 2 < LARGEST_MISFIT
-        if not (is_settled and torch.stack(misfits).median() < LARGEST_MISFIT):
+        if not (suits := bool(is_settled and torch.stack(misfits).median() < LARGEST_MISFIT)):
             warn(
                 "The Laplace approximation of the output weights suits this model poorly, so the "
                 "posterior is unreliable. Use run_nuts.",
                 PosteriorWarning,
             )
+        return suits
 
     def _centre_on(self, likelihood: Quadratic) -> None:
         self._likelihood, self._posterior = likelihood, likelihood.tempered(self._beta)
         self._mean = self._posterior.mean
 
-    def _emit(self, values: dict[str, Tensor], log_q: Tensor) -> dict[str, Tensor]:
+    def emit(self, values: dict[str, Tensor], log_q: Tensor) -> dict[str, Tensor]:
         for name, value in values.items():
-            site = self._weights.sites[name]
+            site = self.weights.sites[name]
             share = log_q.to(value.dtype) / (len(values) * math.prod(site["fn"].batch_shape))
             with ExitStack() as stack:
                 for frame in site["cond_indep_stack"]:
@@ -122,7 +148,7 @@ class AdaptiveGuide(nn.Module, ABC):
                         with pyro.poutine.block():  # The other guide may have named it already.
                             plate = pyro.plate(frame.name, frame.size, dim=frame.dim)
                         stack.enter_context(plate)
-                share = share.expand(site["fn"].batch_shape)
+                share = share.expand(torch.broadcast_shapes(share.shape, site["fn"].batch_shape))
                 pyro.sample(name, dist.Delta(value, share, site["fn"].event_dim))
         return values
 
@@ -132,7 +158,7 @@ class ConditionalLaplace(AdaptiveGuide):
 
     is_at_mode = True
 
-    def __init__(self, program: Program, mode: Mode, others: nn.Module | None, beta: float) -> None:
+    def __init__(self, program: Program, mode: Mode, others: Model | None, beta: float) -> None:
         super().__init__(program, mode, others, beta)
         self._at, self._values_of = mode.function_values, mode.values_of
         self._intercepts = Intercepts(program, mode, beta)
@@ -141,7 +167,7 @@ class ConditionalLaplace(AdaptiveGuide):
         with torch.no_grad():
             offsets = self._values_of(self._intercepts.shift(self._intercepts.unconstrain(others)))
         near, *more = (
-            Linearisation(self._model, self._data, self._weights, others, self._mean, at)
+            Linearisation(self._model, self.data, self.weights, others, self._mean, at)
             for at in self._points(offsets)
         )
         posterior = near.quadratic(*more).tempered(self._beta)
@@ -175,7 +201,7 @@ class ConditionalVariational(ConditionalLaplace):
 
     is_at_mode = False
 
-    def __init__(self, program: Program, mode: Mode, others: nn.Module | None, beta: float) -> None:
+    def __init__(self, program: Program, mode: Mode, others: Model | None, beta: float) -> None:
         super().__init__(program, mode, others, beta)
         self._at = self._at + list(mode.steps)
 
@@ -207,7 +233,7 @@ class RunningConditionalLaplace(AdaptiveGuide):
     @torch.no_grad()
     def _of_batch(self, others: Values, batch: Arguments, points: Sequence[Tensor]) -> Quadratic:
         fixed = {name: value.detach() for name, value in others.items()}
-        near, *more = (Linearisation(self._model, batch, self._weights, fixed, w) for w in points)
+        near, *more = (Linearisation(self._model, batch, self.weights, fixed, w) for w in points)
         return near.quadratic(*more)
 
 
@@ -217,7 +243,7 @@ class RunningConditionalVariational(RunningConditionalLaplace):
     The running average is the likelihood's quadratic with the intercepts at their start.
     """
 
-    def __init__(self, program: Program, mode: Mode, others: nn.Module | None, beta: float) -> None:
+    def __init__(self, program: Program, mode: Mode, others: Model | None, beta: float) -> None:
         super().__init__(program, mode, others, beta)
         self._intercepts = Intercepts(program, mode, beta)
 

@@ -11,9 +11,10 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from ..._util.pyro_compat import validation
-from ...program.arguments import Arguments, CastObservations
+from ...program.arguments import Arguments, CastObservations, Model
 from ...program.parameters import leaf_of
 from ...program.sites import Run, Site, has_density, is_latent, is_observation, log_density
+from .conditional import AdaptiveGuide
 from .plan import Plan
 
 _FIRST_STEPS_CHECKED = 10
@@ -27,11 +28,8 @@ class Objective:
 
     def backward(self, batch: Arguments, step: int) -> tuple[float, dict[str, Tensor]]:
         """The loss, and the parameters that it has left gradients in."""
-        model, guide = self.plan.program.model, self.plan.guide
-        beta = self.beta * (min(step / self.anneal_steps, 1) if self.anneal_steps else 1)
-        if beta != 1:
-            model = _TemperLatents(beta, is_guide=False)(model)
-            guide = _TemperLatents(beta, is_guide=True)(guide)
+        warmth = min(step / self.anneal_steps, 1) if self.anneal_steps else 1
+        model, guide = self._tempered(self.beta * warmth)
         # Pyro's checks cost a fifth of a step. Only the data changes in kind between steps.
         is_checked = step < _FIRST_STEPS_CHECKED or step % _CHECK_EVERY == 0
         checks = nullcontext() if is_checked else validation(False)
@@ -42,6 +40,13 @@ class Objective:
             for site in Run.of(self.plan.guided, batch).where(is_observation).values():
                 log_density(site)  # Raises, unless the user has turned this check off.
         return loss, {name: leaf_of(site) for name, site in tracer.trace.nodes.items()}
+
+    def log_ratio(self, batch: Arguments) -> float:
+        """The target's log density less the guide's at one draw, with conditional weights integrated out."""
+        guide, pair = self.plan.guide, self._tempered(self.beta)
+        centred = guide.centred() if isinstance(guide, AdaptiveGuide) else nullcontext()
+        with centred, CastObservations():
+            return -Trace_ELBO().loss(*pair, *batch.args, **batch.kwargs) / self.beta
 
     def culprit(self, batch: Arguments, leaves: Mapping[str, Tensor]) -> str | None:
         """Repeat a failed step's draws, and name the first site that is not finite."""
@@ -63,6 +68,14 @@ class Objective:
                     if not all(slope.isfinite().all() for slope in slopes):
                         return f"The gradient at the site {name!r}"
         return None
+
+    def _tempered(self, beta: float) -> tuple[Model, Model]:
+        model, guide = self.plan.program.model, self.plan.guide
+        if beta == 1:
+            return model, guide
+        return _TemperLatents(beta, is_guide=False)(model), _TemperLatents(beta, is_guide=True)(
+            guide
+        )
 
 
 class _WatchSupport(Messenger):

@@ -7,10 +7,12 @@ from typing import Any
 from ...io.checkpoint import MOST_STEPS
 from ...program.summary import ModelSummary
 from . import strategies as guides
+from .realnvp import AutoRealNVP, may_rest_on_a_conditional
 from .strategies import ROWS_PER_WEIGHT, Strategy, listed
 
 _FEW_STEPS = 600
 _ON_ALL_ROWS = guides.Variational, guides.Laplace
+_UNDER_A_FLOW = guides.FlowOverVariational, guides.FlowOverLaplace
 _ON_BATCHES = guides.RunningVariational, guides.RunningLaplace
 
 
@@ -37,16 +39,18 @@ class Choice:
 
 def choose(summary: ModelSummary, request: Request) -> Choice:
     choice = (_our_guide if request.guide is None else _users_guide)(summary, request)
+    keys, key = [one.key for one in choice.strategies], request.resumed and request.resumed[0]
+    strategies = choice.strategies[keys.index(key) if key in keys else 0 :]
     steps = {"num_steps": request.num_steps} if request.num_steps else {}
-    return Choice(choice.frozen, [replace(one, **steps) for one in choice.strategies])  # type: ignore[arg-type]
+    return Choice(choice.frozen, [replace(one, **steps) for one in strategies])  # type: ignore[arg-type]
 
 
 def _our_guide(summary: ModelSummary, request: Request) -> Choice:
     layers, data_poor = summary.layers, _data_poor(summary)
-    key, freezes = request.resumed or (None, True)
+    freezes = request.resumed is None or request.resumed[1]
     frozen = [name for name in data_poor if freezes and layers[name].may_freeze]
     summary, is_batched = summary.without_hidden(frozen), request.is_split or summary.is_subsampled
-    linear = [name for name in summary.evaluated if name in data_poor or layers[name].is_frozen]
+    linear = _linear(summary, data_poor)
     usual_steps = _usual_steps(summary, request)
     steps = usual_steps if is_batched else _FEW_STEPS
 
@@ -72,8 +76,7 @@ def _our_guide(summary: ModelSummary, request: Request) -> Choice:
         strategies.append(guides.FullRank(steps, 0.05, warnings, _caveats(summary)))
     else:
         strategies.append(guides.MeanField(usual_steps, 0.02, warnings, _caveats(summary)))
-    keys = [strategy.key for strategy in strategies]
-    return Choice(frozen, strategies[keys.index(key) if key in keys else 0 :])
+    return Choice(frozen, strategies)
 
 
 def _users_guide(summary: ModelSummary, request: Request) -> Choice:
@@ -87,12 +90,24 @@ def _users_guide(summary: ModelSummary, request: Request) -> Choice:
             "lengthscales, whose posterior then comes out falsely narrow. Leave out guide= so that "
             "run_svi chooses one, or use marginal or run_nuts."
         )
-    many = _has_many_rows(summary)
-    shared = _usual_steps(summary, request), 0.02 if many else 0.01, warnings, _caveats(summary)
-    strategy = guides.UsersGuide(
-        *shared, guide=request.guide, is_narrow=many, is_split=request.is_split
-    )
-    return Choice((), [strategy])
+    guide, many = request.guide, _has_many_rows(summary)
+    strategies: list[Strategy] = []
+    linear, is_batched = _linear(summary, data_poor), request.is_split or summary.is_subsampled
+    if linear and request.beta > 0 and not is_batched and may_rest_on_a_conditional(guide):
+        options: dict[str, Any] = {"layers": linear, "beta": request.beta, "guide": guide}
+        strategies += [kind(_FEW_STEPS, 0.05, **options) for kind in _UNDER_A_FLOW]
+
+    # A few latents are far from their start, in units of a narrow scale, and need long strides.
+    is_small = guides.gaussian_for(summary.num_latents) is guides.FullRank
+    rate = 0.05 if is_small and isinstance(guide, AutoRealNVP) else 0.02 if many else 0.01
+    shared = _usual_steps(summary, request), rate, warnings, _caveats(summary)
+    flow = {"is_narrow": many and not is_small, "is_slow": many or is_small}
+    return Choice((), [*strategies, guides.UsersGuide(*shared, guide=guide, **flow)])
+
+
+def _linear(summary: ModelSummary, data_poor: Sequence[str]) -> list[str]:
+    """The layers whose output weights are best integrated out."""
+    return [n for n in summary.evaluated if n in data_poor or summary.layers[n].is_frozen]
 
 
 def _data_poor(summary: ModelSummary) -> list[str]:

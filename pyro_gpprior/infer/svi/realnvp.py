@@ -1,10 +1,12 @@
 """``AutoRealNVP``."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import pyro.distributions as dist
 import torch
+from pyro import poutine
+from pyro.nn.module import pyro_method
 from pyro.params import param_with_module_name
 from torch import Tensor, nn
 
@@ -13,12 +15,16 @@ from ..._util.pyro_compat import FlatGuide, claim_parameters, site_name, validat
 from ..._util.random import seeded
 from ...program.arguments import Model
 from ...program.sites import init_for_networks
+from .beneath import Beneath
+from .conditional import AdaptiveGuide
 
 with validation():  # Or the import would turn off every distribution's checks, for good.
     import zuko
 
 WIDE_START, NARROW_START = 0.1, 0.001
 _DRAWS_FOR_QUANTILES = 2001
+_DRAWS_BENEATH = 401  # Each runs the model.
+_BENEATH = "beneath."
 
 
 class AutoRealNVP(FlatGuide):
@@ -26,7 +32,9 @@ class AutoRealNVP(FlatGuide):
 
     .. math:: z = \mu + \sigma \odot T(\epsilon), \quad \epsilon \sim N(0, I)
 
-    The flow :math:`T` starts as the identity, so the guide starts as a mean-field one.
+    The flow :math:`T` starts as the identity, so the guide starts as a mean-field one. On little
+    data, :func:`run_svi` integrates the layers' output weights out beneath it: the flow then covers
+    the other latents, and the guide and its ``state_dict`` hold the training rows.
 
     Args:
         model: A Pyro model.
@@ -35,7 +43,7 @@ class AutoRealNVP(FlatGuide):
         init_loc_fn: Gives each site's starting value. The default is the prior's median, but a
             draw from the prior for a layer's hidden weights.
         init_scale: The starting standard deviation of every unconstrained latent. By default 0.1,
-            or 0.001 where :func:`run_svi` finds many observations for each.
+            or 0.001 where :func:`run_svi` finds over 64 latents, and many observations for each.
         stick_the_landing: Leave the score term, whose mean is zero, out of the ELBO's gradient,
             which then has no noise at a perfect fit. Turn it off for ``RenyiELBO``.
 
@@ -44,6 +52,8 @@ class AutoRealNVP(FlatGuide):
     >>> guide()["z"].shape
     torch.Size([3])
     """
+
+    _beneath = Beneath()
 
     def __init__(
         self,
@@ -65,6 +75,24 @@ class AutoRealNVP(FlatGuide):
         self._init_scale = None if init_scale is None else check_positive(init_scale, "init_scale")
         self._stick_the_landing = bool(stick_the_landing)
         self._size: int | None = None
+        self._beneath = Beneath(model)
+
+    @property
+    def model(self) -> Any:
+        """The model, without the sites that are beneath the flow."""
+        model, hidden = super().model, self._beneath.sites
+        return poutine.block(model, hide=hidden) if hidden and model else model
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """One draw of every latent site."""
+        if self._beneath.guide is None:
+            return super().forward(*args, **kwargs)
+        others = self._beneath.guide.data.call(self._above)
+        return others | self._beneath.sample(others)
+
+    @pyro_method
+    def _above(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        return super().forward(*args, **kwargs) if self._size != 0 else {}
 
     def _build(self, start: Tensor) -> None:
         if self._size is not None:
@@ -114,12 +142,23 @@ class AutoRealNVP(FlatGuide):
         with seeded(0):
             if self.prototype_trace is None:
                 self(*args, **kwargs)
-            draws = self.get_posterior().sample((_DRAWS_FOR_QUANTILES,)).sort(0).values
-        ranks = [round(float(q) * (_DRAWS_FOR_QUANTILES - 1)) for q in quantiles]
-        values = [self._unpack(draws[rank]) for rank in ranks]
-        return {name: torch.stack([value[name] for value in values]) for name in values[0]}
+            draws = self.get_posterior().sample((_DRAWS_FOR_QUANTILES,))
+            unpack = self._unpack if self._size else lambda draw: {}
+            found = _stacked([unpack(draw) for draw in _ranked(draws, quantiles)])
+            if (guide := self._beneath.guide) is not None:
+                weights = _stacked([guide.draw(unpack(draw))[0] for draw in draws[:_DRAWS_BENEATH]])
+                found |= {name: _ranked(value, quantiles) for name, value in weights.items()}
+        return found
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state.update({prefix + _BENEATH + k: v for k, v in self._beneath.state().items()})
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        keys = [key for key in state if key.startswith(prefix + _BENEATH)]
+        if prefix + "loc" in state:
+            own = {key.removeprefix(prefix + _BENEATH): state.pop(key) for key in keys}
+            _move_to(self, self._beneath.loaded(own))
         if self._size is None and prefix + "loc" in state:
             with seeded(0):
                 self._build(state[prefix + "loc"])
@@ -129,6 +168,31 @@ class AutoRealNVP(FlatGuide):
 def flows_in(guide: Any) -> list[AutoRealNVP]:
     parts = guide.modules() if isinstance(guide, nn.Module) else ()
     return [part for part in parts if isinstance(part, AutoRealNVP)]
+
+
+def may_rest_on_a_conditional(guide: Any) -> bool:
+    """Whether it is a flow that does not already cover the output weights itself."""
+    is_flow = isinstance(guide, AutoRealNVP) and type(guide).forward is AutoRealNVP.forward
+    return is_flow and (guide._size is None or guide._beneath.guide is not None)
+
+
+def rest_on(flow: AutoRealNVP, guide: AdaptiveGuide, recipe: Mapping[str, Any]) -> None:
+    """Leave the output weights to ``guide``, and make the flow its guide of the other latents."""
+    _move_to(flow, flow._beneath.holding(guide, recipe))
+    guide.others = flow._above
+    if recipe["latents"].keys() == guide.weights.sites.keys():
+        flow._build(next(iter(recipe["latents"].values())).new_empty(0))
+
+
+def stand_alone(flow: AutoRealNVP) -> None:
+    """Cover the output weights too."""
+    _move_to(flow, flow._beneath.loaded({}))
+
+
+def _move_to(flow: AutoRealNVP, beneath: Beneath) -> None:
+    if flow._beneath.sites != beneath.sites:  # It has other latents to cover, so it starts afresh.
+        flow._size = flow.prototype_trace = None
+    flow._beneath = beneath
 
 
 def start_narrow(guide: AutoRealNVP) -> None:
@@ -204,8 +268,16 @@ class _Rescale(nn.Module):
         return x * self.factor
 
 
+def _ranked(draws: Tensor, quantiles: Sequence[float]) -> Tensor:
+    return draws.sort(0).values[[round(float(q) * (len(draws) - 1)) for q in quantiles]]
+
+
+def _stacked(values: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.stack([value[name] for value in values]) for name in values[0]}
+
+
 def _identity_flow(size: int, num_transforms: int, hidden_dim: int) -> nn.ModuleList:
-    if size == 1:
+    if size <= 1:
         return nn.ModuleList()  # A coupling needs two values. The location and scale remain.
     flow = zuko.flows.RealNVP(
         size, transforms=num_transforms, hidden_features=(hidden_dim,) * 2, activation=nn.ELU

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ..._util.random import seeded
+from ..._util.warnings import PosteriorWarning, warn
 from ...io.posterior import Fit
 from ...program.arguments import Arguments
 from ...program.likelihood import likelihood_terms
@@ -19,7 +20,10 @@ from ..posterior import Posterior
 from ..record import Recorder, stack
 from .conditional import AdaptiveGuide
 from .feed import Feed
+from .judge import PREDICTIVE_DRAWS, SHORTEST_FIT, Judge
 from .plan import Plan
+from .strategies import FlowOverLaplace
+from .training import Trainer
 
 _DRAW_STREAM = 2**19
 _VALIDATION_DRAWS = 8
@@ -32,24 +36,31 @@ class Result:
     feed: Feed
     plan: Plan
     seed: int
+    held_out: Arguments | None = None
 
-    def posterior(
-        self, num_samples: int, quiet: bool, losses: list[float], scores: dict[int, float]
-    ) -> Posterior:
-        guide = self.plan.guide
+    def posterior(self, num_samples: int, quiet: bool, trainer: Trainer) -> Posterior:
+        guide, has_warned = (
+            self.plan.guide,
+            bool(self.plan.strategy.warnings) or trainer.is_unsettled,
+        )
         if isinstance(guide, AdaptiveGuide):
             with seeded(self.seed, _DRAW_STREAM + 1):
-                guide.finish()
+                has_warned |= not guide.finish()
         fit = self._fit(num_samples, quiet)
         with torch.no_grad():
             own = Run.of(guide, self.feed.example).params
         params = fit.params | {name: whole_value(site) for name, site in own.items()}
+        verdict = self._verdict(fit, trainer)
+        for message in () if has_warned else verdict:  # The summary gives it in either case.
+            warn(message, PosteriorWarning)
+        if isinstance(guide, AdaptiveGuide):
+            guide.hold(fit.params)
         fit = dataclasses.replace(
             fit,
             params=fit.params if isinstance(guide, nn.Module) else params,
-            caveats=list(self.plan.strategy.caveats),
-            losses=torch.tensor(losses),
-            validation_losses=list(scores.items()),
+            caveats=[*self.plan.strategy.caveats, *verdict],
+            losses=torch.tensor(trainer.losses),
+            validation_losses=list(trainer.validation_losses.items()),
         )
         return Posterior(
             self.recorder.model, fit, self.feed.data, self._standalone_guide(own, params)
@@ -72,6 +83,15 @@ class Result:
         parts = [posterior.log_predictive(*rows.args, sites=[site], **options) for site in sites]
         return -torch.cat([part.flatten() for part in parts]).double()
 
+    def _verdict(self, fit: Fit, trainer: Trainer) -> list[str]:
+        if not trainer.is_whole or max(trainer.step, fit.num_draws) < SHORTEST_FIT:
+            return []
+        judge = Judge(self.recorder.model, trainer.objective, self.feed, self.held_out, self.seed)
+        is_enough = fit.num_draws >= PREDICTIVE_DRAWS
+        return judge.complaints(
+            lambda: fit if is_enough else self._fit(PREDICTIVE_DRAWS, quiet=True)
+        )
+
     @torch.no_grad()
     def _fit(self, count: int, quiet: bool) -> Fit:
         plan, feed = self.plan, self.feed
@@ -90,7 +110,8 @@ class Result:
 
     def _standalone_guide(self, own: Mapping[str, Site], params: dict[str, Tensor]) -> Any:
         """A guide that still works once the private store is gone and the model is as it was."""
-        plan, guide = self.plan, self.plan.guide
+        plan = self.plan
+        guide = plan.strategy.guide if isinstance(plan.strategy, FlowOverLaplace) else plan.guide
         if plan.frozen or isinstance(guide, AdaptiveGuide) or not isinstance(guide, nn.Module):
             return FittedGuide(guide, params, plan.empty_sites, plan.description)
         guide.register_forward_pre_hook(KeepOwnValues({k: leaf_of(s) for k, s in own.items()}))

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 from pyro import poutine
 from pyro.infer.autoguide import AutoDiagonalNormal, AutoMultivariateNormal
@@ -14,8 +14,9 @@ from ..._util.random import seeded
 from ..._util.warnings import PosteriorWarning, warn
 from ...program.summary import Program
 from ..laplace.mode import Mode, find_mode
-from . import conditional
-from .realnvp import NARROW_START, WIDE_START, flows_in, start_narrow
+from . import conditional, realnvp
+from .beneath import mode_for, recipe_for
+from .realnvp import NARROW_START, WIDE_START
 
 # With fewer observations for each weight, a guide over sampled hidden weights ignores the data.
 ROWS_PER_WEIGHT = 20
@@ -95,17 +96,22 @@ class Laplace(Strategy):
     beta: float
 
     def build(self, program: Program) -> Any:
-        if (mode := self.mode(program)) is None or not mode.overshoot < conditional.LARGEST_MISFIT:
+        if not self.accepts(mode := self.mode(program)):
             return None
+        size = program.summary.num_latents - mode.weights.size
+        others = gaussian_for(size).guide(program, mode.weights.sites, size) if size else None
+        return self.beneath(program, mode, others, self.beta)
+
+    def accepts(self, mode: Mode | None) -> TypeGuard[Mode]:
+        if mode is None or not mode.overshoot < conditional.LARGEST_MISFIT:
+            return False
         if mode.feeding:
             warn(
                 f"The result of {listed(mode.feeding)} feeds another layer. SVI tends to be "
                 "overconfident about such a layer; check the fit with run_nuts.",
                 PosteriorWarning,
             )
-        size = program.summary.num_latents - mode.weights.size
-        others = gaussian_for(size).guide(program, mode.weights.sites, size) if size else None
-        return self.beneath(program, mode, others, self.beta)
+        return True
 
     def mode(self, program: Program) -> Mode | None:
         return find_mode(program, self.layers, self.beta)
@@ -138,12 +144,39 @@ class RunningVariational(Variational):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FlowOverLaplace(Laplace):
+    r"""As :class:`Laplace`, with the user's flow as :math:`q(\theta)`."""
+
+    key, description = "flow_over_laplace", f"AutoRealNVP, and {Laplace.description}"
+
+    guide: Any
+
+    def build(self, program: Program) -> Any:
+        smoothed = self.beneath is conditional.ConditionalVariational
+        recipe = recipe_for(program, self.layers, self.beta, smoothed)
+        if recipe is None or not self.accepts(mode := mode_for(program, recipe)):
+            return None
+        realnvp.rest_on(self.guide, guide := self.beneath(program, mode, None, self.beta), recipe)
+        return guide
+
+    def slow_parameters(self) -> set[Tensor]:
+        return set(self.guide.flow.parameters())
+
+
+class FlowOverVariational(FlowOverLaplace):
+    """As :class:`Variational`, with the user's flow."""
+
+    key, description = "flow_over_variational", f"AutoRealNVP, and {Variational.description}"
+    beneath: ClassVar[Any] = conditional.ConditionalVariational
+
+
+@dataclass(frozen=True, kw_only=True)
 class UsersGuide(Strategy):
-    """``is_narrow`` if there are so many rows that the posterior is."""
+    """How any flow in ``guide`` starts, and whether its couplings learn slowly."""
 
     guide: Any
     is_narrow: bool
-    is_split: bool
+    is_slow: bool
 
     @property
     def key(self) -> str:  # type: ignore[override]
@@ -152,13 +185,15 @@ class UsersGuide(Strategy):
     description = key
 
     def build(self, program: Program) -> Any:
-        for flow in flows_in(self.guide) if self.is_narrow else ():
-            start_narrow(flow)
+        for flow in realnvp.flows_in(self.guide):
+            realnvp.stand_alone(flow)
+            if self.is_narrow:
+                realnvp.start_narrow(flow)
         return self.guide
 
     def slow_parameters(self) -> set[Tensor]:
-        """At the full rate, the noise of batches from many rows drives a flow far too wide."""
-        flows = flows_in(self.guide) if self.is_split and self.is_narrow else []
+        """At the full rate, couplings outrun the location and scale, and the flow collapses."""
+        flows = realnvp.flows_in(self.guide) if self.is_slow else []
         return {parameter for one in flows for parameter in one.flow.parameters()}
 
 

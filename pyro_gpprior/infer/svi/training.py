@@ -57,6 +57,8 @@ class Trainer:
         self.losses: list[float] = []
         self.validation_losses: dict[int, float] = {}
         self.best: saved.Snapshot | None = None
+        # Whether it ran to its end, and whether it was still moving there.
+        self.is_whole = self.is_unsettled = False
 
     @property
     def step(self) -> int:
@@ -82,6 +84,7 @@ class Trainer:
                 self._go_back_to(self.last_good)
             elif checkpoint is not None and is_writer:
                 checkpoint.save(self.state())
+        self.is_whole = is_whole
         if is_whole:
             self._keep_the_better_state()
         if not is_whole:
@@ -90,6 +93,7 @@ class Trainer:
                 PosteriorWarning,
             )
         elif not self.schedule.is_stopping and (name := self.drift.unsettled(self.leaves)):
+            self.is_unsettled = True
             warn(
                 f"SVI has not converged: {name} was still moving steadily at the end. Raise "
                 "num_steps, or standardise the data so that the values are of order one.",
