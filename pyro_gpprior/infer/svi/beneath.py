@@ -46,8 +46,8 @@ class Beneath:
     def sample(self, others: Values) -> dict[str, Tensor]:
         """The weights' sites, with one draw for each particle of any enclosing plates."""
         assert self.guide is not None and self.recipe is not None
-        frames = [frame for frame in get_plates() if frame.dim is not None]
-        outer = torch.broadcast_shapes(*((f.size, *[1] * (-1 - f.dim)) for f in frames))
+        plates = [(frame.size, frame.dim) for frame in get_plates() if frame.dim is not None]
+        outer = torch.broadcast_shapes(*((size, *[1] * (-1 - dim)) for size, dim in plates))
         start, count = self.recipe["latents"], math.prod(outer)
         rows = {name: value.reshape(count, *start[name].shape) for name, value in others.items()}
         draws = [self.guide.draw({k: v[i] for k, v in rows.items()}) for i in range(count)]

@@ -104,7 +104,7 @@ class AdaptiveGuide(nn.Module, ABC):
 
     @torch.no_grad()
     def finish(self) -> bool:
-        """Stop adapting. Whether the log density is near quadratic across the draws, or it warns."""
+        """Stop adapting. Whether the log density is near quadratic over the draws; warns if not."""
         self.eval()
         others = {} if self.others is None else self.data.call(self.others)
         posterior = self.conditional(others, None)

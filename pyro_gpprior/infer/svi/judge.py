@@ -20,6 +20,7 @@ from ...program.sites import Run, is_observation
 from .conditional import AdaptiveGuide
 from .feed import Feed
 from .objective import Objective
+from .realnvp import flows_in
 
 logger = logging.getLogger("pyro_gpprior")
 
@@ -79,7 +80,7 @@ class Judge:
     seed: int
 
     def complaints(self, draws: Callable[[], Fit]) -> list[str]:
-        """Every rank must call it, and gets the same. ``draws`` gives ``PREDICTIVE_DRAWS`` or more."""
+        """The same on every rank, all of which must ask. ``draws`` is called only if needed."""
         found, pits = list[str](), dict[str, Tensor]()
         try:
             with seeded(self.seed, _STREAM), validation(False), torch.no_grad():
@@ -127,11 +128,12 @@ class Judge:
         # A guide that is far too wide has bounded ratios, and so a small k.
         if excess < (1 if k > _HIGHEST_K else 4):
             return []
+        has_flow = flows_in(getattr(self.objective.plan.strategy, "guide", None))
+        flow = "" if has_flow else " pass guide=AutoRealNVP(model) for skew and correlation,"
         return [
-            f"The guide is far from the posterior: its importance ratios have a Pareto-k of {k:.2f}, "
-            f"and their logs spread over {_spread(ratios):.2g} nats. Its means and intervals are "
-            "unreliable. Raise num_steps; for skewed or correlated latents, pass "
-            "guide=AutoRealNVP(model); or use run_nuts."
+            "The guide is far from the posterior, so the latents' means and intervals are "
+            f"unreliable: its importance ratios have a Pareto-k of {k:.2f}, and their logs an sd "
+            f"of {_spread(ratios):.2g}. Raise num_steps,{flow} or use run_nuts."
         ]
 
     def _pits(self, fit: Fit) -> dict[str, Tensor]:
@@ -168,10 +170,11 @@ class Judge:
         is_held_out = self.held_out is not None
         if (fault := miscalibration(pit, is_held_out=is_held_out)) is None:
             return []
+        rows = "validation" if is_held_out else "training"
         return [
-            f"On the {'validation' if is_held_out else 'training'} rows of {site!r}, the predictive "
-            f"{fault}. The fit is unfinished, or the model does not suit these rows. Raise "
-            "num_steps, give the noise a prior, or choose a likelihood with the data's spread."
+            f"On the {rows} rows of {site!r}, the predictive {fault}. The fit is unfinished, or "
+            "the model does not suit these rows. Raise num_steps, give the noise a prior, or "
+            "choose a likelihood with the data's spread."
         ]
 
 

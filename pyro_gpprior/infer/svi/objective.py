@@ -42,7 +42,7 @@ class Objective:
         return loss, {name: leaf_of(site) for name, site in tracer.trace.nodes.items()}
 
     def log_ratio(self, batch: Arguments) -> float:
-        """The target's log density less the guide's at one draw, with conditional weights integrated out."""
+        """One draw's log importance ratio, with any conditional weights integrated out."""
         guide, pair = self.plan.guide, self._tempered(self.beta)
         centred = guide.centred() if isinstance(guide, AdaptiveGuide) else nullcontext()
         with centred, CastObservations():

@@ -95,13 +95,20 @@ def _users_guide(summary: ModelSummary, request: Request) -> Choice:
     linear, is_batched = _linear(summary, data_poor), request.is_split or summary.is_subsampled
     if linear and request.beta > 0 and not is_batched and may_rest_on_a_conditional(guide):
         options: dict[str, Any] = {"layers": linear, "beta": request.beta, "guide": guide}
-        strategies += [kind(_FEW_STEPS, 0.05, **options) for kind in _UNDER_A_FLOW]
+        # Freezing would empty the hidden sites, which stock Predictive expects of this guide.
+        biased = [name for name in data_poor if summary.layers[name].learns_inputs]
+        doubts = [
+            f"There are fewer than {ROWS_PER_WEIGHT} observations a weight of {listed(biased)}, so "
+            "over sampled hidden weights the lengthscales come out too short. Pass "
+            "freeze_hidden=True, or use run_nuts."
+        ] * bool(biased)
+        strategies += [kind(_FEW_STEPS, 0.05, doubts, **options) for kind in _UNDER_A_FLOW]
 
     # A few latents are far from their start, in units of a narrow scale, and need long strides.
     is_small = guides.gaussian_for(summary.num_latents) is guides.FullRank
     rate = 0.05 if is_small and isinstance(guide, AutoRealNVP) else 0.02 if many else 0.01
     shared = _usual_steps(summary, request), rate, warnings, _caveats(summary)
-    flow = {"is_narrow": many and not is_small, "is_slow": many or is_small}
+    flow: dict[str, Any] = {"is_narrow": many and not is_small, "is_slow": many or is_small}
     return Choice((), [*strategies, guides.UsersGuide(*shared, guide=guide, **flow)])
 
 
