@@ -1,7 +1,7 @@
 """Every use of a private Pyro name. tests/test_pyro_compat.py fails clearly if one changes."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from itertools import takewhile
@@ -11,7 +11,7 @@ import pyro
 import torch
 from pyro.distributions import Delta, MaskedDistribution
 from pyro.infer import NUTS
-from pyro.infer.autoguide import AutoContinuous
+from pyro.infer.autoguide import AutoContinuous, AutoGuide
 from pyro.nn import PyroModule
 from pyro.poutine import runtime
 from pyro.poutine.condition_messenger import ConditionMessenger
@@ -84,6 +84,15 @@ def claim_parameters(parameters: Iterable[tuple[str, nn.Parameter]]) -> None:
         if stored not in _CLAIMED and stored.shape == parameter.shape:
             parameter.data.copy_(stored)
         del store[name]
+
+
+def wrapped_model(guide: Any) -> Any:
+    """The model that an ``AutoGuide`` takes its sites from."""
+    return guide._model[0] if isinstance(guide, AutoGuide) and guide._model else None
+
+
+def rewrap_model(guide: AutoGuide, wrap: Callable[[Any], Any]) -> None:
+    guide._model = (wrap(guide._model[0]),)
 
 
 class FlatGuide(AutoContinuous):

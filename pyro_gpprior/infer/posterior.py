@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..network.chosen import Chosen
 from .._util.checks import check_count, check_list
 from .._util.display import html_table
 from .._util.pyro_compat import private_param_store
@@ -19,6 +18,7 @@ from .._util.warnings import InputWarning, PerformanceWarning, PosteriorWarning,
 from ..io import posterior as saved
 from ..io.container import PathLike
 from ..io.posterior import Fit, extent
+from ..network.chosen import Chosen
 from ..nn.events import LayerListener
 from ..nn.tags import is_weight
 from ..program.arguments import Arguments, Model

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..network.chosen import Chosen
-from ..nn.events import Layer
 from .._util.pyro_compat import is_deterministic
 from .._util.random import seeded
 from ..io.posterior import Fit
+from ..network.chosen import Chosen
 from ..network.network import OUTPUT_SITES
+from ..nn.events import Layer
 from ..nn.tags import is_weight, role_of
 from ..program.arguments import Arguments, Key, Model
 from ..program.replay import Replay, function_values

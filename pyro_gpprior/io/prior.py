@@ -117,7 +117,7 @@ def reading(path: PathLike) -> Iterator[tuple[Prior, dict[str, Tensor]]]:
 def fingerprint(
     network: Network,
     tensors: Mapping[str, Tensor],
-    layout: tuple[Sequence[int], int | None, int],
+    layout: tuple[Sequence[int] | str, int | None, int],
     is_frozen: bool,
     varied: Sequence[str],
     fixed: Mapping[str, Tensor],

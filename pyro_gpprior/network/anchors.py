@@ -1,7 +1,7 @@
 """The wide limit as a basis: a block's values at some rows, its anchors, say almost all of it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from scipy.linalg.lapack import dpstrf
@@ -17,6 +17,7 @@ _JITTER = 1e-9
 # The posterior mean is then off by about a fiftieth of its standard deviation.
 _MOST_IN_A_ROW, _MOST_AN_ANCHOR = 0.03, 0.01
 _CANDIDATES = 192
+_MOST_ENTRIES_KEPT = 2**23
 
 
 class AnchoredBlock:
@@ -28,20 +29,28 @@ class AnchoredBlock:
 
     def __init__(self, block: Block, anchors: Tensor) -> None:
         self.block, self.anchors, self.size = block, anchors, len(anchors)
+        self._factor, self._features = _LastResult(), _LastResult()
         # A line or a plane has a quadrature, which needs far fewer units than a random draw.
         is_small = sum(factor.size for factor in block.factors) <= 2
         self.prior_width = min(max(4 * self.size, 256), 2048) if is_small else 2048
 
     def features(self, x: Tensor, setting: Setting) -> Tensor:
         kernel, z = WideKernel(self.block, setting), self.anchors.to(x.device)
-        across = kernel(x.double(), z)
-        return torch.linalg.solve_triangular(_root(kernel, z).mT, across, upper=True, left=False)
+
+        def features() -> Tensor:
+            root, across = self._root(kernel, z), kernel(x.double(), z)
+            return torch.linalg.solve_triangular(root.mT, across, upper=True, left=False)
+
+        is_small = x[..., 0].numel() * self.size <= _MOST_ENTRIES_KEPT
+        return self._features((x, *setting.values.values()), features) if is_small else features()
 
     def function(
         self, setting: Setting, weight: Tensor, prior: Callable[[Tensor], Tensor] | None
     ) -> Callable[[Tensor], Tensor]:
+        if prior is None and not any(value.requires_grad for value in setting.values.values()):
+            return lambda x: self.features(x, setting) @ weight.double()  # Likely kept.
         kernel, z = WideKernel(self.block, setting), self.anchors.to(weight.device)
-        root, white = _root(kernel, z), weight.double()
+        root, white = self._root(kernel, z), weight.double()
         if prior is not None:
             white = white - torch.linalg.solve_triangular(root, prior(z), upper=False)
         coefficients = torch.linalg.solve_triangular(root.mT, white, upper=True)
@@ -51,6 +60,28 @@ class AnchoredBlock:
             return value if prior is None else value + prior(x)
 
         return function
+
+    def _root(self, kernel: WideKernel, z: Tensor) -> Tensor:
+        return self._factor((z, *kernel.setting.values.values()), lambda: _root(kernel, z))
+
+
+class _LastResult:
+    """Spares the work while its inputs stay the same, as fixed hyperparameters do."""
+
+    def __init__(self) -> None:
+        self.inputs: Sequence[Tensor] = ()
+
+    def __call__(self, inputs: Sequence[Tensor], compute: Callable[[], Tensor]) -> Tensor:
+        if any(one.requires_grad for one in inputs):
+            return compute()
+        pairs = zip(inputs, self.inputs, strict=True)
+        if not (self.inputs and all(a.device == b.device and a.equal(b) for a, b in pairs)):
+            self.inputs = ()
+            self.result, self.inputs = compute(), [one.clone() for one in inputs]
+        return self.result
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _LastResult, ()
 
 
 @torch.no_grad()

@@ -70,8 +70,8 @@ class Chosen:
         return " and ".join(map(_describe, self.states))
 
     def tensors(self) -> dict[str, Tensor]:
-        groups = {**dict(enumerate(self.states)), "held": self.held or {}}
-        return {f"{group}/{k}": v for group, one in groups.items() for k, v in one.items()}
+        groups = [*enumerate(self.states), ("held", self.held or {})]
+        return {f"{group}/{k}": v for group, one in groups for k, v in one.items()}
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Chosen":
@@ -112,7 +112,7 @@ class ChosenBasis(Basis):
         functions = []
         for part, prior, output in zip(self.parts, self.priors, outputs, strict=True):
             fitted, others = output.split([part.size, output.shape[-2] - part.size], -2)
-            draw = prior and prior.function(setting, others, None)
+            draw = prior.function(setting, others, None) if prior else None
             functions.append(part.function(setting, fitted, draw))
         return lambda x: [function(x).to(x.dtype) for function in functions]
 
@@ -134,6 +134,11 @@ class _FinitePart:
             return units @ (gain.mT * weight.to(x))
 
         return partial(_by_chunks, of_rows, max(1, _ELEMENTS_AT_ONCE // self.size))
+
+
+def described(bases: Mapping[str, Chosen]) -> str:
+    """To follow the name of a method."""
+    return "".join(f", with {basis.description} for {name!r}" for name, basis in bases.items())
 
 
 def _by_chunks(function: Function, rows: int, x: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ class SharedFeatures:
         return [part[ahead.places[draw]].clone() for part in ahead.parts]
 
     def _sharing(self, event: LayerEvaluated, position: int, sites: Set[str] | None) -> list[int]:
-        """The next draws, while ``sites`` stay the same: by default, the layer's hyperparameters."""
+        """The next draws, while ``sites`` stay the same: by default, its hyperparameters."""
         network, draws = event.layer.network, self.draws
         if sites is None:
             own = event.layer.site_names(

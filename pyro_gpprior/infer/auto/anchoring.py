@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ...nn.design import DEFAULT_WIDTH
-from ...network.coverage import Coverage
 from ...network.anchors import choose_anchors
 from ...network.architecture import Setting
 from ...network.chosen import Chosen
+from ...network.coverage import Coverage
 from ...network.network import Network
 from ...network.wide import WideKernel
+from ...nn.design import DEFAULT_WIDTH
 from ...nn.events import Layer
 from .density import Pass
 from .solvers import Sites

@@ -10,7 +10,6 @@ from torch import Tensor
 from ...network.weights import Quadratic
 from ...program.arguments import Arguments
 from ..svi.ranks import Ranks
-from .density import Pass
 from .evidence import Likelihood
 from .mixture import latent_root
 from .pilot import Pilot, columns_of, feature_columns
@@ -35,6 +34,20 @@ class Held:
     mean: Tensor
     weights: Quadratic
     drift: Tensor
+
+    @classmethod
+    @torch.no_grad()
+    def at(cls, pilot: Pilot, layout: Layout) -> "Held":
+        """From the pilot's own rows."""
+        likelihood, theta, here = pilot.likelihood, pilot.search.theta, pilot.here
+        solver = WeightSolver(layout, likelihood.density(theta, likelihood.data))
+        weights = solver.quadratic(here.sites)
+        if not weights.root.diagonal().min() > 0:
+            weights = solver.quadratic(here.sites.without_saddles(here.moments.mean))
+        moments = here.moments._replace(mean=solver.values(weights.mean))
+        slope = likelihood.expect(theta, moments).slope
+        pull = solver.pulled_back(slope_changes(likelihood, theta, moments, slope))
+        return cls(theta, weights.mean, weights, torch.cholesky_solve(pull, weights.root))
 
     def draw(
         self, likelihood: Likelihood, layout: Layout, covariance: Tensor | None, count: int
@@ -102,7 +115,8 @@ class Sweep:
             expected = likelihood.expect(theta, moments)
             own = solver.quadratic(expected.sites.without_saddles(mean))
             pull = solver.pulled_back(slope_changes(likelihood, theta, moments, expected.slope))
-            for total, part in zip(totals, (expected.value, own.precision, own.shift, pull)):  # noqa: B905
+            parts = weights.new_tensor(expected.value), own.precision, own.shift, pull
+            for total, part in zip(totals, parts, strict=True):
                 total += part
         for total in totals:
             total *= self.repeats / self.ranks.share

@@ -1,8 +1,7 @@
 """What held-out rows decide about a learned layer: its noise, its reach and a local correction."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor

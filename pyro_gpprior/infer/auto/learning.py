@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...network.chosen import Chosen
-from ...network.learned import LearnedBlock
 from ...network.neighbours import Neighbours, unexplained
 from ...network.wide import WideKernel
 from ...program.arguments import Arguments
@@ -42,8 +41,7 @@ _ROWS_FOR_REACH, _LOCAL_ROWS, _LOCAL_ROWS_IF_MANY_COORDINATES, _FEW_COORDINATES 
 _USUAL_QUANTILE = 0.95
 
 
-@dataclass(frozen=True)
-class Learned:
+class Learned(NamedTuple):
     """``predicted`` is the channels at the rows of ``held_out``, before the fit saw them."""
 
     bases: dict[str, Chosen]
@@ -54,8 +52,8 @@ class Learned:
 
 
 class Learning:
-    def __init__(self, pilot: Pilot, rows: Rows, row_sites: set[str]) -> None:
-        self.pilot, self.all_rows, self.row_sites = pilot, rows, row_sites
+    def __init__(self, pilot: Pilot, rows: Rows) -> None:
+        self.pilot = pilot
         count = min(
             max(int(_HELD_OUT_SHARE * rows.total), min(1000, rows.total // 5)), _MOST_HELD_OUT
         )
@@ -63,13 +61,17 @@ class Learning:
         self.held_out = replace(pilot.likelihood, data=self.spare.sample(self.spare.total))
 
     def learner(self, recipe: Recipe) -> Learner:
-        return Learner(self.pilot, self.rows, self.row_sites, recipe)
+        return Learner(self.pilot, self.rows, recipe)
 
-    def is_free(self, feed: Feed, size: int, seed: int, most_steps: int, quiet: bool) -> bool:
+    def is_free(
+        self, feed: Feed, size: int, seed: int, most_steps: int | None, quiet: bool
+    ) -> bool:
         """Whether a short fit with free frequencies predicts better than one without."""
         scores = []
         for recipe in (RESTRAINED, FREE):
-            trial = Recipe(_TRIAL_FREQUENCIES, min(_TRIAL_STEPS, most_steps), recipe.strength)
+            trial = Recipe(
+                _TRIAL_FREQUENCIES, min(_TRIAL_STEPS, most_steps or _TRIAL_STEPS), recipe.strength
+            )
             trainer = (learner := self.learner(trial)).trainer(feed, size, seed)
             trainer.run(None, quiet)
             if trainer.step < trial.steps:
@@ -94,7 +96,9 @@ class Learning:
         sweep = Sweep.of(self.pilot, layout, theta, rows, share)
         held = sweep.solve(learner.weights.detach().double(), stays=share < 1)
         parts = [solver.moments(held.mean, held.weights) for solver in self._solvers(layout, theta)]
-        predicted = Moments(*(torch.cat([part[i] for part in parts]) for i in (0, 1)))  # type: ignore[arg-type]
+        predicted = Moments(
+            torch.cat([p.mean for p in parts]), torch.cat([p.covariance for p in parts])
+        )
         tuned = refit(self.held_out, theta, predicted)[0]
         if (corrected := self._corrected(bases, layout, held, tuned)) is not None:
             bases, tuned, predicted = corrected

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -23,7 +24,9 @@ from .solvers import KernelSolver, Layout, Solver, WeightSolver
 _FIRST_CELL, _LARGEST_CELL = 512, 2500
 # In multiplications: an evaluation in weight space, and all those that measure the curvature.
 _MOST_WORK, _MOST_WORK_TO_MEASURE = 3e10, 3e10
-_MOST_STEPS, _MOST_STEPS_TO_REFINE = 100, 25
+_MOST_STEPS, _MOST_STEPS_TO_REFINE = 150, 25
+# The curvature takes an evaluation for each of theta's values.
+MOST_VALUES = 100
 # Steps in the log of the lengthscales. From a long one, a fine pattern looks like noise for good.
 _SHORTER_STARTS = (0.0, -1.5, -3.0)
 
@@ -75,28 +78,39 @@ class Pilot:
             return
         self._measure(work or self._in_larger_cells(steps))
 
-    def on_more_rows(self, likelihood: Likelihood, anchors: Anchors) -> "Pilot | None":
-        """With few anchors, the search can go on with far more rows."""
-        evidence = Evidence(likelihood, partial(WeightSolver, self.layout(anchors)))
-        if (here := evidence(self.search.theta)) is None:
-            return None
-        pilot = Pilot(likelihood, self.search, evidence, here, is_whole=True)
-        self.search.measure(evidence, here, range(len(self.search.theta)))
-        pilot.here = self.search.climb(evidence, here, _MOST_STEPS_TO_REFINE)
-        return pilot
+    def refine(self) -> None:
+        """Finish a rough climb."""
+        self._measure(self._in_larger_cells(_MOST_STEPS_TO_REFINE))
 
-    def anchors(self, most: int, thetas: Iterable[Tensor] = (), repeats: float = 1.0) -> Anchors:
-        """Enough at the mode, and at some other values too."""
-        anchors = Anchors().extended(calls_of(self.here.run, self.here.sites), most, repeats)
+    def on_more_rows(self, likelihood: Likelihood, anchors: Anchors) -> None:
+        """With few anchors, the search can go on with far more rows."""
+        evidence, search = (
+            Evidence(likelihood, partial(WeightSolver, self.layout(anchors))),
+            self.search,
+        )
+        if here := evidence(search.theta):
+            search.measure(evidence, here, everything := range(len(search.theta)))
+            search.measure(
+                evidence, search.climb(evidence, here, _MOST_STEPS_TO_REFINE), everything
+            )
+
+    def anchors(
+        self,
+        most: int,
+        thetas: Iterable[Tensor] = (),
+        repeats: float = 1.0,
+        start: Anchors | None = None,
+    ) -> Anchors:
+        """Enough at the mode, as those of ``start`` are, and at some other values too."""
+        calls = calls_of(self.here.run, self.here.sites)
+        anchors = start or Anchors().extended(calls, most, repeats)
         for theta in thetas:
-            try:
+            with suppress(ValueError, RuntimeError):  # The model refuses a value this far out.
                 with torch.no_grad():
                     run = self.likelihood.density(theta, self.likelihood.data)
                 sites = self.likelihood.expect(theta, self.here.moments).sites
-            except ValueError:  # The model refuses a value this far out.
-                continue
-            if sites.precision.isfinite().all():
-                anchors = Anchors(anchors.extended(calls_of(run, sites), most).rows, anchors.excess)
+                more = anchors.extended(calls_of(run, sites), most, repeats)
+                anchors = Anchors(more.rows, anchors.excess)
         return anchors
 
     def layout(self, anchors: Anchors) -> Layout:

@@ -1,20 +1,13 @@
 """The rows of a fit with ``"auto"`` layers, which takes samples of them as it sees fit."""
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
-from pyro import poutine
 from torch import Tensor
 
-from ..._util.pyro_compat import private_param_store, validation
-from ..._util.random import seeded
-from ...nn.events import Layer, ZeroResults
-from ...program.arguments import Arguments, Key, Model
-from ...program.sites import Run
+from ...program.arguments import Arguments, Key
 from ..svi.batches import Shuffle
 from ..svi.feed import pooled
 from ..svi.ranks import Ranks
@@ -66,24 +59,3 @@ class Rows:
     @property
     def _own_rows(self) -> int:
         return len(self.data.values[self.keys[0]]) if self.keys else 0
-
-
-class _Found(Exception):  # noqa: N818
-    pass
-
-
-class _FindAuto(ZeroResults):
-    def on_drawn(self, layer: Layer) -> None:
-        if layer.is_auto:
-            raise _Found
-
-
-def has_auto_layer(model: Model, data: Arguments) -> bool:
-    """From a run that stops at the first one. Whatever else goes wrong, the fit will report."""
-    try:
-        with seeded(0), private_param_store(), validation(False), torch.no_grad():
-            with warnings.catch_warnings(action="ignore"):
-                Run.of(model, data, _FindAuto())
-    except Exception as error:
-        return isinstance(error, _Found) or isinstance(error.__cause__, _Found)
-    return False

@@ -61,7 +61,7 @@ class Shuffled:
 
 
 class Learner:
-    r"""The objective :math:`\log p(y \mid \Omega, w, \theta) + \log p(w, \theta) + s \log p(\Omega)`.
+    r"""Maximises :math:`\log p(y \mid \Omega, w, \theta) + \log p(w, \theta) + s \log p(\Omega)`.
 
     The kernel's hyperparameters stay at the pilot's: they start and restrain the frequencies
     :math:`\Omega`, whose prior is Student's t. Every leaf is scaled for one learning rate.
@@ -69,8 +69,9 @@ class Learner:
 
     description, anneal_steps, guide = "a learned hidden layer", 0, None
 
-    def __init__(self, pilot: Pilot, rows: Rows, row_sites: set[str], recipe: Recipe) -> None:
-        self.pilot, self.rows, self.row_sites, self.recipe = pilot, rows, row_sites, recipe
+    def __init__(self, pilot: Pilot, rows: Rows, recipe: Recipe) -> None:
+        self.pilot, self.rows, self.recipe = pilot, rows, recipe
+        self.row_sites = _row_sites(pilot, rows)
         self.density = density = pilot.likelihood.density
         self.events = {result.event.layer.name: result.event for result in pilot.here.run.results}
         self.leaves: dict[str, Tensor] = {}
@@ -105,7 +106,7 @@ class Learner:
         return bases
 
     def trainer(self, feed: Feed, size: int, seed: int) -> Trainer:
-        self.size = size = max(1, round(size * self.rows.ranks.share))
+        size = max(1, round(size * self.rows.ranks.share))
         batches = Shuffled(self.rows, min(size, len(self.rows.members)))
         feed = replace(feed, ranks=self.rows.ranks, batches=batches)  # type: ignore[arg-type]
         # A point that Adam still moves is no fault: held-out rows judge it.
@@ -185,6 +186,14 @@ class Learner:
         if self.pilot.search.covariance is not None:  # A slope has the units of its column.
             strides[own] = 3 * self.pilot.search.covariance.diagonal().sqrt()[own]
         return strides * ~feature_columns(self.pilot.likelihood, self.pilot.search.theta)
+
+
+@torch.no_grad()
+def _row_sites(pilot: Pilot, rows: Rows) -> set[str]:
+    """The observed sites and factors that change with the rows, which a batch must rescale."""
+    parts = (pilot.likelihood.data.take(rows.keys, slice(count)) for count in (64, 128))
+    a, b = (pilot.likelihood.density(pilot.search.theta, part).log_likelihoods for part in parts)
+    return {name for name in a if a[name] != b.get(name)}
 
 
 def held_values(event: LayerEvaluated) -> dict[str, Tensor]:

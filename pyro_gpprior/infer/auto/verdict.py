@@ -7,6 +7,7 @@ from ..._util.pyro_compat import validation
 from ...program.sites import Run
 from ..svi.judge import PREDICTIVE_DRAWS, miscalibration, pareto_k, plain_observations, ranks_among
 from .evidence import Likelihood
+from .pilot import Pilot
 from .solvers import Moments, Sites, times
 
 _FEWEST_RATIOS = 50
@@ -21,6 +22,11 @@ def left_out(sites: Sites, moments: Moments) -> Moments:
     system = torch.eye(mean.shape[1]).to(mean) - covariance @ sites.precision
     widened = torch.linalg.solve_ex(system, covariance).result
     return Moments(mean - times(widened, sites.shift - times(sites.precision, mean)), widened)
+
+
+def about_left_out_rows(pilot: Pilot) -> list[str]:
+    predicted = left_out(pilot.here.sites, pilot.here.moments)
+    return about_calibration(pilot.likelihood, pilot.search.theta, predicted)
 
 
 @torch.no_grad()
@@ -39,8 +45,8 @@ def about_calibration(likelihood: Likelihood, theta: Tensor, predicted: Moments)
             return []
     faults = {name: miscalibration(pit) for name, pit in ranks_among(sites, draws).items()}
     return [
-        f"On held-out rows of {name!r}, the predictive {fault}. The model does not suit these rows: "
-        "give the noise and the kernel's scales priors, or choose a likelihood with their spread."
+        f"On held-out rows of {name!r}, the predictive {fault}. The model does not suit these "
+        "rows. Give the noise and the kernel's scales priors, or choose another likelihood."
         for name, fault in faults.items()
         if fault
     ]

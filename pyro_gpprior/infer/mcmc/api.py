@@ -4,7 +4,6 @@ import dataclasses
 import time
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +14,15 @@ from ..._util.checks import check_count, check_positive
 from ..._util.pyro_compat import private_param_store, validation
 from ..._util.random import fresh_seed, seeded
 from ..._util.warnings import PerformanceWarning, PosteriorWarning, warn
+from ...io.posterior import Fit
+from ...network.chosen import Chosen, described
+from ...nn.auto import WithBases
 from ...program.arguments import Arguments, Model
 from ...program.parameters import InheritParams, ReplayParams, whole_value
 from ...program.scales import warn_if_off_scale
 from ...program.sites import Run, is_observation, is_subsampled, log_density
 from ...program.summary import Program
+from ..auto.choice import choose_bases
 from ..posterior import Posterior
 from ..record import Recorder, stack
 from .chains import Chains, Draw
@@ -28,6 +31,8 @@ from .potential import Potential
 from .workers import CannotSend, available_cores, run_in_workers
 
 _SECONDS_BEFORE_ADVICE = 30.0
+# The most multiplications for a Gram matrix of the anchors' features, without and with a marginal.
+_WORK_OF_A_STEP = 2e10, 1e12
 
 
 @torch.inference_mode(False)
@@ -79,9 +84,16 @@ def run_nuts(
         warn_if_off_scale(program)
         params = {name: whole_value(site) for name, site in run.params.items()}
         program = Program(ReplayParams(params)(model) if params else model, data, run)
-        record = partial(
-            Recorder(model, program, data, data).fit, params=params, quiet=disable_progbar
-        )
+        bases: dict[str, Chosen] = {}
+        if any(layer.is_auto for layer in run.layers.used.values()):
+            bases = choose_bases(program, _WORK_OF_A_STEP[program.summary.has_marginal])
+            program = Program.start(WithBases(program.model, bases), data)
+            run = program.run
+        recorder = Recorder(model, program, data, data, bases=bases)
+
+        def record(samples: dict[str, torch.Tensor], count: int, method: str) -> Fit:
+            return recorder.fit(samples, count, method + described(bases), params, disable_progbar)
+
         if not run.latents:  # The output weights are all there is, and their draws are exact.
             fit = record({}, num_chains * num_samples, "exact draws of the output weights")
             return Posterior(model, dataclasses.replace(fit, num_chains=num_chains), data)

@@ -4,7 +4,7 @@ import logging
 import secrets
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pyro.optim import PyroOptim
@@ -18,13 +18,19 @@ from ..._util.random import seeded
 from ...io import container
 from ...io.checkpoint import guide_label, guide_of
 from ...io.container import PathLike
+from ...nn.auto import WithBases
 from ...program.arguments import Arguments, Key, Model
 from ...program.parameters import CollectLeaves, leaf_of, restored
 from ...program.scales import warn_if_off_scale
 from ...program.sites import Run, is_subsampled
 from ...program.summary import Program
+from ..auto.api import bases_for_guide, fit_in_wide_limit, has_auto_layer
+from ..auto.fit import Options
+from ..auto.problem import MOST_EXACT_ROWS, Problem
+from ..auto.rows import Rows
 from ..posterior import Posterior
 from ..record import Recorder
+from .batches import LoaderBatches
 from .feed import Feed, read_rows
 from .objective import Objective
 from .optimisers import FusedAdam, UsersOptimiser
@@ -45,7 +51,7 @@ def run_svi(
     *args: Any,
     guide: Any = None,
     num_steps: int | None = None,
-    batch_size: int | None = None,
+    batch_size: int | Literal["auto"] | None = None,
     row_args: Sequence[Key] | None = None,
     num_particles: int = 1,
     beta: float = 1.0,
@@ -78,7 +84,9 @@ def run_svi(
         num_steps: By default, from 600 to 12,000, by the guide, the number of rows and how soon
             the fit settles.
         batch_size: The rows in each step. The model's row plate takes ``len(x)`` as its size, and
-            its observed and factor sites are rescaled to all the rows.
+            its observed and factor sites are rescaled to all the rows. ``"auto"`` takes
+            minibatches where they pay and the rows are independent, as ``None`` does for a model
+            with a layer of width ``"auto"``.
         row_args: The positions or keywords of the arguments to slice. By default, the tensors as
             long as the first.
         num_particles: The draws behind each gradient.
@@ -102,9 +110,11 @@ def run_svi(
             the error's ``posterior`` is that of the last good step.
     """
     num_steps = None if num_steps is None else check_count(num_steps, "num_steps")
+    picks_batches = isinstance(batch_size, str) and batch_size == "auto"
+    size = None if picks_batches or batch_size is None else check_count(batch_size, "batch_size")
     settings: dict[str, Any] = {
         "num_steps": num_steps,
-        "batch_size": None if batch_size is None else check_count(batch_size, "batch_size"),
+        "batch_size": size,
         "num_particles": check_count(num_particles, "num_particles"),
         "beta": (beta := check_positive(beta, "beta", or_zero=True)),
         "anneal_steps": check_count(anneal_steps, "anneal_steps", minimum=0),
@@ -124,10 +134,31 @@ def run_svi(
     seed = ranks.gather(check_count(seed, "seed", minimum=0))[0]
 
     with seeded(seed), private_param_store(), pyro_compat.validation(), torch.enable_grad():
+        quiet, bases = disable_progbar or ranks.index > 0, {}
         with seeded(seed, stream=1):  # The ranks draw unequally here, and must not later.
-            feed = Feed.of(
-                model, *read_rows(args, model_kwargs, batch_size, row_args, ranks), ranks
-            )
+            data, batches = read_rows(args, model_kwargs, size, row_args, ranks)
+            if is_auto := has_auto_layer(model, data, size or MOST_EXACT_ROWS):
+                whole = batches.whole() if isinstance(batches, LoaderBatches) else data
+        if is_auto:
+            problem = Problem.of(model, Rows.of(whole, row_args, ranks, seed))
+            if guide is None and optim is None and not anneal_steps:
+                held_out = _held_out(validation, whole, problem.rows.keys, settings, ranks)
+                options = num_steps, size, num_samples, held_out, file, settings | {"seed": seed}
+                if found := fit_in_wide_limit(problem, beta, Options(*options, seed, quiet)):
+                    return found
+            bases = bases_for_guide(problem, guide, size or min(problem.rows.total, 4096) or 1)
+        fitted = WithBases(model, bases) if bases else model
+        with seeded(seed, stream=1):
+            if (
+                (picks_batches or is_auto)
+                and size is None
+                and not isinstance(batches, LoaderBatches)
+            ):
+                feed = Feed.as_pays(fitted, data, row_args, ranks)
+            elif row_args is not None and batches is None:
+                raise ValueError("row_args names what batch_size slices. Pass batch_size too.")
+            else:
+                feed = Feed.of(fitted, data, batches, ranks)
         program = Program.start(feed.model, feed.example)
         _check_latents(run := program.run)
         warn_if_off_scale(program, feed.share_per_step)
@@ -150,18 +181,19 @@ def run_svi(
                 )
             leaves = _leaves(plan)
             ranks.agree_on(list(leaves.values()))
-            recorder = Recorder(model, program, feed.data or feed.shown, feed.shown, row_args)
-            held_out = None if validation is None else _held_out(validation, feed)
-            result, validate = Result(recorder, feed, plan, seed, held_out), None
+            recorder = Recorder(
+                model, program, feed.data or feed.shown, feed.shown, row_args, bases
+            )
+            keys = feed.batches.keys if feed.batches else None
+            held_out = _held_out(validation, feed.example, keys, settings, ranks)
+            objective = Objective(plan, num_particles, beta, anneal_steps)
+            result, validate = Result(recorder, feed, objective, seed, held_out), None
             if held_out is not None:
                 validate = partial(result.held_out_loss, held_out)
-                if file is not None:
-                    settings["validation"] = sorted(set(ranks.gather(held_out.digest())))
                 if anneal_steps:
                     validate()  # Annealing delays the first score, but should not delay an error.
             slow = strategy.slow_parameters()
             optimiser = UsersOptimiser(optim) if optim else FusedAdam(strategy.learning_rate, slow)
-            objective = Objective(plan, num_particles, beta, anneal_steps)
             schedule = Schedule(strategy.num_steps, may_extend=num_steps is None and optim is None)
             trainer = Trainer(
                 objective, feed, leaves, optimiser, schedule, seed, validate, patience
@@ -170,7 +202,7 @@ def run_svi(
                 label = guide_label(strategy.key, [*dict.fromkeys(a.own_name for a in plan.frozen)])
                 settings |= {"seed": seed, "guide": label, "optim": optimiser.name}
                 _resume(trainer, file, settings, run)
-            return _fit(trainer, file, result, num_samples, disable_progbar or ranks.index > 0)
+            return _fit(trainer, file, result, num_samples, quiet)
 
 
 def _fit(
@@ -213,16 +245,27 @@ def _resume(trainer: Trainer, file: Checkpoint, settings: dict[str, Any], run: R
     logger.info("run_svi resumes from step %d of %s.", trainer.step, file.path)
 
 
-def _held_out(validation: Any, feed: Feed) -> Arguments:
+def _held_out(
+    validation: Any,
+    example: Arguments,
+    keys: list[Key] | None,
+    settings: dict[str, Any],
+    ranks: Ranks,
+) -> Arguments | None:
+    """It also records them in the ``settings`` of a checkpoint."""
+    if validation is None:
+        return None
     if not isinstance(validation, Mapping | tuple | list):
         raise TypeError(
             f"validation must be the model's arguments, as (x, y); got {type(validation).__name__}."
         )
     given = validation if isinstance(validation, Mapping) else dict(enumerate(validation))
-    rows = feed.batches.keys if feed.batches else feed.example.row_keys(None)
+    rows = keys or example.row_keys(None)
     if missing := [key for key in rows if key not in given]:
         raise ValueError(f"validation has no held-out rows for the model's arguments {missing}.")
-    return feed.example.replace(given)
+    held_out = example.replace(given)
+    settings["validation"] = sorted(set(ranks.gather(held_out.digest())))
+    return held_out
 
 
 def _check_latents(run: Run) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import data as loading
 from tqdm.auto import tqdm
 
-from ..._util.checks import check_count
+from ..._util.checks import check_count, check_matrix_size
 from ..._util.random import reseed
 from ..._util.warnings import InputWarning, warn
 from ...program.arguments import Arguments, Key
@@ -105,6 +105,14 @@ class LoaderBatches(Batches):
                 batch = Arguments.joined([batch, _as_arguments(next(batches))], self.keys)
             if step >= first_step:
                 yield self._with_others(batch)
+
+    def whole(self) -> Arguments:
+        """One pass, joined."""
+        entries = self.rows * sum(self.data.values[key][0].numel() for key in self.keys)
+        advice = "Pass the rows as a memory map, which is read in place, or give the layer a width."
+        check_matrix_size(entries, "The DataLoader's rows, which width='auto' must hold,", advice)
+        batches = [_as_arguments(batch) for batch in self.loader]
+        return self._with_others(Arguments.joined(batches, self.keys))
 
     def _epochs(self) -> Iterator[Any]:
         for epoch in itertools.count():

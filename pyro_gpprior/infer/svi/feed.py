@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from .ranks import Ranks
 
 _MANY_ROWS_FOR_ONE_STEP = 100_000
 _MOST_ROWS_SHARED = 4096
+_MOST_ROWS_IN_A_STEP, _BATCH_SIZE = 4096, 1024
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,18 @@ class Feed:
         model = rescaled(model, example, pool.spread(pool.size + 1), pool.keys[0], rows)
         return cls(model, whole, example, shown, ranks, batches, shards)
 
+    @classmethod
+    def as_pays(
+        cls, model: Model, data: Arguments, row_args: Sequence[Key] | None, ranks: Ranks
+    ) -> "Feed":
+        """On minibatches if there are many rows, and the model proves fit for them."""
+        if sum(ranks.gather(len(data.inputs))) > _MOST_ROWS_IN_A_STEP:
+            with suppress(ValueError, RuntimeError, IndexError):
+                return cls.of(model, data, Batches(data, _BATCH_SIZE, row_args), ranks)
+        return cls.of(
+            model, data, Batches(data, None, row_args) if ranks.count > 1 else None, ranks
+        )
+
     @property
     def rows_per_step(self) -> int | None:
         return sum(size for _, size in self.shards) or None
@@ -87,8 +101,6 @@ def read_rows(
     data = Arguments.of(args, kwargs)
     if batch_size is not None or ranks.count > 1:
         return data, Batches(data, batch_size, row_args)
-    if row_args is not None:
-        raise ValueError("row_args names what batch_size slices. Pass batch_size too.")
     return data, None
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..._util.pyro_compat import validation
 from ..._util.random import seeded
 from ...io.posterior import Fit
+from ...network.chosen import Chosen
 from ...program.arguments import Arguments, Model
 from ...program.likelihood import likelihood_terms
 from ...program.replay import Replay
@@ -137,28 +138,21 @@ class Judge:
         ]
 
     def _pits(self, fit: Fit) -> dict[str, Tensor]:
-        """Each observed value's rank among predictive draws, with ties broken at random."""
         rows, samples = self.feed.shown, fit.samples
+        bases = {name: Chosen.from_tensors(own) for name, own in fit.bases.items()}
         if self.held_out is not None:
             rows = self._thinned(self.held_out)
             samples = {k: v for k, v in samples.items() if k not in fit.local_latents}
 
         def values(draws: list[int], redraw: bool) -> list[dict[str, Tensor]]:
-            replay = Replay(self.model, samples, fit.params, redraw, fit.held)
-            return list(replay.values(rows, draws, _plain_observations, most_rows=_MOST_ROWS))
+            replay = Replay(self.model, samples, fit.params, redraw, fit.held, bases)
+            return list(replay.values(rows, draws, plain_observations, most_rows=_MOST_ROWS))
 
         (observed,) = values([0], False)
         drawn = values(
             [i * fit.num_draws // PREDICTIVE_DRAWS for i in range(PREDICTIVE_DRAWS)], True
         )
-        pits = {}
-        for name, value in observed.items():
-            below = sum((one[name] < value).cpu().double() for one in drawn)
-            tied = sum((one[name] == value).cpu().double() for one in drawn)
-            pit = (below + (tied + 1) * torch.rand(value.shape)) / (PREDICTIVE_DRAWS + 1)
-            pit = pit[value.isfinite().cpu()]
-            pits[name] = pit[torch.randperm(len(pit))[:_MOST_ROWS]]
-        return pits
+        return ranks_among(observed, drawn)
 
     def _thinned(self, rows: Arguments) -> Arguments:
         if self.feed.batches is None:  # Only batches vouch that the rows can be split.
@@ -178,7 +172,19 @@ class Judge:
         ]
 
 
-def _plain_observations(run: Run) -> dict[str, Tensor]:
+def ranks_among(observed: dict[str, Tensor], drawn: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Some observed values' ranks among predictive draws, as shares, with ties broken at random."""
+    pits = {}
+    for name, value in observed.items():
+        below = sum((one[name] < value).cpu().double() for one in drawn)
+        tied = sum((one[name] == value).cpu().double() for one in drawn)
+        pit = (below + (tied + 1) * torch.rand(value.shape)) / (PREDICTIVE_DRAWS + 1)
+        pit = pit[value.isfinite().cpu()]
+        pits[name] = pit[torch.randperm(len(pit))[:_MOST_ROWS]]
+    return pits
+
+
+def plain_observations(run: Run) -> dict[str, Tensor]:
     """A mask or a factor may select rows by their values, whose ranks are then not uniform."""
     terms = likelihood_terms(run)
     sites = run.where(lambda site: is_observation(site) and len(terms[site["name"]]) == 1)

@@ -24,6 +24,7 @@ _CHECK_EVERY = 50
 class Objective:
     def __init__(self, plan: Plan, num_particles: int, beta: float, anneal_steps: int) -> None:
         self.plan, self.beta, self.anneal_steps = plan, beta, anneal_steps
+        self.guide, self.description = plan.guide, plan.description
         self.elbo = Trace_ELBO(num_particles=num_particles)
 
     def backward(self, batch: Arguments, step: int) -> tuple[float, dict[str, Tensor]]:

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from ..._util.random import seeded
 from ..._util.warnings import PosteriorWarning, warn
 from ...io.posterior import Fit
+from ...network.chosen import described
 from ...program.arguments import Arguments
 from ...program.likelihood import likelihood_terms
 from ...program.parameters import FittedGuide, KeepOwnValues, leaf_of, whole_value
@@ -21,6 +22,7 @@ from ..record import Recorder, stack
 from .conditional import AdaptiveGuide
 from .feed import Feed
 from .judge import PREDICTIVE_DRAWS, SHORTEST_FIT, Judge
+from .objective import Objective
 from .plan import Plan
 from .strategies import FlowOverLaplace
 from .training import Trainer
@@ -34,9 +36,13 @@ _VALIDATION_ROWS_AT_ONCE = 65_536
 class Result:
     recorder: Recorder
     feed: Feed
-    plan: Plan
+    objective: Objective
     seed: int
     held_out: Arguments | None = None
+
+    @property
+    def plan(self) -> Plan:
+        return self.objective.plan
 
     def posterior(self, num_samples: int, quiet: bool, trainer: Trainer) -> Posterior:
         guide, has_warned = (
@@ -69,24 +75,12 @@ class Result:
     def held_out_loss(self, rows: Arguments) -> Tensor:
         """Each observation's negative log predictive density, on the same few draws each time."""
         fit = self._fit(_VALIDATION_DRAWS, quiet=True)
-        posterior = Posterior(self.recorder.model, fit)
-        sites = [
-            name for name in likelihood_terms(self.recorder.program.run) if name not in fit.held
-        ]
-        if not sites:
-            raise ValueError("validation needs a model with obs= or a factor for each row.")
-        options: dict[str, Any] = {
-            "model_kwargs": rows.kwargs,
-            "batch_size": _VALIDATION_ROWS_AT_ONCE if self.feed.batches else None,
-            "disable_progbar": True,
-        }
-        parts = [posterior.log_predictive(*rows.args, sites=[site], **options) for site in sites]
-        return -torch.cat([part.flatten() for part in parts]).double()
+        return held_out_losses(self.recorder, fit, rows, self.feed.batches is not None)
 
     def _verdict(self, fit: Fit, trainer: Trainer) -> list[str]:
         if not trainer.is_whole or max(trainer.step, fit.num_draws) < SHORTEST_FIT:
             return []
-        judge = Judge(self.recorder.model, trainer.objective, self.feed, self.held_out, self.seed)
+        judge = Judge(self.recorder.model, self.objective, self.feed, self.held_out, self.seed)
         is_enough = fit.num_draws >= PREDICTIVE_DRAWS
         return judge.complaints(
             lambda: fit if is_enough else self._fit(PREDICTIVE_DRAWS, quiet=True)
@@ -105,7 +99,7 @@ class Result:
                 name: torch.empty(count, 0) for name in plan.empty_sites
             }
             params = {name: whole_value(site) for name, site in used.params.items()}
-            method = f"SVI with {plan.description}"
+            method = f"SVI with {plan.description}{described(self.recorder.bases)}"
             return self.recorder.fit(samples, count, method, params, quiet)
 
     def _standalone_guide(self, own: Mapping[str, Site], params: dict[str, Tensor]) -> Any:
@@ -116,3 +110,18 @@ class Result:
             return FittedGuide(guide, params, plan.empty_sites, plan.description)
         guide.register_forward_pre_hook(KeepOwnValues({k: leaf_of(s) for k, s in own.items()}))
         return guide
+
+
+def held_out_losses(recorder: Recorder, fit: Fit, rows: Arguments, can_split: bool) -> Tensor:
+    """Each observation's negative log predictive density."""
+    posterior = Posterior(recorder.model, fit)
+    sites = [name for name in likelihood_terms(recorder.program.run) if name not in fit.held]
+    if not sites:
+        raise ValueError("validation needs a model with obs= or a factor for each row.")
+    options: dict[str, Any] = {
+        "model_kwargs": rows.kwargs,
+        "batch_size": _VALIDATION_ROWS_AT_ONCE if can_split else None,
+        "disable_progbar": True,
+    }
+    parts = [posterior.log_predictive(*rows.args, sites=[site], **options) for site in sites]
+    return -torch.cat([part.flatten() for part in parts]).double()

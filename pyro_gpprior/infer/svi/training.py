@@ -1,9 +1,9 @@
 """The SVI loop. Each step is seeded by its number, so its state is all that a resume needs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import torch
@@ -17,7 +17,6 @@ from ...io import checkpoint as saved
 from ...program.arguments import Arguments
 from .conditional import AdaptiveGuide
 from .feed import Feed
-from .objective import Objective
 from .optimisers import FusedAdam, UsersOptimiser
 from .ranks import RankLost
 from .resume import Checkpoint
@@ -37,11 +36,23 @@ class NotFinite(FloatingPointError):
     posterior: Any = None
 
 
+class Loss(Protocol):
+    """What a trainer minimises. :class:`Objective` describes each member."""
+
+    guide: Any
+    description: str
+    anneal_steps: int
+
+    def backward(self, batch: Arguments, step: int) -> tuple[float, dict[str, Tensor]]: ...
+
+    def culprit(self, batch: Arguments, leaves: Mapping[str, Tensor]) -> str | None: ...
+
+
 @dataclass(eq=False)
 class Trainer:
     """``validate`` gives the loss of each held-out row. The fit ends when their mean stalls."""
 
-    objective: Objective
+    objective: Loss
     feed: Feed
     leaves: dict[str, Tensor]
     optimiser: FusedAdam | UsersOptimiser
@@ -51,7 +62,7 @@ class Trainer:
     patience: int
 
     def __post_init__(self) -> None:
-        guide = self.objective.plan.guide
+        guide = self.objective.guide
         self.adaptive = guide if isinstance(guide, AdaptiveGuide) else None
         self.drift, self.last_good, self.is_updating = Drift(), self._snapshot(), False
         self.losses: list[float] = []
@@ -116,7 +127,7 @@ class Trainer:
         self.losses, self.validation_losses = state.losses.tolist(), state.validation_losses
 
     def _loop(self, checkpoint: Checkpoint | None, signals: list[int], quiet: bool) -> None:
-        batches, title = self.feed.stream(self.seed, self.step), self.objective.plan.description
+        batches, title = self.feed.stream(self.seed, self.step), self.objective.description
         quiet = quiet or self.feed.ranks.index > 0
         with tqdm(desc=f"SVI with {title}", initial=self.step, disable=quiet) as bar:
             while self._should_go_on():
@@ -197,7 +208,7 @@ class Trainer:
         """Average the loss and the gradients over the ranks, which all stop if one wants to."""
         if self.feed.ranks.count == 1:
             return loss, is_stop_wanted
-        leaves = list(self.leaves.values())
+        leaves = [leaf for leaf in self.leaves.values() if leaf.requires_grad]
         own = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
         status = torch.tensor([loss, is_stop_wanted], dtype=torch.float64)
         status, *slopes = self.feed.ranks.mean([status, *own])

@@ -1,0 +1,90 @@
+"""Bases fixed before NUTS or a stochastic guide starts, since a change would move the density."""
+
+import warnings
+from contextlib import suppress
+
+import torch
+from tqdm.auto import tqdm
+
+from ..._util.pyro_compat import validation
+from ..._util.random import seeded
+from ...network.chosen import Chosen
+from ...network.coverage import Coverage
+from ...program.parameters import leaf_of, restored
+from ...program.sites import Run
+from ...program.summary import Program
+from .anchoring import Anchors
+from .evidence import Likelihood
+from .mixture import proposals
+from .pilot import MOST_VALUES, Pilot
+
+_STREAM = 2**21
+_TRIALS = 8
+# A sampler visits shorter lengthscales than a Gaussian at the mode would.
+_WIDENING = 2.0
+# With no pilot to say how precise the rows are, they are taken to be this much more than the prior.
+_ASSUMED_PRECISION = 300.0
+# For a block whose inputs are not known in advance. It is not the default width, by design.
+_FROZEN_WIDTH = 384
+_MOST_WEIGHTS = 2000
+
+
+def choose_bases(program: Program, work: float, repeats: float = 1.0) -> dict[str, Chosen]:
+    """A Gram matrix of the features may take ``work`` multiplications.
+
+    Each of the program's rows stands for ``repeats``.
+    """
+    leaves = [leaf_of(site) for site in program.run.params.values()]
+    with seeded(0, _STREAM), restored(leaves), warnings.catch_warnings(action="ignore"):
+        likelihood = Likelihood.of(program, 1.0)
+        if likelihood is not None and len(likelihood.density.start) <= MOST_VALUES:
+            pilot = Pilot.start(likelihood, tqdm(disable=True))
+            pilot.climb(is_rough=True)
+            most = pilot.most_anchors(work)
+            if not program.summary.has_marginal:
+                most = min(most, _MOST_WEIGHTS // sum(map(pilot.copies, likelihood.density.layers)))
+            return pilot.anchors(most, proposals(pilot, _TRIALS, _WIDENING)[0], repeats).bases()
+        return _from_the_prior(program, work)
+
+
+@torch.no_grad()
+def _from_the_prior(program: Program, work: float) -> dict[str, Chosen]:
+    runs = [_calls(program.run)]
+    for _ in range(_TRIALS):
+        with suppress(ValueError, RuntimeError), validation(False):
+            runs.append(_calls(Run.of(program.model, program.data)))
+    bases = {}
+    layers = program.run.layers.used
+    for name, layer in layers.items():
+        if not layer.is_auto:
+            continue
+        blocks, first = layer.network.architecture.blocks, runs[0].get(name, [])
+        others = [run.get(name, []) for run in runs[1:]]
+        pairs = [pair for calls in others for pair in zip(first, calls, strict=False)]
+        is_known = first and not program.run.params and not program.summary.is_subsampled
+        if not (is_known and all(a.x.equal(b.x) for a, b in pairs)):
+            width = torch.tensor(max(_FROZEN_WIDTH // len(blocks), 130))
+            bases[name] = Chosen([{"width": width} for _ in blocks])
+            continue
+        copies = len(layers) * len(blocks) * (layer.network.output_dim or 1)
+        rows = sum(call.x[..., 0].numel() for call in first)
+        most, anchors = int(min((work / rows) ** 0.5, _MOST_WEIGHTS) / copies) + 1, Anchors()
+        for calls in filter(None, (first, *others)):
+            with suppress(ValueError, RuntimeError):
+                anchors = anchors.extended({name: [(c, _precision(c)) for c in calls]}, most)
+        bases |= anchors.bases()
+    return bases
+
+
+def _calls(run: Run) -> dict[str, list[Coverage]]:
+    calls: dict[str, list[Coverage]] = {}
+    for events in (run.layers.evaluated, run.layers.marginalised):
+        for event in events:
+            calls.setdefault(event.layer.name, []).append(event.coverage)
+    return calls
+
+
+def _precision(call: Coverage) -> torch.Tensor:
+    point = call.x[..., :1, :].double()
+    variance = call.architecture.covariance(point, point, call.architecture.setting(call.values))
+    return (_ASSUMED_PRECISION / variance.max().clamp_min(1e-12)).expand(call.x.shape[-2])

@@ -1,0 +1,250 @@
+"""``run_svi``'s own method for ``"auto"`` layers, from the search to the posterior."""
+
+import dataclasses
+import logging
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..._util.heap import warm_heap
+from ..._util.random import reseed
+from ..._util.warnings import PosteriorWarning, warn
+from ...network.chosen import Chosen, described
+from ...program.arguments import Arguments
+from ...program.parameters import whole_value
+from ...program.sites import Run
+from ..posterior import Posterior
+from ..record import Recorder
+from ..svi.ranks import Ranks
+from ..svi.result import held_out_losses
+from ..svi.resume import Checkpoint
+from ..svi.training import NotFinite
+from . import mixture, verdict
+from .anchoring import Anchors
+from .evidence import Likelihood
+from .held import Held, Sweep
+from .learning import FREE, RESTRAINED, Learning
+from .notes import Notes
+from .optimise import Search
+from .pilot import Pilot
+from .problem import Problem
+from .training import held_values
+
+logger = logging.getLogger("pyro_gpprior")
+
+_STREAM = 2**22
+# In multiplications: a Gram matrix of all the rows, and one of those that refine a large search.
+_MOST_WORK, _MOST_WORK_ON_MANY_ROWS, _MOST_WORK_TO_REFINE = 1e12, 5e11, 2e9
+_MOST_WEIGHTS, _MOST_ANCHORS_ON_MANY_ROWS, _MOST_ROWS_TO_REFINE = 10_000, 2048, 200_000
+# The groups' time is counted in multiplications, of which one run of a model is worth this many.
+_WORK_FOR_GROUPS, _WORK_OF_A_RUN, _UPDATES = 2.5e10, 3e7, 4
+_SPARE_DRAWS = 8
+_BATCH_SIZE = 512
+
+
+@dataclass(frozen=True)
+class Options:
+    num_steps: int | None
+    batch_size: int | None
+    num_samples: int
+    validation: Arguments | None
+    file: Checkpoint | None
+    # As a checkpoint records them.
+    settings: dict[str, Any]
+    seed: int
+    quiet: bool
+
+
+@dataclass(frozen=True)
+class Draws:
+    samples: dict[str, Tensor]
+    bases: dict[str, Chosen]
+    theta: Tensor
+    # What to warn of now, and what only a summary need say.
+    faults: list[str]
+    caveats: list[str] = dataclasses.field(default_factory=list)
+
+
+class AutoFit:
+    """Nested inference: a Gaussian at the hyperparameters' mode, and the functions given those."""
+
+    def __init__(self, problem: Problem, likelihood: Likelihood, options: Options) -> None:
+        self.problem, self.likelihood, self.options = problem, likelihood, options
+        self.feed, self.rows, self.density = problem.feed(), problem.rows, likelihood.density
+        self.notes = Notes(options.file, options.settings, self.feed, problem.program.run)
+        self.losses: list[float] = []
+
+    def posterior(self) -> Posterior:
+        warm_heap()
+        with tqdm(desc="SVI in the wide limit", disable=self.options.quiet) as bar:
+            pilot = Pilot.at(self.likelihood, self._search(bar))
+            self._reseed(1)
+            draws = self._many_rows(pilot) if self.problem.is_large else self._few_rows(pilot)
+        return self._recorded(draws)
+
+    def _search(self, bar: tqdm) -> Search:
+        notes = self.notes
+        if "theta" not in notes.values:
+            self._reseed(0)
+            search = (pilot := Pilot.start(self.likelihood, bar)).search
+            try:
+                self._climb(pilot)
+            except KeyboardInterrupt:
+                warn("Interrupted during the search: the fit is unfinished.", PosteriorWarning)
+                notes.is_kept, search.is_settled = False, True
+            if not search.is_settled:
+                warn(
+                    "SVI has not converged: the hyperparameters were still moving at the end. "
+                    "Raise num_steps, or standardise the data so that the values are of order one.",
+                    PosteriorWarning,
+                )
+            size = len(search.theta)
+            covariance = 1e-4 * torch.eye(size) if search.covariance is None else search.covariance
+            losses = torch.tensor(search.losses, dtype=torch.float64)
+            notes.add(theta=search.theta, covariance=covariance.double(), losses=losses)
+        self.losses = notes.values["losses"].tolist()
+        return Search(notes.values["theta"], bar, notes.values["covariance"])
+
+    def _climb(self, pilot: Pilot) -> None:
+        pilot.climb(self.options.num_steps, is_rough=self.problem.is_large)
+        if not self.problem.is_large or (anchors := self._enough_anchors(pilot)) is None:
+            return
+        size = pilot.here.run.shape[1] * pilot.layout(anchors).size ** 2
+        count = int(min(_MOST_WORK_TO_REFINE / size, _MOST_ROWS_TO_REFINE))
+        if count > pilot.here.run.shape[0]:
+            pilot.on_more_rows(replace(self.likelihood, data=self.rows.sample(count)), anchors)
+        elif not pilot.is_whole:
+            pilot.refine()
+
+    def _few_rows(self, pilot: Pilot) -> Draws:
+        copies = sum(map(pilot.copies, self.density.layers))
+        most = min(pilot.most_anchors(_MOST_WORK), _MOST_WEIGHTS // copies)
+        anchors, theta = pilot.anchors(most), pilot.search.theta
+        faults = _about_anchors(anchors)
+        if not (count := self._groups(pilot, anchors)):
+            return self._held(pilot, anchors, faults)
+        anchors = pilot.anchors(most, mixture.proposals(pilot, _SPARE_DRAWS, 1.5)[0], start=anchors)
+        if len(groups := mixture.groups(pilot, layout := pilot.layout(anchors), count)) < count / 4:
+            return self._held(pilot, anchors, faults)
+        samples = mixture.draw(groups, layout, self.options.num_samples)
+        faults += verdict.about_left_out_rows(pilot)
+        ratios = torch.tensor([group.log_ratio for group in groups])
+        return Draws(samples, anchors.bases(), theta, faults, verdict.about_ratios(ratios))
+
+    def _groups(self, pilot: Pilot, anchors: Anchors) -> int:
+        """How many draws of the hyperparameters can each have a solve, if enough can."""
+        values, likelihood = math.prod(pilot.here.run.shape), self.likelihood
+        work = 5 * values * pilot.layout(anchors).size ** 2 + 5 * _WORK_OF_A_RUN
+        # Another likelihood takes more updates and runs, so it gets more time as well.
+        work *= 1 if likelihood.is_gaussian else _UPDATES / 2
+        count = min(int(_WORK_FOR_GROUPS / work) // 2 * 2, mixture.MOST_GROUPS)
+        fewest = max(mixture.FEWEST_GROUPS, 2 * self.density.num_latents)
+        return count if count >= fewest and self.density.num_latents else 0
+
+    def _held(self, pilot: Pilot, anchors: Anchors, faults: list[str]) -> Draws:
+        theta, here = pilot.search.theta, pilot.here
+        events = {result.event.layer.name: result.event for result in here.run.results}
+        bases = {k: Chosen(v.states, held_values(events[k])) for k, v in anchors.bases().items()}
+        layout = pilot.layout(anchors)
+        held = Held.at(pilot, layout)
+        if self.problem.is_large:
+            held = Sweep.of(pilot, layout, theta, self.rows).solve(held.mean)
+        elif not (pilot.is_whole or self.likelihood.is_gaussian):
+            data = [self.likelihood.data]
+            sweep = Sweep(
+                self.likelihood, layout, theta, here.moments.covariance, data.copy, Ranks()
+            )
+            held = sweep.solve(held.mean)
+        count, covariance = self.options.num_samples, pilot.search.covariance
+        samples = held.draw(self.likelihood, layout, covariance, count)
+        return Draws(samples, bases, theta, faults + verdict.about_left_out_rows(pilot))
+
+    def _enough_anchors(self, pilot: Pilot) -> Anchors | None:
+        most = pilot.most_anchors(_MOST_WORK_ON_MANY_ROWS / self.problem.repeats)
+        copies = sum(map(pilot.copies, self.density.layers))
+        anchors = pilot.anchors(
+            min(most, _MOST_ANCHORS_ON_MANY_ROWS // copies), (), self.problem.repeats
+        )
+        return anchors if anchors.are_enough else None
+
+    def _many_rows(self, pilot: Pilot) -> Draws:
+        notes, options = self.notes, self.options
+        anchors = None if "is_free" in notes.values else self._enough_anchors(pilot)
+        if anchors := self.rows.ranks.gather(anchors)[0]:
+            return self._held(pilot, anchors, [])
+        learning, size = Learning(pilot, self.rows), options.batch_size or _BATCH_SIZE
+        if "is_free" not in notes.values:
+            self._reseed(2)
+            is_free = learning.is_free(
+                self.feed, size, options.seed, options.num_steps, options.quiet
+            )
+            notes.add(is_free=torch.tensor(float(is_free)))
+        self._reseed(3)
+        recipe = FREE if notes.values["is_free"] else RESTRAINED
+        learner = learning.learner(recipe._replace(steps=options.num_steps or recipe.steps))
+        trainer = learner.trainer(self.feed, size, options.seed)
+        try:
+            trainer.run(notes.attach(trainer), options.quiet)
+        except NotFinite as error:
+            error.posterior = self._recorded(self._learned(pilot, learning, learner))
+            raise
+        self.losses = trainer.losses
+        return self._learned(pilot, learning, learner)
+
+    def _learned(self, pilot: Pilot, learning: Learning, learner: Any) -> Draws:
+        self._reseed(4)
+        bases, layout, held, held_out, predicted = learning.finish(learner)
+        samples = held.draw(held_out, layout, pilot.search.covariance, self.options.num_samples)
+        return Draws(
+            samples, bases, held.theta, verdict.about_calibration(held_out, held.theta, predicted)
+        )
+
+    @torch.no_grad()
+    def _recorded(self, draws: Draws) -> Posterior:
+        problem, options, feed = self.problem, self.options, self.feed
+        self.density(draws.theta, self.likelihood.data)  # Sets the parameters.
+        sites = (
+            Run.of(problem.model, self.rows.sample(2) if problem.is_large else feed.example).params
+            if problem.program.run.params
+            else {}
+        )
+        params = {name: whole_value(site) for name, site in sites.items()}
+        row_args = self.rows.keys if problem.is_large else None
+        data = feed.data if problem.is_large else feed.shown
+        recorder = Recorder(
+            problem.model, problem.program, data or feed.shown, feed.shown, row_args, draws.bases
+        )
+        method = f"SVI with a Gaussian at the hyperparameters' mode{described(draws.bases)}"
+        logger.info("run_svi chose %s.", method.removeprefix("SVI with "))
+        fit = recorder.fit(draws.samples, options.num_samples, method, params, options.quiet)
+        fit = replace(fit, losses=torch.tensor(self.losses), caveats=draws.faults + draws.caveats)
+        if options.validation is not None:
+            losses = held_out_losses(recorder, fit, options.validation, problem.is_large)
+            (score,) = self.rows.ranks.mean([losses.mean()])
+            fit = replace(fit, validation_losses=[(len(self.losses), float(score))])
+        for message in draws.faults:
+            warn(message, PosteriorWarning)
+        return Posterior(problem.model, fit, data, _no_guide)
+
+    def _reseed(self, stage: int) -> None:
+        """A resume skips some stages, which must not change the rest."""
+        reseed(self.options.seed, _STREAM, stage)
+
+
+def _about_anchors(anchors: Anchors) -> list[str]:
+    return [
+        f"The layer {name!r} needs more anchors than its outputs, groups and rows leave room for, "
+        "so its width limits the answer. Fit fewer outputs or groups at a time."
+        for name, excess in anchors.excess.items()
+        if excess > 30
+    ]
+
+
+def _no_guide(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError(
+        "A fit with width='auto' has draws but no guide that Pyro could run. Use posterior.predict."
+    )

@@ -1,0 +1,84 @@
+"""A model with ``"auto"`` layers, on as many of its rows as a search in the wide limit can take."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ...program.arguments import Model
+from ...program.minibatch import check_missing_values
+from ...program.rows import grown_latents
+from ...program.scales import warn_if_off_scale
+from ...program.sites import Run, is_likelihood, is_subsampled
+from ...program.start import with_far_locations_moved
+from ...program.summary import Program
+from ..record import TRACKED_ROWS
+from ..svi.batches import Batches
+from ..svi.feed import Feed
+from .evidence import Likelihood
+from .pilot import MOST_VALUES
+from .rows import Rows
+
+# Up to here, every row can be an anchor. Beyond, a sample of the rows finds the hyperparameters.
+MOST_EXACT_ROWS, _SAMPLED_ROWS = 10_000, 8192
+_PROBED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Problem:
+    """``program`` has all the rows, unless the problem ``is_large``."""
+
+    model: Model
+    rows: Rows
+    program: Program
+    is_large: bool
+
+    @classmethod
+    def of(cls, model: Model, rows: Rows) -> "Problem":
+        is_large = rows.total > MOST_EXACT_ROWS and _can_be_split(model, rows)
+        if is_large:
+            check_missing_values(model, rows.data, rows.keys, _PROBED_ROWS)
+        program = Program.start(model, rows.sample(_SAMPLED_ROWS if is_large else rows.total))
+        return cls(model, rows, program, is_large)
+
+    @property
+    def repeats(self) -> float:
+        """The rows that each of the program's stands for."""
+        return self.rows.total / _SAMPLED_ROWS if self.is_large else 1.0
+
+    def likelihood(self, beta: float) -> Likelihood | None:
+        """``None`` if the layers' functions cannot be integrated out beneath a mode's Gaussian."""
+        found = Likelihood.of(self.program, beta)
+        if found is None or len(found.density.start) > MOST_VALUES:
+            return None
+        shape = found.density(found.density.start, found.data).shape
+        if shape[0] > 2 * MOST_EXACT_ROWS or found.density.is_hierarchical(found.data):
+            return None
+        warn_if_off_scale(self.program, 1 / self.repeats)
+        return Likelihood.of(with_far_locations_moved(self.program), beta)
+
+    def feed(self) -> Feed:
+        """As a checkpoint knows the data, and as a posterior shows it."""
+        rows, example = self.rows, self.program.data
+        if not self.is_large and rows.ranks.count == 1:
+            return Feed(self.model, example, example, example, rows.ranks)
+        shards = rows.ranks.gather((len(rows.members), 0))
+        shown = rows.sample(TRACKED_ROWS) if self.is_large else example
+        batches = Batches(rows.data, None, rows.keys)
+        return Feed(self.model, rows.data, shown, shown, rows.ranks, batches, shards)
+
+
+@torch.no_grad()
+def _can_be_split(model: Model, rows: Rows) -> bool:
+    """Whether it runs on some rows, with the same latents, and gives its layers just those."""
+    parts = [rows.data.take(rows.keys, slice(count)) for count in (_PROBED_ROWS, _PROBED_ROWS + 1)]
+    try:
+        short, long = (Run.of(model, part) for part in parts)
+    except (ValueError, RuntimeError, IndexError):
+        return all(rows.ranks.gather(False))
+    calls = [
+        e.coverage.x for events in (long.layers.evaluated, long.layers.marginalised) for e in events
+    ]
+    is_plain = not (
+        grown_latents(short, long) or any(map(is_subsampled, long.where(is_likelihood).values()))
+    )
+    return all(rows.ranks.gather(is_plain and all(x.shape[-2] == _PROBED_ROWS + 1 for x in calls)))
