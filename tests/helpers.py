@@ -181,3 +181,29 @@ class Wiggle(torch.nn.Module):
 
     def forward(self, u):
         return torch.sin(u[..., None] * self.rates + 0.5).sum(-1)
+
+
+def elliptical_slice(root, log_likelihood, count, chains=64, warmup=200):
+    """Draws of ``root @ white`` under a likelihood, by Murray et al.'s sampler on many chains."""
+
+    def prior():
+        return torch.randn(chains, root.shape[1], dtype=root.dtype) @ root.T
+
+    f, draws = 0.1 * prior(), []
+    for _ in range(warmup + count):
+        other, bar = prior(), log_likelihood(f) + torch.rand(chains).log()
+        angle = 2 * torch.pi * torch.rand(chains)
+        low, high, is_open = angle - 2 * torch.pi, angle, torch.ones(chains, dtype=torch.bool)
+        while is_open.any():
+            trial = f * angle.cos()[:, None] + other * angle.sin()[:, None]
+            is_taken = is_open & (log_likelihood(trial) > bar)
+            f, is_open = torch.where(is_taken[:, None], trial, f), is_open & ~is_taken
+            low, high = torch.where(angle < 0, angle, low), torch.where(angle < 0, high, angle)
+            angle = low + (high - low) * torch.rand(chains)
+        draws.append(f)
+    return torch.cat(draws[warmup:])
+
+
+def gp_draw(kernel, x):
+    covariance = gram(kernel, x) + 1e-8 * torch.eye(len(x))
+    return torch.linalg.cholesky(covariance) @ torch.randn(len(x), dtype=torch.float64)

@@ -1,20 +1,23 @@
 """From a runner's draws to all that a posterior keeps."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from .._util.heap import join_rows
 from .._util.pyro_compat import is_deterministic
 from .._util.random import seeded
 from ..io.posterior import Fit
 from ..network.chosen import Chosen
 from ..network.network import OUTPUT_SITES
 from ..nn.events import Layer
-from ..nn.tags import is_weight, role_of
+from ..nn.tags import is_weight, role_of, site_of
 from ..program.arguments import Arguments, Key, Model
 from ..program.replay import Replay, function_values
 from ..program.sites import Run, Site, is_observation, is_subsampled, log_density
@@ -55,12 +58,10 @@ class Recorder:
             bases[name], samples[site] = bases[name].complete(layer.network, samples[site])
         replay = Replay(self.model, samples, params, False, (), bases)
         held, weights = _held_sites(replay, self.shown), run.where(is_weight)
-        values = replay.values(self.shown, range(count), _tracked, most_rows=TRACKED_ROWS)
-        thinned = ({name: _thinned(value) for name, value in one.items()} for one in values)
         return Fit(
             samples=samples,
             params=params,
-            tracked=stack(progress(thinned, desc="Function values"), count),
+            tracked=self._tracked(replay, count, partial(progress, desc="Function values")),
             method=method,
             num_draws=count,
             predicted=[name for name in run.where(is_output) if name not in held],
@@ -74,6 +75,19 @@ class Recorder:
             skeleton=self.shown.skeleton(),
             bases={name: basis.tensors() for name, basis in bases.items()},
         )
+
+    def _tracked(self, replay: Replay, count: int, progress: Callable[..., Any]) -> Draws:
+        run = self.program.run
+        own = {site_of(event.layer.name, "value") for event in run.layers.marginalised}
+        computed = {name for name, site in run.where(is_output).items() if is_deterministic(site)}
+        if self.bases and computed <= own and not self.program.summary.is_subsampled:
+            blocks = replay.function_draws(self.shown, count)
+            parts = ({name: _thinned(v, first_axis=1) for name, v in one.items()} for one in blocks)
+            first = next(parts)
+            return join_rows(chain([first], parts), dict.fromkeys(first, 0), count)
+        values = replay.values(self.shown, range(count), _tracked, most_rows=TRACKED_ROWS)
+        thinned = ({name: _thinned(value) for name, value in one.items()} for one in values)
+        return stack(progress(thinned), count)
 
 
 def stack(draws: Iterable[Mapping[str, Tensor]], count: int) -> Draws:
@@ -134,8 +148,8 @@ def _exact_weights(run: Run, sample_shape: tuple[int, ...] = ()) -> dict[str, Te
     return values
 
 
-def _thinned(value: Tensor) -> Tensor:
-    for axis, size in enumerate(value.shape):
+def _thinned(value: Tensor, first_axis: int = 0) -> Tensor:
+    for axis, size in enumerate(value.shape[first_axis:], first_axis):
         if size > TRACKED_ROWS:
             rows = torch.linspace(0, size - 1, TRACKED_ROWS, dtype=torch.float64).round().long()
             value = value.index_select(axis, rows.to(value.device))

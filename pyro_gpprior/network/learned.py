@@ -29,7 +29,8 @@ class LearnedBlock:
     .. math:: f(x) = (1 - t)\, h(x) + \sqrt{t}\, g(x)
 
     for a prior network :math:`g`, where :math:`t(x)` is the share of the prior's variance that the
-    nearest rows leave, less the ``usual`` share. With ``residuals``, a :class:`LocalProcess` of
+    nearest rows leave, less the ``usual`` share, and at least what the nearest point between
+    ``low`` and ``high`` leaves. With ``residuals``, a :class:`LocalProcess` of
     them corrects :math:`h` first, and its variance, less the ``noise``, widens :math:`g`.
     """
 
@@ -73,6 +74,9 @@ class LearnedBlock:
         rows, variance = state["rows"][near].double(), kernel.variance(x)
         left = unexplained(kernel, x, rows, state["noise"])
         away = ((left - state["usual"]) / (1 - state["usual"])).clamp(0, 1)
+        edge = x.clamp(state["low"], state["high"])
+        beyond = 1 - (kernel(x[:, None], edge[:, None])[:, 0, 0] / variance).square()
+        away = torch.maximum(away, beyond)
         kept, offset, extra = 1 - away, 0 * away, 0 * away
         if "residuals" in state:
             local = LocalProcess(state["metric"], state["local"])

@@ -90,6 +90,22 @@ class Replay:
         for parts in zip(*(self._pass(one, draws, read) for one in passes), strict=True):
             yield join_rows(parts, axes, sum(one.keep for one in passes))
 
+    def function_draws(self, data: Arguments, count: int) -> Iterator[dict[str, Tensor]]:
+        """The layers' results, ``(some draws, ...)`` at a time.
+
+        Of the draws that share their features, the model runs only for the first and the last.
+        """
+        shared, start = SharedFeatures(self.samples, range(count)), 0
+        while start < count:
+            run = self.run(data, start, layers=shared.listener(start))
+            end, changing = shared.block(run, start), len(shared.changing)
+            if end > start + 1:
+                self.run(data, end - 1, layers=shared.listener(end - 1))
+            if len(shared.changing) == changing:  # Or the guess was wrong, and the next is safer.
+                shared.widen(run, start, end)
+                yield function_values(run)
+                start = end
+
     def reduced(
         self,
         data: Arguments,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..network.network import OUTPUT_SITES
 from ..nn.events import LayerEvaluated, LayerListener
+from .sites import Run
 
 _VALUES_AT_ONCE = 2**24
 
@@ -62,6 +63,21 @@ class SharedFeatures:
             seen = replace(event, x=event.x.clone())  # The model may go on to change it in place.
             ahead = self.ahead[call] = _Ahead(seen, {d: i for i, d in enumerate(draws)}, parts)
         return [part[ahead.places[draw]].clone() for part in ahead.parts]
+
+    def block(self, run: Run, position: int) -> int:
+        """Where the draws end that every call in this run has values for."""
+        aheads = (self.ahead.get(call) for call in range(len(run.layers.evaluated)))
+        ends = [max(a.places) + 1 if a and position in a.places else 0 for a in aheads]
+        return max(min(ends, default=0), position + 1)
+
+    def widen(self, run: Run, start: int, end: int) -> None:
+        """Give this run's results a first axis, of the draws from ``start`` to ``end``."""
+        for call, event in enumerate(run.layers.evaluated):
+            if end == start + 1:
+                event.parts = [part[None] for part in event.parts]
+            else:
+                first = (ahead := self.ahead[call]).places[start]
+                event.parts = [part[first : first + end - start] for part in ahead.parts]
 
     def _sharing(self, event: LayerEvaluated, position: int, sites: Set[str] | None) -> list[int]:
         """The next draws, while ``sites`` stay the same: by default, its hyperparameters."""

@@ -27,12 +27,12 @@ from . import mixture, verdict
 from .anchoring import Anchors
 from .evidence import Likelihood
 from .held import Held, Sweep
-from .learning import FREE, RESTRAINED, Learning
+from .learning import Learning
 from .notes import Notes
 from .optimise import Search
 from .pilot import Pilot
 from .problem import Problem
-from .training import held_values
+from .training import Learner, Recipe, held_values
 
 logger = logging.getLogger("pyro_gpprior")
 
@@ -40,8 +40,8 @@ _STREAM = 2**22
 # In multiplications: a Gram matrix of all the rows, and one of those that refine a large search.
 _MOST_WORK, _MOST_WORK_ON_MANY_ROWS, _MOST_WORK_TO_REFINE = 1e12, 5e11, 2e9
 _MOST_WEIGHTS, _MOST_ANCHORS_ON_MANY_ROWS, _MOST_ROWS_TO_REFINE = 10_000, 2048, 200_000
-# The groups' time is counted in multiplications, of which one run of a model is worth this many.
-_WORK_FOR_GROUPS, _WORK_OF_A_RUN, _UPDATES = 2.5e10, 3e7, 4
+# The groups' time is counted in multiplications, as are a model's run and a kernel's entry.
+_WORK_FOR_GROUPS, _WORK_OF_A_RUN, _WORK_OF_AN_ENTRY = 2.5e10, 3e7, 5000
 _SPARE_DRAWS = 8
 _BATCH_SIZE = 512
 
@@ -77,6 +77,7 @@ class AutoFit:
         self.feed, self.rows, self.density = problem.feed(), problem.rows, likelihood.density
         self.notes = Notes(options.file, options.settings, self.feed, problem.program.run)
         self.losses: list[float] = []
+        self.is_rough = False
 
     def posterior(self) -> Posterior:
         warm_heap()
@@ -102,16 +103,17 @@ class AutoFit:
                     "Raise num_steps, or standardise the data so that the values are of order one.",
                     PosteriorWarning,
                 )
-            size = len(search.theta)
-            covariance = 1e-4 * torch.eye(size) if search.covariance is None else search.covariance
             losses = torch.tensor(search.losses, dtype=torch.float64)
-            notes.add(theta=search.theta, covariance=covariance.double(), losses=losses)
+            notes.add(theta=search.theta, covariance=search.spread, losses=losses)
         self.losses = notes.values["losses"].tolist()
         return Search(notes.values["theta"], bar, notes.values["covariance"])
 
     def _climb(self, pilot: Pilot) -> None:
         pilot.climb(self.options.num_steps, is_rough=self.problem.is_large)
-        if not self.problem.is_large or (anchors := self._enough_anchors(pilot)) is None:
+        if not self.problem.is_large:
+            return
+        if (anchors := self._enough_anchors(pilot)) is None:
+            self.is_rough = True
             return
         size = pilot.here.run.shape[1] * pilot.layout(anchors).size ** 2
         count = int(min(_MOST_WORK_TO_REFINE / size, _MOST_ROWS_TO_REFINE))
@@ -138,9 +140,10 @@ class AutoFit:
     def _groups(self, pilot: Pilot, anchors: Anchors) -> int:
         """How many draws of the hyperparameters can each have a solve, if enough can."""
         values, likelihood = math.prod(pilot.here.run.shape), self.likelihood
-        work = 5 * values * pilot.layout(anchors).size ** 2 + 5 * _WORK_OF_A_RUN
-        # Another likelihood takes more updates and runs, so it gets more time as well.
-        work *= 1 if likelihood.is_gaussian else _UPDATES / 2
+        size = pilot.layout(anchors).size
+        work = 5 * values * size**2 + values * size * _WORK_OF_AN_ENTRY + 5 * _WORK_OF_A_RUN
+        # Another likelihood takes far more runs, so it gets more time as well as fewer groups.
+        work *= 1 if likelihood.is_gaussian else 2
         count = min(int(_WORK_FOR_GROUPS / work) // 2 * 2, mixture.MOST_GROUPS)
         fewest = max(mixture.FEWEST_GROUPS, 2 * self.density.num_latents)
         return count if count >= fewest and self.density.num_latents else 0
@@ -159,7 +162,7 @@ class AutoFit:
                 self.likelihood, layout, theta, here.moments.covariance, data.copy, Ranks()
             )
             held = sweep.solve(held.mean)
-        count, covariance = self.options.num_samples, pilot.search.covariance
+        count, covariance = self.options.num_samples, pilot.search.spread
         samples = held.draw(self.likelihood, layout, covariance, count)
         return Draws(samples, bases, theta, faults + verdict.about_left_out_rows(pilot))
 
@@ -173,32 +176,32 @@ class AutoFit:
 
     def _many_rows(self, pilot: Pilot) -> Draws:
         notes, options = self.notes, self.options
-        anchors = None if "is_free" in notes.values else self._enough_anchors(pilot)
-        if anchors := self.rows.ranks.gather(anchors)[0]:
+        is_rough = self.is_rough or "recipe" in notes.values
+        if anchors := self.rows.ranks.gather(None if is_rough else self._enough_anchors(pilot))[0]:
             return self._held(pilot, anchors, [])
         learning, size = Learning(pilot, self.rows), options.batch_size or _BATCH_SIZE
-        if "is_free" not in notes.values:
+        if "recipe" not in notes.values:
             self._reseed(2)
-            is_free = learning.is_free(
+            recipe = learning.recipe(
                 self.feed, size, options.seed, options.num_steps, options.quiet
             )
-            notes.add(is_free=torch.tensor(float(is_free)))
+            notes.add(recipe=torch.tensor(recipe, dtype=torch.float64))
         self._reseed(3)
-        recipe = FREE if notes.values["is_free"] else RESTRAINED
-        learner = learning.learner(recipe._replace(steps=options.num_steps or recipe.steps))
+        frequencies, steps, strength = notes.values["recipe"].tolist()
+        learner = learning.learner(Recipe(int(frequencies), int(steps), strength))
         trainer = learner.trainer(self.feed, size, options.seed)
         try:
             trainer.run(notes.attach(trainer), options.quiet)
         except NotFinite as error:
-            error.posterior = self._recorded(self._learned(pilot, learning, learner))
+            error.posterior = self._recorded(self._learned(learning, learner))
             raise
         self.losses = trainer.losses
-        return self._learned(pilot, learning, learner)
+        return self._learned(learning, learner)
 
-    def _learned(self, pilot: Pilot, learning: Learning, learner: Any) -> Draws:
+    def _learned(self, learning: Learning, learner: Learner) -> Draws:
         self._reseed(4)
-        bases, layout, held, held_out, predicted = learning.finish(learner)
-        samples = held.draw(held_out, layout, pilot.search.covariance, self.options.num_samples)
+        bases, layout, held, held_out, predicted, covariance = learning.finish(learner)
+        samples = held.draw(held_out, layout, covariance, self.options.num_samples)
         return Draws(
             samples, bases, held.theta, verdict.about_calibration(held_out, held.theta, predicted)
         )

@@ -50,7 +50,7 @@ class Held:
         return cls(theta, weights.mean, weights, torch.cholesky_solve(pull, weights.root))
 
     def draw(
-        self, likelihood: Likelihood, layout: Layout, covariance: Tensor | None, count: int
+        self, likelihood: Likelihood, layout: Layout, covariance: Tensor, count: int
     ) -> dict[str, Tensor]:
         density = likelihood.density
         size, steps = density.num_latents, self.theta.new_zeros(count, len(self.theta))

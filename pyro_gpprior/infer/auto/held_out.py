@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,16 +41,25 @@ class RowSolver(Solver):
         return torch.zeros(())
 
 
-def refit(likelihood: Likelihood, theta: Tensor, predicted: Moments) -> tuple[Tensor, float]:
-    """With the scales, such as the noise, that predict these rows best, and that log density."""
+class Refit(NamedTuple):
+    """``covariance`` is that of theta's free entries, and zero for the others."""
+
+    theta: Tensor
+    log_density: float
+    covariance: Tensor
+
+
+def refit(likelihood: Likelihood, theta: Tensor, predicted: Moments) -> Refit:
+    """The scales, such as the noise, that predict these rows best."""
     is_free = ~feature_columns(likelihood, theta)
     is_free[locations(likelihood.density)] = False
     evidence = Evidence(likelihood, lambda run: RowSolver(predicted, run), is_free=is_free)
-    search = Search(theta, tqdm(disable=True))
+    search, kept = Search(theta, tqdm(disable=True)), torch.outer(is_free, is_free)
     if (here := evidence(theta)) is None:
-        return theta, -math.inf
+        return Refit(theta, -math.inf, 0.0 * kept)
     here = search.climb(evidence, here, 30)
-    return search.theta, here.value
+    covariance = search.measure(evidence, here, is_free.nonzero().flatten().tolist())
+    return Refit(search.theta, here.value, covariance * kept)
 
 
 @dataclass(frozen=True)

@@ -17,15 +17,21 @@ from .anchoring import networks_of
 from .density import Pass
 from .evidence import Likelihood
 from .held import CHUNK, Held, Sweep
-from .held_out import Residuals, fit_local, refit
+from .held_out import Refit, Residuals, fit_local, refit
 from .pilot import Pilot
 from .rows import Rows
 from .solvers import Layout, Moments, WeightSolver
 from .training import Learner, Recipe
 
 # Where noise limits a fit, the frequencies need their prior. Where width does, they need freedom.
-RESTRAINED, FREE = Recipe(512, 3000, 1.0), Recipe(1024, 8000, 0.05)
-_TRIAL_FREQUENCIES, _TRIAL_STEPS = 512, 1500
+_RESTRAINED, _BETWEEN, _FREE = (
+    Recipe(512, 5000, 1.0),
+    Recipe(512, 5000, 0.3),
+    Recipe(1024, 7000, 0.05),
+)
+_TRIAL_FREQUENCIES, _TRIAL_STEPS = 512, 1200
+# In nats a held-out row: the lead that decides between the two trials.
+_CLEAR_LEAD = 0.05
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 10_000
 # In multiplications. Past it, Adam's weights stay, and some rows stand for all in their spread.
 _MOST_WORK = 4e11
@@ -49,6 +55,7 @@ class Learned(NamedTuple):
     held: Held
     held_out: Likelihood
     predicted: Moments
+    covariance: Tensor
 
 
 class Learning:
@@ -63,21 +70,19 @@ class Learning:
     def learner(self, recipe: Recipe) -> Learner:
         return Learner(self.pilot, self.rows, recipe)
 
-    def is_free(
-        self, feed: Feed, size: int, seed: int, most_steps: int | None, quiet: bool
-    ) -> bool:
-        """Whether a short fit with free frequencies predicts better than one without."""
-        scores = []
-        for recipe in (RESTRAINED, FREE):
-            trial = Recipe(
-                _TRIAL_FREQUENCIES, min(_TRIAL_STEPS, most_steps or _TRIAL_STEPS), recipe.strength
-            )
-            trainer = (learner := self.learner(trial)).trainer(feed, size, seed)
-            trainer.run(None, quiet)
-            if trainer.step < trial.steps:
+    def recipe(self, feed: Feed, size: int, seed: int, steps: int | None, quiet: bool) -> Recipe:
+        """From two short fits, with the frequencies' prior and almost without it."""
+        scores, trial_steps = [], min(_TRIAL_STEPS, steps or _TRIAL_STEPS)
+        for recipe in (_RESTRAINED, _FREE):
+            learner = self.learner(Recipe(_TRIAL_FREQUENCIES, trial_steps, recipe.strength))
+            (trainer := learner.trainer(feed, size, seed)).run(None, quiet)
+            if not trainer.is_whole:
                 raise KeyboardInterrupt
             scores.append(self.score(learner))
-        return self.rows.ranks.gather(scores[1] > scores[0])[0]
+        print("scores", scores, self.spare.total)
+        lead = (scores[1] - scores[0]) / self.spare.total
+        chosen = _FREE if lead > _CLEAR_LEAD else _BETWEEN if lead > -_CLEAR_LEAD else _RESTRAINED
+        return chosen._replace(steps=steps or chosen.steps)
 
     @torch.no_grad()
     def score(self, learner: Learner) -> float:
@@ -85,7 +90,7 @@ class Learning:
         layout, theta = self._layout(learner.bases()), learner.theta.detach()
         chunks = self._solvers(layout, theta)
         mean = torch.cat([solver.values(learner.weights.detach()) for solver in chunks])
-        return refit(self.held_out, theta, Moments(mean, torch.diag_embed(0 * mean)))[1]
+        return refit(self.held_out, theta, Moments(mean, torch.diag_embed(0 * mean))).log_density
 
     @torch.no_grad()
     def finish(self, learner: Learner) -> Learned:
@@ -99,20 +104,18 @@ class Learning:
         predicted = Moments(
             torch.cat([p.mean for p in parts]), torch.cat([p.covariance for p in parts])
         )
-        tuned = refit(self.held_out, theta, predicted)[0]
-        if (corrected := self._corrected(bases, layout, held, tuned)) is not None:
+        tuned = refit(self.held_out, theta, predicted)
+        if (corrected := self._corrected(bases, layout, held, tuned.theta)) is not None:
             bases, tuned, predicted = corrected
         elif share == 1:  # The held-out rows have done their work, and can join the others.
             spare = Sweep.of(self.pilot, layout, theta, self.spare).solve(held.mean, stays=True)
             weights = held.weights + spare.weights
             held = replace(held, mean=weights.mean, weights=weights)
-        return Learned(
-            self._with_reach(bases, tuned),
-            layout,
-            replace(held, theta=tuned),
-            self.held_out,
-            predicted,
-        )
+        # What was not refitted keeps the pilot's spread.
+        is_kept = tuned.covariance.diagonal() == 0
+        covariance = tuned.covariance + self.pilot.search.spread * torch.outer(is_kept, is_kept)
+        held, bases = replace(held, theta=tuned.theta), self._with_reach(bases, tuned.theta)
+        return Learned(bases, layout, held, self.held_out, predicted, covariance)
 
     def _layout(self, bases: dict[str, Chosen]) -> Layout:
         density = self.held_out.density
@@ -149,6 +152,7 @@ class Learning:
                         **state,
                         "noise": 1 / by_layer[name],
                     }
+                    state["low"], state["high"] = state["rows"].double().aminmax(dim=0)
                     # A local correction's rows end with the held-out ones.
                     rows = state["rows"][: -len(new)] if "residuals" in state else known
                     near = Neighbours(kernel.coordinates(rows), state["metric"])
@@ -163,7 +167,7 @@ class Learning:
 
     def _corrected(
         self, bases: dict[str, Chosen], layout: Layout, held: Held, theta: Tensor
-    ) -> tuple[dict[str, Chosen], Tensor, Moments] | None:
+    ) -> tuple[dict[str, Chosen], Refit, Moments] | None:
         """With a local correction of the roughest block, for one function under Gaussian noise."""
         run = self.pilot.here.run
         if not (self.held_out.is_gaussian and run.shape[1] == 1 and len(bases) == 1):
@@ -214,9 +218,9 @@ class Learning:
         local, noise = found
         # Whatever sets the model's noise is fitted to errors of just that size.
         at_noise = (targets + math.sqrt(noise))[:, None]
-        tuned = refit(self.held_out, theta, Moments(at_noise, torch.diag_embed(0 * at_noise)))[0]
+        tuned = refit(self.held_out, theta, Moments(at_noise, torch.diag_embed(0 * at_noise)))
         errors, variance = new.errors(local, known, Neighbours(known.z, local.metric).of(new.z))
-        spread = (variance - 1 / self._precision(tuned)).clamp_min(0)
+        spread = (variance - 1 / self._precision(tuned.theta)).clamp_min(0)
         states = list(chosen.states)
         states[index] = dict(states[index]) | {
             "rows": torch.cat([x, new_x]),

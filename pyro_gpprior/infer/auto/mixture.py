@@ -13,7 +13,7 @@ from .evidence import Evidence
 from .pilot import Pilot
 from .solvers import Layout, WeightSolver
 
-MOST_GROUPS, FEWEST_GROUPS = 128, 16
+MOST_GROUPS, FEWEST_GROUPS = 128, 48
 # Up to this many hyperparameters, importance weights can mend a Gaussian, which should be wide.
 _FEW_VALUES, _WIDENING = 6, 1.2
 _LEAST_EFFICIENCY = 1 / 3
@@ -33,19 +33,17 @@ def proposals(pilot: Pilot, count: int, widening: float = 1.0) -> tuple[Tensor, 
     if len(half) >= 2 * size:  # Then the pairs can have the very covariance.
         half = torch.linalg.solve(torch.linalg.cholesky(half.T @ half / len(half)), half.T).T
     white = torch.stack([half, -half], 1).flatten(0, 1)[:count]
-    thetas[:, :size] += widening * white @ latent_root(search.covariance, size).T
+    thetas[:, :size] += widening * white @ latent_root(search.spread, size).T
     return thetas, -white.square().sum(1) / 2
 
 
-def latent_root(covariance: Tensor | None, size: int) -> Tensor:
+def latent_root(covariance: Tensor, size: int) -> Tensor:
     """Of the first ``size`` entries' covariance, given the parameters that follow them."""
-    if covariance is None or not size:
-        return torch.zeros(size, size, dtype=torch.float64)
     return torch.linalg.cholesky(covariance.inverse()[:size, :size].inverse())
 
 
 def groups(pilot: Pilot, layout: Layout, count: int) -> list[Group]:
-    is_small = pilot.likelihood.density.num_latents <= _FEW_VALUES and count >= 2 * FEWEST_GROUPS
+    is_small = pilot.likelihood.density.num_latents <= _FEW_VALUES
     evidence, found = Evidence(pilot.likelihood, partial(WeightSolver, layout), pilot.here), []
     for theta, log_q in zip(*proposals(pilot, count, _WIDENING if is_small else 1), strict=True):
         pilot.search.bar.update()

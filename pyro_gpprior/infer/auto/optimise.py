@@ -13,6 +13,7 @@ from .evidence import Evidence, Fitted
 _SETTLED = 0.01
 _LONGEST_FIRST_STEP = 1.0
 _LEAST_CURVATURE = 0.05
+_UNKNOWN_VARIANCE = 1e-4
 
 
 @dataclass
@@ -27,6 +28,12 @@ class Search:
     covariance: Tensor | None = None
     losses: list[float] = field(default_factory=list)
     is_settled: bool = False
+
+    @property
+    def spread(self) -> Tensor:
+        """The covariance, or a narrow one if no step has said anything of it."""
+        narrow = _UNKNOWN_VARIANCE * torch.eye(len(self.theta), dtype=torch.float64)
+        return narrow if self.covariance is None else self.covariance
 
     def climb(self, evidence: Evidence, here: Fitted, most_steps: int) -> Fitted:
         reach, identity = _LONGEST_FIRST_STEP, torch.eye(len(self.theta), dtype=torch.float64)
@@ -54,7 +61,7 @@ class Search:
         self.is_settled = True
         return here
 
-    def measure(self, evidence: Evidence, here: Fitted, columns: Collection[int]) -> None:
+    def measure(self, evidence: Evidence, here: Fitted, columns: Collection[int]) -> Tensor:
         """Replace the estimate's curvature along some axes by differences of the gradient."""
         evidence.keep(here)
         identity = torch.eye(len(self.theta), dtype=torch.float64)
@@ -75,6 +82,7 @@ class Search:
         values, vectors = torch.linalg.eigh(scale[:, None] * curvature * scale)
         values = torch.where(values > 1e-3, values, _LEAST_CURVATURE)
         self.covariance = scale[:, None] * (vectors / values @ vectors.T) * scale
+        return self.covariance
 
     def best_of(self, evidence: Evidence, starts: Sequence[Tensor]) -> Fitted | None:
         best = None

@@ -21,9 +21,9 @@ from .optimise import Search
 from .solvers import KernelSolver, Layout, Solver, WeightSolver
 
 # The values, which are rows times channels, in a cell at first and in the largest one.
-_FIRST_CELL, _LARGEST_CELL = 512, 2500
+_FIRST_CELL, _LARGEST_CELL = 256, 2500
 # In multiplications: an evaluation in weight space, and all those that measure the curvature.
-_MOST_WORK, _MOST_WORK_TO_MEASURE = 3e10, 3e10
+_MOST_WORK, _MOST_WORK_TO_MEASURE = 3e10, 1e9
 _MOST_STEPS, _MOST_STEPS_TO_REFINE = 150, 25
 # The curvature takes an evaluation for each of theta's values.
 MOST_VALUES = 100

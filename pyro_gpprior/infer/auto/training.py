@@ -85,7 +85,9 @@ class Learner:
         self.layout = Layout(density, networks_of(self.live, density.layers))
         like = next(iter(self.events.values())).x
         self._add("weights", like.new_zeros(self.layout.size), self._weight_strides().to(like))
-        self._add("theta", 0 * pilot.search.theta, self._theta_strides())
+        # The function starts at zero, which the pilot's noise would be far too small for.
+        strides = self._theta_strides()
+        self._add("theta", (density.start - pilot.search.theta) * (strides == 1), strides)
 
     @property
     def theta(self) -> Tensor:
@@ -183,8 +185,9 @@ class Learner:
 
     def _theta_strides(self) -> Tensor:
         strides, own = torch.ones_like(self.pilot.search.theta), locations(self.density)
-        if self.pilot.search.covariance is not None:  # A slope has the units of its column.
-            strides[own] = 3 * self.pilot.search.covariance.diagonal().sqrt()[own]
+        strides[own] = (
+            3 * self.pilot.search.spread.diagonal().sqrt()[own]
+        )  # As a slope's units are.
         return strides * ~feature_columns(self.pilot.likelihood, self.pilot.search.theta)
 
 
