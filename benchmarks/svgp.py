@@ -1,4 +1,4 @@
-"""GPyTorch's sparse variational GP, as the peer of ``benchmarks.house_electric race``."""
+"""GPyTorch's sparse variational GP, the peer in ``house_electric race`` and in ``tables``."""
 
 import math
 import time
@@ -17,25 +17,40 @@ TUNED = {
 
 
 class SVGP(gpytorch.models.ApproximateGP):
-    def __init__(self, inducing):
+    def __init__(self, inducing, lengthscale):
         guide = variational.NaturalVariationalDistribution(len(inducing))
         super().__init__(variational.VariationalStrategy(self, inducing, guide))
         matern = gpytorch.kernels.MaternKernel(nu=1.5, ard_num_dims=inducing.shape[1])
-        matern.lengthscale = 10.0
+        matern.lengthscale = lengthscale
         self.kernel = gpytorch.kernels.ScaleKernel(matern)
 
     def forward(self, x):
         return gpytorch.distributions.MultivariateNormal(0 * x[:, 0], self.kernel(x))
 
 
-def train(x, y, size, seconds, checks, *, rate, natural_rate, batch_size):
+def train(
+    x,
+    y,
+    size,
+    seconds,
+    checks,
+    *,
+    rate,
+    natural_rate,
+    batch_size,
+    lengthscale=10.0,
+    noise=0.01,
+    clock=time.perf_counter,
+):
     """Yields the model and likelihood at each of ``checks`` seconds; time in between is free.
 
     Natural gradients move the inducing values, and Adam the rest. Both decay over ``seconds``.
+    The starting ``lengthscale`` and ``noise`` variance suit HouseElectric unless they are given.
     """
     torch.manual_seed(0)
-    model, likelihood = SVGP(x[:size].clone()), gpytorch.likelihoods.GaussianLikelihood()
-    likelihood.noise = 0.01
+    model = SVGP(x[:size].clone(), lengthscale)
+    likelihood = gpytorch.likelihoods.GaussianLikelihood()
+    likelihood.noise = noise
     elbo = gpytorch.mlls.VariationalELBO(likelihood, model, len(x))
     optimisers = {
         gpytorch.optim.NGD(model.variational_parameters(), len(x)): natural_rate,
@@ -45,7 +60,7 @@ def train(x, y, size, seconds, checks, *, rate, natural_rate, batch_size):
     for check in checks:
         model.train()
         while spent < check:
-            start, rows = time.perf_counter(), torch.randint(len(x), (batch_size,))
+            start, rows = clock(), torch.randint(len(x), (batch_size,))
             (-elbo(model(x[rows]), y[rows])).backward()
             for optimiser, peak in optimisers.items():
                 optimiser.param_groups[0]["lr"] = (
@@ -53,15 +68,19 @@ def train(x, y, size, seconds, checks, *, rate, natural_rate, batch_size):
                 )
                 optimiser.step()
                 optimiser.zero_grad()
-            spent += time.perf_counter() - start
+            spent += clock() - start
         yield model.eval(), likelihood
 
 
 @torch.no_grad()
-def scores(model, likelihood, x, y):
-    moments = []
+def moments(model, likelihood, x):
+    parts = []
     for part in x.split(4096):
         predictive = likelihood(model(part))
-        moments.append(torch.stack([predictive.mean, predictive.stddev]))
-    mean, sd = torch.cat(moments, 1)
+        parts.append(torch.stack([predictive.mean, predictive.stddev]))
+    return torch.cat(parts, 1)
+
+
+def scores(model, likelihood, x, y):
+    mean, sd = moments(model, likelihood, x)
     return rms(mean - y), -torch.distributions.Normal(mean, sd).log_prob(y).mean().item()
