@@ -15,6 +15,8 @@ from pyro.infer.autoguide import AutoContinuous
 from pyro.nn import PyroModule
 from pyro.poutine import runtime
 from pyro.poutine.condition_messenger import ConditionMessenger
+from pyro.poutine.messenger import block_messengers
+from pyro.poutine.plate_messenger import PlateMessenger
 from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.utils.weak import WeakIdKeyDictionary
@@ -68,6 +70,18 @@ def validation(is_enabled: bool | None = None) -> Iterator[None]:
             yield
     finally:
         Distribution.set_default_validate_args(before)
+
+
+@contextmanager
+def outside_plates() -> Iterator[None]:
+    """``poutine.block`` hides sites from the enclosing plates, but leaves their dims taken."""
+    allocator = runtime._DIM_ALLOCATOR
+    taken, allocator._stack = allocator._stack, []
+    try:
+        with block_messengers(lambda handler: isinstance(handler, PlateMessenger)):
+            yield
+    finally:
+        allocator._stack = taken
 
 
 def claim_parameters(parameters: Iterable[tuple[str, nn.Parameter]]) -> None:

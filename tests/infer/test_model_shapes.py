@@ -31,7 +31,8 @@ def test_groups_are_not_taken_for_rows(groups, own_inputs, f):
 
     x, new = (v[:, None].expand(groups, -1, -1) if own_inputs else v[:, None] for v in (X, NEW))
     y = (X + torch.arange(groups)[:, None]).sin()
-    posterior = svi(model, x, y, num_steps=1, num_samples=200)
+    with pytest.warns(UserWarning, match="far from the posterior"):  # One step.
+        posterior = svi(model, x, y, num_steps=1, num_samples=200)
     draws = posterior.predict(new, return_sites=["f.value", "level"])
     assert torch.equal(draws["level"], posterior.samples["level"])
     mean, sd = gp_posterior(f.covariance(torch.cat([X, NEW])), y.T)
@@ -54,7 +55,8 @@ def test_a_latent_by_row_outside_the_row_plate_is_redrawn_for_new_rows(effects, 
         with pyro.plate("data", len(x)):
             pyro.sample("y", dist.Normal(f(x) + z, NOISE), obs=y)
 
-    posterior = svi(model, X, X.sin(), num_steps=1, num_samples=200)
+    with pytest.warns(UserWarning, match="far from the posterior"):  # One step.
+        posterior = svi(model, X, X.sin(), num_steps=1, num_samples=200)
     assert torch.equal(posterior.predict(X, return_sites=["z"])["z"], posterior.samples["z"])
     with pytest.warns(UserWarning, match="not the training inputs"):
         assert_matches(posterior.predict(X + 0.01, return_sites=["z"])["z"], 0, 1, ess=200)

@@ -13,7 +13,7 @@ from pyro.infer.autoguide.initialization import InitMessenger, init_to_value
 from pyro.poutine.runtime import get_plates
 from torch import Tensor
 
-from ..._util.pyro_compat import private_param_store, validation
+from ..._util.pyro_compat import outside_plates, private_param_store, validation
 from ..._util.random import seeded
 from ...io import checkpoint
 from ...network.blocks import Values
@@ -50,7 +50,8 @@ class Beneath:
         outer = torch.broadcast_shapes(*((size, *[1] * (-1 - dim)) for size, dim in plates))
         start, count = self.recipe["latents"], math.prod(outer)
         rows = {name: value.reshape(count, *start[name].shape) for name, value in others.items()}
-        draws = [self.guide.draw({k: v[i] for k, v in rows.items()}) for i in range(count)]
+        with outside_plates():
+            draws = [self.guide.draw({k: v[i] for k, v in rows.items()}) for i in range(count)]
         values = {}
         for name, site in self.guide.weights.sites.items():
             shape = *torch.broadcast_shapes(outer, site["fn"].batch_shape), *site["fn"].event_shape

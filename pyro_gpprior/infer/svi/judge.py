@@ -2,13 +2,15 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import pyro.distributions as dist
 import torch
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
+from torch.distributions import biject_to
 
 from ..._util.pyro_compat import validation
 from ..._util.random import seeded
@@ -16,7 +18,7 @@ from ...io.posterior import Fit
 from ...program.arguments import Arguments, Model
 from ...program.likelihood import likelihood_terms
 from ...program.replay import Replay
-from ...program.sites import Run, is_observation
+from ...program.sites import Run, Site, is_observation
 from .conditional import AdaptiveGuide
 from .feed import Feed
 from .objective import Objective
@@ -32,10 +34,16 @@ PREDICTIVE_DRAWS = 39
 _STREAM = 2**20
 _MOST_LATENTS = 64
 _MOST_ROWS = 2000
-# Draws in all, and the share of the tolerated spread under which a fit needs no more.
-_STAGES = (32, 0.5), (128, 0.75), (512, 1.0)
-# The draws are not reweighted, so the bar is finite variance, and not reweighting's 0.7.
-_HIGHEST_K = 0.5
+# Only a fit that is still in doubt takes the next number of draws.
+_STAGES = 32, 128, 512
+_HARMLESS_SPREAD = 0.3
+_HIGHEST_K = 0.7
+# A quadratic in more latents has too many terms for the draws.
+_MOST_FOR_A_QUADRATIC = 10
+# In the posterior's sds, and as a factor on them.
+_LARGEST_SHIFT, _LARGEST_STRETCH = 1.0, 1.6
+# The lowest ratios: a few draws that the posterior rules out do little harm.
+_IGNORED_SHARE = 0.1
 _FALSE_ALARM = 1e-3
 
 
@@ -84,9 +92,8 @@ class Judge:
         found, pits = list[str](), dict[str, Tensor]()
         try:
             with seeded(self.seed, _STREAM), validation(False), torch.no_grad():
-                ratios = self._log_ratios()
-                found += [] if ratios is None else self._about_ratios(ratios)
-                if ratios is None or self.held_out is not None:
+                found += (by_ratios := self._about_ratios()) or []
+                if by_ratios is None or self.held_out is not None:
                     pits = self._pits(draws())
         except (Exception, KeyboardInterrupt) as error:  # The fit is worth more than its verdict.
             logger.warning("run_svi could not judge its fit: %r", error)
@@ -103,37 +110,32 @@ class Judge:
         guide, summary = self.objective.plan.guide, self.objective.plan.program.summary
         return summary.num_latents - (guide.weights.size if isinstance(guide, AdaptiveGuide) else 0)
 
-    @property
-    def _tolerated_spread(self) -> float:
-        """What a shift of a quarter of an sd in each latent gives, or half of one in all."""
-        return max(0.5, math.sqrt(self._size) / 4)
-
-    def _log_ratios(self) -> Tensor | None:
-        """As many as it takes to judge by, or ``None`` where they would say nothing."""
+    def _about_ratios(self) -> list[str] | None:
+        """``None`` where the importance ratios would say nothing."""
         is_batched = self.feed.is_split or self.objective.plan.program.summary.is_subsampled
         if is_batched or not (0 < self._size <= _MOST_LATENTS and self.objective.beta > 0):
             return None
-        values: list[float] = []
-        for count, share in _STAGES:
-            values += [
-                self.objective.log_ratio(self.feed.example) for _ in range(len(values), count)
-            ]
+        guide = self.objective.plan.guide
+        if isinstance(guide, AdaptiveGuide) and not guide.is_at_mode:
+            return None  # Laplace's integral over the weights holds only there.
+        values, draws, fault = list[float](), list[dict[str, Tensor]](), None
+        for count in _STAGES:
+            while len(values) < count:
+                value, sites = self.objective.log_ratio(self.feed.example)
+                values.append(value)
+                draws.append(_unconstrained(sites))
+            if len(set(values)) == 1 and _are_alike(draws):
+                return None  # The guide is a point.
             ratios = torch.tensor(values, dtype=torch.float64).nan_to_num(-1e30, 1e30, -1e30)
-            if _spread(ratios) < share * self._tolerated_spread:
-                break
-        return ratios if len(set(values)) > 1 else None  # Or the guide is a point.
-
-    def _about_ratios(self, ratios: Tensor) -> list[str]:
-        excess, k = _spread(ratios) / self._tolerated_spread, pareto_k(ratios)
-        # A guide that is far too wide has bounded ratios, and so a small k.
-        if excess < (1 if k > _HIGHEST_K else 4):
-            return []
+            if _spread(ratios) < _HARMLESS_SPREAD:
+                return []
+            if count > _STAGES[0] and (fault := _fault(ratios, draws, self._size)) is None:
+                return []
         has_flow = flows_in(getattr(self.objective.plan.strategy, "guide", None))
         flow = "" if has_flow else " pass guide=AutoRealNVP(model) for skew and correlation,"
         return [
-            "The guide is far from the posterior, so the latents' means and intervals are "
-            f"unreliable: its importance ratios have a Pareto-k of {k:.2f}, and their logs an sd "
-            f"of {_spread(ratios):.2g}. Raise num_steps,{flow} or use run_nuts."
+            f"The guide is far from the posterior: {fault} (Pareto-k {pareto_k(ratios):.2f}). "
+            f"Raise num_steps,{flow} or use run_nuts."
         ]
 
     def _pits(self, fit: Fit) -> dict[str, Tensor]:
@@ -178,6 +180,56 @@ class Judge:
         ]
 
 
+def _fault(log_ratios: Tensor, draws: Sequence[Mapping[str, Tensor]], size: int) -> str | None:
+    """Pareto-k alone is often above 0.7 for a close fit, and small for one that is too wide."""
+    names = [name for name, value in draws[0].items() for _ in value]
+    if 0 < len(names) <= _MOST_FOR_A_QUADRATIC:
+        points = torch.stack([torch.cat([draw[name] for name in draws[0]]) for draw in draws])
+        moves = (points != points[0]).any(0) & points.isfinite().all(0)
+        errors = _implied_errors(points[:, moves], log_ratios) if moves.any() else ((), ())
+        for name, shift, stretch in zip(compress(names, moves), *errors, strict=True):
+            if shift > _LARGEST_SHIFT:
+                return f"the mean of {name!r} is off by more than its sd"
+            if max(stretch, 1 / stretch) > _LARGEST_STRETCH:
+                return f"the spread of {name!r} is too {'narrow' if stretch > 1 else 'wide'}"
+    # The spread that comes of a third of an sd of error in each latent, or of 1.5 in all.
+    spread, tolerated = _spread(log_ratios), max(1.5, math.sqrt(size) / 3)
+    if spread > tolerated * (1 if pareto_k(log_ratios) > _HIGHEST_K else 2):
+        return f"the logs of its importance ratios have an sd of {spread:.2g}"
+    return None
+
+
+def _implied_errors(points: Tensor, log_ratios: Tensor) -> tuple[Tensor, Tensor]:
+    """How far each mean moves, and by what factor each sd grows, under a quadratic in the ratios.
+
+    Reweighting would say the same if it could reach beyond the draws.
+    """
+    centred = points - points.mean(0)
+    white, root = torch.linalg.qr(centred)
+    white, root = white * math.sqrt(len(points)), root.T / math.sqrt(len(points))
+    size, is_kept = len(root), log_ratios >= log_ratios.quantile(_IGNORED_SHARE)
+    i, j = torch.triu_indices(size, size)
+    design = torch.cat([white, white[:, i] * white[:, j], torch.ones_like(white[:, :1])], 1)
+    terms = torch.linalg.pinv(design[is_kept]) @ log_ratios[is_kept]
+    upper = torch.zeros_like(root).index_put((i, j), terms[size:-1])
+    precisions, axes = torch.linalg.eigh(torch.eye(size) - upper - upper.T)
+    covariance = axes / precisions.clamp_min(0.01) @ axes.T
+    sd = (root @ covariance @ root.T).diagonal().sqrt()
+    return (root @ covariance @ terms[:size]).abs() / sd, sd / root.norm(dim=1)
+
+
+def _unconstrained(sites: Mapping[str, Site]) -> dict[str, Tensor]:
+    return {
+        name: biject_to(site["fn"].support).inv(site["value"]).double().flatten().cpu()
+        for name, site in sites.items()
+        if not site["fn"].support.is_discrete
+    }
+
+
+def _are_alike(draws: Sequence[Mapping[str, Tensor]]) -> bool:
+    return all(torch.equal(value, draws[-1][name]) for name, value in draws[0].items())
+
+
 def _plain_observations(run: Run) -> dict[str, Tensor]:
     """A mask or a factor may select rows by their values, whose ranks are then not uniform."""
     terms = likelihood_terms(run)
@@ -190,8 +242,7 @@ def _plain_observations(run: Run) -> dict[str, Tensor]:
 
 
 def _spread(log_ratios: Tensor) -> float:
-    """Their sd, but for the lowest: a few draws that the posterior rules out do little harm."""
-    return float(log_ratios.clamp_min(log_ratios.quantile(0.1)).std())
+    return float(log_ratios.clamp_min(log_ratios.quantile(_IGNORED_SHARE)).std())
 
 
 def _at_most(hits: int, count: int, chance: float) -> float:

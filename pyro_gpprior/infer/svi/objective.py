@@ -41,12 +41,14 @@ class Objective:
                 log_density(site)  # Raises, unless the user has turned this check off.
         return loss, {name: leaf_of(site) for name, site in tracer.trace.nodes.items()}
 
-    def log_ratio(self, batch: Arguments) -> float:
-        """One draw's log importance ratio, with any conditional weights integrated out."""
-        guide, pair = self.plan.guide, self._tempered(self.beta)
-        centred = guide.centred() if isinstance(guide, AdaptiveGuide) else nullcontext()
+    def log_ratio(self, batch: Arguments) -> tuple[float, dict[str, Site]]:
+        """One draw's log importance ratio and latents, with conditional weights integrated out."""
+        own, (model, guide), seen = self.plan.guide, self._tempered(self.beta), _KeepLatents()
+        centred = own.centred() if isinstance(own, AdaptiveGuide) else nullcontext()
         with centred, CastObservations():
-            return -Trace_ELBO().loss(*pair, *batch.args, **batch.kwargs) / self.beta
+            loss = Trace_ELBO().loss(seen(model), guide, *batch.args, **batch.kwargs)
+        hidden = own.weights.sites if isinstance(own, AdaptiveGuide) else ()
+        return -loss / self.beta, {k: site for k, site in seen.sites.items() if k not in hidden}
 
     def culprit(self, batch: Arguments, leaves: Mapping[str, Tensor]) -> str | None:
         """Repeat a failed step's draws, and name the first site that is not finite."""
@@ -76,6 +78,16 @@ class Objective:
         return _TemperLatents(beta, is_guide=False)(model), _TemperLatents(beta, is_guide=True)(
             guide
         )
+
+
+class _KeepLatents(Messenger):
+    def __init__(self) -> None:
+        super().__init__()
+        self.sites: dict[str, Site] = {}
+
+    def _pyro_post_sample(self, msg: Site) -> None:
+        if is_latent(msg):
+            self.sites[msg["name"]] = msg
 
 
 class _WatchSupport(Messenger):
