@@ -118,7 +118,8 @@ def test_a_kink_beside_a_curved_term_gets_no_laplace_guide(f):
             pyro.sample("y", dist.Laplace(value, NOISE), obs=y)
 
     x = torch.linspace(-3, 3, 60).double()
-    posterior = svi(model, x, x.sin(), num_steps=400, num_samples=100)
+    with pytest.warns(UserWarning, match="far from the posterior"):  # It stops four nats short.
+        posterior = svi(model, x, x.sin(), num_steps=400, num_samples=100)
     draws = posterior.predict(x, return_sites=["f.value"])["f.value"]
     assert "Laplace" not in posterior.method
     assert (draws.mean(0) - x.sin()).abs().max() < NOISE
