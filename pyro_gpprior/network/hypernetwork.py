@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
@@ -38,7 +38,8 @@ class Hypernetwork:
             step = run_layers(layers, position).reshape((*position.shape[:-1], *middle.shape))
             values[name] = xp.cast(middle, step) * xp.exp(step)
         for index, (names, layers) in self.shaped.items():
-            units[index] = units[index].moved(names, run_layers(layers, position))
+            moved = units[index].moved(names, run_layers(layers, position))
+            units[index] = replace(moved, is_reshaped=True)
         return values, units
 
     def _position(self, values: Values) -> Tensor:

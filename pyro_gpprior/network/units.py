@@ -37,6 +37,8 @@ class Unit:
     # Whether the covariance matches the target's everywhere, not only on the fitted domain.
     is_global: bool = False
     batch_shape: tuple[int, ...] = ()
+    # Whether a hypernetwork has taken it from the kernel that its factors are labelled with.
+    is_reshaped: bool = False
 
     @classmethod
     def build(

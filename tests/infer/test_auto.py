@@ -1,6 +1,7 @@
 """Width "auto" on few rows: the exact GP's answer, whatever the model around it."""
 
 import pickle
+from contextlib import nullcontext
 from functools import partial
 
 import pyro
@@ -63,6 +64,7 @@ def periodic():
 KERNELS = {
     "smooth": (rbf(0.7), 1, 3, 60),
     "rough": (matern(1.5, 2.0), 8, 2, 300),
+    "dense and rough": (matern(1.5, 6.0), 1, 3, 1500),
     "thirty inputs": (rbf(6.0), 30, 2, 200),
     "long series": (matern(2.5, 0.04), 1, 3, 500),
     "sum and product": (scaled(rbf(3.0) * periodic(), 0.5) + matern(2.5), 1, 3, 80),
@@ -449,9 +451,9 @@ def test_any_rows_outputs_and_groups_keep_their_shapes(rows, outputs, groups, dt
     shape = [size for size in (groups, rows, outputs) if size]
 
     def model(x, y=None):
-        with pyro.plate("groups", groups or 1, dim=-2) if groups else pyro.poutine.scale(scale=1):
-            with pyro.plate("data", len(x), dim=-1):
-                pyro.sample("y", dist.Normal(f(x), 1.0).to_event(outputs is not None), obs=y)
+        outer = pyro.plate("groups", groups, dim=-2) if groups else nullcontext()
+        with outer, pyro.plate("data", len(x), dim=-1):
+            pyro.sample("y", dist.Normal(f(x), 1.0).to_event(outputs is not None), obs=y)
 
     draws = svi(model, x, torch.ones(shape, dtype=dtype), num_samples=3).predict(x, **QUIET)["y"]
     assert draws.shape == (3, *shape) and draws.dtype == dtype and draws.isfinite().all()
