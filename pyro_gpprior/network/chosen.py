@@ -14,7 +14,9 @@ from .bases import Basis, Weights
 from .blocks import Block, Values
 from .frozen import FrozenBlock
 from .learned import LearnedBlock
+from .matern import fine_unit, smoothness
 from .network import Network
+from .units import Unit
 
 Function = Callable[[Tensor], Tensor]
 State = Mapping[str, Tensor]
@@ -118,22 +120,32 @@ class ChosenBasis(Basis):
 
 
 class _FinitePart:
-    """A frozen draw, for inputs that are not known before inference."""
+    """A frozen draw: a prior network, or the part for inputs that inference itself moves."""
 
     prior_width = 0
 
     def __init__(self, architecture: Architecture, block: Block, size: int, seed: int) -> None:
+        shaped = architecture.hypernetwork.shaped if architecture.hypernetwork else {}
+        found = {f.unit: smoothness(f, architecture.units[f.unit]) for f in block.factors}
+        self._fine = {k: fine_unit(nu) for k, nu in found.items() if nu and k not in shaped}
+        architecture = replace(architecture, units=self._units(architecture.units))
         self.size, self._frozen = size, FrozenBlock(architecture, block, size, seed)
 
     def features(self, x: Tensor, setting: Setting) -> Tensor:
-        return torch.mul(*self._frozen.hidden(x, setting))
+        return torch.mul(*self._hidden(x, setting))
 
     def function(self, setting: Setting, weight: Tensor, prior: Function | None) -> Function:
         def of_rows(x: Tensor) -> Tensor:
-            units, gain = self._frozen.hidden(x, setting)
+            units, gain = self._hidden(x, setting)
             return units @ (gain.mT * weight.to(x))
 
         return partial(_by_chunks, of_rows, max(1, _ELEMENTS_AT_ONCE // self.size))
+
+    def _hidden(self, x: Tensor, setting: Setting) -> tuple[Tensor, Tensor]:
+        return self._frozen.hidden(x, Setting(setting.values, self._units(setting.units)))
+
+    def _units(self, units: Sequence[Unit]) -> tuple[Unit, ...]:
+        return tuple(self._fine.get(index, unit) for index, unit in enumerate(units))
 
 
 def described(bases: Mapping[str, Chosen]) -> str:

@@ -1,12 +1,14 @@
 """A hidden layer that was learned from many rows, and that knows where those rows were."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .architecture import Architecture, Setting
+from .bases import Basis, Weights
 from .blocks import Block
 from .neighbours import LocalProcess, Neighbours, unexplained
 from .wide import WideKernel
@@ -95,6 +97,43 @@ class LearnedBlock:
             point = x.detach().reshape(-1, x.shape[-1])[:1]
             self._variance = kernel(point, point).detach()
         return (self._variance.to(x) / (self.size // 2)).sqrt()
+
+
+class LearnedBasis(Basis):
+    """At a given width, the frequencies travel in the draws, so that any Pyro code can use them.
+
+    They fill the start of each block's share of ``hidden_weight``, which keeps its sampled shape.
+    """
+
+    def __init__(self, architecture: Architecture, widths: tuple[int, ...], seed: int = 0) -> None:
+        super().__init__(architecture, widths)
+        self._sizes = [
+            sum(factor.size for factor in block.factors) for block in architecture.blocks
+        ]
+        self._shares = [size * width for size, width in zip(self._sizes, widths, strict=True)]
+        self.shapes = {"hidden_weight": (sum(self._shares),)}
+
+    def blocks(
+        self, x: Tensor, setting: Setting, weights: Weights
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        shares = weights["hidden_weight"].split(self._shares, -1)
+        for block, width, size, share in zip(
+            self.architecture.blocks, self.widths, self._sizes, shares, strict=True
+        ):
+            kernel, count, point = WideKernel(block, setting), width // 2, x[..., :1, :]
+            angles = kernel.coordinates(x) @ share[..., : size * count].unflatten(-1, (size, count))
+            units = torch.cat([angles.cos(), angles.sin(), 0 * angles[..., : width % 2]], -1)
+            yield units, (kernel(point, point) / count).sqrt()
+
+    def packed(self, frequencies: Sequence[Tensor]) -> Tensor:
+        pairs = zip(frequencies, self._shares, strict=True)
+        return torch.cat([pad(one.flatten(), (0, share - one.numel())) for one, share in pairs])
+
+    def padded(self, weight: Tensor, axis: int) -> Tensor:
+        """With a weight for the idle unit of each odd width."""
+        parts = weight.movedim(axis, -1).split([width // 2 * 2 for width in self.widths], -1)
+        whole = [pad(part, (0, width % 2)) for part, width in zip(parts, self.widths, strict=True)]
+        return torch.cat(whole, -1).movedim(-1, axis).contiguous()
 
 
 def waves(z: Tensor, frequencies: Tensor, weight: Tensor) -> Tensor:

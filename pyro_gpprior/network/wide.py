@@ -1,11 +1,10 @@
 """A block's kernel at infinite width, in the form that is cheapest to compute.
 
 It leaves out an output bias that has a weight of its own, and, as a frozen draw does, the part of
-a stationary unit's covariance that the transfer has made negligible. A Matérn
-kernel is taken as it is: on dense rows, the few RBF terms of its unit would show as too smooth.
+a stationary unit's covariance that the transfer has made negligible.
 """
 
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -15,18 +14,13 @@ from .._util.random import sobol_normal
 from .architecture import Setting
 from .backend import backend_of
 from .blocks import Block, product
+from .matern import matern, smoothness
 from .units import Points, Unit
 
 # An activation without a closed form is averaged over this many units.
 _NUM_UNITS = 2048
 # Up to this many coordinates, differences cost no more than products, and they lose no digits.
 _FEW_COORDINATES = 2
-# By label: twice nu, and the polynomial before exp(-t), from its highest power down.
-_MATERN = {
-    "Matern(nu=0.5)": (1, (1.0,)),
-    "Matern(nu=1.5)": (3, (1.0, 1.0)),
-    "Matern(nu=2.5)": (5, (1 / 3, 1.0, 1.0)),
-}
 
 
 class WideKernel(NamedTuple):
@@ -41,12 +35,8 @@ class WideKernel(NamedTuple):
         for factor in self.block.factors:
             unit, a = self.setting.units[factor.unit], factor.points(x1, values)
             b = a if x2 is x1 else factor.points(x2, values)
-            if (
-                factor.label in _MATERN
-                and unit.is_global
-                and not (unit.is_reshaped or unit.has_bias)
-            ):
-                parts.append(_matern(*_MATERN[factor.label], a.z, b.z))
+            if nu := smoothness(factor, unit):
+                parts.append(matern(nu, _squared_distance(a.z, b.z)))
                 continue
             part = _covariance(unit, a, b)
             if unit.has_bias and len(self.block.factors) > 1:
@@ -83,13 +73,6 @@ def _covariance(unit: Unit, a: Points, b: Points) -> Tensor:
     variances, rates = (xp.cast(v, za)[..., None, None, :] for v in (variances, frequency))
     waves = xp.exp(-(rates**2) / 2 * distance[..., None]) * xp.cos(rates * lag[..., None])
     return (variances * waves).sum(-1)
-
-
-def _matern(order: int, coefficients: tuple[float, ...], a: Tensor, b: Tensor) -> Tensor:
-    xp, rate = backend_of(a), order**0.5
-    # The root's slope is infinite at zero, and far smaller values would be slow subnormal ones.
-    t = xp.sqrt(xp.clip(_squared_distance(rate * a, rate * b), 1e-30, 60.0**2))
-    return reduce(lambda total, c: total * t + c, coefficients) * xp.exp(-t)
 
 
 def _squared_distance(a: Tensor, b: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from .._util.warnings import PosteriorWarning, warn
 from ..distributions import MarginalNormal
 from ..network.bases import HIDDEN_SITES
 from ..network.frozen import FrozenBasis
+from ..network.learned import LearnedBasis
 from ..network.network import OUTPUT_SITES, Network
 from ..prior.learned import LearnedPrior, Width
 from . import hyperparameters as forms
@@ -211,9 +212,11 @@ class GPPriorBNN(PyroModule):
                     values[key] = forms.from_draw(architecture, key, value, prior.event_dim)
             drawn = {site: weight(site) for site in network.shapes}
         weights = {site: value for site, value in drawn.items() if value is not None}
-        # Draws say that run_svi froze the layer by their empty hidden sites.
-        if any(weights[site].numel() == 0 for site in HIDDEN_SITES if site in weights):
-            network = design.network(FrozenBasis)
+        # Draws say by their empty hidden sites that run_svi froze the layer, or learned it.
+        if empty := [
+            site for site in HIDDEN_SITES if site in weights and not weights[site].numel()
+        ]:
+            network = design.network(FrozenBasis if "hidden_weight" in empty else LearnedBasis)
         if design.is_auto and not chosen:
             design.check_own_weights(weights)
         for site, shape in network.shapes.items():

@@ -8,6 +8,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
 
 from .._util.pyro_compat import claim_parameters, private_param_store
@@ -120,3 +121,20 @@ class FittedGuide:
 
     def __repr__(self) -> str:
         return f"FittedGuide({self._description})"
+
+
+class OneOfTheDraws:
+    """The guide of a fit that has draws but no density."""
+
+    def __init__(self, samples: Mapping[str, Tensor]) -> None:
+        self._samples = samples
+
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        if get_plates():
+            raise ValueError(
+                "This guide draws one sample at a time. Use Predictive(parallel=False), or pass "
+                "posterior.samples to it instead of the guide."
+            )
+        index = int(torch.randint(len(next(iter(self._samples.values()))), ()))
+        values = {name: value[index] for name, value in self._samples.items()}
+        return {k: pyro.sample(k, dist.Delta(v, event_dim=v.ndim)) for k, v in values.items()}

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pyro
@@ -94,12 +94,17 @@ class Run:
         return cls(tracer.trace.nodes, layers)
 
     @classmethod
-    def at_start(cls, model: Model, arguments: Arguments) -> "Run":
+    def at_start(
+        cls, model: Model, arguments: Arguments, starts: Mapping[str, Tensor] | None = None
+    ) -> "Run":
         """A run at the latents' initial values, checked for mistakes that would be silent."""
         if not callable(model):
             raise TypeError(f"model must be a Pyro model, a callable; got {type(model).__name__}.")
         with torch.no_grad(), explained():
-            run = cls.of(_RequireStart()(InitMessenger(_init_if_continuous)(model)), arguments)
+            run = cls.of(
+                _RequireStart()(InitMessenger(partial(_initial_value, starts or {}))(model)),
+                arguments,
+            )
         check_observations(run)
         if not run.where(is_likelihood):
             raise ValueError(
@@ -151,7 +156,9 @@ class _RequireStart(Messenger):
             )
 
 
-def _init_if_continuous(site: Site) -> Tensor | None:
+def _initial_value(starts: Mapping[str, Tensor], site: Site) -> Tensor | None:
+    if site["name"] in starts:
+        return starts[site["name"]]
     return None if site["fn"].support.is_discrete else init_for_networks(site)
 
 

@@ -56,10 +56,14 @@ class Program:
     model: Model
     data: Arguments
     run: Run
+    # Latents that start elsewhere than at their prior's median.
+    starts: Mapping[str, torch.Tensor] | None = None
 
     @classmethod
-    def start(cls, model: Model, data: Arguments) -> "Program":
-        return cls(model, data, Run.at_start(model, data))
+    def start(
+        cls, model: Model, data: Arguments, starts: Mapping[str, torch.Tensor] | None = None
+    ) -> "Program":
+        return cls(model, data, Run.at_start(model, data, starts), starts)
 
     @cached_property
     def summary(self) -> ModelSummary:

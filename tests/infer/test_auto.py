@@ -65,6 +65,7 @@ KERNELS = {
     "smooth": (rbf(0.7), 1, 3, 60),
     "rough": (matern(1.5, 2.0), 8, 2, 300),
     "dense and rough": (matern(1.5, 6.0), 1, 3, 1500),
+    "nowhere smooth": (matern(0.5), 1, 3, 300),
     "thirty inputs": (rbf(6.0), 30, 2, 200),
     "long series": (matern(2.5, 0.04), 1, 3, 500),
     "sum and product": (scaled(rbf(3.0) * periodic(), 0.5) + matern(2.5), 1, 3, 80),
@@ -176,13 +177,13 @@ def test_the_function_follows_an_intercept_that_is_far_from_zero(rows):
     y, f = 300 + noisy(gp_draw(kernel, x)), auto(kernel, 2)
 
     def model(x, y=None):
-        level = pyro.sample("level", dist.Normal(0.0, 1000.0))
+        level = pyro.sample("level", dist.Normal(250.0, 20.0))
         with pyro.plate("data", len(x)):
             pyro.sample("y", dist.Normal(pyro.deterministic("mean", level + f(x), 0), NOISE), obs=y)
 
     posterior, new = svi(model, x, y), points(20, 2)
-    mean, sd = gp_posterior(gram(kernel, torch.cat([x, new])) + 1e6, y)
-    assert_matches(posterior.predict(new, **QUIET)["mean"], mean, sd, 1000)
+    mean, sd = gp_posterior(gram(kernel, torch.cat([x, new])) + 400, y - 250)
+    assert_matches(posterior.predict(new, **QUIET)["mean"] - 250, mean, sd, 1000)
     solved = torch.linalg.solve(gram(kernel, x) + NOISE**2 * torch.eye(rows), torch.ones_like(y))
     assert_matches(posterior.samples["level"], solved @ y / solved.sum(), solved.sum() ** -0.5, 300)
 

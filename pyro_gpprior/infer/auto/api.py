@@ -16,8 +16,9 @@ from ...program.arguments import Arguments, Model
 from ...program.parameters import leaf_of, restored
 from ...program.sites import Run
 from ..posterior import Posterior
+from ..svi.options import Options
 from .choice import choose_bases
-from .fit import AutoFit, Options
+from .fit import AutoFit
 from .problem import MOST_EXACT_ROWS, Problem
 
 # In multiplications, for the Gram matrix that a stochastic guide forms at every step.
@@ -25,9 +26,9 @@ _WORK_OF_A_STEP = 1e9
 _PROBED_ROWS = 256
 
 
-def has_auto_layer(model: Model, data: Arguments, most_rows: int = MOST_EXACT_ROWS) -> bool:
+def has_auto_layer(model: Model, data: Arguments, batch_size: int | None) -> bool:
     """From a run that stops at the first one. Whatever else goes wrong, the fit will report."""
-    trials = [data]
+    trials, most_rows = [data], batch_size or MOST_EXACT_ROWS
     if len(data.inputs) > most_rows and data.tensors:
         trials.insert(0, data.take(data.row_keys(None), slice(min(most_rows, _PROBED_ROWS))))
     quiet = warnings.catch_warnings(action="ignore")
@@ -43,15 +44,15 @@ def has_auto_layer(model: Model, data: Arguments, most_rows: int = MOST_EXACT_RO
     return False
 
 
-def fit_in_wide_limit(problem: Problem, beta: float, options: Options) -> Posterior | None:
+def fit_in_wide_limit(problem: Problem, options: Options) -> Posterior | None:
     """``None`` if the model needs a stochastic guide."""
     with restored(own := [leaf_of(site) for site in problem.program.run.params.values()]):
         problem.rows.ranks.agree_on(own)
-        likelihood = problem.likelihood(beta)
+        likelihood = problem.likelihood(options.beta)
         return None if likelihood is None else AutoFit(problem, likelihood, options).posterior()
 
 
-def bases_for_guide(problem: Problem, guide: Any, rows_per_step: int) -> dict[str, Chosen]:
+def bases_for_guide(problem: Problem, guide: Any, batch_size: int | None) -> dict[str, Chosen]:
     """None if the guide is for the default width, as a hand-written or a trained one may be."""
     if isinstance(seen := wrapped_model(guide), WithBases):
         return dict(seen.bases)
@@ -60,7 +61,8 @@ def bases_for_guide(problem: Problem, guide: Any, rows_per_step: int) -> dict[st
         sampled = Run.of(guide, program.data).sites
         if any(name in sampled for name in program.run.where(is_weight)):
             return {}
-    work = _WORK_OF_A_STEP * max(len(program.data.inputs) / rows_per_step, 1)
+    rows = len(program.data.inputs)
+    work = _WORK_OF_A_STEP * max(rows / (batch_size or (1024 if rows > 4096 else 4096)), 1)
     bases = problem.rows.ranks.gather(choose_bases(program, work, problem.repeats))[0]
     if is_new:
         rewrap_model(guide, lambda model: WithBases(model, bases))

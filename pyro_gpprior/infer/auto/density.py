@@ -1,7 +1,7 @@
 """A model's log density, given its layers' values and one flat vector of everything else."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -90,10 +90,13 @@ class Density:
 
     model: Model
     run: Run
+    # Whether a layer of a given width is taken at its wide limit too, and not frozen.
+    is_all_wide: bool = False
 
     @cached_property
     def layers(self) -> Mapping[str, Layer]:
-        return self.run.layers.used
+        used = self.run.layers.used
+        return {k: replace(v, is_auto=True) for k, v in used.items()} if self.is_all_wide else used
 
     @cached_property
     def latents(self) -> dict[str, Tensor]:
@@ -220,6 +223,7 @@ class _Substitute(LayerListener):
         self.latents: dict[str, Tensor] = {}
 
     def on_evaluated(self, event: LayerEvaluated) -> None:
+        event.layer = self.density.layers[event.layer.name]
         if callable(self.channels):
             event.parts = self.channels(event)
             return
@@ -260,10 +264,10 @@ def padded(value: Tensor, rows: int) -> Tensor:
     return value if value.shape[-2] == rows else pad(value, (0, 0, 0, rows - value.shape[-2]))
 
 
-def has_free_weights(run: Run) -> bool:
+def has_free_weights(run: Run, layers: Iterable[Layer]) -> bool:
     """Whether each layer is Gaussian once frozen, with weights that the user has left alone."""
     marginalised = {event.layer.name for event in run.layers.marginalised}
-    for layer in run.layers.used.values():
+    for layer in layers:
         needed = set(layer.network.shapes) - set(OUTPUT_SITES if layer.name in marginalised else ())
         if not (layer.is_auto or layer.is_frozen or layer.may_freeze):
             return False

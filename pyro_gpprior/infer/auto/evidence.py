@@ -54,13 +54,13 @@ class Likelihood:
     is_gaussian: bool
 
     @classmethod
-    def of(cls, program: Program, beta: float) -> "Likelihood | None":
+    def of(cls, program: Program, beta: float, *, is_all_wide: bool = False) -> "Likelihood | None":
         """``None`` unless the layers reach the density through independent rows alone."""
         run = program.run
         is_plain = not (program.summary.is_subsampled or run.where(is_discrete_latent))
-        if not (is_plain and beta > 0 and has_free_weights(run)):
+        density = Density(program.model, run, is_all_wide)
+        if not (is_plain and beta > 0 and has_free_weights(run, density.layers.values())):
             return None
-        density = Density(program.model, run)
         likelihood, theta = cls(density, program.data, beta, True), density.start
         try:
             with seeded(0):

@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,16 +12,17 @@ from tqdm.auto import tqdm
 from ..._util.heap import warm_heap
 from ..._util.random import reseed
 from ..._util.warnings import PosteriorWarning, warn
+from ...io.posterior import Fit
 from ...network.chosen import Chosen, described
-from ...program.arguments import Arguments
-from ...program.parameters import whole_value
+from ...program.parameters import OneOfTheDraws, whole_value
 from ...program.sites import Run
 from ..posterior import Posterior
 from ..record import Recorder
+from ..svi.options import Options
 from ..svi.ranks import Ranks
 from ..svi.result import held_out_losses
-from ..svi.resume import Checkpoint
 from ..svi.training import NotFinite
+from ..width import too_narrow
 from . import mixture, verdict
 from .anchoring import Anchors
 from .evidence import Likelihood
@@ -30,8 +30,9 @@ from .held import Held, Sweep
 from .learning import Learning
 from .notes import Notes
 from .optimise import Search
-from .pilot import Pilot
+from .pilot import Pilot, feature_columns
 from .problem import Problem
+from .solvers import Layout
 from .training import Learner, Recipe, held_values
 
 logger = logging.getLogger("pyro_gpprior")
@@ -47,19 +48,6 @@ _BATCH_SIZE = 512
 
 
 @dataclass(frozen=True)
-class Options:
-    num_steps: int | None
-    batch_size: int | None
-    num_samples: int
-    validation: Arguments | None
-    file: Checkpoint | None
-    # As a checkpoint records them.
-    settings: dict[str, Any]
-    seed: int
-    quiet: bool
-
-
-@dataclass(frozen=True)
 class Draws:
     samples: dict[str, Tensor]
     bases: dict[str, Chosen]
@@ -72,28 +60,31 @@ class Draws:
 class AutoFit:
     """Nested inference: a Gaussian at the hyperparameters' mode, and the functions given those."""
 
+    title = "SVI in the wide limit"
+
     def __init__(self, problem: Problem, likelihood: Likelihood, options: Options) -> None:
         self.problem, self.likelihood, self.options = problem, likelihood, options
         self.feed, self.rows, self.density = problem.feed(), problem.rows, likelihood.density
-        self.notes = Notes(options.file, options.settings, self.feed, problem.program.run)
+        self.held_out = options.held_out(self.rows.data, self.rows.keys)
+        self.notes = Notes(options, self.held_out, self.feed, problem.program.run)
         self.losses: list[float] = []
         self.is_rough = False
 
     def posterior(self) -> Posterior:
         warm_heap()
-        with tqdm(desc="SVI in the wide limit", disable=self.options.quiet) as bar:
-            pilot = Pilot.at(self.likelihood, self._search(bar))
+        with tqdm(desc=self.title, disable=self.options.quiet) as bar:
+            pilot = Pilot.at(self.likelihood, self.search(bar))
             self._reseed(1)
             draws = self._many_rows(pilot) if self.problem.is_large else self._few_rows(pilot)
-        return self._recorded(draws)
+        return self.recorded(draws, "a Gaussian at the hyperparameters' mode")
 
-    def _search(self, bar: tqdm) -> Search:
+    def search(self, bar: tqdm) -> Search:
         notes = self.notes
         if "theta" not in notes.values:
             self._reseed(0)
             search = (pilot := Pilot.start(self.likelihood, bar)).search
             try:
-                self._climb(pilot)
+                self.climb(pilot)
             except KeyboardInterrupt:
                 warn("Interrupted during the search: the fit is unfinished.", PosteriorWarning)
                 notes.is_kept, search.is_settled = False, True
@@ -108,7 +99,7 @@ class AutoFit:
         self.losses = notes.values["losses"].tolist()
         return Search(notes.values["theta"], bar, notes.values["covariance"])
 
-    def _climb(self, pilot: Pilot) -> None:
+    def climb(self, pilot: Pilot) -> None:
         pilot.climb(self.options.num_steps, is_rough=self.problem.is_large)
         if not self.problem.is_large:
             return
@@ -162,8 +153,7 @@ class AutoFit:
                 self.likelihood, layout, theta, here.moments.covariance, data.copy, Ranks()
             )
             held = sweep.solve(held.mean)
-        count, covariance = self.options.num_samples, pilot.search.spread
-        samples = held.draw(self.likelihood, layout, covariance, count)
+        samples = self._draw(held, layout, pilot.search.spread)
         return Draws(samples, bases, theta, faults + verdict.about_left_out_rows(pilot))
 
     def _enough_anchors(self, pilot: Pilot) -> Anchors | None:
@@ -175,11 +165,15 @@ class AutoFit:
         return anchors if anchors.are_enough else None
 
     def _many_rows(self, pilot: Pilot) -> Draws:
-        notes, options = self.notes, self.options
-        is_rough = self.is_rough or "recipe" in notes.values
+        is_rough = self.is_rough or "recipe" in self.notes.values
         if anchors := self.rows.ranks.gather(None if is_rough else self._enough_anchors(pilot))[0]:
             return self._held(pilot, anchors, [])
-        learning, size = Learning(pilot, self.rows), options.batch_size or _BATCH_SIZE
+        learning = Learning(pilot, self.rows)
+        return self._learned(learning, self.train(learning))
+
+    def train(self, learning: Learning) -> Learner:
+        notes, options = self.notes, self.options
+        size = options.batch_size or _BATCH_SIZE
         if "recipe" not in notes.values:
             self._reseed(2)
             recipe = learning.recipe(
@@ -193,21 +187,31 @@ class AutoFit:
         try:
             trainer.run(notes.attach(trainer), options.quiet)
         except NotFinite as error:
-            error.posterior = self._recorded(self._learned(learning, learner))
+            if trainer.losses and not learning.counts:
+                error.posterior = self.recorded(self._learned(learning, learner), "Adam")
             raise
         self.losses = trainer.losses
-        return self._learned(learning, learner)
+        self._reseed(4)
+        return learner
 
     def _learned(self, learning: Learning, learner: Learner) -> Draws:
-        self._reseed(4)
-        bases, layout, held, held_out, predicted, covariance = learning.finish(learner)
-        samples = held.draw(held_out, layout, covariance, self.options.num_samples)
-        return Draws(
-            samples, bases, held.theta, verdict.about_calibration(held_out, held.theta, predicted)
-        )
+        bases, layout, held, covariance, held_out, predicted, _ = learning.finish(learner)
+        faults = verdict.about_calibration(held_out, held.theta, predicted)
+        return Draws(self._draw(held, layout, covariance), bases, held.theta, faults)
+
+    def _draw(self, held: Held, layout: Layout, covariance: Tensor) -> dict[str, Tensor]:
+        is_free = ~feature_columns(self.likelihood, held.theta, but_held=True)
+        return held.draw(self.likelihood, layout, covariance, self.options.num_samples, is_free)
+
+    def complaints(self, fit: Fit) -> list[str]:
+        """About the layers of a given width, which were frozen."""
+        if all(layer.is_auto for layer in self.density.layers.values()):
+            return []
+        found = too_narrow(self.problem.model, fit, self.feed.shown, is_settled=False)
+        return [message for name, message in found.items() if name not in fit.bases]
 
     @torch.no_grad()
-    def _recorded(self, draws: Draws) -> Posterior:
+    def recorded(self, draws: Draws, description: str) -> Posterior:
         problem, options, feed = self.problem, self.options, self.feed
         self.density(draws.theta, self.likelihood.data)  # Sets the parameters.
         sites = (
@@ -221,17 +225,18 @@ class AutoFit:
         recorder = Recorder(
             problem.model, problem.program, data or feed.shown, feed.shown, row_args, draws.bases
         )
-        method = f"SVI with a Gaussian at the hyperparameters' mode{described(draws.bases)}"
+        method = f"SVI with {description}{described(draws.bases)}"
         logger.info("run_svi chose %s.", method.removeprefix("SVI with "))
         fit = recorder.fit(draws.samples, options.num_samples, method, params, options.quiet)
-        fit = replace(fit, losses=torch.tensor(self.losses), caveats=draws.faults + draws.caveats)
-        if options.validation is not None:
-            losses = held_out_losses(recorder, fit, options.validation, problem.is_large)
+        faults = self.complaints(fit) + draws.faults
+        fit = replace(fit, losses=torch.tensor(self.losses), caveats=faults + draws.caveats)
+        if self.held_out is not None:
+            losses = held_out_losses(recorder, fit, self.held_out, problem.is_large)
             (score,) = self.rows.ranks.mean([losses.mean()])
             fit = replace(fit, validation_losses=[(len(self.losses), float(score))])
-        for message in draws.faults:
+        for message in faults:
             warn(message, PosteriorWarning)
-        return Posterior(problem.model, fit, data, _no_guide)
+        return Posterior(problem.model, fit, data, OneOfTheDraws(fit.samples))
 
     def _reseed(self, stage: int) -> None:
         """A resume skips some stages, which must not change the rest."""
@@ -245,9 +250,3 @@ def _about_anchors(anchors: Anchors) -> list[str]:
         for name, excess in anchors.excess.items()
         if excess > 30
     ]
-
-
-def _no_guide(*args: Any, **kwargs: Any) -> NoReturn:
-    raise ValueError(
-        "A fit with width='auto' has draws but no guide that Pyro could run. Use posterior.predict."
-    )

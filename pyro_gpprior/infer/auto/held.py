@@ -12,7 +12,7 @@ from ...program.arguments import Arguments
 from ..svi.ranks import Ranks
 from .evidence import Likelihood
 from .mixture import latent_root
-from .pilot import Pilot, columns_of, feature_columns
+from .pilot import Pilot, columns_of
 from .rows import Rows
 from .solvers import Layout, Moments, WeightSolver
 
@@ -50,12 +50,18 @@ class Held:
         return cls(theta, weights.mean, weights, torch.cholesky_solve(pull, weights.root))
 
     def draw(
-        self, likelihood: Likelihood, layout: Layout, covariance: Tensor, count: int
+        self,
+        likelihood: Likelihood,
+        layout: Layout,
+        covariance: Tensor,
+        count: int,
+        is_free: Tensor,
     ) -> dict[str, Tensor]:
+        """Theta varies only where it ``is_free``: elsewhere it would move the features."""
         density = likelihood.density
         size, steps = density.num_latents, self.theta.new_zeros(count, len(self.theta))
         steps[:, :size] = torch.randn_like(steps[:, :size]) @ latent_root(covariance, size).T
-        steps[:, feature_columns(likelihood, self.theta, but_held=True)] = 0
+        steps *= is_free
         noise = self.weights.sample(count) - self.weights.mean
         weights = self.mean + noise + steps.to(noise) @ self.drift.T
         return density.constrained(self.theta + steps, likelihood.data) | layout.sites(weights)

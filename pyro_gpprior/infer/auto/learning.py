@@ -21,7 +21,7 @@ from .held_out import Refit, Residuals, fit_local, refit
 from .pilot import Pilot
 from .rows import Rows
 from .solvers import Layout, Moments, WeightSolver
-from .training import Learner, Recipe
+from .training import Counts, Learner, Recipe
 
 # Where noise limits a fit, the frequencies need their prior. Where width does, they need freedom.
 _RESTRAINED, _BETWEEN, _FREE = (
@@ -53,14 +53,16 @@ class Learned(NamedTuple):
     bases: dict[str, Chosen]
     layout: Layout
     held: Held
+    covariance: Tensor
     held_out: Likelihood
     predicted: Moments
-    covariance: Tensor
+    log_density: float
 
 
 class Learning:
-    def __init__(self, pilot: Pilot, rows: Rows) -> None:
-        self.pilot = pilot
+    def __init__(self, pilot: Pilot, rows: Rows, counts: Counts | None = None) -> None:
+        """With ``counts`` of frequencies, for given widths, the draws must hold the whole layer."""
+        self.pilot, self.counts = pilot, counts
         count = min(
             max(int(_HELD_OUT_SHARE * rows.total), min(1000, rows.total // 5)), _MOST_HELD_OUT
         )
@@ -68,7 +70,7 @@ class Learning:
         self.held_out = replace(pilot.likelihood, data=self.spare.sample(self.spare.total))
 
     def learner(self, recipe: Recipe) -> Learner:
-        return Learner(self.pilot, self.rows, recipe)
+        return Learner(self.pilot, self.rows, recipe, self.counts)
 
     def recipe(self, feed: Feed, size: int, seed: int, steps: int | None, quiet: bool) -> Recipe:
         """From two short fits, with the frequencies' prior and almost without it."""
@@ -79,7 +81,6 @@ class Learning:
             if not trainer.is_whole:
                 raise KeyboardInterrupt
             scores.append(self.score(learner))
-        print("scores", scores, self.spare.total)
         lead = (scores[1] - scores[0]) / self.spare.total
         chosen = _FREE if lead > _CLEAR_LEAD else _BETWEEN if lead > -_CLEAR_LEAD else _RESTRAINED
         return chosen._replace(steps=steps or chosen.steps)
@@ -105,7 +106,8 @@ class Learning:
             torch.cat([p.mean for p in parts]), torch.cat([p.covariance for p in parts])
         )
         tuned = refit(self.held_out, theta, predicted)
-        if (corrected := self._corrected(bases, layout, held, tuned.theta)) is not None:
+        log_density = tuned.log_density
+        if not self.counts and (corrected := self._corrected(bases, layout, held, tuned.theta)):
             bases, tuned, predicted = corrected
         elif share == 1:  # The held-out rows have done their work, and can join the others.
             spare = Sweep.of(self.pilot, layout, theta, self.spare).solve(held.mean, stays=True)
@@ -114,8 +116,9 @@ class Learning:
         # What was not refitted keeps the pilot's spread.
         is_kept = tuned.covariance.diagonal() == 0
         covariance = tuned.covariance + self.pilot.search.spread * torch.outer(is_kept, is_kept)
-        held, bases = replace(held, theta=tuned.theta), self._with_reach(bases, tuned.theta)
-        return Learned(bases, layout, held, self.held_out, predicted, covariance)
+        bases = bases if self.counts else self._with_reach(bases, tuned.theta)
+        held = replace(held, theta=tuned.theta)
+        return Learned(bases, layout, held, covariance, self.held_out, predicted, log_density)
 
     def _layout(self, bases: dict[str, Chosen]) -> Layout:
         density = self.held_out.density

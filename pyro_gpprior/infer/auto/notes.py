@@ -1,14 +1,14 @@
 """What the stages of a fit have decided, kept in its checkpoint so that a resume skips them."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ...io import checkpoint as saved
 from ...io import container
+from ...program.arguments import Arguments
 from ...program.sites import Run
 from ..svi.feed import Feed
+from ..svi.options import Options
 from ..svi.resume import Checkpoint
 from ..svi.training import Trainer
 
@@ -19,12 +19,10 @@ _GUIDE = "wide_limit"
 class Notes:
     """A file holds them among its parameters, which no gradient then moves."""
 
-    def __init__(
-        self, file: Checkpoint | None, settings: dict[str, Any], feed: Feed, run: Run
-    ) -> None:
-        self.file, self.ranks, self.is_kept = file, feed.ranks, True
-        options = settings | {"guide": _GUIDE, "optim": saved.DEFAULT_OPTIMISER}
-        self.state = file.open(options, feed, run) if file else None
+    def __init__(self, options: Options, held_out: Arguments | None, feed: Feed, run: Run) -> None:
+        self.file, self.ranks, self.is_kept = options.file, feed.ranks, True
+        settings = options.settings(held_out, _GUIDE, saved.DEFAULT_OPTIMISER)
+        self.state = self.file.open(settings, feed, run) if self.file else None
         found = self.state.current.parameters if self.state else {}
         self.values = {
             k.removeprefix(_PREFIX): v for k, v in found.items() if k.startswith(_PREFIX)

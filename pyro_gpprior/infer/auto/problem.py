@@ -34,7 +34,7 @@ class Problem:
 
     @classmethod
     def of(cls, model: Model, rows: Rows) -> "Problem":
-        is_large = rows.total > MOST_EXACT_ROWS and _can_be_split(model, rows)
+        is_large = rows.total > MOST_EXACT_ROWS and can_be_split(model, rows)
         if is_large:
             check_missing_values(model, rows.data, rows.keys, _PROBED_ROWS)
         program = Program.start(model, rows.sample(_SAMPLED_ROWS if is_large else rows.total))
@@ -45,16 +45,16 @@ class Problem:
         """The rows that each of the program's stands for."""
         return self.rows.total / _SAMPLED_ROWS if self.is_large else 1.0
 
-    def likelihood(self, beta: float) -> Likelihood | None:
+    def likelihood(self, beta: float, *, is_all_wide: bool = False) -> Likelihood | None:
         """``None`` if the layers' functions cannot be integrated out beneath a mode's Gaussian."""
-        found = Likelihood.of(self.program, beta)
+        found = Likelihood.of(self.program, beta, is_all_wide=is_all_wide)
         if found is None or len(found.density.start) > MOST_VALUES:
             return None
         shape = found.density(found.density.start, found.data).shape
         if shape[0] > 2 * MOST_EXACT_ROWS or found.density.is_hierarchical(found.data):
             return None
         warn_if_off_scale(self.program, 1 / self.repeats)
-        return Likelihood.of(with_far_locations_moved(self.program), beta)
+        return Likelihood.of(with_far_locations_moved(self.program), beta, is_all_wide=is_all_wide)
 
     def feed(self) -> Feed:
         """As a checkpoint knows the data, and as a posterior shows it."""
@@ -68,7 +68,7 @@ class Problem:
 
 
 @torch.no_grad()
-def _can_be_split(model: Model, rows: Rows) -> bool:
+def can_be_split(model: Model, rows: Rows) -> bool:
     """Whether it runs on some rows, with the same latents, and gives its layers just those."""
     parts = [rows.data.take(rows.keys, slice(count)) for count in (_PROBED_ROWS, _PROBED_ROWS + 1)]
     try:

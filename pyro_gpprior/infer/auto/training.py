@@ -32,6 +32,8 @@ _STARTING_SPREAD = 2.0
 _FEWEST_FREQUENCIES = 32
 _ANCHORS_FOR_OTHER_BLOCKS = 128
 
+Counts = Mapping[str, Sequence[int]]
+
 
 class Recipe(NamedTuple):
     """``strength`` is the power of the frequencies' prior."""
@@ -69,7 +71,8 @@ class Learner:
 
     description, anneal_steps, guide = "a learned hidden layer", 0, None
 
-    def __init__(self, pilot: Pilot, rows: Rows, recipe: Recipe) -> None:
+    def __init__(self, pilot: Pilot, rows: Rows, recipe: Recipe, counts: Counts | None) -> None:
+        """``counts`` has each block's frequencies, if the recipe is not to decide."""
         self.pilot, self.rows, self.recipe = pilot, rows, recipe
         self.row_sites = _row_sites(pilot, rows)
         self.density = density = pilot.likelihood.density
@@ -79,15 +82,19 @@ class Learner:
         self.anchors = pilot.anchors(_ANCHORS_FOR_OTHER_BLOCKS).rows
         copies = sum(pilot.copies(name) * len(blocks) for name, blocks in self.anchors.items())
         for name in self.anchors:
-            self._add_frequencies(name, max(recipe.frequencies // copies, _FEWEST_FREQUENCIES))
+            each = max(recipe.frequencies // copies, _FEWEST_FREQUENCIES)
+            self._add_frequencies(
+                name, counts[name] if counts else [each] * len(self.anchors[name])
+            )
         # The bases see the frequencies through these, which each step fills anew.
         self.live = self.bases()
         self.layout = Layout(density, networks_of(self.live, density.layers))
         like = next(iter(self.events.values())).x
         self._add("weights", like.new_zeros(self.layout.size), self._weight_strides().to(like))
         # The function starts at zero, which the pilot's noise would be far too small for.
-        strides = self._theta_strides()
-        self._add("theta", (density.start - pilot.search.theta) * (strides == 1), strides)
+        strides, start = self._theta_strides(), density.start - pilot.search.theta
+        start[locations(density)] = 0
+        self._add("theta", start * (strides > 0), strides)
 
     @property
     def theta(self) -> Tensor:
@@ -155,7 +162,7 @@ class Learner:
     def _value(self, key: str) -> Tensor:
         return self.leaves[key] * self.strides[key]
 
-    def _add_frequencies(self, name: str, count: int) -> None:
+    def _add_frequencies(self, name: str, counts: Sequence[int]) -> None:
         event = self.events[name]
         architecture = event.layer.network.architecture
         setting = architecture.setting(held_values(event))
@@ -166,7 +173,7 @@ class Learner:
             )
             if is_learnable(architecture, block) and has_one_setting:
                 spread = z.flatten(0, -2).std(0)
-                normal, mixer = (torch.randn(n, count).to(z) for n in (len(spread), 3))
+                normal, mixer = (torch.randn(n, counts[index]).to(z) for n in (len(spread), 3))
                 start = _STARTING_SPREAD * normal * mixer.square().mean(0).rsqrt()
                 stride = torch.where(spread > 0, _FREQUENCY_STRIDE / spread, 0)
                 self._add(f"{name}/{index}", start, stride[:, None])

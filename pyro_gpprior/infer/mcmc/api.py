@@ -25,12 +25,14 @@ from ...program.summary import Program
 from ..auto.choice import choose_bases
 from ..posterior import Posterior
 from ..record import Recorder, stack
+from ..width import too_narrow
 from .chains import Chains, Draw
 from .nuts import NUTS
 from .potential import Potential
 from .workers import CannotSend, available_cores, run_in_workers
 
 _SECONDS_BEFORE_ADVICE = 30.0
+_FEWEST_TO_SETTLE = 100
 # The most multiplications for a Gram matrix of the anchors' features, without and with a marginal.
 _WORK_OF_A_STEP = 2e10, 1e12
 
@@ -92,7 +94,12 @@ def run_nuts(
         recorder = Recorder(model, program, data, data, bases=bases)
 
         def record(samples: dict[str, torch.Tensor], count: int, method: str) -> Fit:
-            return recorder.fit(samples, count, method + described(bases), params, disable_progbar)
+            fit = recorder.fit(samples, count, method + described(bases), params, disable_progbar)
+            is_settled = not run.latents or min(warmup_steps, count) >= _FEWEST_TO_SETTLE
+            caveats = list(too_narrow(model, fit, data, is_settled=is_settled).values())
+            for message in caveats:
+                warn(message, PosteriorWarning)
+            return dataclasses.replace(fit, caveats=caveats)
 
         if not run.latents:  # The output weights are all there is, and their draws are exact.
             fit = record({}, num_chains * num_samples, "exact draws of the output weights")

@@ -35,7 +35,7 @@ class Plan:
             others = [i for i, layer in enumerate(asking) if layer.name not in choice.frozen]
             skipped = {(names[i], names[:i].count(names[i])) for i in others}
             bases = UseBases({layer.own_name: FrozenBasis for layer in frozen}, skipped)
-            program = Program.start(bases(program.model), program.data)
+            program = Program.start(bases(program.model), program.data, program.starts)
         if request.guide is None:
             advice = "Sum it out, for example with MixtureSameFamily, or pass a guide."
             program.run.check_continuous(advice)

@@ -27,6 +27,8 @@ class Request:
     is_split: bool = False
     # A checkpoint's strategy, and whether it froze layers. Its release may have chosen otherwise.
     resumed: tuple[str, bool] | None = None
+    # Whether the lengthscales start at their mode in the wide limit.
+    has_start: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,11 @@ def _our_guide(summary: ModelSummary, request: Request) -> Choice:
     strategies: list[Strategy] = []
     if linear and request.beta > 0:
         kinds, rate = (_ON_BATCHES, 0.02) if is_batched else (_ON_ALL_ROWS, 0.05)
-        warnings = _about_minibatches(summary, linear, frozen) if is_batched else []
-        strategies += [k(steps, rate, warnings, layers=linear, beta=request.beta) for k in kinds]
+        warnings = _about_minibatches(summary, linear, frozen, request) if is_batched else []
+        caveats = _caveats(summary) if is_batched and request.has_start else []
+        strategies += [
+            k(steps, rate, warnings, caveats, layers=linear, beta=request.beta) for k in kinds
+        ]
 
     is_full_rank = guides.gaussian_for(summary.num_latents) is guides.FullRank
     is_sound = is_full_rank or _has_many_rows(summary)
@@ -149,7 +154,9 @@ def _caveats(summary: ModelSummary) -> list[str]:
     ]
 
 
-def _about_minibatches(summary: ModelSummary, names: list[str], frozen: list[str]) -> list[str]:
+def _about_minibatches(
+    summary: ModelSummary, names: list[str], frozen: list[str], request: Request
+) -> list[str]:
     if sampled := [n for n in names if not summary.layers[n].is_frozen and n not in frozen]:
         remedy = "Drop batch_size or freeze_hidden=False, or use run_nuts."
         return [_about_little_data(sampled, remedy)]
@@ -157,7 +164,7 @@ def _about_minibatches(summary: ModelSummary, names: list[str], frozen: list[str
     return [
         f"On minibatches, the posterior of the lengthscales of {listed(learned)} comes out too "
         "narrow and stays near its start. If it matters, drop batch_size."
-    ] * bool(learned)
+    ] * bool(learned and not request.has_start)
 
 
 def _about_little_data(layers: Sequence[str], remedy: str) -> str:

@@ -1,8 +1,9 @@
 """From a guide, as it stands, to a ``Posterior``."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from ...program.parameters import FittedGuide, KeepOwnValues, leaf_of, whole_val
 from ...program.sites import Run, Site
 from ..posterior import Posterior
 from ..record import Recorder, stack
+from ..width import too_narrow
 from .conditional import AdaptiveGuide
 from .feed import Feed
 from .judge import PREDICTIVE_DRAWS, SHORTEST_FIT, Judge
@@ -39,6 +41,8 @@ class Result:
     objective: Objective
     seed: int
     held_out: Arguments | None = None
+    # Given a fit's loss on any rows, a better posterior from learned hidden layers, if it finds one.
+    rival: Callable[[Callable[[Arguments], Tensor]], Posterior | None] | None = None
 
     @property
     def plan(self) -> Plan:
@@ -56,15 +60,22 @@ class Result:
         with torch.no_grad():
             own = Run.of(guide, self.feed.example).params
         params = fit.params | {name: whole_value(site) for name, site in own.items()}
+        is_settled = trainer.step >= SHORTEST_FIT and not has_warned
+        narrow = self._too_narrow(fit, is_settled) if trainer.is_whole else []
+        if narrow and self.rival is not None:
+            few = self._fit(_VALIDATION_DRAWS, quiet=True)
+            if better := self.rival(partial(held_out_losses, self.recorder, few, can_split=True)):
+                return better
         verdict = self._verdict(fit, trainer)
-        for message in () if has_warned else verdict:  # The summary gives it in either case.
+        # One cause is enough to be told of now. The summary gives them all.
+        for message in narrow or (() if has_warned else verdict):
             warn(message, PosteriorWarning)
         if isinstance(guide, AdaptiveGuide):
             guide.hold(fit.params)
         fit = dataclasses.replace(
             fit,
             params=fit.params if isinstance(guide, nn.Module) else params,
-            caveats=[*self.plan.strategy.caveats, *verdict],
+            caveats=[*self.plan.strategy.caveats, *narrow, *verdict],
             losses=torch.tensor(trainer.losses),
             validation_losses=list(trainer.validation_losses.items()),
         )
@@ -76,6 +87,10 @@ class Result:
         """Each observation's negative log predictive density, on the same few draws each time."""
         fit = self._fit(_VALIDATION_DRAWS, quiet=True)
         return held_out_losses(self.recorder, fit, rows, self.feed.batches is not None)
+
+    def _too_narrow(self, fit: Fit, is_settled: bool) -> list[str]:
+        found = too_narrow(self.recorder.model, fit, self.feed.shown, is_settled=is_settled)
+        return self.feed.ranks.gather(list(found.values()))[0]
 
     def _verdict(self, fit: Fit, trainer: Trainer) -> list[str]:
         if not trainer.is_whole or max(trainer.step, fit.num_draws) < SHORTEST_FIT:

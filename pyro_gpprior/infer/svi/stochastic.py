@@ -1,0 +1,135 @@
+"""A fit by stochastic gradients on a guide: the plan, its training and its result."""
+
+import logging
+from functools import partial
+from typing import Any
+
+from pyro.poutine.guide import GuideMessenger
+from torch import Tensor
+
+from ...io import container
+from ...io.checkpoint import guide_label, guide_of
+from ...network.chosen import Chosen
+from ...program.arguments import Model
+from ...program.parameters import CollectLeaves, leaf_of, restored
+from ...program.scales import warn_if_off_scale
+from ...program.sites import Run, is_subsampled
+from ...program.summary import Program
+from ..auto.given import wide_start, with_learned_layers
+from ..auto.rows import Rows
+from ..posterior import Posterior
+from ..record import Recorder
+from .feed import Feed
+from .objective import Objective
+from .optimisers import FusedAdam, UsersOptimiser
+from .options import Options
+from .plan import Plan
+from .policy import Request
+from .result import Result
+from .resume import Checkpoint
+from .schedule import Schedule
+from .training import NotFinite, Trainer
+
+logger = logging.getLogger("pyro_gpprior")
+
+
+def fit_stochastically(
+    model: Model, feed: Feed, bases: dict[str, Chosen], options: Options
+) -> Posterior:
+    """``model`` is the user's own, and ``bases`` are those under the feed's."""
+    program = Program.start(feed.model, feed.example)
+    _check_latents(run := program.run)
+    warn_if_off_scale(program, feed.share_per_step)
+    with restored(own := [leaf_of(site) for site in run.params.values()]):
+        options.ranks.agree_on(own)
+        plan = _plan(model, program, feed, options)
+        strategy, leaves = plan.strategy, _leaves(plan)
+        options.ranks.agree_on(list(leaves.values()))
+        recorder = Recorder(
+            model, program, feed.data or feed.shown, feed.shown, options.row_args, bases
+        )
+        held_out = options.held_out(feed.example, feed.batches.keys if feed.batches else None)
+        objective = Objective(plan, options.num_particles, options.beta, options.anneal_steps)
+        may_learn = options.leaves_the_method and feed.data is not None and not bases
+        rival = partial(with_learned_layers, model, feed.data, options) if may_learn else None
+        result, validate = Result(recorder, feed, objective, options.seed, held_out, rival), None
+        if held_out is not None:
+            validate = partial(result.held_out_loss, held_out)
+            if options.anneal_steps:
+                validate()  # Annealing delays the first score, but should not delay an error.
+        optim, slow = options.optim, strategy.slow_parameters()
+        optimiser = UsersOptimiser(optim) if optim else FusedAdam(strategy.learning_rate, slow)
+        schedule = Schedule(strategy.num_steps, may_extend=not (options.num_steps or optim))
+        trainer = Trainer(
+            objective, feed, leaves, optimiser, schedule, options.seed, validate, options.patience
+        )
+        if options.file is not None:
+            label = guide_label(strategy.key, [*dict.fromkeys(a.own_name for a in plan.frozen)])
+            _resume(trainer, options.file, options.settings(held_out, label, optimiser.name), run)
+        posterior = partial(result.posterior, options.num_samples, options.quiet, trainer)
+        try:
+            trainer.run(options.file, options.quiet)
+        except NotFinite as error:
+            error.posterior = posterior() if trainer.losses else None
+            raise
+        return posterior()
+
+
+def _plan(model: Model, program: Program, feed: Feed, options: Options) -> Plan:
+    guide, beta, file = options.guide, options.beta, options.file
+    if isinstance(guide, GuideMessenger) and (feed.is_split or beta != 1 or options.anneal_steps):
+        raise ValueError(
+            f"{type(guide).__name__} runs the model itself, so batches, shards and beta "
+            "cannot rescale it. Use a plain guide, such as AutoNormal or AutoRealNVP."
+        )
+    learns = any(layer.learns_inputs for layer in program.summary.layers.values())
+    if guide is None and learns and feed.is_split and feed.batches is not None:
+        rows = Rows.of(feed.batches.data, feed.batches.keys, options.ranks, options.seed)
+        if (starts := wide_start(model, rows, beta)) is not None:
+            program = Program.start(program.model, program.data, starts)
+    resumed = guide_of(file.saved) if file and file.saved else None
+    facts = feed.rows_per_step, feed.is_split, resumed, program.starts is not None
+    plan = Plan.of(program, Request(guide, beta, options.num_steps, *facts))
+    if guide is None:
+        logger.info("run_svi chose %s.", plan.description)
+    if options.anneal_steps >= plan.strategy.num_steps:
+        raise ValueError(
+            f"anneal_steps must be below the fit's {plan.strategy.num_steps} steps, or the KL "
+            "term never reaches its weight. Lower it, or raise num_steps."
+        )
+    return plan
+
+
+def _leaves(plan: Plan) -> dict[str, Tensor]:
+    """The parameters of the guide, which its first call creates, and of the model."""
+    batch = plan.program.data
+    guide, found = Run.of(plan.guide, batch), CollectLeaves()
+    Run.of(found(plan.guide), batch)
+    if missing := [name for name in plan.program.run.latents if name not in guide.sites]:
+        raise ValueError(
+            f"The guide does not sample {missing}, which would then ignore the data. "
+            "Build the guide from this model."
+        )
+    Run.of(found(plan.guided), batch)
+    return found.leaves
+
+
+def _resume(trainer: Trainer, file: Checkpoint, settings: dict[str, Any], run: Run) -> None:
+    if (state := file.open(settings, trainer.feed, run)) is None:
+        return
+    saved = state.current.parameters
+    forms = [{k: (v.shape, v.dtype) for k, v in one.items()} for one in (saved, trainer.leaves)]
+    if forms[0] != forms[1]:
+        raise file.mismatch("a guide of another size or dtype")
+    with container.interpreting(file.path, "checkpoint"):
+        trainer.load(state)
+    logger.info("run_svi resumes from step %d of %s.", trainer.step, file.path)
+
+
+def _check_latents(run: Run) -> None:
+    for name, site in run.latents.items():
+        if is_subsampled(site):
+            raise ValueError(
+                f"The latent site {name!r} is in a plate that subsamples, so no draw holds all of "
+                "it. Move it out of that plate, or use Pyro's own SVI and Predictive."
+            )
