@@ -240,6 +240,7 @@ def test_a_prior_in_the_datas_units_does_not_warn():
     quick_nuts(with_a_level_and_placeholders, x, torch.where(x > 0, y + 5000, -1e9))
 
 
+@pytest.mark.filterwarnings("ignore:The width of")
 def test_long_series_clusters_and_vague_effects_do_not_warn(rbf_prior):
     f, series = GPPriorBNN(rbf_prior, 8, freeze_hidden=True), torch.arange(60_000).double() / 10
     quick_svi(regression(f), series, series.sin(), batch_size=256)

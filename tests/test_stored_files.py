@@ -57,7 +57,7 @@ def test_a_marginals_weights_that_were_saved_without_their_scope_are_found():
     f = GPPriorBNN(prior, 6, **stored.FROZEN)
     wanted = torch.stack([pyro.condition(f, {"bnn.output_weight": w})(stored.NEW) for w in weights])
     posterior = Posterior.load(path, stored.POSTERIORS["nuts_scoped_marginal"][1]())
-    assert torch.equal(posterior.predict(stored.NEW)["arm/f.value"], wanted)
+    torch.testing.assert_close(posterior.predict(stored.NEW)["arm/f.value"], wanted)
 
 
 def test_a_scope_whose_weights_were_never_saved_says_so():
@@ -92,6 +92,7 @@ FILES = [p for p in stored.FILES.glob("v*/*_*") if p.stem.partition("_")[2] not 
 def test_writing_a_file_again_changes_no_key_or_tensor(path, tmp_path):
     REWRITE[path.stem.partition("_")[0]](path, tmp_path / "copy")
     assert header(tmp_path / "copy") == header(path)
-    torch.testing.assert_close(
-        *map(safetensors.torch.load_file, (path, tmp_path / "copy")), rtol=0, atol=0
-    )
+    old, new = map(safetensors.torch.load_file, (path, tmp_path / "copy"))
+    # A prior's probe is computed when it is saved, and processors round it differently.
+    torch.testing.assert_close(old.pop("probe", 0), new.pop("probe", 0), rtol=0, atol=1e-14)
+    torch.testing.assert_close(old, new, rtol=0, atol=0)

@@ -100,9 +100,9 @@ def write(path: PathLike, fit: Fit) -> None:
         description[group] = list(description[group])
     for index, own in enumerate(fit.bases.values()):
         tensors |= {f"bases/{index}/{name}": value for name, value in own.items()}
-    description |= (
-        {"bases": {layer: list(own) for layer, own in fit.bases.items()}} if version > 1 else {}
-    )
+    description.pop("bases", None)
+    if fit.bases:
+        description["bases"] = {layer: list(own) for layer, own in fit.bases.items()}
     container.write(path, "posterior", version, description, tensors)
 
 

@@ -15,11 +15,15 @@ from pyro.infer.autoguide import AutoNormal
 from pyro.nn import PyroParam
 
 from pyro_gpprior import GPPriorBNN
+from pyro_gpprior.infer.auto import fit as auto_fit
+from pyro_gpprior.infer.auto import problem
 from tests.helpers import normal_mean, rbf, regression, svi, transfer
 from tests.infer.test_training import Crash, acting_at, crash
 
 X = torch.linspace(-3, 3, 30, dtype=torch.float64)
 Y = X.sin() + 0.2 * (37 * X).cos()
+MANY_X = torch.linspace(-3, 3, 1200, dtype=torch.float64)
+MANY_Y = MANY_X.sin() + 0.2 * torch.randn(1200, generator=torch.Generator().manual_seed(0))
 RESUMABLE = {"num_steps": 30, "batch_size": 4, "num_samples": 2, "checkpoint_every": 10}
 
 
@@ -48,6 +52,15 @@ def main(folder):
     results["batches"] = fit.samples
     model = regression(GPPriorBNN(prior, 32, name="f"))
     results["default"] = svi(model, *shard(10, X, Y), num_steps=150, num_samples=400).predict(X)
+
+    model = regression(GPPriorBNN(prior, "auto", name="f"))
+    results["auto"] = svi(model, *shard(10, X, Y), num_samples=400).predict(X)
+    problem.MOST_EXACT_ROWS, problem._SAMPLED_ROWS = 600, 300
+    results["streamed"] = svi(model, *shard(400, MANY_X, MANY_Y), num_samples=400).predict(X)
+    auto_fit._MOST_ANCHORS_ON_MANY_ROWS = 3
+    fit = svi(model, *shard(400, MANY_X, MANY_Y), num_steps=40, num_samples=40)
+    results["learned"] = fit.predict(X)
+    assert "learned" in fit.method
 
     with pytest.raises(ValueError, match="same rows"):
         svi(normal_mean, Y)

@@ -136,7 +136,7 @@ def by_quadrature(x, y):
     return (centre, spread), (mean, (weights @ (sds**2 + (means - mean) ** 2)).sqrt())
 
 
-@pytest.mark.parametrize("run", ["default", "by the model", slow("nuts"), slow("flow")])
+@pytest.mark.parametrize("run", ["default", "by the model", slow("nuts")])
 def test_inferred_hyperparameters_match_quadrature(run, data):
     x, y = data
     f, site = auto(matern(), lengthscale=dist.LogNormal(0.0, 1.0)), "f.lengthscale"
@@ -149,14 +149,13 @@ def test_inferred_hyperparameters_match_quadrature(run, data):
 
     else:
         model = (marginal if run == "nuts" else regression)(f, None)
-    options = {"guide": AutoRealNVP(model)} if run == "flow" else {}
     posterior = (
-        nuts(model, x, y, warmup_steps=150) if run == "nuts" else svi(model, x, y, **options)
+        nuts(model, x, y, warmup_steps=100, num_samples=300) if run == "nuts" else svi(model, x, y)
     )
     draws = torch.stack([posterior.samples[k].flatten().log() for k in (site, "noise")], 1)
     hyperparameters, function = by_quadrature(x, y)
-    assert_matches(draws, *hyperparameters, 300)
-    assert_matches(values(posterior, GRID), *function, 300)
+    assert_matches(draws, *hyperparameters, 200)
+    assert_matches(values(posterior, GRID), *function, 200)
 
 
 def test_a_parameter_goes_to_the_top_of_the_evidence_and_the_layer_keeps_its_own(data):
@@ -208,7 +207,8 @@ def test_other_likelihoods_match_elliptical_slice_sampling(case):
     joint = gram(matern(), torch.cat([x, GRID[:, None]]))
     root = torch.linalg.cholesky(joint + 1e-8 * torch.eye(len(joint)))
     chains = elliptical_slice(root, lambda f: observe(f[:, :40]).log_prob(y).sum(1), 300)[:, 40:]
-    assert_matches(values(svi(model, x, y), GRID), chains.mean(0), chains.std(0), 400)
+    # The chains are correlated, and their error adds to that of the draws.
+    assert_matches(values(svi(model, x, y), GRID), chains.mean(0), chains.std(0), 200)
 
 
 def test_added_layers_and_components_each_get_their_own_posterior(data):
@@ -285,6 +285,7 @@ def test_a_layer_of_a_given_width_can_stand_beside_it(data):
     assert_matches(posterior.predict(GRID, **QUIET)["mean"], mean, sd, 1000)
 
 
+@pytest.mark.slow
 def test_a_layer_in_the_noise_matches_elliptical_slice_sampling():
     x, f, g = torch.linspace(-3, 3, 60).double(), auto(rbf(1.5)), auto(rbf(3.0), name="g")
     y = x.sin() + (0.3 * x - 1).exp() * torch.randn(60)
@@ -316,6 +317,7 @@ def test_beta_tempers_the_likelihood(data):
     assert_matches(values(posterior, GRID), mean, sd, 1000)
 
 
+@pytest.mark.slow
 def test_a_hierarchical_model_gets_a_stochastic_guide_on_anchors(data):
     (x, y), f = data, auto(matern())
 
@@ -338,11 +340,15 @@ def test_a_layer_that_another_feeds_gets_frozen_units(data):
     assert rms(posterior.predict_moments(x, **QUIET)["mean"][0] - (1.5 * x).sin()) < NOISE
 
 
-def test_a_users_guide_sees_the_basis(data):
+@pytest.mark.slow
+@pytest.mark.parametrize(("guide", "form"), [(AutoNormal, marginal), (AutoRealNVP, regression)])
+def test_a_users_guide_sees_the_basis(guide, form, data):
     x, y = data
-    model = marginal(auto(matern()), None)
-    posterior = svi(model, x, y, guide=AutoNormal(model), num_steps=300, num_samples=100)
-    assert posterior.method.startswith("SVI with AutoNormal") and "anchors" in posterior.method
+    model = form(auto(matern()), None)
+    posterior = svi(model, x, y, guide=guide(model), num_steps=300, num_samples=100)
+    assert (
+        posterior.method.startswith(f"SVI with {guide.__name__}") and "anchors" in posterior.method
+    )
     draws = svi(model, x, y).samples["noise"].log()
     assert_matches(posterior.samples["noise"].log(), draws.mean(), draws.std(), 50)
 

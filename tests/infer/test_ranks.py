@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.helpers import assert_matches, gp_posterior, gram, normal_mean, rbf, svi
-from tests.infer.ranks_script import RESUMABLE, X, Y, one_gradient
+from tests.helpers import assert_matches, gp_posterior, gram, normal_mean, rbf, rms, svi
+from tests.infer.ranks_script import MANY_X, MANY_Y, RESUMABLE, X, Y, one_gradient
 from tests.infer.test_training import acting_at, crash
 
 
@@ -37,6 +37,11 @@ def test_two_ranks_fit_as_one_process_does_and_survive_a_death(rbf_prior, tmp_pa
     assert_matches(first["batches"]["mu"], 60 / 40, 40**-0.5, ess=200)
     exact = gp_posterior(gram(rbf(), X).repeat(2, 2), Y)
     assert_matches(first["default"]["mean"], *exact, ess=400)
+    assert_matches(first["auto"]["mean"], *exact, ess=400)
+    mean, sd = gp_posterior(gram(rbf(), torch.cat([MANY_X, X])), MANY_Y)
+    assert_matches(first["streamed"]["mean"], mean, sd, ess=400)
+    # Another basis has another posterior, but either rank alone would miss the other's range.
+    assert rms(first["learned"]["mean"].mean(0) - mean) < 2 * rms(sd)
 
     assert torch.equal(first["interrupted"], first["whole"][:5])
     assert torch.equal(first["resumed"], first["whole"])

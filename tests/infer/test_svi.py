@@ -207,8 +207,8 @@ def test_unsound_fits_warn_with_the_remedy(rbf_prior, data):
     with pytest.warns(UserWarning, match="suits this model poorly"):
         svi(regression(lambda x: f(x) ** 3, noise=0.01), data[0], 0 * data[1], **quick)
     sampled = GPPriorBNN(rbf_prior, 8, lengthscale=dist.LogNormal(0.0, 1.0))
-    with pytest.warns(UserWarning, match="too narrow"):
-        svi(regression(sampled), *data, batch_size=10, **quick)
+    with pytest.warns(UserWarning, match="lengthscales of 'bnn' is too narrow"):
+        svi(regression(sampled), *data, batch_size=10, **quick).summary()
     frozen = GPPriorBNN(rbf_prior, 8, freeze_hidden=True, lengthscale=dist.LogNormal(0.0, 1.0))
     with pytest.warns(UserWarning, match="falsely narrow. Leave out guide="):
         svi(regression(frozen), *data, guide=AutoNormal(regression(frozen)), **quick)

@@ -1,7 +1,8 @@
 """A model's log density, given its layers' values and one flat vector of everything else."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -92,6 +93,7 @@ class Density:
     run: Run
     # Whether a layer of a given width is taken at its wide limit too, and not frozen.
     is_all_wide: bool = False
+    _refusals: list[str] = field(default_factory=list, init=False)
 
     @cached_property
     def layers(self) -> Mapping[str, Layer]:
@@ -140,16 +142,23 @@ class Density:
         self, theta: Tensor, data: Arguments, values: Tensor | Evaluate | None = None
     ) -> Pass:
         """``values`` are the channels, by default zero, or give each call's results themselves."""
-        count = self.num_latents
-        parts = theta.detach()[count:].split([leaf.numel() for leaf in self.leaves] or 1)
-        for leaf, part in zip(self.leaves, parts, strict=False):
-            leaf.data.copy_(part.view_as(leaf))
-        free = {k: theta[self.slices[k]].view_as(v).to(v) for k, v in self.latents.items()}
-        handler = _Substitute(self, free, values)
-        with poutine.block(), validation(False), handler:
-            data.call(self.model)
-            terms = {name: _log_density(site) for name, site in handler.observed.items()}
-        return Pass(handler.log_prior, terms, handler.results, handler.latents, handler.observed)
+        self._set_parameters(theta)
+        return self._run(theta, data, values)
+
+    def log_likelihoods(self, theta: Tensor, data: Arguments, values: Tensor) -> Tensor:
+        """One for each of ``(points, rows, channels)``: from one run, if the model allows that."""
+
+        def one(channels: Tensor) -> Tensor:
+            return self._run(theta, data, channels).log_likelihood
+
+        self._set_parameters(theta)
+        if not self._refusals:
+            try:
+                with warnings.catch_warnings(action="ignore"):  # Of operations that it loops over.
+                    return torch.vmap(one)(values)
+            except RuntimeError as error:
+                self._refusals.append(str(error))
+        return torch.stack([one(channels) for channels in values])
 
     def gradient(self, scalar: Tensor, theta: Tensor, *others: Tensor) -> list[Tensor]:
         """By ``theta``, whose parameters have a graph of their own, and then by the ``others``."""
@@ -191,6 +200,20 @@ class Density:
     def stand_in(self, name: str) -> Tensor | None:
         """A weight's value that is never used. Empty hidden sites make a layer a frozen one."""
         return self._stand_ins.get(name)
+
+    def _set_parameters(self, theta: Tensor) -> None:
+        count = self.num_latents
+        parts = theta.detach()[count:].split([leaf.numel() for leaf in self.leaves] or 1)
+        for leaf, part in zip(self.leaves, parts, strict=False):
+            leaf.data.copy_(part.view_as(leaf))
+
+    def _run(self, theta: Tensor, data: Arguments, values: Tensor | Evaluate | None) -> Pass:
+        free = {k: theta[self.slices[k]].view_as(v).to(v) for k, v in self.latents.items()}
+        handler = _Substitute(self, free, values)
+        with poutine.block(), validation(False), handler:
+            data.call(self.model)
+            terms = {name: _log_density(site) for name, site in handler.observed.items()}
+        return Pass(handler.log_prior, terms, handler.results, handler.latents, handler.observed)
 
     @cached_property
     def _stand_ins(self) -> dict[str, Tensor]:

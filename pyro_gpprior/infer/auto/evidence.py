@@ -18,10 +18,12 @@ from .density import Density, Pass, has_free_weights
 from .solvers import Moments, Sites, Solver, times
 
 _MOST_UPDATES = 100
-# In nats.
-_SETTLED = 3e-4
+# In nats: the gain of a last update, where a gradient is taken and where none is.
+_SETTLED, _SETTLED_FOR_A_DRAW = 3e-4, 0.02
 # As a share of the values' mean square: float32 must tell the sigma points apart.
 _LEAST_VARIANCE = 1e-9
+# By channels, the Gauss-Hermite nodes along each. A kink in the likelihood needs this many.
+_NODES = {1: 100, 2: 7, 3: 4}
 
 
 class Expectation(NamedTuple):
@@ -77,20 +79,21 @@ class Likelihood:
         mean, count = moments.mean, moments.mean.shape[1]
         least = _LEAST_VARIANCE * (mean.square().mean() + moments.covariance.abs().mean())
         root = torch.linalg.cholesky(moments.covariance + least * torch.eye(count).to(mean))
-        theta, total = theta.detach().requires_grad_(), 0.0
-        gradient, slope, tilt = 0 * theta.detach(), 0 * mean, torch.zeros_like(root)
-        for point, weight in zip(*_sigma_points(count, self.is_gaussian), strict=True):
-            values = (mean + root @ (point := point.to(mean))).requires_grad_()
-            with torch.enable_grad():
-                log_likelihood = self.density(theta, self.data, values).log_likelihood
-                term = log_likelihood * (weight / self.beta)
-                by_theta, by_values = self.density.gradient(term, theta, values)
-            total, gradient, slope = total + term.item(), gradient + by_theta, slope + by_values
-            tilt += by_values[..., None] * point
+        points, weights = (one.to(mean) for one in _sigma_points(count, self.is_gaussian))
+        values = (mean + torch.einsum("rab,pb->pra", root, points)).requires_grad_()
+        with torch.enable_grad():
+            terms = self.density.log_likelihoods(
+                theta := theta.detach().requires_grad_(), self.data, values
+            )
+            total = terms @ weights.cpu() / self.beta
+            gradient, slopes = self.density.gradient(total, theta, values)
+        slope, tilt = slopes.sum(0), torch.einsum("pra,pb->rab", slopes, points)
         # Stein's lemma gives the mean curvature from slopes alone, so a kink has its share too.
         curvature = torch.linalg.solve_triangular(root, -tilt, upper=False, left=False)
         precision = (curvature + curvature.mT) / 2
-        return Expectation(total, gradient, Sites(precision, slope + times(precision, mean)), slope)
+        return Expectation(
+            total.item(), gradient, Sites(precision, slope + times(precision, mean)), slope
+        )
 
 
 class Evidence:
@@ -118,7 +121,7 @@ class Evidence:
         try:
             with torch.set_grad_enabled(with_gradient):
                 solver = self.solver(run := density(theta, self.likelihood.data))
-                sites, moments, expected = self._settle(theta, solver, run)
+                sites, moments, expected = self._settle(theta, solver, run, with_gradient)
                 gradient = expected.gradient
                 if with_gradient:
                     total = run.log_prior + solver.surrogate()
@@ -136,19 +139,27 @@ class Evidence:
         self.start = fitted.sites, fitted.moments
 
     def _settle(
-        self, theta: Tensor, solver: Solver, run: Pass
+        self, theta: Tensor, solver: Solver, run: Pass, with_gradient: bool
     ) -> tuple[Sites, Moments, Expectation]:
         likelihood = self.likelihood
         sites, moments = self.start or _narrow_start(run)
         if likelihood.is_gaussian:
-            sites = likelihood.expect(theta, moments).sites.without_saddles(moments.mean)
-            return sites, (moments := solver.solve(sites)), likelihood.expect(theta, moments)
+            before = likelihood.expect(theta, moments)
+            moved = solver.solve(sites := before.sites.without_saddles(moments.mean))
+            if with_gradient:
+                return sites, moved, likelihood.expect(theta, moved)
+            gain = sites.expected(moved) - sites.expected(moments)
+            return sites, moved, Expectation(before.value + gain, *before[1:])
         try:
             expected = likelihood.expect(theta, moments := solver.solve(sites))
         except torch.linalg.LinAlgError:
             sites = sites.without_saddles(moments.mean)
             expected = likelihood.expect(theta, moments := solver.solve(sites))
-        rate, is_last_solved = 1.0, True
+        rate, is_last_solved, settled = (
+            1.0,
+            True,
+            _SETTLED if with_gradient else _SETTLED_FOR_A_DRAW,
+        )
         for _ in range(_MOST_UPDATES):
             trial = sites.toward(expected.sites, rate)
             try:
@@ -156,9 +167,9 @@ class Evidence:
                 gain = then.value - moved.kl - (expected.value - moments.kl)
             except torch.linalg.LinAlgError:
                 gain = -math.inf
-            if is_last_solved := gain > -_SETTLED:
+            if is_last_solved := gain > -settled:
                 sites, moments, expected = trial, moved, then
-            if abs(gain) < _SETTLED or rate < 1e-6:
+            if abs(gain) < settled * max(rate, 0.1) or rate < 1e-6:
                 break
             rate = min(1.5 * rate, 1.0) if is_last_solved else rate / 3
         return sites, moments if is_last_solved else solver.solve(sites), expected
@@ -194,16 +205,16 @@ def _narrow_start(run: Pass) -> tuple[Sites, Moments]:
 
 
 @lru_cache
-def _sigma_points(channels: int, is_gaussian: bool) -> tuple[Tensor, list[float]]:
+def _sigma_points(channels: int, is_gaussian: bool) -> tuple[Tensor, Tensor]:
     """Points and weights with the mean and covariance of a standard normal."""
-    if channels <= 2 and not is_gaussian:
-        nodes, weights = map(
-            torch.from_numpy, np.polynomial.hermite_e.hermegauss(14 - 5 * channels)
-        )
+    if channels in _NODES and not is_gaussian:
+        nodes, weights = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(_NODES[channels]))
         points = torch.cartesian_prod(*[nodes] * channels).view(-1, channels)
         products = torch.cartesian_prod(*[weights] * channels).view(-1, channels).prod(1)
-        return points, (products / products.sum()).tolist()
+        # The farthest nodes weigh nothing, and would only overflow a link.
+        kept = products > 1e-7 * products.max()
+        return points[kept], products[kept] / products[kept].sum()
     count = channels if is_gaussian else 3 * channels
     normal = np.random.default_rng(0).standard_normal((count, channels))
     half = torch.from_numpy(np.linalg.qr(normal)[0]) * math.sqrt(count)
-    return torch.cat([half, -half]), [0.5 / count] * (2 * count)
+    return torch.cat([half, -half]), half.new_full((2 * count,), 0.5 / count)

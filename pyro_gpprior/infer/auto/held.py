@@ -44,7 +44,7 @@ class Held:
         weights = solver.quadratic(here.sites)
         if not weights.root.diagonal().min() > 0:
             weights = solver.quadratic(here.sites.without_saddles(here.moments.mean))
-        moments = here.moments._replace(mean=solver.values(weights.mean))
+        moments = Moments(solver.values(weights.mean), here.moments.covariance)
         slope = likelihood.expect(theta, moments).slope
         pull = solver.pulled_back(slope_changes(likelihood, theta, moments, slope))
         return cls(theta, weights.mean, weights, torch.cholesky_solve(pull, weights.root))

@@ -34,7 +34,7 @@ _TRIAL_FREQUENCIES, _TRIAL_STEPS = 512, 1200
 _CLEAR_LEAD = 0.05
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 10_000
 # In multiplications. Past it, Adam's weights stay, and some rows stand for all in their spread.
-_MOST_WORK = 4e11
+_MOST_WORK, _ROWS_FOR_SPREAD = 4e11, 60_000
 # The rows that a posterior keeps: to know where the data was, and for a local correction, whose
 # searches are slow beyond a few coordinates.
 _ROWS_FOR_REACH, _LOCAL_ROWS, _LOCAL_ROWS_IF_MANY_COORDINATES, _FEW_COORDINATES = (
@@ -83,7 +83,7 @@ class Learning:
             scores.append(self.score(learner))
         lead = (scores[1] - scores[0]) / self.spare.total
         chosen = _FREE if lead > _CLEAR_LEAD else _BETWEEN if lead > -_CLEAR_LEAD else _RESTRAINED
-        return chosen._replace(steps=steps or chosen.steps)
+        return Recipe(chosen.frequencies, steps or chosen.steps, chosen.strength)
 
     @torch.no_grad()
     def score(self, learner: Learner) -> float:
@@ -98,7 +98,8 @@ class Learning:
         """Solve for the output weights, and let the held-out rows set what Adam would overfit."""
         theta, bases = learner.theta.detach(), learner.bases()
         layout, rows = self._layout(bases), self.rows
-        share = min(1.0, _MOST_WORK / (rows.total * self.pilot.here.run.shape[1] * layout.size**2))
+        most = _MOST_WORK / (self.pilot.here.run.shape[1] * layout.size**2)
+        share = 1.0 if rows.total <= most else min(most, _ROWS_FOR_SPREAD) / rows.total
         sweep = Sweep.of(self.pilot, layout, theta, rows, share)
         held = sweep.solve(learner.weights.detach().double(), stays=share < 1)
         parts = [solver.moments(held.mean, held.weights) for solver in self._solvers(layout, theta)]

@@ -13,7 +13,7 @@ from .evidence import Evidence
 from .pilot import Pilot
 from .solvers import Layout, WeightSolver
 
-MOST_GROUPS, FEWEST_GROUPS = 128, 48
+MOST_GROUPS, FEWEST_GROUPS = 96, 48
 # Up to this many hyperparameters, importance weights can mend a Gaussian, which should be wide.
 _FEW_VALUES, _WIDENING = 6, 1.2
 _LEAST_EFFICIENCY = 1 / 3

@@ -29,6 +29,12 @@ class Sites(NamedTuple):
     def toward(self, other: "Sites", rate: float) -> "Sites":
         return Sites(*(a.lerp(b, rate) for a, b in zip(self, other, strict=True)))
 
+    def expected(self, moments: "Moments") -> float:
+        """The mean of their logarithm."""
+        mean, covariance, _ = moments
+        at_mean = ((self.shift - times(self.precision, mean) / 2) * mean).sum()
+        return float(at_mean - (self.precision * covariance).sum() / 2)
+
     def without_saddles(self, mean: Tensor) -> "Sites":
         """With no upward curvature, and the same slope at ``mean``."""
         values, vectors = torch.linalg.eigh(self.precision)

@@ -41,7 +41,7 @@ class Result:
     objective: Objective
     seed: int
     held_out: Arguments | None = None
-    # Given a fit's loss on any rows, a better posterior from learned hidden layers, if it finds one.
+    # Given a fit's loss on any rows, a better posterior from learned hidden layers, or None.
     rival: Callable[[Callable[[Arguments], Tensor]], Posterior | None] | None = None
 
     @property

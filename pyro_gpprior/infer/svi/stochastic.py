@@ -50,8 +50,9 @@ def fit_stochastically(
         )
         held_out = options.held_out(feed.example, feed.batches.keys if feed.batches else None)
         objective = Objective(plan, options.num_particles, options.beta, options.anneal_steps)
-        may_learn = options.leaves_the_method and feed.data is not None and not bases
-        rival = partial(with_learned_layers, model, feed.data, options) if may_learn else None
+        rival = None
+        if options.leaves_the_method and feed.data is not None and not bases:
+            rival = partial(with_learned_layers, model, feed.data, options)
         result, validate = Result(recorder, feed, objective, options.seed, held_out, rival), None
         if held_out is not None:
             validate = partial(result.held_out_loss, held_out)

@@ -1,0 +1,196 @@
+"""Width "auto" past the rows that can all be anchors. That limit is lowered here, for speed."""
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from pyro_gpprior import Posterior, PosteriorWarning
+from pyro_gpprior.infer.auto import fit, problem
+from pyro_gpprior.network.learned import waves
+from tests.helpers import (
+    NOISE,
+    assert_finds_the_noise,
+    assert_matches,
+    gp_posterior,
+    gram,
+    marginal,
+    matern,
+    points,
+    rbf,
+    regression,
+    rms,
+    svi,
+)
+from tests.infer.test_auto import GRID, QUIET, auto, noisy, values
+
+LENGTHSCALE = dist.LogNormal(0.0, 1.0)
+
+
+@pytest.fixture(autouse=True)
+def _few_rows_are_many(monkeypatch):
+    monkeypatch.setattr(problem, "MOST_EXACT_ROWS", 600)
+    monkeypatch.setattr(problem, "_SAMPLED_ROWS", 500)
+    monkeypatch.setattr(fit, "_MOST_ANCHORS_ON_MANY_ROWS", 100)
+
+
+def ripples(x):
+    return torch.sin(2 * x[:, 0] + x[:, 1]) * torch.cos(x[:, 2])
+
+
+def rough(rows=4000, noise=0.1):
+    x = points(rows, 3, 2).float()
+    return x, noisy(ripples(x), noise)
+
+
+@pytest.mark.parametrize("form", ["plate", "marginal", "loader"])
+def test_a_smooth_curve_gets_the_exact_posterior_of_all_its_rows(form):
+    x = points(2000)
+    y, model = noisy(x[:, 0].sin()), (marginal if form == "marginal" else regression)(auto(rbf()))
+    rows = (DataLoader(TensorDataset(x, y), 256, shuffle=True),) if form == "loader" else (x, y)
+    mean, sd = gp_posterior(gram(rbf(), torch.cat([x, GRID[:, None]])), y)
+    assert_matches(values(svi(model, *rows), GRID), mean, sd, 1000)
+
+
+def test_counts_on_many_rows_reach_the_mode_with_their_intercept():
+    x, f = points(3000), auto(rbf())
+    y = dist.Poisson((3 + x[:, 0].sin()).exp()).sample()
+
+    def model(x, y=None):
+        level = pyro.sample("level", dist.Normal(0.0, 3.0))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Poisson(pyro.deterministic("log", level + f(x), 0).exp()), obs=y)
+
+    # Newton's method on the exact kernel. So many counts leave the posterior Gaussian.
+    joint, log_rate = gram(rbf(), torch.cat([x, GRID[2:-2, None]])) + 9, 3 + x[:, 0].sin()
+    for _ in range(2):
+        system = joint[:3000, :3000] + torch.diag(1 / log_rate.exp())
+        solved = torch.linalg.solve(
+            system,
+            torch.cat([joint[:3000, 3000:], (log_rate + y / log_rate.exp() - 1)[:, None]], 1),
+        )
+        log_rate, mean = (joint[:, :3000] @ solved[:, -1]).split(3000)
+    sd = (joint[3000:, 3000:] - joint[3000:, :3000] @ solved[:, :-1]).diagonal().sqrt()
+    draws = svi(model, x, y, num_samples=400).predict(GRID[2:-2], **QUIET)["log"]
+    assert_matches(draws, mean, sd, 400)
+
+
+def test_lengthscales_are_learned_whatever_the_batch_size():
+    x = points(3000, 2)
+    added = NOISE * torch.randn(3000).double()
+    f = auto(rbf(torch.ones(2), ard_num_dims=2), 2, lengthscale=LENGTHSCALE)
+    posterior = svi(
+        regression(f, None), x, (4 * x[:, 0]).sin() + added, batch_size=64, num_samples=200
+    )
+    short, long = posterior.samples["f.lengthscale"].median(0).values
+    assert 0.4 < short < 0.9 and long > 15
+    assert_finds_the_noise(posterior.samples["noise"], added)
+
+
+@pytest.fixture(scope="module")
+def learned():
+    with pytest.MonkeyPatch.context() as patch, pyro.poutine.seed(rng_seed=0):
+        _few_rows_are_many.__wrapped__(patch)
+        model = regression(auto(matern(1.5), 3, lengthscale=LENGTHSCALE), None)
+        return model, svi(model, *rough(), num_steps=300, num_samples=200)
+
+
+def test_a_learned_layer_beats_the_exact_gp_and_is_calibrated(learned):
+    _, posterior = learned
+    (x, y), (new, target) = rough(1500), rough(2000)
+    exact = gp_posterior(
+        gram(matern(1.5, 2.0), torch.cat([x, new[:300]]).double()), y.double(), 0.1
+    )[0]
+    moments = posterior.predict_moments(new, **QUIET)
+    assert "learned frequencies for 'f'" in posterior.method
+    assert rms(moments["mean"][0] - ripples(new)) < rms(exact - ripples(new[:300]))
+    mean, sd = moments["y"]
+    # The noise comes from 800 held-out rows, whose error adds to the binomial one.
+    assert abs(((target - mean).abs() < 1.96 * sd).double().mean() - 0.95) < 0.025
+
+
+def test_a_learned_layer_returns_to_the_prior_far_from_the_data(learned):
+    far = torch.cat(
+        [40 + points(5, 3), points(5, 3) * torch.tensor([0.1, 0.1, 0]) - torch.tensor([0, 0, 50])]
+    )
+    assert_matches(values(learned[1], far.float()), torch.zeros(10), torch.ones(10), 200)
+
+
+def test_a_learned_layer_is_saved_whole_and_predicts_the_same_in_batches(learned, tmp_path):
+    (model, posterior), new = learned, points(50, 3).float()
+    posterior.save(tmp_path / "fit")
+    loaded = Posterior.load(tmp_path / "fit", model)
+    draws = loaded.predict(new, batch_size=16, **QUIET)["mean"]
+    torch.testing.assert_close(draws, posterior.predict(new, **QUIET)["mean"], atol=1e-4, rtol=0)
+    assert "f.value (1000 values)" in loaded.summary().index
+
+
+@pytest.mark.slow
+def test_neighbours_correct_what_is_too_fine_for_the_layer(tmp_path):
+    levels = torch.randn(40, 40)
+
+    def table(rows):
+        x = points(rows, 2, 2).float()
+        return x, noisy(levels[*((x + 2) * 10).long().clamp_max(39).T], 0.05)
+
+    model = regression(auto(matern(1.5), 2, lengthscale=LENGTHSCALE), None)
+    svi(model, *table(30_000), num_steps=200, num_samples=200).save(tmp_path / "fit")
+    posterior, (new, target) = Posterior.load(tmp_path / "fit", model), table(2000)
+    mean, sd = posterior.predict_moments(new, **QUIET)["y"]
+    # The table has more cells than the layer has weights.
+    assert "local correction" in posterior.method and rms(mean - target) < 0.45
+    assert abs(((target - mean).abs() < 1.96 * sd).double().mean() - 0.95) < 0.025
+
+
+@pytest.mark.slow
+def test_a_learned_layer_serves_classes():
+    x, f = (
+        points(6000, 3, 2).float(),
+        auto(
+            matern(1.5),
+            3,
+            output_dim=3,
+            lengthscale=LENGTHSCALE,
+        ),
+    )
+
+    def logits(x):
+        return 4 * torch.stack([ripples(x), -ripples(x), x[:, 0] / 4], -1)
+
+    def model(x, y=None):
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Categorical(logits=4 * f(x)), obs=y)
+
+    y, new = dist.Categorical(logits=logits(x)).sample(), points(2000, 3, 2).float()
+    posterior, truth = (
+        svi(model, x, y, num_steps=300, num_samples=50),
+        dist.Categorical(logits=logits(new)),
+    )
+    target = truth.sample()
+    assert "learned" in posterior.method
+    assert (truth.log_prob(target) - posterior.log_predictive(new, target, **QUIET)).mean() < 0.06
+
+
+@pytest.mark.slow
+def test_an_interrupted_layer_resumes_to_the_same_fit(tmp_path):
+    data, inner = rough(), regression(auto(matern(1.5), 3, lengthscale=LENGTHSCALE), None)
+    options, batches = {"num_steps": 60, "num_samples": 5, "batch_size": 100}, []
+
+    def model(x, y=None):
+        batches.extend([0] * (len(x) == 100))
+        if len(batches) == 150 and len(x) == 100:
+            raise KeyboardInterrupt
+        inner(x, y)
+
+    with pytest.warns(PosteriorWarning, match="Interrupted at step"):
+        svi(model, *data, checkpoint=tmp_path / "state", **options)
+    resumed = svi(model, *data, checkpoint=tmp_path / "state", **options)
+    assert len(batches) < 190  # Neither the two trials nor the first steps ran again.
+    whole = svi(inner, *data, **options)
+    assert all(torch.equal(value, resumed.samples[name]) for name, value in whole.samples.items())
+
+
+def test_the_fast_gradient_of_the_waves_is_the_true_one():
+    z, leaves = points(7, 3), (points(3, 5).requires_grad_(), points(10, 2).requires_grad_())
+    assert torch.autograd.gradcheck(lambda *given: waves(z, *given), leaves)
