@@ -70,6 +70,11 @@ class JaxBackend(Backend):
         first, *others = (c * cos_of_turns(o / math.tau * u - t / math.tau) for c, o, t in terms)
         return sum(others, first)
 
+    def exponential_sum(self, u: Any, *coefficients: Any) -> Any:
+        terms = (jnp.unstack(as_array(c)[..., None, None, :], axis=-1) for c in coefficients)
+        first, *others = (weight * jnp.exp(-rate * u) for weight, rate in zip(*terms, strict=True))
+        return sum(others, first)
+
     def cos_and_sin(self, u: Any) -> Any:
         return cos_of_turns(u / math.tau), cos_of_turns(u / math.tau - 0.25)
 

@@ -53,8 +53,8 @@ def sample(name: str, prior: Any) -> Any:
         raise repeated_site(name) from error
 
 
-def look_up(name: str, prior: Any) -> tuple[str, bool]:
-    """A site's name under any scopes, and whether a handler holds a value for it.
+def look_up(name: str, prior: Any) -> tuple[str, Any]:
+    """A site's name under any scopes, and the value that a handler holds for it, or ``None``.
 
     The question leaves nothing in the trace. It poses as an observed site, which the strategies
     that initialise a sampler pass over.
@@ -66,7 +66,7 @@ def look_up(name: str, prior: Any) -> tuple[str, bool]:
             break
         if isinstance(handler, _GIVE_VALUES):
             handler.process_message(message)
-    return message["name"], message["value"] is not None
+    return message["name"], message["value"]
 
 
 def is_predicting_from_draws() -> bool:

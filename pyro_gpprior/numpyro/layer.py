@@ -1,10 +1,13 @@
 """``GPPriorBNN`` for NumPyro."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -14,7 +17,7 @@ from jax.core import Tracer
 from pyro.nn import PyroParam, PyroSample
 
 from .._util.warnings import PosteriorWarning, warn
-from ..network.network import OUTPUT_SITES
+from ..network.network import OUTPUT_SITES, Network
 from ..nn.design import Design
 from ..nn.function import Draw, SampledFunction
 from ..nn.hyperparameters import from_draw
@@ -24,7 +27,8 @@ from . import handlers
 from . import hyperparameters as forms
 from .arrays import as_array, stand_in
 from .backend import check_supported
-from .marginal import MarginalNormal, with_output_weights
+from .marginal import MarginalNormal, by_site, with_output_weights
+from .wide import DATA_SITES, ExactNormal, WideLimit, check_size
 
 
 class GPPriorBNN:
@@ -32,7 +36,8 @@ class GPPriorBNN:
 
     A hyperparameter is a number or array (fixed), a NumPyro distribution (sampled) or a
     ``PyroParam`` (which becomes a ``numpyro.param``). ``freeze_hidden=None`` samples the hidden
-    layer. Equal weights give equal outputs in both layers.
+    layer. Equal weights give equal outputs in both layers. With ``width="auto"``,
+    :meth:`marginal` is the exact GP.
 
     >>> from gpytorch.kernels import RBFKernel
     >>> from pyro_gpprior import transfer_prior
@@ -46,7 +51,7 @@ class GPPriorBNN:
     def __init__(
         self,
         prior: LearnedPrior,
-        width: Width = 256,
+        width: Width | Literal["auto"] = 256,
         *,
         name: str = "bnn",
         output_dim: int | None = None,
@@ -59,6 +64,7 @@ class GPPriorBNN:
         self._network, self._architecture = self._design.network(), self._design.architecture
         for unit in self._architecture.units:
             check_supported(unit.activation)
+        self._wide = WideLimit(self._design)
         self._fixed: dict[str, Any] = {}
         self._optimised: dict[str, tuple[Any, Any]] = {}
         self._priors: dict[str, dist.Distribution] = {}
@@ -77,9 +83,13 @@ class GPPriorBNN:
 
     def sample_function(self, **hyperparameters: Any) -> SampledFunction:
         """Draw the weights once, and return a function to call on several sets of inputs."""
-        return SampledFunction(
-            self._draw(handlers.current_plates(), hyperparameters, self._network.shapes)
-        )
+        plates = handlers.current_plates()
+        if draw := self._posterior_draw(plates, hyperparameters):
+            return SampledFunction(draw)
+        draw = self._draw(plates, hyperparameters, self._network.shapes)
+        if self._design.is_auto and self._look_up("output_weight")[1] is None:
+            self._warn_if_predicting()
+        return SampledFunction(draw)
 
     def components(self, x: Any, **hyperparameters: Any) -> tuple[Array, ...]:
         """Draw the weights and return each block's values, which sum to the function."""
@@ -100,31 +110,31 @@ class GPPriorBNN:
         noise_is_inferred = isinstance(noise_scale, Tracer)
         if not noise_is_inferred and not (stand_in(noise_scale, "noise_scale") > 0).all():
             raise ValueError("noise_scale must be positive. For exact data, use a small one.")
-        outputs = {
-            site: handlers.look_up(f"{self.name}.{site}", _standard_normal(shapes[site]))
-            for site in OUTPUT_SITES
-            if site in shapes
-        }
-        given = [is_given for _, is_given in outputs.values()]
+        outputs = {site: self._look_up(site) for site in OUTPUT_SITES if site in shapes}
+        given = [value is not None for _, value in outputs.values()]
         if any(given) and not all(given):
             raise ValueError(f"Give both {self.name}.output_weight and .output_bias, or neither.")
-        sites = [site for site in shapes if all(given) or site not in outputs]
-        draw = self._draw(plates, hyperparameters, sites)
+        hidden = [] if self._design.is_auto else [site for site in shapes if site not in outputs]
+        draw = self._posterior_draw(plates, hyperparameters) or self._draw(
+            plates, hyperparameters, shapes if all(given) else hidden
+        )
         rows = (x := draw.inputs(x)).shape[-2]
         scale = plates.by_row(as_array(noise_scale, "noise_scale"), "noise_scale", rows)
         loc = plates.by_row(as_array(loc, "loc"), "loc", rows)
         if all(given):
             value = numpyro.deterministic(f"{self.name}.value", draw.value(x))
             return dist.Normal(loc + plates.restore_row_slot(value, 1), scale).to_event(1)
-        if handlers.is_predicting_from_draws():
-            warn(
-                f"The draws hold no {self.name}.output_weight, so these predictions ignore the "
-                "data. Add it first: f.with_output_weights(rng_key, model, samples, x, y).",
-                PosteriorWarning,
-            )
+        self._warn_if_predicting()
+        names = {site: name for site, (name, _) in outputs.items()}
+        if self._design.is_auto:
+            check_size(math.prod(jnp.broadcast_shapes(plates.batch_shape, x.shape[:-2])), rows)
+            gram = plates.restore_row_slot(self._wide.gram(x, draw.setting), 2)
+            inputs, coefficients = (self._look_up(site)[0] for site in DATA_SITES)
+            prior = partial(self._simulate_prior, draw, x, names | {"inputs": inputs})
+            return ExactNormal(gram, scale, loc, prior, coefficients, noise_is_inferred)
         self._design.check_marginal_size(plates, rows)
         features = plates.restore_row_slot(draw.features(x), 2)
-        columns = tuple((name, shapes[site][0]) for site, (name, _) in outputs.items())
+        columns = tuple((name, shapes[site][0]) for site, name in names.items())
         return MarginalNormal(features, scale, loc, columns, noise_is_inferred)
 
     @staticmethod
@@ -141,6 +151,7 @@ class GPPriorBNN:
 
         ``args`` and ``kwargs`` are those that the sampler ran the model on. ``Predictive`` needs
         only the result, not the training data. Give ``num_samples`` if ``samples`` is empty.
+        For a layer of width ``"auto"``, each draw holds a copy of the training inputs.
         """
         return with_output_weights(rng_key, partial(model, *args, **kwargs), samples, num_samples)
 
@@ -180,8 +191,60 @@ class GPPriorBNN:
             if key not in given
         }
 
-    def _draw(self, plates: Plates, given: Mapping[str, Any], sites: Iterable[str]) -> Draw:
-        architecture, shapes = self._architecture, self._network.shapes
+    def _look_up(self, site: str) -> tuple[str, Any]:
+        shape = self._network.shapes.get(site, ())
+        return handlers.look_up(f"{self.name}.{site}", _standard_normal(shape))
+
+    def _warn_if_predicting(self) -> None:
+        if handlers.is_predicting_from_draws():
+            warn(
+                f"The draws hold no {self.name}.output_weight, so these predictions ignore the "
+                "data. Add it first: f.with_output_weights(rng_key, model, samples, x, y).",
+                PosteriorWarning,
+            )
+
+    def _simulate_prior(
+        self, draw: Draw, x: Any, names: Mapping[str, str], key: Array, batch: tuple[int, ...]
+    ) -> tuple[Array, dict[str, Array]]:
+        network, restore = self._wide.network, draw.plates.restore_row_slot
+        features = restore(network.features(x, draw.setting, {}), 2)
+        flat = jax.random.normal(key, (*batch, features.shape[-1]))
+        sites = by_site(flat, ((names[site], shape[0]) for site, shape in network.shapes.items()))
+        sites[names["inputs"]] = restore(self._wide.centred(x), 2)
+        return jnp.einsum("...nk,...k->...n", features, flat, precision="highest"), sites
+
+    def _posterior_draw(self, plates: Plates, given: Mapping[str, Any]) -> Draw | None:
+        """The exact GP's, if a handler holds what :meth:`with_output_weights` adds for one."""
+        if not self._design.is_auto or all(self._look_up(s)[1] is None for s in DATA_SITES):
+            return None
+        network = self._wide.network
+        held = {site: self._look_up(site)[1] for site in (*DATA_SITES, *network.shapes)}
+        if any(value is None for value in held.values()):
+            raise ValueError(
+                f"Give all of {', '.join(f'{self.name}.{site}' for site in held)}, or none. "
+                "Pass on everything that with_output_weights returns."
+            )
+        draw = self._draw(plates, given, network.shapes, network)
+        rows = jnp.shape(held["coefficients"])[-1:]
+        events = (*rows, self._architecture.input_dim), rows
+        inputs, coefficients = (
+            plates.align_draw(f"{self.name}.{site}", as_array(held[site]), event)
+            for site, event in zip(DATA_SITES, events, strict=True)
+        )
+        corrections = partial(
+            self._wide.corrections, setting=draw.setting, inputs=inputs, coefficients=coefficients
+        )
+        return _CorrectedDraw(network, draw.setting, draw.weights, plates, corrections)
+
+    def _draw(
+        self,
+        plates: Plates,
+        given: Mapping[str, Any],
+        sites: Iterable[str],
+        network: Network | None = None,
+    ) -> Draw:
+        network = network or self._network
+        architecture, shapes = self._architecture, network.shapes
         with handlers.outside_rows():
             known = self._unsampled(given) | dict(given)
             values: Any = {k: forms.from_call(architecture, k, v, plates) for k, v in known.items()}
@@ -191,7 +254,7 @@ class GPPriorBNN:
                     value = self._sample(key, prior, plates)
                     values[key] = from_draw(architecture, key, value, prior.event_dim)
             weights: Any = {s: self._sample(s, _standard_normal(shapes[s]), plates) for s in sites}
-        return _JaxDraw(self._network, architecture.setting(values), weights, plates)
+        return _JaxDraw(network, architecture.setting(values), weights, plates)
 
     def _sample(self, site: str, prior: dist.Distribution, plates: Plates) -> Array:
         name = f"{self.name}.{site}"
@@ -211,6 +274,19 @@ class _JaxDraw(Draw):
             factor.points(centre, architecture.setting({}).values)
         is_traced = isinstance(x, Tracer)
         return as_array(x).reshape(rows.shape) if is_traced else rows.cpu().double().numpy()
+
+
+@dataclass
+class _CorrectedDraw(_JaxDraw):
+    """A prior network, and what the data add to each of its blocks."""
+
+    corrections: Callable[[Any], list[Array]]
+
+    def value(self, x: Any) -> Any:
+        return sum(self.components(x))
+
+    def components(self, x: Any) -> tuple[Any, ...]:
+        return tuple(map(jnp.add, super().components(x), self.corrections(x)))
 
 
 def _standard_normal(shape: tuple[int, ...]) -> dist.Distribution:

@@ -1,7 +1,7 @@
 """Gaussian observations with the output weights integrated out, and those weights afterwards."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,20 +21,56 @@ _TOLERANCE = 0.01
 _HOPELESS_MISFIT_PER_ROW = 1e3
 
 
-class MarginalNormal(Distribution):
-    r""":math:`N(m, \Phi \Phi^\top + \mathrm{diag}(\sigma^2))` for ``features`` :math:`\Phi`.
-
-    ``sites`` holds the name and the number of the weights behind each run of columns.
-    """
+class Marginal(Distribution):
+    """``loc`` plus a layer's function plus Gaussian noise, with all the rows as one event."""
 
     arg_constraints = {  # noqa: RUF012
         "noise_scale": constraints.independent(constraints.positive, 1),
         "loc": constraints.real_vector,
     }
     support = constraints.real_vector
+    pytree_data_fields: tuple[str, ...] = ("noise_scale", "loc")
+    pytree_aux_fields: tuple[str, ...] = ("noise_is_inferred",)
+
+    def __init__(
+        self, shape: tuple[int, ...], noise_scale: Array, loc: Array, noise_is_inferred: bool
+    ) -> None:
+        shape = jnp.broadcast_shapes(shape, noise_scale.shape, loc.shape)
+        self.noise_scale, self.loc = (jnp.broadcast_to(v, shape) for v in (noise_scale, loc))
+        self.noise_is_inferred = noise_is_inferred
+        super().__init__(shape[:-1], shape[-1:])
+
+    @property
+    def mean(self) -> Array:
+        return self.loc
+
+    def complete(self, key: Array, value: Any, batch_shape: tuple[int, ...]) -> dict[str, Array]:
+        """An exact draw of what was integrated out, given the observations, by site."""
+        raise NotImplementedError
+
+    def residual(self, value: Any, loc: Array) -> Array:
+        check_observed_rows(jnp.shape(value), self.batch_shape, self.event_shape[0])
+        return as_array(value) - loc
+
+    def warn_if_inexact(self, flags: Array) -> None:
+        remedy = "Call numpyro.enable_x64() at the start of the program."
+        warn_if(
+            flags,
+            f"The noise is too small beside the signal for {self.loc.dtype}, so marginal is "
+            f"inexact. {'Use a larger noise_scale.' if self.loc.dtype == jnp.float64 else remedy}",
+            InputWarning,
+        )
+
+
+class MarginalNormal(Marginal):
+    r""":math:`N(m, \Phi \Phi^\top + \mathrm{diag}(\sigma^2))` for ``features`` :math:`\Phi`.
+
+    ``sites`` holds the name and the number of the weights behind each run of columns.
+    """
+
     reparametrized_params = ["features", "noise_scale", "loc"]  # noqa: RUF012
-    pytree_data_fields = ("features", "noise_scale", "loc")
-    pytree_aux_fields = ("sites", "noise_is_inferred")
+    pytree_data_fields = ("features",)
+    pytree_aux_fields = ("sites",)
 
     def __init__(
         self,
@@ -44,14 +80,8 @@ class MarginalNormal(Distribution):
         sites: tuple[tuple[str, int], ...] = (),
         noise_is_inferred: bool = False,
     ) -> None:
-        self.features, self.sites, self.noise_is_inferred = features, sites, noise_is_inferred
-        shape = jnp.broadcast_shapes(features.shape[:-1], noise_scale.shape, loc.shape)
-        self.noise_scale, self.loc = (jnp.broadcast_to(v, shape) for v in (noise_scale, loc))
-        super().__init__(shape[:-1], shape[-1:])
-
-    @property
-    def mean(self) -> Array:
-        return self.loc
+        self.features, self.sites = features, sites
+        super().__init__(features.shape[:-1], noise_scale, loc, noise_is_inferred)
 
     @property
     def variance(self) -> Array:
@@ -71,20 +101,14 @@ class MarginalNormal(Distribution):
             if self.noise_is_inferred:
                 # Samplers try absurd noise scales, and reject them whatever the rounding.
                 inexact &= misfit < _HOPELESS_MISFIT_PER_ROW * rows
-            warn_if(
-                inexact,
-                "The noise is too small beside the signal for float32, so marginal's log density "
-                "is inexact. Call numpyro.enable_x64() at the start of the program.",
-                InputWarning,
-            )
+            self.warn_if_inexact(inexact)
         return log_prob - jnp.log(self.noise_scale).sum(-1) - rows / 2 * math.log(math.tau)
 
-    def sample_weights(self, key: Array, value: Any, batch_shape: tuple[int, ...]) -> Array:
-        """An exact draw of the weights given the observations, ``(*batch_shape, weights)``."""
+    def complete(self, key: Array, value: Any, batch_shape: tuple[int, ...]) -> dict[str, Array]:
         # Matheron's rule: correct a prior draw by the fit to what it leaves unexplained.
         weights, simulated = self._simulate(key, batch_shape)
         fit = jnp.vectorize(lambda a, r: _solve(a, r).weights, signature="(n,k),(n)->(k)")
-        return weights + fit(*self._whiten(value, simulated))
+        return by_site(weights + fit(*self._whiten(value, simulated)), self.sites)
 
     def _simulate(self, key: Array, batch_shape: tuple[int, ...]) -> tuple[Array, Array]:
         rows, count = self.features.shape[-2:]
@@ -93,9 +117,15 @@ class MarginalNormal(Distribution):
         return weights, self.loc + jnp.einsum("...nk,...k->...n", self.features, weights) + noise
 
     def _whiten(self, value: Any, loc: Array) -> tuple[Array, Array]:
-        check_observed_rows(jnp.shape(value), self.batch_shape, self.event_shape[0])
         precision = 1 / self.noise_scale
-        return self.features * precision[..., None], (as_array(value) - loc) * precision
+        return self.features * precision[..., None], self.residual(value, loc) * precision
+
+
+def by_site(flat: Array, sites: Iterable[tuple[str, int]]) -> dict[str, Array]:
+    weights = {}
+    for name, count in sites:
+        weights[name], flat = flat[..., :count], flat[..., count:]
+    return weights
 
 
 def with_output_weights(
@@ -142,7 +172,7 @@ def _site_weights(key: Array, site: Mapping[str, Any]) -> dict[str, Array]:
     while hasattr(marginal, "base_dist"):
         is_plain &= isinstance(marginal, ExpandedDistribution)
         marginal = marginal.base_dist
-    if not isinstance(marginal, MarginalNormal):
+    if not isinstance(marginal, Marginal):
         return {}
     if not is_plain or not site["is_observed"]:
         raise ValueError(
@@ -151,10 +181,7 @@ def _site_weights(key: Array, site: Mapping[str, Any]) -> dict[str, Array]:
         )
     check_finite(stand_in(site["value"], site["name"]), f"The observed site {site['name']!r}")
     batch_shape = jnp.broadcast_shapes(site["fn"].batch_shape, jnp.shape(site["value"])[:-1])
-    flat, weights = marginal.sample_weights(key, site["value"], batch_shape), {}
-    for name, count in marginal.sites:
-        weights[name], flat = flat[..., :count], flat[..., count:]
-    return weights
+    return marginal.complete(key, site["value"], batch_shape)
 
 
 class _Solution(NamedTuple):
