@@ -8,6 +8,7 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import gpytorch.kernels as gk
 import pyro
@@ -20,6 +21,9 @@ from pyro.nn import PyroParam
 
 import pyro_gpprior
 from pyro_gpprior import GPPriorBNN, LearnedPrior, Posterior
+from pyro_gpprior.infer.auto import fit as auto_fit
+from pyro_gpprior.infer.auto import learning, problem
+from pyro_gpprior.infer.auto.training import Recipe
 
 FILES = Path(__file__).parent / "files"
 ROWS = torch.linspace(-2, 2, 24, dtype=torch.float64)
@@ -116,7 +120,30 @@ def with_a_site_named_like_a_weight():
     return observed(lambda x: f(x) + pyro.sample("f.hidden_bias", dist.Normal(0.0, 1.0)))
 
 
-NEWER_POSTERIORS = {"own_site": (svi, with_a_site_named_like_a_weight)}
+def as_if_many_rows(model):
+    """A learned layer with a local correction, from few rows and few frequencies."""
+    x = 4 * torch.rand(500, 2, dtype=torch.float64) - 2
+    small = {
+        "_RESTRAINED": Recipe(8, 5, 1.0),
+        "_BETWEEN": Recipe(8, 5, 0.3),
+        "_FREE": Recipe(8, 5, 0.0),
+    }
+    with (
+        mock.patch.multiple(problem, MOST_EXACT_ROWS=300, _SAMPLED_ROWS=200),
+        mock.patch.multiple(learning, **small),
+        mock.patch.object(auto_fit, "_MOST_ANCHORS_ON_MANY_ROWS", 2),
+    ):
+        y = (3 * x).sin().sum(1) + 0.05 * torch.randn(500)
+        posterior = pyro_gpprior.run_svi(model, x, y, num_steps=5, num_samples=3, **QUIET)
+    assert "local correction" in posterior.method
+    return posterior
+
+
+NEWER_POSTERIORS = {
+    "own_site": (svi, with_a_site_named_like_a_weight),
+    "anchors": (nuts, lambda: marginal(layer("algebra", "auto", lengthscale_0=SCALE))),
+    "learned": (as_if_many_rows, lambda: observed(layer("plain", "auto", lengthscale=SCALE))),
+}
 # One for each guide that run_svi chooses, and one of the user's.
 CHECKPOINTS = {
     "laplace": lambda: (observed(layer("plain", lengthscale=SCALE)), {}),

@@ -79,6 +79,11 @@ class Pass(NamedTuple):
         """That of the function values: the most rows of any result, and all their channels."""
         return max(r.rows for r in self.results), sum(r.size for r in self.results)
 
+    def inputs(self, layer: str) -> Tensor:
+        """The rows of all of a layer's calls."""
+        events = [result.event for result in self.results if result.part == 0]
+        return torch.cat([e.x.detach().flatten(0, -2) for e in events if e.layer.name == layer])
+
 
 @dataclass(frozen=True, eq=False)
 class Density:

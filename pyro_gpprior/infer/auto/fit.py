@@ -27,7 +27,8 @@ from . import mixture, verdict
 from .anchoring import Anchors
 from .evidence import Likelihood
 from .held import Held, Sweep
-from .learning import Learning
+from .held_out import HeldOut
+from .learning import Learned, Learning
 from .notes import Notes
 from .optimise import Search
 from .pilot import Pilot, feature_columns
@@ -68,7 +69,7 @@ class AutoFit:
         self.held_out = options.held_out(self.rows.data, self.rows.keys)
         self.notes = Notes(options, self.held_out, self.feed, problem.program.run)
         self.losses: list[float] = []
-        self.is_rough = False
+        self._anchors: tuple[Tensor, Anchors] | None = None
 
     def posterior(self) -> Posterior:
         warm_heap()
@@ -101,10 +102,7 @@ class AutoFit:
 
     def climb(self, pilot: Pilot) -> None:
         pilot.climb(self.options.num_steps, is_rough=self.problem.is_large)
-        if not self.problem.is_large:
-            return
-        if (anchors := self._enough_anchors(pilot)) is None:
-            self.is_rough = True
+        if not (self.problem.is_large and (anchors := self._anchors_for_all(pilot)).are_enough):
             return
         size = pilot.here.run.shape[1] * pilot.layout(anchors).size ** 2
         count = int(min(_MOST_WORK_TO_REFINE / size, _MOST_ROWS_TO_REFINE))
@@ -156,20 +154,23 @@ class AutoFit:
         samples = self._draw(held, layout, pilot.search.spread)
         return Draws(samples, bases, theta, faults + verdict.about_left_out_rows(pilot))
 
-    def _enough_anchors(self, pilot: Pilot) -> Anchors | None:
-        most = pilot.most_anchors(_MOST_WORK_ON_MANY_ROWS / self.problem.repeats)
-        copies = sum(map(pilot.copies, self.density.layers))
-        anchors = pilot.anchors(
-            min(most, _MOST_ANCHORS_ON_MANY_ROWS // copies), (), self.problem.repeats
-        )
-        return anchors if anchors.are_enough else None
+    def _anchors_for_all(self, pilot: Pilot) -> Anchors:
+        if self._anchors is None or not self._anchors[0].equal(pilot.search.theta):
+            copies, repeats = sum(map(pilot.copies, self.density.layers)), self.problem.repeats
+            most = pilot.most_anchors(_MOST_WORK_ON_MANY_ROWS / repeats)
+            anchors = pilot.anchors(min(most, _MOST_ANCHORS_ON_MANY_ROWS // copies), (), repeats)
+            self._anchors = pilot.search.theta, self.rows.ranks.gather(anchors)[0]
+        return self._anchors[1]
 
     def _many_rows(self, pilot: Pilot) -> Draws:
-        is_rough = self.is_rough or "recipe" in self.notes.values
-        if anchors := self.rows.ranks.gather(None if is_rough else self._enough_anchors(pilot))[0]:
+        if (anchors := self._anchors_for_all(pilot)).are_enough:
             return self._held(pilot, anchors, [])
-        learning = Learning(pilot, self.rows)
-        return self._learned(learning, self.train(learning))
+        learning = Learning(HeldOut.of(pilot, self.rows))
+        learned = learning.finish(self.train(learning))
+        is_worse = not learned.is_corrected and learned.log_density < learning.log_density(anchors)
+        if self.rows.ranks.gather(is_worse)[0]:
+            return self._held(pilot, anchors, [])
+        return self._learned(learning, learned)
 
     def train(self, learning: Learning) -> Learner:
         notes, options = self.notes, self.options
@@ -188,16 +189,19 @@ class AutoFit:
             trainer.run(notes.attach(trainer), options.quiet)
         except NotFinite as error:
             if trainer.losses and not learning.counts:
-                error.posterior = self.recorded(self._learned(learning, learner), "Adam")
+                error.posterior = self.recorded(
+                    self._learned(learning, learning.finish(learner)), "Adam"
+                )
             raise
         self.losses = trainer.losses
         self._reseed(4)
         return learner
 
-    def _learned(self, learning: Learning, learner: Learner) -> Draws:
-        bases, layout, held, covariance, held_out, predicted, _ = learning.finish(learner)
-        faults = verdict.about_calibration(held_out, held.theta, predicted)
-        return Draws(self._draw(held, layout, covariance), bases, held.theta, faults)
+    def _learned(self, learning: Learning, learned: Learned) -> Draws:
+        held, held_out = learned.held, learning.held_out.likelihood
+        faults = verdict.about_calibration(held_out, held.theta, learned.predicted)
+        samples = self._draw(held, learned.layout, learned.covariance)
+        return Draws(samples, learned.bases, held.theta, faults)
 
     def _draw(self, held: Held, layout: Layout, covariance: Tensor) -> dict[str, Tensor]:
         is_free = ~feature_columns(self.likelihood, held.theta, but_held=True)

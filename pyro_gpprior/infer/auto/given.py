@@ -19,6 +19,7 @@ from ..width import too_narrow
 from . import verdict
 from .evidence import Likelihood
 from .fit import AutoFit, Draws
+from .held_out import HeldOut
 from .learning import Learning
 from .pilot import MOST_VALUES, Pilot, feature_columns
 from .problem import Problem, can_be_split
@@ -92,17 +93,17 @@ class _LearnedFit(AutoFit):
             pilot = Pilot.at(self.likelihood, self.search(bar))
         layers = self.density.layers
         counts = {name: [w // 2 for w in layer.network.widths] for name, layer in layers.items()}
-        learning = Learning(pilot, self.rows, counts)
+        learning = Learning(HeldOut.of(pilot, self.rows), counts)
         learner = self.train(learning)
         if not all("frequencies" in state for b in learner.bases().values() for state in b.states):
             return None
-        learned = learning.finish(learner)
-        is_better = learned.log_density > -float(loss(learned.held_out.data).sum())
+        learned, held_out = learning.finish(learner), learning.held_out.likelihood
+        is_better = learned.log_density > -float(loss(held_out.data).sum())
         if not self.rows.ranks.gather(is_better)[0]:
             return None
         held, count = learned.held, self.options.num_samples
         is_free = ~feature_columns(self.likelihood, held.theta)
-        samples = held.draw(learned.held_out, learned.layout, learned.covariance, count, is_free)
+        samples = held.draw(held_out, learned.layout, learned.covariance, count, is_free)
         for name, layer in layers.items():
             basis = LearnedBasis(layer.network.architecture, layer.network.widths)
             hidden, bias, output = (
@@ -116,7 +117,7 @@ class _LearnedFit(AutoFit):
             samples[bias["name"]] = torch.empty(count, 0)
             axis = -len(layer.network.shapes["output_weight"])
             samples[output["name"]] = basis.padded(samples[output["name"]], axis)
-        faults = verdict.about_calibration(learned.held_out, held.theta, learned.predicted)
+        faults = verdict.about_calibration(held_out, held.theta, learned.predicted)
         caveats = [
             "The learned hidden layer holds the kernel's hyperparameters at their mode, so their "
             'draws have no spread. To infer them, give the layer the width "auto".'
