@@ -4,6 +4,7 @@ A transferred unit has only a few RBF terms. On dense rows, they would show as t
 """
 
 from functools import lru_cache, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,9 @@ from .units import Unit
 
 # By nu, the polynomial before exp(-t), from its highest power down.
 _POLYNOMIALS = {0.5: (1.0,), 1.5: (1.0, 1.0), 2.5: (1 / 3, 1.0, 1.0)}
+# The same for the slope by the squared distance, where that is finite.
+_SLOPES = {1.5: (-1.5,), 2.5: (-5 / 6, -5 / 6)}
+_CHUNK = 2**15
 _BY_LABEL = {f"Matern(nu={nu})": nu for nu in _POLYNOMIALS}
 
 
@@ -25,10 +29,50 @@ def smoothness(factor: Factor, unit: Unit) -> float | None:
 
 
 def matern(nu: float, squared_distance: Tensor) -> Tensor:
+    is_large = isinstance(squared_distance, Tensor) and squared_distance.numel() > _CHUNK
+    if is_large and nu in _SLOPES and squared_distance.is_cpu and not torch.jit.is_tracing():
+        return _Matern.apply(squared_distance, nu)
+    return _plain(nu, squared_distance)
+
+
+def _plain(nu: float, squared_distance: Tensor) -> Tensor:
+    t = _scaled(nu, squared_distance)
+    return _polynomial(_POLYNOMIALS[nu], t) * backend_of(t).exp(-t)
+
+
+def _scaled(nu: float, squared_distance: Tensor) -> Tensor:
     xp = backend_of(squared_distance)
     # The root's slope is infinite at zero, and far smaller values would be slow subnormal ones.
-    t = xp.sqrt(xp.clip(2 * nu * squared_distance, 1e-30, 60.0**2))
-    return reduce(lambda total, c: total * t + c, _POLYNOMIALS[nu]) * xp.exp(-t)
+    return xp.sqrt(xp.clip(2 * nu * squared_distance, 1e-30, 60.0**2))
+
+
+def _polynomial(coefficients: tuple[float, ...], t: Tensor) -> Any:
+    return reduce(lambda total, c: total * t + c, coefficients)  # type: ignore[arg-type, return-value]
+
+
+class _Matern(torch.autograd.Function):
+    """The value and its slope in one pass, a cache-full at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, u: Tensor, nu: float) -> Tensor:
+        flat, with_slope = u.reshape(-1), ctx.needs_input_grad[0]
+        value, slope = torch.empty_like(flat), flat.new_empty(len(flat) * with_slope)
+        for start in range(0, len(flat), _CHUNK):
+            part = slice(start, start + _CHUNK)
+            decay = (t := _scaled(nu, flat[part])).neg().exp_()
+            torch.mul(decay, _polynomial(_POLYNOMIALS[nu], t), out=value[part])
+            if with_slope:
+                torch.mul(decay, _polynomial(_SLOPES[nu], t), out=slope[part])
+        ctx.save_for_backward(u, slope)
+        ctx.nu = nu
+        return value.view(u.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        u, slope = ctx.saved_tensors
+        if torch.is_grad_enabled():  # A second derivative is wanted.
+            slope = _polynomial(_SLOPES[ctx.nu], t := _scaled(ctx.nu, u)) * torch.exp(-t)
+        return grad * slope.view(u.shape), None
 
 
 @lru_cache

@@ -1,0 +1,50 @@
+"""The wide limit's kernels and anchors, against GPyTorch's matrices."""
+
+import pytest
+import torch
+from gpytorch import kernels
+
+from pyro_gpprior.network.anchors import AnchoredBlock, choose_anchors
+from pyro_gpprior.network.wide import WideKernel
+from pyro_gpprior.prior.learned import architecture_of
+from tests.helpers import cached_transfer, error, gram, matern, points, rbf
+
+
+def wide(kernel, x, **values):
+    architecture = architecture_of(cached_transfer(kernel, torch.eye(3)[:, : x.shape[1]] * 6 - 3))
+    return WideKernel(architecture.blocks[0], architecture.setting(values))
+
+
+@pytest.mark.parametrize("rows", [20, 200], ids=["plain", "in chunks"])
+@pytest.mark.parametrize("kernel", [rbf(), matern(0.5), matern(1.5), matern(2.5)], ids=range(4))
+def test_values_and_two_derivatives_are_gpytorchs(kernel, rows):
+    x, other, weights = points(rows, 3), points(rows, 3), torch.randn(rows, rows).double()
+    length = torch.tensor(1.3, dtype=torch.float64, requires_grad=True)
+    found = []
+    for matrix in (
+        wide(kernel, x, lengthscale=length)(x, other),
+        kernel(x / length, other / length).to_dense(),
+    ):
+        (slope,) = torch.autograd.grad(total := (weights * matrix).sum(), length, retain_graph=True)
+        (again,) = torch.autograd.grad(total, length, create_graph=True)
+        found.append(
+            torch.stack([total, slope, again, *torch.autograd.grad(again, length)]).detach()
+        )
+    assert error(*found) < 1e-4
+
+
+def test_a_product_with_a_wave_has_its_kernel():
+    kernel, x = kernels.CosineKernel().double() * rbf(), points(30)
+    assert error(wide(kernel, x)(x, x), gram(kernel, x)) < 2e-3
+
+
+@pytest.mark.parametrize("noise", [0.5, 0.01])
+def test_anchors_miss_little_beside_the_noise_or_say_that_they_ran_out(noise):
+    x = points(600, 2)
+    kernel, precision = wide(rbf(), x), torch.full((600,), noise**-2, dtype=torch.float64)
+    anchors, excess = choose_anchors(kernel, x, precision, 600)
+    features = AnchoredBlock(kernel.block, anchors).features(x, kernel.setting)
+    assert excess <= 1 and len(anchors) < 250
+    assert (kernel(x, x) - features @ features.T).abs().max() < 0.04 * noise**2
+    few, excess = choose_anchors(kernel, x, precision, 10)
+    assert len(few) == 10 and excess > 10
