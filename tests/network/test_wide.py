@@ -15,7 +15,7 @@ def wide(kernel, x, **values):
     return WideKernel(architecture.blocks[0], architecture.setting(values))
 
 
-@pytest.mark.parametrize("rows", [20, 200], ids=["plain", "in chunks"])
+@pytest.mark.parametrize("rows", [30, 200], ids=["plain", "in chunks"])
 @pytest.mark.parametrize("kernel", [rbf(), matern(0.5), matern(1.5), matern(2.5)], ids=range(4))
 def test_values_and_two_derivatives_are_gpytorchs(kernel, rows):
     x, other, weights = points(rows, 3), points(rows, 3), torch.randn(rows, rows).double()
