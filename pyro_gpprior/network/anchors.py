@@ -32,7 +32,7 @@ class AnchoredBlock:
         self._factor, self._features = _LastResult(), _LastResult()
         # A line or a plane has a quadrature, which needs far fewer units than a random draw.
         is_small = sum(factor.size for factor in block.factors) <= 2
-        self.prior_width = min(max(4 * self.size, 256), 2048) if is_small else 2048
+        self.prior_width = min(max(16 * self.size, 256), 2048) if is_small else 2048
 
     def features(self, x: Tensor, setting: Setting) -> Tensor:
         kernel, z = WideKernel(self.block, setting), self.anchors.to(x.device)

@@ -33,6 +33,8 @@ class InputMap:
     hyperparameters: ClassVar[tuple[str, ...]]
     # Those that divide, and so cannot be zero.
     divisors: ClassVar[tuple[str, ...]] = ()
+    # Those that set a wave's length.
+    periods: ClassVar[tuple[str, ...]] = ()
     # Whether the kernel ignores a shift of its inputs, which are then centred.
     is_stationary: ClassVar[bool] = True
     # Whether z is the inputs in lengthscales; whether it is bounded; whether there is a phase.
@@ -65,7 +67,7 @@ class Scaled(InputMap):
 class Circle(InputMap):
     r""":math:`z = (\cos a, \sin a) / \sqrt{\ell}` for :math:`a = 2 \pi x / p`: periodic."""
 
-    name, is_bounded = "circle", True
+    name, is_bounded, periods = "circle", True, ("period_length",)
     hyperparameters = divisors = ("lengthscale", "period_length")
 
     def points(self, x: Tensor, rescaled: Rescaled, lengthscale: Any, period_length: Any) -> Points:
@@ -81,6 +83,7 @@ class Spectral(InputMap):
     r""":math:`z = 2 \pi \sigma x` and :math:`m = 2 \pi \mu x`: one term of a spectral mixture."""
 
     name, has_phase, hyperparameters = "spectral", True, ("mean", "scale")
+    periods = ("mean",)
 
     def points(self, x: Tensor, rescaled: Rescaled, mean: Any, scale: Any) -> Points:
         return Points(rescaled(math.tau * scale), rescaled(math.tau * mean)[..., 0])
@@ -93,7 +96,7 @@ class Cosine(InputMap):
     r""":math:`z = 0` and :math:`m = \pi x / p`: the kernel :math:`\cos(\pi (x - x') / p)`."""
 
     name, has_phase = "cosine", True
-    hyperparameters = divisors = ("period_length",)
+    hyperparameters = divisors = periods = ("period_length",)
 
     def points(self, x: Tensor, rescaled: Rescaled, period_length: Any) -> Points:
         return Points(backend_of(x).zeros_like(x), rescaled(math.pi / period_length)[..., 0])

@@ -79,7 +79,7 @@ class _Matern(torch.autograd.Function):
 def fine_unit(nu: float) -> Unit:
     r"""A term for each node of :math:`k(r) = E[e^{-r^2 / 2u}]`, with u Gamma(nu, nu)."""
     with torch.inference_mode(False):
-        log_u = torch.arange(3.0, -min(16, 14 / nu), -1 / nu**0.5, dtype=torch.float64)
+        log_u = torch.arange(3.0, -min(16, 24 / nu), -1 / nu**0.5, dtype=torch.float64)
         shares = (nu * (log_u - log_u.exp())).softmax(0)
         unit = Unit.build(Periodic(num_terms=len(shares)), is_global=True)
         return unit.with_terms((2 * shares).sqrt(), (-log_u / 2).exp(), 0 * shares)

@@ -65,6 +65,11 @@ class Arguments:
     def replace(self, values: Mapping[Key, Any]) -> "Arguments":
         return Arguments({**self.values, **{k: _as_tensor_if_array(v) for k, v in values.items()}})
 
+    def as_double(self) -> "Arguments":
+        return self.replace(
+            {k: v.double() for k, v in self.tensors.items() if v.is_floating_point()}
+        )
+
     def call(self, function: Model) -> Any:
         with CastObservations():
             return function(*self.args, **self.kwargs)

@@ -6,12 +6,19 @@ from typing import Any
 import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
+from torch import Tensor
+from torch.distributions import biject_to
 
+from .._util.pyro_compat import validation
+from .._util.random import seeded
+from ..network.network import OUTPUT_SITES
+from ..nn.tags import is_weight
 from .arguments import Arguments, Key, Model
 from .rows import grown_latents, grown_plates
 from .sites import Run, Site, has_density, is_subsampled, log_density
 
 _VALUES_AT_ONCE = 2**20
+_PROBED_ROWS = 97
 
 
 def rescaled(model: Model, batch: Arguments, longer: Arguments, key: Key, rows: int) -> Model:
@@ -27,6 +34,47 @@ def rescaled(model: Model, batch: Arguments, longer: Arguments, key: Key, rows: 
             return model(*args, **kwargs)
 
     return scaled_model
+
+
+@torch.no_grad()
+def rows_are_separate(model: Model, data: Arguments, keys: Sequence[Key]) -> bool:
+    """Whether the model treats a row the same among any others, and gives its layers just the rows.
+
+    It does not if it standardises a column, counts the rows or takes a lag, say.
+    """
+    rows = torch.linspace(0, len(data.values[keys[0]]) - 1, _PROBED_ROWS).round().long()
+    parts = rows, *rows.tensor_split([_PROBED_ROWS // 3])
+    try:
+        with seeded(0), validation(False):
+            given = _away_from_zero(Run.at_start(model, data.take(keys, rows)))
+            runs = [
+                Run.of(poutine.condition(model, given), data.take(keys, part)) for part in parts
+            ]
+        for name, site in runs[0].where(has_density).items():
+            total, a, b = (log_density(run.sites[name]).double() for run in runs)
+            slack = 1e-5 * (a.abs() + b.abs())
+            is_shared = name in given or a == b
+            if is_subsampled(site) or not ((a if is_shared else a + b) - total).abs() <= slack:
+                return False
+        calls = zip(*(run.layers.evaluated for run in runs), strict=True)
+        return all(x.x.allclose(torch.cat([a.x, b.x], -2), 1e-5, 1e-6) for x, a, b in calls)
+    except (ValueError, RuntimeError, IndexError, KeyError):
+        return False
+
+
+def _away_from_zero(run: Run) -> dict[str, Tensor]:
+    """Values for the latents, at which every term of the model counts, and a marginal's weights."""
+    values = {}
+    for name, site in run.latents.items():
+        if site["fn"].support.is_discrete or is_weight(site):
+            values[name] = site["fn"].sample()
+        else:
+            to_support = biject_to(site["fn"].support)
+            values[name] = to_support(to_support.inv(site["value"]) + 0.3)
+    for layer in (event.layer for event in run.layers.marginalised):
+        for attribute in OUTPUT_SITES & layer.network.shapes.keys():
+            values[layer.sites[attribute][-1]] = torch.randn(layer.network.shapes[attribute])
+    return values
 
 
 def check_missing_values(model: Model, data: Arguments, keys: Sequence[Key], most: int) -> None:

@@ -19,6 +19,7 @@ from pyro.nn import PyroParam
 from pyro_gpprior import AutoRealNVP, GPPriorBNN, Posterior, PosteriorWarning, PriorWarning
 from tests.helpers import (
     NOISE,
+    assert_finds_the_noise,
     assert_matches,
     cached_transfer,
     elliptical_slice,
@@ -136,7 +137,7 @@ def by_quadrature(x, y):
     return (centre, spread), (mean, (weights @ (sds**2 + (means - mean) ** 2)).sqrt())
 
 
-@pytest.mark.parametrize("run", ["default", "by the model", slow("nuts")])
+@pytest.mark.parametrize("run", ["default", slow("by the model"), slow("nuts")])
 def test_inferred_hyperparameters_match_quadrature(run, data):
     x, y = data
     f, site = auto(matern(), lengthscale=dist.LogNormal(0.0, 1.0)), "f.lengthscale"
@@ -185,6 +186,67 @@ def test_the_function_follows_an_intercept_that_is_far_from_zero(rows):
     assert_matches(posterior.predict(new, **QUIET)["mean"] - 250, mean, sd, 1000)
     solved = torch.linalg.solve(gram(kernel, x) + NOISE**2 * torch.eye(rows), torch.ones_like(y))
     assert_matches(posterior.samples["level"], solved @ y / solved.sum(), solved.sum() ** -0.5, 300)
+
+
+@pytest.mark.parametrize("is_count", [False, True])
+def test_an_intercept_keeps_its_spread_under_precise_float32_rows(is_count):
+    x, f = points(200).float(), auto(matern())
+    observe = (lambda f: dist.Poisson(f.exp())) if is_count else (lambda f: dist.Normal(f, 0.001))
+    y = observe(8 + x[:, 0].sin()).sample()
+
+    def model(x, y=None):
+        level = pyro.sample("level", dist.Normal(0.0, 100.0))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", observe(level + f(x)), obs=y)
+
+    # So many counts make their logs Gaussian.
+    target, variance = (y.log(), 1 / y) if is_count else (y, 1e-6 + 0 * y)
+    solved = torch.linalg.solve(
+        gram(matern(), x.double()) + variance.diag(), torch.ones(200).double()
+    )
+    draws = svi(model, x, y, num_samples=400).samples["level"]
+    assert_matches(draws, solved @ target.double() / solved.sum(), solved.sum() ** -0.5, 400)
+
+
+def test_nearly_noiseless_rows_keep_the_exact_spread():
+    x, new = points(100), points(30)
+    y = noisy(gp_draw(matern(), x), 1e-4)
+    covariance = gram(matern(), torch.cat([x, new]))
+    white = torch.linalg.solve_triangular(
+        torch.linalg.cholesky(covariance[:100, :100] + 1e-8 * torch.eye(100).double()),
+        torch.cat([covariance[:100, 100:], y[:, None]], 1),
+        upper=False,
+    )
+    exact = white[:, -1] @ white[:, :-1], (1 - white[:, :-1].square().sum(0)).sqrt()
+    assert_matches(values(svi(regression(auto(matern()), 1e-4), x, y), new), *exact, 1000)
+
+
+def test_layers_that_multiply_leave_the_saddle_at_zero():
+    x, f, g = points(80), auto(rbf()), auto(rbf(3.0), name="g")
+    added = 0.1 * torch.randn(80).double()
+    y = (2 * x[:, 0]).sin() * (1 + x[:, 0] / 4) + added
+    posterior = svi(regression(lambda x: f(x) * g(x), None), x, y, num_samples=100)
+    assert_finds_the_noise(posterior.samples["noise"], added)
+
+
+@pytest.mark.slow
+def test_a_period_is_found_among_the_many_peaks_of_its_evidence():
+    x, f = points(100, half=10), auto(periodic(), period_length=dist.LogNormal(0.0, 0.5))
+    y = noisy((2 * torch.pi * x[:, 0] / 1.7).sin())
+    draws = svi(regression(f, None), x, y, num_samples=100).samples["f.period_length"]
+    assert abs(draws.mean() - 1.7) < 4 * draws.std() < 0.02
+
+
+def test_a_model_that_subsamples_itself_is_told_not_to(data):
+    f = auto(rbf())
+
+    def model(x, y):
+        with pyro.plate("data", len(x), subsample_size=10) as rows:
+            pyro.sample("y", dist.Normal(f(x[rows]), NOISE), obs=y[rows])
+
+    with pytest.warns(PosteriorWarning) as caught:
+        svi(model, *data, num_steps=1, num_samples=1)
+    assert "subsamples its own rows" in str(caught[0].message)
 
 
 LIKELIHOODS = {

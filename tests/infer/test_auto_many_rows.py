@@ -53,6 +53,24 @@ def test_a_smooth_curve_gets_the_exact_posterior_of_all_its_rows(form):
     assert_matches(values(svi(model, *rows), GRID), mean, sd, 1000)
 
 
+@pytest.mark.parametrize("work", ["standardising", "counting"])
+def test_a_model_that_works_across_its_rows_keeps_them_whole(work):
+    x, f = torch.linspace(-3, 3, 2500).double(), auto(rbf())
+    y = noisy(x.sin() + torch.linspace(0, 1, 2500) * (work == "counting"))
+
+    def mean(x):
+        if work == "counting":
+            return f(x) + torch.linspace(0, 1, len(x))
+        return f(1.7 * (x - x.mean()) / x.std())
+
+    found, sd = svi(regression(mean), x, y, num_samples=100).predict_moments(x, **QUIET)["mean"]
+    assert (
+        rms(found - x.sin() - torch.linspace(0, 1, 2500) * (work == "counting"))
+        < 2 * rms(sd)
+        < 0.05
+    )
+
+
 def test_counts_on_many_rows_reach_the_mode_with_their_intercept():
     x, f = points(3000), auto(rbf())
     y = dist.Poisson((3 + x[:, 0].sin()).exp()).sample()
@@ -105,6 +123,7 @@ def test_a_learned_layer_beats_the_exact_gp_and_is_calibrated(learned):
     moments = posterior.predict_moments(new, **QUIET)
     assert "learned frequencies for 'f'" in posterior.method
     assert rms(moments["mean"][0] - ripples(new)) < rms(exact - ripples(new[:300]))
+    assert 0.5 < rms(moments["mean"][0] - ripples(new)) / rms(moments["mean"][1]) < 1.5
     mean, sd = moments["y"]
     # The noise comes from 800 held-out rows, whose error adds to the binomial one.
     assert abs(((target - mean).abs() < 1.96 * sd).double().mean() - 0.95) < 0.025

@@ -374,3 +374,17 @@ def test_two_parameters_of_one_name_are_refused():
         model = regression(lambda x: (first(x) + second(x))[:, 0])
         with pytest.raises(ValueError, match="Two parameters are named 'weight'"):
             svi(model, torch.ones(3, 1), torch.ones(3))
+
+
+@pytest.mark.parametrize("is_hierarchical", [True, False])
+def test_the_summary_doubts_a_scale_of_other_latents(is_hierarchical):
+    def model(y):
+        scale = pyro.sample("scale", dist.HalfNormal(1.0))
+        with pyro.plate("groups", 5):
+            effect = pyro.sample("effect", dist.Normal(0.0, scale if is_hierarchical else 1.0))
+            pyro.sample("y", dist.Normal(effect, scale), obs=y)
+
+    posterior = svi(model, torch.randn(5), num_steps=2, num_samples=5)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        posterior.summary()
+    assert any("'scale' sets the spread" in str(one.message) for one in caught) == is_hierarchical

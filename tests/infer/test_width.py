@@ -116,11 +116,8 @@ def test_auto_batches_are_taken_only_where_they_pay_and_the_rows_are_independent
         def model(y):
             seen.add(len(y))
             mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
-            if is_coupled:
-                pyro.sample("y", dist.Normal(mu + 0 * y, 1.0).to_event(1), obs=y)
-            else:
-                with pyro.plate("data", len(y)):
-                    pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+            with pyro.plate("data", len(y)):
+                pyro.sample("y", dist.Normal(mu * (y.roll(1) if is_coupled else 1), 1.0), obs=y)
 
         posterior = svi(model, torch.randn(rows), batch_size="auto", **FEW)
         assert len(posterior.losses) == 3

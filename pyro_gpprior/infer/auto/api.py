@@ -8,6 +8,7 @@ from pyro.infer.autoguide import AutoGuide
 
 from ..._util.pyro_compat import private_param_store, rewrap_model, validation, wrapped_model
 from ..._util.random import seeded
+from ..._util.warnings import PosteriorWarning, warn
 from ...network.chosen import Chosen
 from ...nn.auto import WithBases
 from ...nn.events import Layer, ZeroResults
@@ -62,7 +63,15 @@ def bases_for_guide(problem: Problem, guide: Any, batch_size: int | None) -> dic
         if any(name in sampled for name in program.run.where(is_weight)):
             return {}
     rows = len(program.data.inputs)
-    work = _WORK_OF_A_STEP * max(rows / (batch_size or (1024 if rows > 4096 else 4096)), 1)
+    work = _WORK_OF_A_STEP * max(
+        rows / (batch_size or (1024 if problem.is_large else rows) or 1), 1
+    )
+    if program.summary.is_subsampled:
+        warn(
+            "The model subsamples its own rows, which hides them from a layer of width 'auto'. It "
+            "gets a far worse fit. Write pyro.plate(name, len(x)), and run_svi makes the batches.",
+            PosteriorWarning,
+        )
     bases = problem.rows.ranks.gather(choose_bases(program, work, problem.repeats))[0]
     if is_new:
         rewrap_model(guide, lambda model: WithBases(model, bases))

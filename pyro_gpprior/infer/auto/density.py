@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -57,7 +58,7 @@ class Result(NamedTuple):
         value = channels[: self.rows].reshape(self.rows, *self.batch, self.outputs).movedim(0, -2)
         if network.architecture.task_root is not None:
             value = value @ network.architecture.task_root.T.to(value)
-        return (value if network.output_dim else value.squeeze(-1)).to(self.event.x.dtype)
+        return value if network.output_dim else value.squeeze(-1)
 
 
 class Pass(NamedTuple):
@@ -98,7 +99,10 @@ class Density:
     run: Run
     # Whether a layer of a given width is taken at its wide limit too, and not frozen.
     is_all_wide: bool = False
-    _refusals: list[str] = field(default_factory=list, init=False)
+    # Pairs of whether to run in float64 and under vmap, less those that the model has refused.
+    _ways: list[tuple[bool, ...]] = field(
+        default_factory=lambda: list(product((True, False), repeat=2)), init=False
+    )
 
     @cached_property
     def layers(self) -> Mapping[str, Layer]:
@@ -151,19 +155,30 @@ class Density:
         return self._run(theta, data, values)
 
     def log_likelihoods(self, theta: Tensor, data: Arguments, values: Tensor) -> Tensor:
-        """One for each of ``(points, rows, channels)``: from one run, if the model allows that."""
+        """One for each of ``(points, rows, channels)``.
 
-        def one(channels: Tensor) -> Tensor:
-            return self._run(theta, data, channels).log_likelihood
-
+        They come from one run, and in float64, as far as the model allows. With precise rows,
+        float32 would round away what the gradient says of an intercept.
+        """
         self._set_parameters(theta)
-        if not self._refusals:
+        while True:
+            is_double, is_mapped = self._ways[0]
+            rows = data.as_double() if is_double else data
+
+            def one(
+                channels: Tensor, rows: Arguments = rows, is_double: bool = is_double
+            ) -> Tensor:
+                return self._run(theta, rows, channels, is_double).log_likelihood
+
             try:
                 with warnings.catch_warnings(action="ignore"):  # Of operations that it loops over.
-                    return torch.vmap(one)(values)
-            except RuntimeError as error:
-                self._refusals.append(str(error))
-        return torch.stack([one(channels) for channels in values])
+                    return (
+                        torch.vmap(one)(values) if is_mapped else torch.stack([*map(one, values)])
+                    )
+            except RuntimeError:
+                if len(self._ways) == 1:
+                    raise
+                del self._ways[0]
 
     def gradient(self, scalar: Tensor, theta: Tensor, *others: Tensor) -> list[Tensor]:
         """By ``theta``, whose parameters have a graph of their own, and then by the ``others``."""
@@ -212,9 +227,20 @@ class Density:
         for leaf, part in zip(self.leaves, parts, strict=False):
             leaf.data.copy_(part.view_as(leaf))
 
-    def _run(self, theta: Tensor, data: Arguments, values: Tensor | Evaluate | None) -> Pass:
-        free = {k: theta[self.slices[k]].view_as(v).to(v) for k, v in self.latents.items()}
-        handler = _Substitute(self, free, values)
+    def _run(
+        self,
+        theta: Tensor,
+        data: Arguments,
+        values: Tensor | Evaluate | None,
+        is_double: bool = False,
+    ) -> Pass:
+        free = {
+            name: theta[self.slices[name]]
+            .view_as(v)
+            .to(v.device, theta.dtype if is_double else v.dtype)
+            for name, v in self.latents.items()
+        }
+        handler = _Substitute(self, free, values, is_double)
         with poutine.block(), validation(False), handler:
             data.call(self.model)
             terms = {name: _log_density(site) for name, site in handler.observed.items()}
@@ -241,9 +267,14 @@ class Density:
 
 class _Substitute(LayerListener):
     def __init__(
-        self, density: Density, free: dict[str, Tensor], values: Tensor | Evaluate | None
+        self,
+        density: Density,
+        free: dict[str, Tensor],
+        values: Tensor | Evaluate | None,
+        is_double: bool,
     ) -> None:
         super().__init__()
+        self.is_double = is_double
         self.density, self.free, self.channels, self.taken = density, free, values, 0
         self.log_prior = torch.zeros((), dtype=torch.float64)
         self.observed: dict[str, Site] = {}
@@ -264,7 +295,7 @@ class _Substitute(LayerListener):
             else:
                 parts.append(result.value(self.channels[:, self.taken : self.taken + result.size]))
             self.taken += result.size
-        event.parts = parts
+        event.parts = parts if self.is_double else [part.to(event.x.dtype) for part in parts]
 
     def _pyro_sample(self, msg: Site) -> None:
         if (name := msg["name"]) in self.free:

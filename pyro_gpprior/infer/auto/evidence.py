@@ -17,7 +17,7 @@ from ...program.summary import Program
 from .density import Density, Pass, has_free_weights
 from .solvers import Moments, Sites, Solver, times
 
-_MOST_UPDATES = 100
+_MOST_UPDATES, _MOST_FLAT_UPDATES, _STEADY = 100, 4, 0.02
 # In nats: the gain of a last update, where a gradient is taken and where none is.
 _SETTLED, _SETTLED_FOR_A_DRAW = 3e-4, 0.02
 # As a share of the values' mean square: float32 must tell the sigma points apart.
@@ -160,6 +160,7 @@ class Evidence:
             True,
             _SETTLED if with_gradient else _SETTLED_FOR_A_DRAW,
         )
+        flat_updates = 0
         for _ in range(_MOST_UPDATES):
             trial = sites.toward(expected.sites, rate)
             try:
@@ -167,9 +168,15 @@ class Evidence:
                 gain = then.value - moved.kl - (expected.value - moments.kl)
             except torch.linalg.LinAlgError:
                 gain = -math.inf
+            # An intercept's slope is the sum of the rows' large ones, so it settles last.
+            is_steady = True
             if is_last_solved := gain > -settled:
+                is_steady = (
+                    not with_gradient or (then.gradient - expected.gradient).norm() < _STEADY
+                )
                 sites, moments, expected = trial, moved, then
-            if abs(gain) < settled * max(rate, 0.1) or rate < 1e-6:
+            flat_updates += abs(gain) < settled * max(rate, 0.1)
+            if flat_updates > (0 if is_steady else _MOST_FLAT_UPDATES) or rate < 1e-6:
                 break
             rate = min(1.5 * rate, 1.0) if is_last_solved else rate / 3
         return sites, moments if is_last_solved else solver.solve(sites), expected
@@ -198,10 +205,14 @@ def _rows_are_independent(likelihood: Likelihood, theta: Tensor, run: Pass) -> b
 
 
 def _narrow_start(run: Pass) -> tuple[Sites, Moments]:
-    """Values near zero, since the tails of the prior can overflow a link."""
-    mean = run.results[0].event.x.new_zeros(run.shape, dtype=torch.float64)
-    identity = torch.diag_embed(mean + 1)
-    return Sites(4 * identity, mean), Moments(mean, identity / 4)
+    """Small values, since the prior's tails can overflow a link.
+
+    They are unequal and not zero, which is a saddle where layers multiply or can trade places.
+    """
+    x, (rows, channels) = run.results[0].event.x, run.shape
+    mean = torch.linspace(0.5, 0.25, channels, dtype=torch.float64, device=x.device).repeat(rows, 1)
+    identity = torch.diag_embed(torch.ones_like(mean))
+    return Sites(16 * identity, 16 * mean), Moments(mean, identity / 16)
 
 
 @lru_cache

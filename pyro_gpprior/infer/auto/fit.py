@@ -32,7 +32,7 @@ from .learning import Learned, Learning
 from .notes import Notes
 from .optimise import Search
 from .pilot import Pilot, feature_columns
-from .problem import Problem
+from .problem import MOST_EXACT_ROWS, Problem
 from .solvers import Layout
 from .training import Learner, Recipe, held_values
 
@@ -41,7 +41,7 @@ logger = logging.getLogger("pyro_gpprior")
 _STREAM = 2**22
 # In multiplications: a Gram matrix of all the rows, and one of those that refine a large search.
 _MOST_WORK, _MOST_WORK_ON_MANY_ROWS, _MOST_WORK_TO_REFINE = 1e12, 5e11, 2e9
-_MOST_WEIGHTS, _MOST_ANCHORS_ON_MANY_ROWS, _MOST_ROWS_TO_REFINE = 10_000, 2048, 200_000
+_MOST_ANCHORS_ON_MANY_ROWS, _MOST_ROWS_TO_REFINE = 2048, 40_000
 # The groups' time is counted in multiplications, as are a model's run and a kernel's entry.
 _WORK_FOR_GROUPS, _WORK_OF_A_RUN, _WORK_OF_AN_ENTRY = 2.5e10, 3e7, 5000
 _SPARE_DRAWS = 8
@@ -101,7 +101,8 @@ class AutoFit:
         return Search(notes.values["theta"], bar, notes.values["covariance"])
 
     def climb(self, pilot: Pilot) -> None:
-        pilot.climb(self.options.num_steps, is_rough=self.problem.is_large)
+        is_rough = self.problem.is_large or pilot.here.run.shape[0] > MOST_EXACT_ROWS
+        pilot.climb(self.options.num_steps, is_rough=is_rough)
         if not (self.problem.is_large and (anchors := self._anchors_for_all(pilot)).are_enough):
             return
         size = pilot.here.run.shape[1] * pilot.layout(anchors).size ** 2
@@ -113,7 +114,8 @@ class AutoFit:
 
     def _few_rows(self, pilot: Pilot) -> Draws:
         copies = sum(map(pilot.copies, self.density.layers))
-        most = min(pilot.most_anchors(_MOST_WORK), _MOST_WEIGHTS // copies)
+        fitting = MOST_EXACT_ROWS**2 // max(pilot.here.run.shape[0], MOST_EXACT_ROWS)
+        most = min(pilot.most_anchors(_MOST_WORK), fitting // copies)
         anchors, theta = pilot.anchors(most), pilot.search.theta
         faults = _about_anchors(anchors)
         if not (count := self._groups(pilot, anchors)):
@@ -148,7 +150,13 @@ class AutoFit:
         elif not (pilot.is_whole or self.likelihood.is_gaussian):
             data = [self.likelihood.data]
             sweep = Sweep(
-                self.likelihood, layout, theta, here.moments.covariance, data.copy, Ranks()
+                self.likelihood,
+                layout,
+                theta,
+                here.moments.covariance,
+                data.copy,
+                Ranks(),
+                pilot.search.strides,
             )
             held = sweep.solve(held.mean)
         samples = self._draw(held, layout, pilot.search.spread)
@@ -250,7 +258,8 @@ class AutoFit:
 def _about_anchors(anchors: Anchors) -> list[str]:
     return [
         f"The layer {name!r} needs more anchors than its outputs, groups and rows leave room for, "
-        "so its width limits the answer. Fit fewer outputs or groups at a time."
+        "so its width limits the answer. Fit fewer outputs or groups at a time. On many rows, do "
+        "any work across rows, such as standardising, outside the model, so that they can be split."
         for name, excess in anchors.excess.items()
         if excess > 30
     ]

@@ -20,7 +20,6 @@ CHUNK = 2048
 _MOST_NEWTON_STEPS = 8
 # In nats.
 _SETTLED = 1.0
-_DIFFERENCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,9 @@ class Held:
             weights = solver.quadratic(here.sites.without_saddles(here.moments.mean))
         moments = Moments(solver.values(weights.mean), here.moments.covariance)
         slope = likelihood.expect(theta, moments).slope
-        pull = solver.pulled_back(slope_changes(likelihood, theta, moments, slope))
+        pull = solver.pulled_back(
+            slope_changes(likelihood, theta, moments, slope, pilot.search.strides)
+        )
         return cls(theta, weights.mean, weights, torch.cholesky_solve(pull, weights.root))
 
     def draw(
@@ -80,6 +81,7 @@ class Sweep:
     spread: Tensor
     chunks: Callable[[], Iterable[Arguments]]
     ranks: Ranks
+    strides: Tensor
     repeats: float = 1.0
 
     @classmethod
@@ -90,7 +92,16 @@ class Sweep:
         covariance = pilot.here.moments.covariance
         spread = covariance.mean(0) * min(1, len(covariance) / rows.total) / 2
         chunks = partial(rows.chunks, CHUNK, share)
-        return cls(pilot.likelihood, layout, theta, spread, chunks, rows.ranks, 1 / share)
+        return cls(
+            pilot.likelihood,
+            layout,
+            theta,
+            spread,
+            chunks,
+            rows.ranks,
+            pilot.search.strides,
+            1 / share,
+        )
 
     def solve(self, mean: Tensor, *, stays: bool = False) -> Held:
         """Newton's method from the weights ``mean``, unless it ``stays`` there."""
@@ -120,7 +131,9 @@ class Sweep:
             moments = Moments(mean, self.spread.expand(len(mean), -1, -1))
             expected = likelihood.expect(theta, moments)
             own = solver.quadratic(expected.sites.without_saddles(mean))
-            pull = solver.pulled_back(slope_changes(likelihood, theta, moments, expected.slope))
+            pull = solver.pulled_back(
+                slope_changes(likelihood, theta, moments, expected.slope, self.strides)
+            )
             parts = weights.new_tensor(expected.value), own.precision, own.shift, pull
             for total, part in zip(totals, parts, strict=True):
                 total += part
@@ -130,11 +143,13 @@ class Sweep:
         return float(value - weights @ weights / 2), Quadratic(precision, shift), pull
 
 
-def slope_changes(likelihood: Likelihood, theta: Tensor, moments: Moments, slope: Tensor) -> Tensor:
+def slope_changes(
+    likelihood: Likelihood, theta: Tensor, moments: Moments, slope: Tensor, strides: Tensor
+) -> Tensor:
     """``(rows, channels, theta)``: how the user's own latents move each row's slope."""
     changes = slope.new_zeros(*slope.shape, len(theta))
     for column in columns_of(likelihood.density, None):
         moved = theta.clone()
-        moved[column] += _DIFFERENCE
-        changes[..., column] = (likelihood.expect(moved, moments).slope - slope) / _DIFFERENCE
+        moved[column] += (step := strides[column] / 10)
+        changes[..., column] = (likelihood.expect(moved, moments).slope - slope) / step
     return changes

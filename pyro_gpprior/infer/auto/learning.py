@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ...network.chosen import Chosen
+from ...network.wide import WideKernel
 from ..svi.feed import Feed
 from .anchoring import Anchors, networks_of
 from .correction import corrected
+from .density import Pass
 from .held import Held, Sweep
 from .held_out import HeldOut
 from .reach import with_reach
@@ -73,19 +75,23 @@ class Learning:
         share = 1.0 if rows.total <= most else min(most, _ROWS_FOR_SPREAD) / rows.total
         sweep = Sweep.of(pilot, layout, theta, rows, share)
         held = sweep.solve(learner.weights.detach().double(), stays=share < 1)
-        predicted = held_out.predicted(layout, theta, held.mean, held.weights)
+        own = held_out.predicted(layout, theta, held.mean, held.weights)
+        widening = 1 + _dimensions(pilot.here.run, layout) / 2
+        predicted = Moments(own.mean, widening * own.covariance)
         alone = tuned = held_out.refit(theta, predicted)
         local = None if self.counts else corrected(held_out, bases, layout, held.mean, tuned.theta)
         if local:
             bases, tuned, predicted = local
-        elif share == 1:  # The held-out rows have done their work, and can join the others.
-            spare = Sweep.of(pilot, layout, theta, held_out.spare).solve(held.mean, stays=True)
-            weights = held.weights + spare.weights
-            held = replace(held, mean=weights.mean, weights=weights)
+        else:
+            weights, mean = held.weights, held.mean
+            if share == 1:  # The held-out rows have done their work, and can join the others.
+                spare = Sweep.of(pilot, layout, theta, held_out.spare).solve(mean, stays=True)
+                mean = (weights := weights + spare.weights).mean
+            held = replace(held, mean=mean, weights=weights.tempered(widening))
         # What was not refitted keeps the pilot's spread.
         is_kept = tuned.covariance.diagonal() == 0
         covariance = tuned.covariance + pilot.search.spread * torch.outer(is_kept, is_kept)
-        bases = bases if self.counts else with_reach(held_out, bases, tuned.theta)
+        bases = bases if self.counts else with_reach(held_out, bases, tuned.theta, own)
         held = replace(held, theta=tuned.theta)
         return Learned(bases, layout, held, covariance, predicted, alone.log_density, bool(local))
 
@@ -107,3 +113,17 @@ class Learning:
     def _layout(self, bases: dict[str, Chosen]) -> Layout:
         density = self.held_out.likelihood.density
         return Layout(density, networks_of(bases, density.layers))
+
+
+def _dimensions(run: Pass, layout: Layout) -> float:
+    """The number of coordinates that a layer's function depends on much.
+
+    A frequency was fitted along each, beside its two weights, and draws must be as uncertain.
+    """
+    spreads = []
+    for result in run.results:
+        network, x = layout.networks[result.event.layer.name], result.event.x.flatten(0, -2)
+        for block in network.architecture.blocks:
+            z = WideKernel(block, result.event.setting).coordinates(x)
+            spreads.append(z.flatten(0, -2).std(0))
+    return max(float((s.sum().square() / s.square().sum()).nan_to_num(0)) for s in spreads)

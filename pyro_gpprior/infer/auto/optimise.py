@@ -13,7 +13,7 @@ from .evidence import Evidence, Fitted
 _SETTLED = 0.01
 _LONGEST_FIRST_STEP = 1.0
 _LEAST_CURVATURE = 0.05
-_UNKNOWN_VARIANCE = 1e-4
+_UNKNOWN_VARIANCE, _LONGEST_DIFFERENCE = 1e-4, 0.1
 
 
 @dataclass
@@ -34,6 +34,11 @@ class Search:
         """The covariance, or a narrow one if no step has said anything of it."""
         narrow = _UNKNOWN_VARIANCE * torch.eye(len(self.theta), dtype=torch.float64)
         return narrow if self.covariance is None else self.covariance
+
+    @property
+    def strides(self) -> Tensor:
+        """Steps along each axis that are short beside the posterior, but long beside rounding."""
+        return (0.3 * self.spread.inverse().diagonal().rsqrt()).clamp_max(_LONGEST_DIFFERENCE)
 
     def climb(self, evidence: Evidence, here: Fitted, most_steps: int) -> Fitted:
         reach, identity = _LONGEST_FIRST_STEP, torch.eye(len(self.theta), dtype=torch.float64)
@@ -67,11 +72,21 @@ class Search:
         identity = torch.eye(len(self.theta), dtype=torch.float64)
         curvature = identity.clone() if self.covariance is None else self.covariance.inverse()
         measured: dict[int, Tensor] = {}
+        strides = self.strides
         for column in columns:
-            size = (0.3 * curvature[column, column].rsqrt()).clamp(1e-3, 0.1)
-            self.bar.update()
-            if there := evidence(self.theta + size * identity[column]):
+            size = strides[column]
+            for _ in range(3):  # Again, if the estimate's step proves far too short or too long.
+                self.bar.update()
+                if (there := evidence(self.theta + size * identity[column])) is None:
+                    size = size / 30
+                    continue
                 measured[column] = (here.gradient - there.gradient) / size
+                fitting = (0.3 * measured[column][column].abs().rsqrt()).clamp_max(
+                    _LONGEST_DIFFERENCE
+                )
+                if 1 / 8 < fitting / size < 8:
+                    break
+                size = fitting
         for column, values in measured.items():
             curvature[column] = curvature[:, column] = values
         for column, values in measured.items():
@@ -85,12 +100,13 @@ class Search:
         return self.covariance
 
     def best_of(self, evidence: Evidence, starts: Sequence[Tensor]) -> Fitted | None:
-        best = None
+        values = []
         for start in starts:
             self.bar.update()
-            if (there := evidence(start)) and (best is None or there.value > best.value):
-                self.theta, best = start, there
-        return best
+            there = evidence(start, with_gradient=False)
+            values.append(there.value if there else -torch.inf)
+        self.theta = starts[values.index(max(values))]
+        return evidence(self.theta)
 
     def _backtrack(
         self, evidence: Evidence, here: Fitted, step: Tensor

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +29,8 @@ _MOST_STEPS, _MOST_STEPS_TO_REFINE = 150, 25
 MOST_VALUES = 100
 # Steps in the log of the lengthscales. From a long one, a fine pattern looks like noise for good.
 _SHORTER_STARTS = (0.0, -1.5, -3.0)
+# A scan of a period covers its prior down to this many nats, and about this many values in all.
+_SCANNED_NATS, _SCANNED_VALUES = 5.0, 200_000
 
 
 @dataclass
@@ -46,13 +48,17 @@ class Pilot:
     def start(cls, likelihood: Likelihood, bar: tqdm) -> "Pilot":
         density = likelihood.density
         starts = [density.start]
-        if scales := columns_of(density, Role.INPUT_SCALE):
+        periods = _periods(likelihood)
+        if scales := [i for i in columns_of(density, Role.INPUT_SCALE) if i not in periods]:
             shorter = torch.zeros_like(starts[0]).index_fill(0, torch.tensor(scales), 1)
             starts = [starts[0] + step * shorter for step in _SHORTER_STARTS]
         search, run = Search(starts[0], bar), density(starts[0], likelihood.data)
         cells = _cells(run, _FIRST_CELL)
         evidence = Evidence(likelihood, partial(KernelSolver, density, cells=cells))
-        if (here := search.best_of(evidence, starts)) is None:
+        here = search.best_of(evidence, starts)
+        for column in periods if here else ():
+            here = search.best_of(evidence, _scan(likelihood, search.theta, column, run))
+        if here is None:
             raise evidence.error or _not_finite()
         return cls(likelihood, search, evidence, here, len(cells) == 1 and _is_separate(run))
 
@@ -60,8 +66,9 @@ class Pilot:
     def at(cls, likelihood: Likelihood, search: Search) -> "Pilot":
         """From a finished search's result alone, so that a resumed fit goes on as the first did."""
         density = likelihood.density
-        size = _FIRST_CELL if likelihood.is_gaussian else _LARGEST_CELL
-        cells = _cells(run := density(search.theta, likelihood.data), size)
+        run = density(search.theta, likelihood.data)
+        is_one = not likelihood.is_gaussian and math.prod(run.shape) <= _LARGEST_CELL
+        cells = _cells(run, _LARGEST_CELL if is_one else _FIRST_CELL)
         evidence = Evidence(likelihood, partial(KernelSolver, density, cells=cells))
         if (here := evidence(search.theta, with_gradient=False)) is None:
             raise evidence.error or _not_finite()
@@ -89,7 +96,8 @@ class Pilot:
             self.search,
         )
         if here := evidence(search.theta):
-            search.measure(evidence, here, everything := range(len(search.theta)))
+            everything = range(len(search.theta))
+            search.measure(evidence, here, everything)
             search.measure(
                 evidence, search.climb(evidence, here, _MOST_STEPS_TO_REFINE), everything
             )
@@ -187,9 +195,40 @@ def feature_columns(likelihood: Likelihood, theta: Tensor, *, but_held: bool = F
     events = [result.event for result in run.results]
     unheld = [event for event in events if not (but_held and event.layer.is_auto)]
     parts = [e.x for e in events] + [v for e in unheld for v in e.setting.values.values()]
-    # Unequal factors, so that the entries of a simplex do not cancel.
+    return _moving(likelihood.density, theta, parts)
+
+
+def _moving(density: Density, theta: Tensor, parts: Sequence[Tensor]) -> Tensor:
+    """Which entries of theta these depend on. Unequal factors keep a simplex's from cancelling."""
     sums = [(p.flatten() * torch.arange(1, p.numel() + 1).to(p).sin()).sum().cpu() for p in parts]
-    return likelihood.density.gradient(torch.stack([s.double() for s in sums]).sum(), theta)[0] != 0
+    return density.gradient(sum(sums, torch.zeros(()).double()), theta)[0] != 0
+
+
+def _periods(likelihood: Likelihood) -> list[int]:
+    """The latents' entries that set a wave's length, along which the evidence has many peaks."""
+    density, theta = likelihood.density, likelihood.density.start.clone().requires_grad_()
+    parts = [
+        result.event.setting.values[factor.roles[role].name]
+        for result in density(theta, likelihood.data).results
+        for factor in result.event.layer.network.architecture.factors
+        for role in factor.map.periods
+        if role in factor.roles
+    ]
+    return _moving(density, theta, parts)[: density.num_latents].nonzero().flatten().tolist()
+
+
+@torch.no_grad()
+def _scan(likelihood: Likelihood, theta: Tensor, column: int, run: Pass) -> list[Tensor]:
+    """Evenly along one entry, over what its prior allows."""
+    axis = torch.eye(len(theta), dtype=theta.dtype)[column]
+    steps = torch.logspace(-3, 0.5, 15, dtype=theta.dtype)
+    steps = torch.cat([-steps, 0 * steps[:1], steps])
+    priors = torch.stack(
+        [likelihood.density(theta + s * axis, likelihood.data).log_prior for s in steps]
+    )
+    low, high = steps[priors > priors.max() - _SCANNED_NATS].aminmax()
+    count = min(max(_SCANNED_VALUES // math.prod(run.shape), 100), 400)
+    return [theta, *(theta + step * axis for step in torch.linspace(low, high, count))]
 
 
 def _not_finite() -> FloatingPointError:

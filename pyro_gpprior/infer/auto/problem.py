@@ -2,13 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from ...program.arguments import Model
-from ...program.minibatch import check_missing_values
-from ...program.rows import grown_latents
+from ...program.minibatch import check_missing_values, rows_are_separate
 from ...program.scales import warn_if_off_scale
-from ...program.sites import Run, is_likelihood, is_subsampled
 from ...program.start import with_far_locations_moved
 from ...program.summary import Program
 from ..record import TRACKED_ROWS
@@ -20,7 +16,7 @@ from .rows import Rows
 
 # Up to here, every row can be an anchor. Beyond, a sample of the rows finds the hyperparameters.
 MOST_EXACT_ROWS, _SAMPLED_ROWS = 10_000, 8192
-_PROBED_ROWS = 64
+_PROBED_ROWS, _MOST_ROWS_KEPT_WHOLE = 64, 100_000
 
 
 @dataclass(frozen=True)
@@ -51,7 +47,7 @@ class Problem:
         if found is None or len(found.density.start) > MOST_VALUES:
             return None
         shape = found.density(found.density.start, found.data).shape
-        if shape[0] > 2 * MOST_EXACT_ROWS or found.density.is_hierarchical(found.data):
+        if shape[0] > _MOST_ROWS_KEPT_WHOLE or found.density.is_hierarchical(found.data):
             return None
         warn_if_off_scale(self.program, 1 / self.repeats)
         return Likelihood.of(with_far_locations_moved(self.program), beta, is_all_wide=is_all_wide)
@@ -67,18 +63,5 @@ class Problem:
         return Feed(self.model, rows.data, shown, shown, rows.ranks, batches, shards)
 
 
-@torch.no_grad()
 def can_be_split(model: Model, rows: Rows) -> bool:
-    """Whether it runs on some rows, with the same latents, and gives its layers just those."""
-    parts = [rows.data.take(rows.keys, slice(count)) for count in (_PROBED_ROWS, _PROBED_ROWS + 1)]
-    try:
-        short, long = (Run.of(model, part) for part in parts)
-    except (ValueError, RuntimeError, IndexError):
-        return all(rows.ranks.gather(False))
-    calls = [
-        e.coverage.x for events in (long.layers.evaluated, long.layers.marginalised) for e in events
-    ]
-    is_plain = not (
-        grown_latents(short, long) or any(map(is_subsampled, long.where(is_likelihood).values()))
-    )
-    return all(rows.ranks.gather(is_plain and all(x.shape[-2] == _PROBED_ROWS + 1 for x in calls)))
+    return all(rows.ranks.gather(rows_are_separate(model, rows.data, rows.keys)))

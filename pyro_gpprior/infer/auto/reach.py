@@ -4,16 +4,20 @@ import torch
 from torch import Tensor
 
 from ...network.chosen import Chosen, State
-from ...network.neighbours import Neighbours, unexplained
+from ...network.neighbours import LocalProcess, Neighbours, unexplained
 from ...network.wide import WideKernel
 from .held_out import HeldOut
+from .solvers import Moments
 
 _MOST_ROWS, _ROWS_TRIED = 30_000, 2000
 # The share of the held-out rows that are not taken to be away from the data.
 _USUAL = 0.95
 
 
-def with_reach(held_out: HeldOut, bases: dict[str, Chosen], theta: Tensor) -> dict[str, Chosen]:
+def with_reach(
+    held_out: HeldOut, bases: dict[str, Chosen], theta: Tensor, own: Moments
+) -> dict[str, Chosen]:
+    """``own`` is the held-out rows' channels under the layers alone."""
     density, found = held_out.likelihood.density, {}
     known = density(theta, held_out.training.sample(_MOST_ROWS))
     new = density(theta, held_out.likelihood.data)
@@ -28,7 +32,7 @@ def with_reach(held_out: HeldOut, bases: dict[str, Chosen], theta: Tensor) -> di
         )
         setting = architecture.setting(chosen.held or {})
         states = [
-            _state(WideKernel(block, setting), state, *rows, noises[name])
+            _state(WideKernel(block, setting), state, *rows, noises[name], own.covariance.mean())
             if "frequencies" in state
             else state
             for block, state in zip(architecture.blocks, chosen.states, strict=True)
@@ -37,7 +41,11 @@ def with_reach(held_out: HeldOut, bases: dict[str, Chosen], theta: Tensor) -> di
     return found
 
 
-def _state(kernel: WideKernel, state: State, known: Tensor, new: Tensor, noise: Tensor) -> State:
+def _state(
+    kernel: WideKernel, state: State, known: Tensor, new: Tensor, noise: Tensor, spread: Tensor
+) -> State:
+    if "local" in state:  # Its variance is the whole error's, of which the weights give some.
+        noise = noise + LocalProcess(state["metric"], state["local"]).trust ** 2 * spread
     identity = torch.eye(len(state["frequencies"])).to(known)
     state = {"rows": known, "metric": identity, **state, "noise": noise}
     low, high = state["rows"].aminmax(dim=0)

@@ -83,9 +83,12 @@ class KernelSolver(Solver):
             signs = torch.where(values < -least, -1.0, 1.0).to(values)
             roots = values.abs().clamp_min(least).sqrt()
             root, inverse_root = roots[..., None] * vectors.mT, vectors / roots[:, None]
-            inverse, log_det = _inverted(_whitened(kernels, root), signs.flatten())
+            inverse, log_det = _inverted(system := _whitened(kernels, root), signs.flatten())
             target = signs * times(inverse_root.mT, sites.shift[rows])
-            alpha = times(root.mT, (inverse @ target.flatten()).view_as(target))
+            solved = inverse @ target.flatten()
+            # Precise rows magnify what an explicit inverse leaves of their misfit.
+            solved += inverse @ (target.flatten() - system @ solved)
+            alpha = times(root.mT, solved.view_as(target))
             mean[rows] = here = torch.stack([k @ a for k, a in zip(kernels, alpha.T)], -1)  # noqa: B905
             inverse = inverse.view(*target.shape, *target.shape)
             own = inverse.diagonal(dim1=0, dim2=2).movedim(-1, 0)
@@ -262,7 +265,7 @@ def _whitened(kernels: Sequence[Tensor], root: Tensor) -> Tensor:
 
 
 def _inverted(matrix: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
-    """The inverse of ``matrix + diag(signs)``, and the log of its determinant's size."""
+    """Adds ``signs`` to the diagonal, and gives the inverse and the log determinant's size."""
     matrix.diagonal().add_(signs)
     if signs.min() > 0:
         root = torch.linalg.cholesky(matrix)

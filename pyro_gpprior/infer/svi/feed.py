@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from ..._util.warnings import PerformanceWarning, warn
 from ...program.arguments import Arguments, Key, Model
-from ...program.minibatch import check_missing_values, rescaled
+from ...program.minibatch import check_missing_values, rescaled, rows_are_separate
 from ..record import TRACKED_ROWS
 from .batches import Batches, LoaderBatches
 from .ranks import Ranks
@@ -62,7 +62,9 @@ class Feed:
         """On minibatches if there are many rows, and the model proves fit for them."""
         if sum(ranks.gather(len(data.inputs))) > _MOST_ROWS_IN_A_STEP:
             with suppress(ValueError, RuntimeError, IndexError):
-                return cls.of(model, data, Batches(data, _BATCH_SIZE, row_args), ranks)
+                batches = Batches(data, _BATCH_SIZE, row_args)
+                if all(ranks.gather(rows_are_separate(model, data, batches.keys))):
+                    return cls.of(model, data, batches, ranks)
         return cls.of(
             model, data, Batches(data, None, row_args) if ranks.count > 1 else None, ranks
         )

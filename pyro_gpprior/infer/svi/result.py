@@ -15,6 +15,7 @@ from ..._util.warnings import PosteriorWarning, warn
 from ...io.posterior import Fit
 from ...network.chosen import described
 from ...program.arguments import Arguments
+from ...program.hierarchy import hierarchical_scales
 from ...program.likelihood import likelihood_terms
 from ...program.parameters import FittedGuide, KeepOwnValues, leaf_of, whole_value
 from ...program.sites import Run, Site
@@ -75,7 +76,7 @@ class Result:
         fit = dataclasses.replace(
             fit,
             params=fit.params if isinstance(guide, nn.Module) else params,
-            caveats=[*self.plan.strategy.caveats, *narrow, *verdict],
+            caveats=[*self.plan.strategy.caveats, *self._about_hierarchy(), *narrow, *verdict],
             losses=torch.tensor(trainer.losses),
             validation_losses=list(trainer.validation_losses.items()),
         )
@@ -87,6 +88,13 @@ class Result:
         """Each observation's negative log predictive density, on the same few draws each time."""
         fit = self._fit(_VALIDATION_DRAWS, quiet=True)
         return held_out_losses(self.recorder, fit, rows, self.feed.batches is not None)
+
+    def _about_hierarchy(self) -> list[str]:
+        return [
+            f"{name!r} sets the spread of other latents, a funnel that SVI follows poorly. Unless "
+            "the data pins those down, it comes out too large and too narrow. Use run_nuts."
+            for name in hierarchical_scales(self.plan.program)
+        ]
 
     def _too_narrow(self, fit: Fit, is_settled: bool) -> list[str]:
         found = too_narrow(self.recorder.model, fit, self.feed.shown, is_settled=is_settled)
