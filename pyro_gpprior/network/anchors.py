@@ -11,8 +11,8 @@ from .architecture import Setting
 from .blocks import Block
 from .wide import WideKernel
 
-# As a share of the largest variance.
-_JITTER = 1e-9
+# As shares of the largest variance. The second serves where rounding defeats the first.
+_JITTER, _SAFE_JITTER = 1e-11, 1e-8
 # What the anchors may miss, over the noise's variance: in any row, and in all for each anchor.
 # The posterior mean is then off by about a fiftieth of its standard deviation.
 _MOST_IN_A_ROW, _MOST_AN_ANCHOR = 0.03, 0.01
@@ -138,6 +138,11 @@ def choose_anchors(
 def _root(kernel: WideKernel, z: Tensor) -> Tensor:
     gram = kernel(z, z)
     diagonal = gram.diagonal(dim1=-2, dim2=-1)
-    # A block with no variance at all has no features, and must still factor.
-    jitter = _JITTER * diagonal.amax(-1, keepdim=True) + math.sqrt(torch.finfo(z.dtype).tiny)
-    return torch.linalg.cholesky(gram.diagonal_scatter(diagonal + jitter, dim1=-2, dim2=-1))
+
+    def jittered(share: float) -> Tensor:
+        # A block with no variance at all has no features, and must still factor.
+        jitter = share * diagonal.amax(-1, keepdim=True) + math.sqrt(torch.finfo(z.dtype).tiny)
+        return gram.diagonal_scatter(diagonal + jitter, dim1=-2, dim2=-1)
+
+    root, failed = torch.linalg.cholesky_ex(jittered(_JITTER))
+    return torch.linalg.cholesky(jittered(_SAFE_JITTER)) if failed.any() else root

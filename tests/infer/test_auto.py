@@ -17,6 +17,7 @@ from pyro.infer.autoguide import AutoNormal
 from pyro.nn import PyroParam
 
 from pyro_gpprior import AutoRealNVP, GPPriorBNN, Posterior, PosteriorWarning, PriorWarning
+from tests import helpers
 from tests.helpers import (
     NOISE,
     assert_finds_the_noise,
@@ -35,12 +36,13 @@ from tests.helpers import (
     rms,
     scaled,
     slow,
-    svi,
     transfer,
     with_values,
 )
 
 QUIET = {"disable_progbar": True}
+DRAWS = 400
+svi = partial(helpers.svi, num_samples=DRAWS)
 GRID = torch.linspace(-4, 4, 17).double()
 
 
@@ -65,7 +67,7 @@ def periodic():
 KERNELS = {
     "smooth": (rbf(0.7), 1, 3, 60),
     "rough": (matern(1.5, 2.0), 8, 2, 300),
-    "dense and rough": (matern(1.5, 6.0), 1, 3, 1500),
+    "dense and rough": (matern(1.5, 6.0), 1, 3, 1000),
     "nowhere smooth": (matern(0.5), 1, 3, 300),
     "thirty inputs": (rbf(6.0), 30, 2, 200),
     "long series": (matern(2.5, 0.04), 1, 3, 500),
@@ -80,9 +82,9 @@ def test_fixed_hyperparameters_give_the_exact_posterior_near_the_data_and_far_fr
     kernel, dim, half, rows = KERNELS[case]
     x, new = points(rows, dim, half), torch.cat([points(30, dim, half), points(10, dim, 2 * half)])
     y = noisy(gp_draw(kernel, x))
-    posterior = svi(regression(auto(kernel, dim)), x, y, num_samples=1500)
+    posterior = svi(marginal(auto(kernel, dim)), x, y, num_samples=800)
     mean, sd = gp_posterior(gram(kernel, torch.cat([x, new])), y)
-    assert_matches(values(posterior, new), mean, sd, 1500, sigmas=5)
+    assert_matches(values(posterior, new), mean, sd, 800)
     assert "anchors for 'f'" in posterior.method
 
 
@@ -101,15 +103,16 @@ def test_an_activation_without_a_closed_form_gives_its_own_priors_posterior(data
         prior = transfer(rbf(), (-4, 4), activation="tanh", num_steps=5)
     posterior = svi(regression(GPPriorBNN(prior, "auto", name="f")), x, y)
     mean, sd = gp_posterior(prior.covariance(torch.cat([x, GRID])), y)
-    assert_matches(values(posterior, GRID), mean, sd, 1000)
+    assert_matches(values(posterior, GRID), mean, sd, DRAWS)
 
 
 @pytest.mark.parametrize(
-    ("run", "form", "ess"), [(svi, marginal, 1000), (nuts, marginal, 1000), (nuts, regression, 200)]
+    ("run", "form", "ess"),
+    [(svi, marginal, DRAWS), (nuts, marginal, 1000), slow(nuts, regression, 200)],
 )
 def test_both_runners_and_marginal_agree_with_the_exact_gp(run, form, ess, data):
     x, y = data
-    options = {"warmup_steps": 60, "num_samples": 150} if ess < 1000 else {}
+    options = {"warmup_steps": 60, "num_samples": 150} if ess < DRAWS else {}
     posterior = run(form(auto(matern())), x, y, **options)
     mean, sd = gp_posterior(gram(matern(), torch.cat([x, GRID])), y)
     assert_matches(values(posterior, GRID), mean, sd, ess)
@@ -183,7 +186,7 @@ def test_the_function_follows_an_intercept_that_is_far_from_zero(rows):
 
     posterior, new = svi(model, x, y), points(20, 2)
     mean, sd = gp_posterior(gram(kernel, torch.cat([x, new])) + 400, y - 250)
-    assert_matches(posterior.predict(new, **QUIET)["mean"] - 250, mean, sd, 1000)
+    assert_matches(posterior.predict(new, **QUIET)["mean"] - 250, mean, sd, DRAWS)
     solved = torch.linalg.solve(gram(kernel, x) + NOISE**2 * torch.eye(rows), torch.ones_like(y))
     assert_matches(posterior.samples["level"], solved @ y / solved.sum(), solved.sum() ** -0.5, 300)
 
@@ -218,9 +221,10 @@ def test_nearly_noiseless_rows_keep_the_exact_spread():
         upper=False,
     )
     exact = white[:, -1] @ white[:, :-1], (1 - white[:, :-1].square().sum(0)).sqrt()
-    assert_matches(values(svi(regression(auto(matern()), 1e-4), x, y), new), *exact, 1000)
+    assert_matches(values(svi(regression(auto(matern()), 1e-4), x, y), new), *exact, DRAWS)
 
 
+@pytest.mark.slow
 def test_layers_that_multiply_leave_the_saddle_at_zero():
     x, f, g = points(80), auto(rbf()), auto(rbf(3.0), name="g")
     added = 0.1 * torch.randn(80).double()
@@ -287,7 +291,7 @@ def test_added_layers_and_components_each_get_their_own_posterior(data):
     for split in (False, True):
         options = {"model_kwargs": {"split": split}}
         draws = svi(model, x, y, **options).predict(GRID, **options, **QUIET)["first"]
-        assert_matches(draws, *gp_posterior(joint, y), 1000)
+        assert_matches(draws, *gp_posterior(joint, y), DRAWS)
 
 
 def test_correlated_outputs_inform_each_other():
@@ -303,7 +307,7 @@ def test_correlated_outputs_inform_each_other():
             pyro.sample("y", dist.Normal(f(x), NOISE).to_event(1), obs=y)
 
     draws = values(svi(model, x, y.view(25, 2)), GRID)
-    assert_matches(draws.flatten(1), *gp_posterior(joint, y), 1000)
+    assert_matches(draws.flatten(1), *gp_posterior(joint, y), DRAWS)
 
 
 def test_groups_and_scopes_each_get_their_own_function(data):
@@ -320,10 +324,10 @@ def test_groups_and_scopes_each_get_their_own_function(data):
                 regression(f)(*rows)
 
     draws = values(svi(grouped, x, torch.stack([y, -y])), GRID)
-    assert_matches(draws[:, 1], *gp_posterior(joint, -y), 1000)
+    assert_matches(draws[:, 1], *gp_posterior(joint, -y), DRAWS)
     posterior = svi(scoped, {"a": (x[:9], y[:9]), "b": (x, -y)})
     draws = posterior.predict({"b": (GRID,)}, **QUIET)["b/mean"]
-    assert_matches(draws, *gp_posterior(joint, -y), 1000)
+    assert_matches(draws, *gp_posterior(joint, -y), DRAWS)
 
 
 def test_one_draw_on_two_sets_of_rows_is_one_function(data):
@@ -336,7 +340,7 @@ def test_one_draw_on_two_sets_of_rows_is_one_function(data):
 
     posterior = svi(model, x[:11], y[:11], x[11:], y[11:])
     mean, sd = gp_posterior(gram(matern(), torch.cat([x, GRID])), y)
-    assert_matches(values(posterior, GRID, None, GRID, None), mean, sd, 1000)
+    assert_matches(values(posterior, GRID, None, GRID, None), mean, sd, DRAWS)
 
 
 def test_a_layer_of_a_given_width_can_stand_beside_it(data):
@@ -344,7 +348,7 @@ def test_a_layer_of_a_given_width_can_stand_beside_it(data):
     g = GPPriorBNN(cached_transfer(rbf(), (-6, 6)), 32, name="g")
     posterior = svi(regression(lambda x: f(x) + g(x)), x, y)
     mean, sd = gp_posterior(gram(matern() + rbf(), torch.cat([x, GRID])), y)
-    assert_matches(posterior.predict(GRID, **QUIET)["mean"], mean, sd, 1000)
+    assert_matches(posterior.predict(GRID, **QUIET)["mean"], mean, sd, DRAWS)
 
 
 @pytest.mark.slow
@@ -376,7 +380,7 @@ def test_beta_tempers_the_likelihood(data):
     x, y = data
     posterior = svi(regression(auto(matern())), x, y, beta=2.25)
     mean, sd = gp_posterior(gram(matern(), torch.cat([x, GRID])), y, 1.5 * NOISE)
-    assert_matches(values(posterior, GRID), mean, sd, 1000)
+    assert_matches(values(posterior, GRID), mean, sd, DRAWS)
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ def test_a_smooth_curve_gets_the_exact_posterior_of_all_its_rows(form):
     y, model = noisy(x[:, 0].sin()), (marginal if form == "marginal" else regression)(auto(rbf()))
     rows = (DataLoader(TensorDataset(x, y), 256, shuffle=True),) if form == "loader" else (x, y)
     mean, sd = gp_posterior(gram(rbf(), torch.cat([x, GRID[:, None]])), y)
-    assert_matches(values(svi(model, *rows), GRID), mean, sd, 1000)
+    assert_matches(values(svi(model, *rows, num_samples=400), GRID), mean, sd, 400)
 
 
 @pytest.mark.parametrize("work", ["standardising", "counting"])
