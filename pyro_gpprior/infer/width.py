@@ -169,8 +169,8 @@ def _evidence(rows: _Rows, kernel: Tensor | None, values: Tensor, shares: Tensor
             kernel = kernel * tasks[0].square().sum()
         spectrum, axes = torch.linalg.eigh(root[:, None] * kernel * root)
         white = white @ axes
-    # The model's noise may be too small. Only residuals can be smaller than it says.
-    least = 1.0 if values is rows.values else float(white.square().mean().clamp(1e-12, 1)) / 100
-    noises = least * torch.logspace(0, 6, 139).to(root)[:, None, None]
+    # The model's noise may be too small. Were it allowed to be too large, the tiny residuals of
+    # well separated classes would count as a pattern.
+    noises = torch.logspace(0, 6, 139).to(root)[:, None, None]
     variances = shares.to(root)[:, None] * spectrum.clamp_min(0) + noises
     return float(-(white.square() / variances + variances.log()).sum(-1).min() / 2)

@@ -65,6 +65,18 @@ def test_it_is_reported_when_the_noise_has_taken_up_what_the_layer_missed(rbf_pr
         svi(marginal(f, None), x, y, num_steps=200, num_samples=8)
 
 
+def test_well_separated_classes_are_not_taken_for_a_pattern(rbf_prior):
+    x, f = points(400), GPPriorBNN(rbf_prior, 32, name="f")
+
+    def model(x, y=None):
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Bernoulli(logits=f(x)), obs=y)
+
+    y = (x[:, 0].sin() > 0).double()
+    posterior = svi(model, x, y, num_steps=100, num_samples=20)
+    assert posterior.log_predictive(x, y).mean() > -0.15
+
+
 def test_a_kernel_that_does_not_suit_the_data_is_not_blamed_on_the_width(rbf_prior):
     x = points(200)
     f, y = GPPriorBNN(rbf_prior, 64, name="f", freeze_hidden=True), (12 * x[:, 0]).sin()
