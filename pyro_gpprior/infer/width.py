@@ -147,7 +147,8 @@ def _residual_gain(rows: _Rows) -> float:
         }
         shorter = {k: v / _SHORTER if k in names else v for k, v in values.items()}
         settings.append(Setting(shorter, rows.event.setting.units))
-    shares, residuals = torch.logspace(-6, 0, 19), rows.residuals - rows.residuals.mean()
+    level = rows.residuals @ rows.precision / rows.precision.sum()
+    shares, residuals = torch.logspace(-6, 0, 19), rows.residuals - level
     best = max(_evidence(rows, _wide(rows, one), residuals, shares) for one in settings)
     return best - _evidence(rows, None, residuals, torch.zeros(1))
 
