@@ -17,6 +17,7 @@ from pyro.infer.autoguide import AutoNormal
 from pyro.nn import PyroParam
 
 from pyro_gpprior import AutoRealNVP, GPPriorBNN, Posterior, PosteriorWarning, PriorWarning
+from pyro_gpprior.infer.auto.optimise import Search
 from tests import helpers
 from tests.helpers import (
     NOISE,
@@ -479,16 +480,15 @@ def test_a_checkpoint_skips_the_search_and_refuses_other_data(data, tmp_path):
         fit(y + 1)
 
 
-def test_an_interrupt_in_the_search_returns_the_fit_so_far(data):
-    (x, y), runs = data, []
-    inner = regression(auto(matern(), lengthscale=dist.LogNormal(0.0, 1.0)), None)
+def test_an_interrupt_in_the_search_returns_the_fit_so_far(data, monkeypatch):
+    (x, y), climb = data, Search.climb
+    model = regression(auto(matern(), lengthscale=dist.LogNormal(0.0, 1.0)), None)
 
-    def model(x, y=None):
-        runs.append(0)
-        if len(runs) == 75:
-            raise KeyboardInterrupt
-        inner(x, y)
+    def interrupted(search, evidence, here, most_steps):
+        climb(search, evidence, here, 3)
+        raise KeyboardInterrupt
 
+    monkeypatch.setattr(Search, "climb", interrupted)
     with pytest.warns(PosteriorWarning, match="Interrupted"):
         posterior = svi(model, x, y, num_samples=20)
     assert rms(values(posterior, x).mean(0) - y) < 2 * NOISE
