@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.request import urlopen
 
-from tqdm.auto import tqdm
+from .._util.progress import progress
 
 TIMEOUT_SECONDS = 30.0
 
@@ -52,8 +52,8 @@ def _cache_folder() -> Path:
 def _download(url: str, destination: Path) -> None:
     with urlopen(url, timeout=TIMEOUT_SECONDS) as response, destination.open("wb") as file:
         size = response.length
-        with tqdm(desc=destination.name, total=size, unit="B", unit_scale=True) as progress:
+        with progress(desc=destination.name, total=size, unit="B", unit_scale=True) as bar:
             while block := response.read(1 << 16):
-                progress.update(file.write(block))
+                bar.update(file.write(block))
         if size is not None and file.tell() < size:
             raise OSError(f"the connection closed after {file.tell()} of {size} bytes")

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from .._util.checks import check_count, check_list
 from .._util.display import html_table
+from .._util.progress import progress
 from .._util.pyro_compat import private_param_store
 from .._util.random import seeded
 from .._util.warnings import InputWarning, PerformanceWarning, PosteriorWarning, PriorWarning, warn
@@ -22,6 +22,7 @@ from ..network.chosen import Chosen
 from ..nn.events import LayerListener
 from ..nn.tags import is_weight
 from ..program.arguments import Arguments, Model
+from ..program.as_fitted import arguments_as_fitted, model_as_fitted
 from ..program.likelihood import pointwise_log_likelihood
 from ..program.replay import Reader, Replay, function_values
 from ..program.scales import domain_complaints
@@ -110,7 +111,7 @@ class Posterior:
         Observed sites are redrawn even if their values are passed. ``return_sites`` may also name
         latents, and ``<name>.value`` for a layer's result.
         """
-        data, read = Arguments.of(args, model_kwargs), self._site_reader(return_sites)
+        data, read = self._arguments(args, model_kwargs), self._site_reader(return_sites)
         return self._reduced(data, read, stack, num_samples, batch_size, seed, disable_progbar)
 
     def predict_moments(
@@ -124,7 +125,7 @@ class Posterior:
         disable_progbar: bool = False,
     ) -> dict[str, tuple[Tensor, Tensor]]:
         """The ``(mean, sd)`` of what :meth:`predict` returns, without holding the draws."""
-        data, read = Arguments.of(args, model_kwargs), self._site_reader(return_sites)
+        data, read = self._arguments(args, model_kwargs), self._site_reader(return_sites)
         options = num_samples, batch_size, seed, disable_progbar
         moments = self._reduced(data, read, _mean_and_sd, *options)
         return {name: (mean, sd) for name, (mean, sd) in moments.items()}
@@ -155,7 +156,7 @@ class Posterior:
                 )
             return {"": sum(chosen[1:], chosen[0])}
 
-        data = Arguments.of(args, model_kwargs)
+        data = self._arguments(args, model_kwargs)
         options = num_samples, batch_size, seed, disable_progbar
         return self._reduced(data, read, _log_mean_exp, *options, redraw=False)[""]
 
@@ -177,7 +178,7 @@ class Posterior:
         """
         fit = self._fit
         groups = {"posterior": self._diagnosed(weights), "sample_stats": fit.statistics}
-        data = Arguments.of(args, model_kwargs) if args or model_kwargs else self._data
+        data = self._arguments(args, model_kwargs) if args or model_kwargs else self._data
         observed: dict[str, Tensor] = {}
         if data is not None:
             size = max(map(len, data.tensors.values()), default=1)
@@ -233,6 +234,9 @@ class Posterior:
             "predicts": ", ".join(fit.predicted),
         }
         return html_table("Posterior", {name: text for name, text in lines.items() if text})
+
+    def _arguments(self, args: Sequence[Any], model_kwargs: Keywords) -> Arguments:
+        return arguments_as_fitted(self._fit, self._model, args, model_kwargs)
 
     def _diagnosed(self, weights: bool) -> dict[str, Tensor]:
         hidden = [] if weights else self._fit.weight_sites
@@ -320,10 +324,16 @@ class Posterior:
         bases = dict(self._bases)
         for name in bases.keys() & fit.marginalised if without else ():
             bases[name] = replace(bases[name], is_complete=False)  # As it was in the fit.
-        replay = Replay(self._model, samples, fit.params, redraw, fit.held, bases)
         row_args = fit.row_args and [key for key in fit.row_args if key in data.tensors]
-        bar = tqdm(desc="Predicting", leave=False, disable=disable_progbar, delay=2)
-        with seeded(seed, _PREDICTION_STREAM), private_param_store(), torch.no_grad(), bar:
+        bar = progress(desc="Predicting", leave=False, quiet=disable_progbar, delay=2)
+        with (
+            seeded(seed, _PREDICTION_STREAM),
+            private_param_store(),
+            torch.no_grad(),
+            bar,
+            model_as_fitted(fit, self._model) as model,
+        ):
+            replay = Replay(model, samples, fit.params, redraw, fit.held, bases)
             return replay.reduced(data, indices, checked_read, reduce_pass, batch_size, row_args)
 
     def _pointwise_groups(

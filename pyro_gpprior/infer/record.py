@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from .._util.heap import join_rows
+from .._util.progress import progress
 from .._util.pyro_compat import is_deterministic
 from .._util.random import seeded
 from ..io.posterior import Fit
@@ -19,6 +19,7 @@ from ..network.network import OUTPUT_SITES
 from ..nn.events import Layer
 from ..nn.tags import is_weight, role_of, site_of
 from ..program.arguments import Arguments, Key, Model
+from ..program.as_fitted import remember
 from ..program.replay import Replay, function_values
 from ..program.sites import Run, Site, is_observation, is_subsampled, log_density
 from ..program.summary import Program
@@ -42,13 +43,13 @@ class Recorder:
 
     @torch.no_grad()
     def fit(self, samples: Draws, count: int, method: str, params: Draws, quiet: bool) -> Fit:
-        progress = partial(tqdm, total=count, disable=quiet, leave=False, delay=2)
+        bar = partial(progress, total=count, quiet=quiet, leave=False, delay=2)
         run, replay = self.program.run, Replay(self.model, samples, params, False, (), self.bases)
         pending = [e for e in run.layers.marginalised if _weight_site(e.layer) not in samples]
         if pending and not any(value.numel() for value in samples.values()):
             samples = samples | _exact_weights(replay.run(self.data, 0), (count,))
         elif pending:
-            draws = progress(range(count), desc="Output weights")
+            draws = bar(range(count), desc="Output weights")
             samples = samples | stack(
                 (_exact_weights(replay.run(self.data, i)) for i in draws), count
             )
@@ -58,10 +59,10 @@ class Recorder:
             bases[name], samples[site] = bases[name].complete(layer.network, samples[site])
         replay = Replay(self.model, samples, params, False, (), bases)
         held, weights = _held_sites(replay, self.shown), run.where(is_weight)
-        return Fit(
+        fit = Fit(
             samples=samples,
             params=params,
-            tracked=self._tracked(replay, count, partial(progress, desc="Function values")),
+            tracked=self._tracked(replay, count, partial(bar, desc="Function values")),
             method=method,
             num_draws=count,
             predicted=[name for name in run.where(is_output) if name not in held],
@@ -75,8 +76,9 @@ class Recorder:
             skeleton=self.shown.skeleton(),
             bases={name: basis.tensors() for name, basis in bases.items()},
         )
+        return remember(fit, self.model, self.program, self.data)
 
-    def _tracked(self, replay: Replay, count: int, progress: Callable[..., Any]) -> Draws:
+    def _tracked(self, replay: Replay, count: int, bar: Callable[..., Any]) -> Draws:
         run = self.program.run
         own = {site_of(event.layer.name, "value") for event in run.layers.marginalised}
         computed = {name for name, site in run.where(is_output).items() if is_deterministic(site)}
@@ -87,7 +89,7 @@ class Recorder:
             return join_rows(chain([first], parts), dict.fromkeys(first, 0), count)
         values = replay.values(self.shown, range(count), _tracked, most_rows=TRACKED_ROWS)
         thinned = ({name: _thinned(value) for name, value in one.items()} for one in values)
-        return stack(progress(thinned), count)
+        return stack(bar(thinned), count)
 
 
 def stack(draws: Iterable[Mapping[str, Tensor]], count: int) -> Draws:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from gpytorch.kernels import Kernel
 from torch import nn
-from tqdm.auto import tqdm
 
 from .._util.checks import check_choice, check_count, check_list, check_positive
+from .._util.progress import progress
 from .._util.random import seeded
 from ..prior.learned import LearnedPrior
 from ..prior.registry import BY_NAME, elementwise_copy
@@ -90,7 +90,7 @@ def transfer_prior(
             f"target(x, num_samples); got {target!r}."
         )
     check_choice(measure_on, "measure_on", SHARE_OF_ROWS)
-    bar = tqdm(desc="Transfer", unit=" steps", disable=disable_progbar, leave=False, delay=0.5)
+    bar = progress(desc="Transfer", unit=" steps", quiet=disable_progbar, leave=False, delay=0.5)
     options = Options(
         activation=_read_activation(activation),
         method=check_choice(method, "method", ("auto", "monte_carlo", "critic")),

@@ -10,6 +10,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..._util.heap import warm_heap
+from ..._util.progress import progress
 from ..._util.random import reseed
 from ..._util.warnings import PosteriorWarning, warn
 from ...io.posterior import Fit
@@ -73,7 +74,7 @@ class AutoFit:
 
     def posterior(self) -> Posterior:
         warm_heap()
-        with tqdm(desc=self.title, disable=self.options.quiet) as bar:
+        with progress(desc=self.title, quiet=self.options.quiet) as bar:
             pilot = Pilot.at(self.likelihood, self.search(bar))
             self._reseed(1)
             draws = self._many_rows(pilot) if self.problem.is_large else self._few_rows(pilot)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..._util.progress import progress
 from ..._util.random import seeded
 from ...io.posterior import Fit
 from ...network.learned import LearnedBasis, is_learnable
@@ -89,7 +90,7 @@ class _LearnedFit(AutoFit):
     title = "Learning the hidden layer"
 
     def beside(self, loss: Callable[[Arguments], Tensor]) -> Posterior | None:
-        with tqdm(desc=self.title, disable=self.options.quiet) as bar:
+        with progress(desc=self.title, quiet=self.options.quiet) as bar:
             pilot = Pilot.at(self.likelihood, self.search(bar))
         layers = self.density.layers
         counts = {name: [w // 2 for w in layer.network.widths] for name, layer in layers.items()}

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch.distributions import Independent, Normal
-from tqdm.auto import tqdm
 
 from ..._util.checks import check_count, check_positive
+from ..._util.progress import progress
 from ..._util.pyro_compat import private_param_store, validation
 from ..._util.random import fresh_seed, seeded
 from ..._util.warnings import PerformanceWarning, PosteriorWarning, warn
@@ -142,7 +142,7 @@ def _collect(
     chains: list[list[Draw]] = [[] for _ in range(num_chains)]
     sampler, done, began = source.sampler, [0] * num_chains, time.monotonic()
     total = num_chains * (sampler.warmup_steps + sampler.num_samples)
-    bar = tqdm(total=total, desc=f"NUTS, {num_chains} chain(s)", disable=disable_progbar)
+    bar = progress(total=total, desc=f"NUTS, {num_chains} chain(s)", quiet=disable_progbar)
     try:
         with bar, closing(_draws(source, num_chains, parallel)) as draws:
             for index, draw in draws:

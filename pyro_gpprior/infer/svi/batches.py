@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import data as loading
-from tqdm.auto import tqdm
 
 from ..._util.checks import check_count, check_matrix_size
+from ..._util.progress import progress
 from ..._util.random import reseed
 from ..._util.warnings import InputWarning, warn
 from ...program.arguments import Arguments, Key
@@ -150,4 +150,7 @@ def _count_rows(loader: loading.DataLoader) -> int:
         return len(sampler.data_source)
     if isinstance(sampler, loading.SubsetRandomSampler | loading.DistributedSampler):
         return len(sampler)
-    return sum(len(_as_arguments(batch).inputs) for batch in tqdm(loader, "Counting rows", delay=5))
+    return sum(
+        len(_as_arguments(batch).inputs)
+        for batch in progress(loader, desc="Counting rows", delay=5)
+    )

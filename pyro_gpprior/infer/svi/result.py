@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
+from ..._util.progress import progress
 from ..._util.random import seeded
 from ..._util.warnings import PosteriorWarning, warn
 from ...io.posterior import Fit
@@ -115,7 +115,7 @@ class Result:
         with seeded(self.seed, _DRAW_STREAM):
             used = Run.of(plan.guided, feed.example)
             draws = []
-            for _ in tqdm(range(count), "Drawing", disable=quiet, leave=False, delay=1):
+            for _ in progress(range(count), desc="Drawing", quiet=quiet, leave=False, delay=1):
                 sites = Run.of(plan.guide, feed.example).sites
                 draws.append({name: sites[name]["value"].clone() for name in used.latents})
             samples = stack(draws, count) | {

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import msgspec
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from ..._util.heap import warm_heap
+from ..._util.progress import progress
 from ..._util.random import reseed
 from ..._util.warnings import PosteriorWarning, warn
 from ...io import checkpoint as saved
@@ -129,7 +129,7 @@ class Trainer:
     def _loop(self, checkpoint: Checkpoint | None, signals: list[int], quiet: bool) -> None:
         batches, title = self.feed.stream(self.seed, self.step), self.objective.description
         quiet = quiet or self.feed.ranks.index > 0
-        with tqdm(desc=f"SVI with {title}", initial=self.step, disable=quiet) as bar:
+        with progress(desc=f"SVI with {title}", initial=self.step, quiet=quiet) as bar:
             while self._should_go_on():
                 if checkpoint is not None and self.step % checkpoint.every == 0:
                     checkpoint.save(self.state())
