@@ -1,16 +1,13 @@
 """Every use of a private Pyro name. tests/test_pyro_compat.py fails clearly if one changes."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
-from itertools import takewhile
 from typing import Any
 
 import pyro
 import torch
 from pyro.distributions import Delta, MaskedDistribution
-from pyro.infer import NUTS
 from pyro.infer.autoguide import AutoContinuous, AutoGuide
 from pyro.nn import PyroModule
 from pyro.poutine import runtime
@@ -133,72 +130,3 @@ class FlatGuide(AutoContinuous):
         memo[id(self.prototype_trace)] = self.prototype_trace
         clone.__setstate__(deepcopy(self.__getstate__(), memo) | {"_model": self._model})
         return clone
-
-
-class RecordingNUTS(NUTS):
-    """Pyro's NUTS on one flat vector, with Stan's U-turn checks and Stan's ``statistics``."""
-
-    statistics: dict[str, float]
-
-    def adapt_step_size_with(self, scheme: Any) -> None:
-        """``scheme`` has the methods of ``pyro.ops.dual_averaging.DualAveraging``."""
-        self._adapter._step_size_adapt_scheme = scheme
-
-    def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
-        adapter = self._adapter
-        if warmup_steps < 150:
-            # Pyro would leave a tenth of a short warm-up for the step size, which is too little.
-            adapter._adapt_start_buffer = max(1, warmup_steps // 5)
-            adapter._adapt_initial_window = max(2, warmup_steps // 5)
-            adapter._adapt_end_buffer = warmup_steps // 2
-        super().setup(warmup_steps, *args, **kwargs)
-
-    def sample(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
-        self._leaves: list[tuple[float, bool]] = []
-        step_size = self.step_size
-        params = super().sample(params)
-        acceptance, diverging = zip(*self._leaves, strict=True)
-        self.statistics = {
-            "diverging": any(diverging),
-            "energy": self._energy,
-            "tree_depth": len(acceptance).bit_length(),
-            "n_steps": len(acceptance),
-            "step_size": step_size,
-            "acceptance_rate": sum(acceptance) / len(acceptance),
-            "lp": -float(self._fetch_from_cache()[1]),
-        }
-        return params
-
-    def _sample_r(self, name: str) -> Any:
-        momentum, unscaled = super()._sample_r(name)
-        self._path = deque([unscaled])
-        return momentum, unscaled
-
-    def _build_basetree(self, *args: Any) -> Any:
-        tree, (*_, direction, energy) = super()._build_basetree(*args), args
-        self._energy = float(energy)
-        self._leaves.append((float(tree.sum_accept_probs), bool(tree.diverging)))
-        (self._path.append if direction == 1 else self._path.appendleft)(tree.r_left_unscaled)
-        return tree
-
-    def _is_turning(self, left: Any, right: Any, total: Any) -> bool:
-        """Also test each half with the first point of the other.
-
-        On a well-whitened posterior the ends alone can meet again after whole orbits, unnoticed.
-        """
-        if super()._is_turning(left, right, total):
-            return True
-        # The newest point is at one end of the path, and of this span.
-        inwards, far = (
-            (self._path, right) if self._path[0] is left else (reversed(self._path), left)
-        )
-        span = [*takewhile(lambda point: point is not far, inwards), far]
-        if len(span) < 4:
-            return False
-        (key,), half = total, len(span) // 2
-        near = torch.stack([point[key] for point in span[:half]]).sum(0)
-        first, second = near + span[half][key], total[key] - near + span[half - 1][key]
-        return bool(
-            super()._is_turning(span[0], span[half], {key: first})
-            or super()._is_turning(span[half - 1], far, {key: second})
-        )

@@ -7,6 +7,7 @@ import torch
 from scipy.linalg.lapack import dpstrf
 from torch import Tensor
 
+from .._util.tracing import is_tracing
 from .architecture import Setting
 from .blocks import Block
 from .wide import WideKernel
@@ -72,7 +73,7 @@ class _LastResult:
         self.inputs: Sequence[Tensor] = ()
 
     def __call__(self, inputs: Sequence[Tensor], compute: Callable[[], Tensor]) -> Tensor:
-        if any(one.requires_grad for one in inputs):
+        if is_tracing() or any(one.requires_grad for one in inputs):
             return compute()
         pairs = zip(inputs, self.inputs, strict=True)
         if not (self.inputs and all(a.device == b.device and a.equal(b) for a, b in pairs)):
@@ -139,10 +140,13 @@ def _root(kernel: WideKernel, z: Tensor) -> Tensor:
     gram = kernel(z, z)
     diagonal = gram.diagonal(dim1=-2, dim2=-1)
 
-    def jittered(share: float) -> Tensor:
+    def jittered(share: Tensor | float) -> Tensor:
         # A block with no variance at all has no features, and must still factor.
         jitter = share * diagonal.amax(-1, keepdim=True) + math.sqrt(torch.finfo(z.dtype).tiny)
         return gram.diagonal_scatter(diagonal + jitter, dim1=-2, dim2=-1)
 
     root, failed = torch.linalg.cholesky_ex(jittered(_JITTER))
+    if is_tracing():  # A graph has no branches.
+        share = torch.where(failed[..., None] > 0, gram.new_tensor(_SAFE_JITTER), _JITTER)
+        return torch.linalg.cholesky(jittered(share))
     return torch.linalg.cholesky(jittered(_SAFE_JITTER)) if failed.any() else root

@@ -87,6 +87,13 @@ def _shapes(
     return u.new_empty(u.shape), u.new_empty(u.shape if with_slope else 0)
 
 
+@torch.library.register_vmap("pyro_gpprior::cosine_sum")
+def _mapped(info: Any, axes: tuple[int | None, ...], u: Tensor, *others: Any) -> tuple[Any, Any]:
+    if any(axis is not None for axis in axes[1:]):
+        raise RuntimeError("The one pass takes one set of coefficients.")
+    return _one_pass(u, *others), (axes[0], axes[0] if others[-1] else None)
+
+
 class _CosineSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, u: Tensor, *coefficients: Tensor) -> Tensor:

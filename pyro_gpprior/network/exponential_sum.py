@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._util.tracing import is_tracing
+
 _CHUNK = 2**15
 # Smaller values would fill a Cholesky factor with subnormal numbers, which are slow.
 _LOWEST_EXPONENT = -60.0
@@ -15,6 +17,13 @@ def exponential_sum(u: Tensor, weight: Tensor, rate: Tensor) -> Tensor:
 
     The coefficients are ``(terms,)``, or ``(..., terms)`` for ``u`` of shape ``(..., m, n)``.
     """
+    if is_tracing():  # A compiler makes one loop of these.
+        weight, rate = (c.to(u)[..., None, None, :].unbind(-1) for c in (weight, rate))  # type: ignore[assignment]
+        terms = [
+            w * (-r * u).clamp_min(_LOWEST_EXPONENT).exp()
+            for w, r in zip(weight, rate, strict=True)
+        ]
+        return sum(terms[1:], terms[0])
     if u.numel() < _CHUNK // 8 or any(c.requires_grad or c.ndim > 1 for c in (weight, rate)):
         weight, rate = (c.to(u)[..., None, None, :] for c in (weight, rate))
         return (weight * (-rate * u[..., None]).clamp_min(_LOWEST_EXPONENT).exp()).sum(-1)

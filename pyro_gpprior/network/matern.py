@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._util.tracing import is_tracing
 from .activations import Periodic
 from .backend import backend_of
 from .blocks import Factor
@@ -30,7 +31,7 @@ def smoothness(factor: Factor, unit: Unit) -> float | None:
 
 def matern(nu: float, squared_distance: Tensor) -> Tensor:
     is_large = isinstance(squared_distance, Tensor) and squared_distance.numel() > _CHUNK
-    if is_large and nu in _SLOPES and squared_distance.is_cpu and not torch.jit.is_tracing():
+    if is_large and nu in _SLOPES and squared_distance.is_cpu and not is_tracing():
         return _Matern.apply(squared_distance, nu)
     return _plain(nu, squared_distance)
 

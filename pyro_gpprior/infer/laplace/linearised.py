@@ -17,6 +17,7 @@ from ...program.sites import Run, Site, has_density, log_density
 
 # Beside the largest, what rounding can leave where the true value is zero.
 _NEGLIGIBLE_CURVATURE = 1e-4
+_LEAST_CURVATURE = 1e-10
 
 
 class OutputWeights:
@@ -124,6 +125,17 @@ class Linearisation:
             return whole
         return _quadratic(rows, _positive_part)
 
+    def factored(self) -> tuple[Tensor, Tensor]:
+        """:meth:`quadratic` as an ``A``, with ``A.T @ A`` for the precision, and the shift."""
+        factors, shifts = [], []
+        for group in self._groups():
+            design, (at, slope, curvature) = self._design(group), self._by_row(group)
+            root = _root(_positive_part(curvature))
+            factors.append(torch.einsum("nab,ank->bnk", root, design).flatten(0, 1))
+            white = torch.einsum("nab,an->bn", root, at).flatten()
+            shifts.append(slope.flatten() @ design.flatten(0, 1) + white @ factors[-1])
+        return torch.cat(factors), sum(shifts[1:], shifts[0])
+
     def has_saddles(self) -> bool:
         """Whether some row's density curves upwards in a mix of several function values."""
         curvatures = (self._by_row(group)[2] for group in self._groups())
@@ -180,7 +192,8 @@ class Linearisation:
             slope = _gradient(self.log_density, results, create_graph=True)
             # The rows are independent, so one pass for each channel gives its whole curvature.
             rows = [_gradient(row.sum(), results, create_graph=keep_graph) for row in slope]
-        at = torch.cat([result.split(result.leaf.detach()) for result in results]).double()
+        points = (r.split(r.leaf.detach() if r.leaf.is_leaf else r.leaf) for r in results)
+        at = torch.cat(list(points)).double()
         return at, slope, -torch.stack(rows).permute(2, 0, 1)
 
     def _design(self, group: Sequence[int]) -> Tensor:
@@ -205,7 +218,8 @@ class _Substitute(LayerListener):
         leaves = []
         for index, features in enumerate(event.features()):
             value = event.parts[index] if self.at is None else self.at[len(self.results)]
-            leaves.append(value.detach().requires_grad_())
+            is_moving = self.at is not None and value.requires_grad
+            leaves.append(value.clone() if is_moving else value.detach().requires_grad_())
             design = self._design(event, features.double())
             has_outputs = event.layer.network.output_dim is not None
             self.results.append(Channels(event.layer.name, leaves[-1], design, has_outputs))
@@ -256,3 +270,12 @@ def _positive_part(curvature: Tensor) -> Tensor:
     curvature = (curvature + curvature.mT) / 2
     eigenvalues, vectors = torch.linalg.eigh(curvature.detach().nan_to_num())
     return curvature - (vectors * eigenvalues.clamp_max(0).unsqueeze(-2)) @ vectors.mT
+
+
+def _root(curvature: Tensor) -> Tensor:
+    """``R`` with ``R @ R.T`` for each row's curvature, which may be singular."""
+    if curvature.shape[-1] == 1:
+        return (curvature + _LEAST_CURVATURE).sqrt()
+    jitter = _LEAST_CURVATURE * (1 + curvature.diagonal(dim1=-2, dim2=-1).sum(-1))
+    identity = torch.eye(curvature.shape[-1]).to(curvature)
+    return torch.linalg.cholesky(curvature + jitter[:, None, None] * identity)

@@ -1,19 +1,15 @@
 """``run_nuts``."""
 
 import dataclasses
-import time
-from collections.abc import Generator, Mapping
-from contextlib import closing
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.distributions import Independent, Normal
 
 from ..._util.checks import check_count, check_positive
-from ..._util.progress import progress
 from ..._util.pyro_compat import private_param_store, validation
-from ..._util.random import fresh_seed, seeded
-from ..._util.warnings import PerformanceWarning, PosteriorWarning, warn
+from ..._util.random import seeded
+from ..._util.warnings import PosteriorWarning, warn
 from ...io.posterior import Fit
 from ...network.chosen import Chosen, described
 from ...nn.auto import WithBases
@@ -24,14 +20,12 @@ from ...program.sites import Run, is_observation, is_subsampled, log_density
 from ...program.summary import Program
 from ..auto.choice import choose_bases
 from ..posterior import Posterior
-from ..record import Recorder, stack
+from ..record import Recorder
 from ..width import too_narrow
-from .chains import Chains, Draw
-from .nuts import NUTS
 from .potential import Potential
-from .workers import CannotSend, available_cores, run_in_workers
+from .running import Options, sample
+from .sampler import NUTS
 
-_SECONDS_BEFORE_ADVICE = 30.0
 _FEWEST_TO_SETTLE = 100
 # The most multiplications for a Gram matrix of the anchors' features, without and with a marginal.
 _WORK_OF_A_STEP = 2e10, 1e12
@@ -104,13 +98,12 @@ def run_nuts(
         if not run.latents:  # The output weights are all there is, and their draws are exact.
             fit = record({}, num_chains * num_samples, "exact draws of the output weights")
             return Posterior(model, dataclasses.replace(fit, num_chains=num_chains), data)
+        potential = Potential(program)
         sampler = NUTS(num_samples, warmup_steps, target_accept_prob, max_tree_depth)
-        chains = Chains(Potential(program), sampler, jit_compile, fresh_seed())
-        on_cpu = all(site["value"].device.type == "cpu" for site in run.latents.values())
-        parallel = parallel and on_cpu and min(num_chains, available_cores()) > 1
-        kept = _collect(chains, num_chains, parallel, _advice(run), disable_progbar)
+        options = Options(num_chains, parallel, jit_compile, disable_progbar)
+        samples, kept, method = sample(potential, sampler, options)
         draws = [draw for chain in kept for draw in chain]
-        fit = record(stack((draw.values for draw in draws), len(draws)), len(draws), "NUTS")
+        fit = record(samples, len(draws), method)
     statistics = {
         k: torch.tensor([draw.statistics[k] for draw in draws]) for k in draws[0].statistics
     }
@@ -118,70 +111,6 @@ def run_nuts(
         fit, num_chains=len(kept), max_tree_depth=max_tree_depth, statistics=statistics
     )
     return Posterior(model, fit, data)
-
-
-def _draws(source: Chains, num_chains: int, parallel: bool) -> Generator[tuple[int, Draw]]:
-    if parallel:
-        try:
-            yield from run_in_workers(source, num_chains)
-            return
-        except CannotSend as error:
-            warn(
-                f"The chains run one after another, because the model does not work in another "
-                f"process ({error}). Pass parallel=False to accept that.",
-                PerformanceWarning,
-            )
-    for index in range(num_chains):
-        with closing(source.chain(index)) as chain:
-            yield from ((index, draw) for draw in chain)
-
-
-def _collect(
-    source: Chains, num_chains: int, parallel: bool, advice: str | None, disable_progbar: bool
-) -> list[list[Draw]]:
-    chains: list[list[Draw]] = [[] for _ in range(num_chains)]
-    sampler, done, began = source.sampler, [0] * num_chains, time.monotonic()
-    total = num_chains * (sampler.warmup_steps + sampler.num_samples)
-    bar = progress(total=total, desc=f"NUTS, {num_chains} chain(s)", quiet=disable_progbar)
-    try:
-        with bar, closing(_draws(source, num_chains, parallel)) as draws:
-            for index, draw in draws:
-                chains[index][max(draw.step, 0) :] = [draw] * (draw.step >= 0)
-                done[index] = sampler.warmup_steps + draw.step + 1
-                bar.set_postfix_str(f"steps={draw.statistics['n_steps']}", refresh=False)
-                bar.update(sum(done) - bar.n)
-                if advice and time.monotonic() - began > _SECONDS_BEFORE_ADVICE:
-                    warn(advice, PerformanceWarning)
-                    advice = None
-    except KeyboardInterrupt:
-        if not any(chains):
-            raise
-        # Diagnostics need chains of one length: keep the largest such block.
-        chains.sort(key=len, reverse=True)
-        count = max(range(1, num_chains + 1), key=lambda n: n * len(chains[n - 1]))
-        chains = [chain[: len(chains[count - 1])] for chain in chains[:count]]
-        warn(
-            f"Interrupted: keeping {len(chains[0])} draws from each of {count} chain(s).",
-            PosteriorWarning,
-        )
-    return chains
-
-
-def _advice(run: Run) -> str | None:
-    """What a slow run should say, if a layer's result is the mean of Gaussian observations."""
-    for site in run.where(is_observation).values():
-        fn = site["fn"].base_dist if isinstance(site["fn"], Independent) else site["fn"]
-        for event in run.layers.evaluated:
-            value = event.parts[0]
-            if isinstance(fn, Normal) and fn.loc.shape == value.shape and value.ndim == 1:
-                offset = fn.loc - value
-                if torch.allclose(offset, offset[0], atol=1e-5):
-                    return (
-                        f"This model would sample several times faster with the output weights of "
-                        f"{event.layer.name!r} integrated out. Outside the row plate, write "
-                        f"pyro.sample({site['name']!r}, layer.marginal(x, noise), obs=y)."
-                    )
-    return None
 
 
 def _check_model(run: Run) -> None:

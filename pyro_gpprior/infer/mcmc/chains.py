@@ -1,79 +1,154 @@
-"""A sampler on a model: its start, its traced potential, and its draws in the model's terms."""
+"""Chains on a model: their starts, the fastest engine that agrees with it, and their draws."""
 
-from collections.abc import Generator
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
 from torch import Tensor
 
 from ..._util.heap import warm_heap
 from ..._util.pyro_compat import private_param_store, validation
 from ..._util.random import seeded
-from ...nn.tags import is_weight
-from ...program.sites import Run, Site
-from .compiling import Function, agree, traced
+from .compiling import FAILURES, Compiled, Form, agree, is_wild
+from .engine import DIVERGENCE, Point, Vector
 from .potential import Potential
-from .sampler import Sampler, Target
+from .sampler import NUTS, Target, Transition
 
 _START_ATTEMPTS = 100
+_CHECKS_A_CHAIN = 8
+_MOST_LANDMARKS = 24
+# Pyro's handlers and PyTorch's generator are global, so one thread at a time may use them.
+_MODEL_LOCK = threading.RLock()
 
 
 class Draw(NamedTuple):
-    """``step`` is negative during warm-up, and starts again if the chain has to."""
+    """``step`` is negative during warm-up. ``statistics`` has ArviZ's names."""
 
     step: int
-    values: dict[str, Tensor]
+    position: Vector
+    reference: Vector
     statistics: dict[str, float]
 
 
 @dataclass(frozen=True)
 class Chains:
     potential: Potential
-    sampler: Sampler
-    jit_compile: bool
+    sampler: NUTS
+    form: Form
+    starts: Sequence[Vector]
     seed: int
 
+    @cached_property
+    def compiled(self) -> Compiled:
+        """Raises :class:`Disagreement` unless it equals the model at the starts."""
+        with as_in_a_chain():
+            return Compiled.checked(self.potential, self.form, self.starts, self.sampler)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "compiled"}
+
     def chain(self, index: int) -> Generator[Draw]:
-        warm_heap()
-        with private_param_store(), validation(False), torch.enable_grad():
-            with seeded(self.seed, stream=2 * index):
-                starts = [self.start() for _ in range(4)]
-                compiled = traced(self.potential, starts) if self.jit_compile else None
-            functions: list[Function] = [compiled, self.potential] if compiled else [self.potential]
-            for function in functions:
-                with seeded(self.seed, stream=2 * index + 1):
-                    if (yield from self._draws(function, starts[0])):
-                        return
+        """Run it within :func:`as_in_a_chain`. It raises :class:`Disagreement` too."""
+        potential, sampler = self.potential, self.sampler
+        rng = np.random.default_rng([self.seed, index])
+        reference = potential.first_reference.numpy()
+        recentre = partial(self._recentre, rng) if len(reference) else None
+        shape = potential.num_dense, potential.exchangeable
+        target = Target(self.compiled.engine, reference, *shape, recentre, potential.recentred)
+        every = max(sampler.num_samples // _CHECKS_A_CHAIN, 1)
+        for transition in sampler.run(target, self.starts[index], rng):
+            step, trajectory, reference, step_size = transition
+            if self.form is not Form.EAGER:
+                self._check(transition, step >= 0 and (sampler.num_samples - 1 - step) % every == 0)
+            statistics = {
+                "diverging": trajectory.is_divergent,
+                "energy": trajectory.energy,
+                "tree_depth": trajectory.num_steps.bit_length(),
+                "n_steps": trajectory.num_steps,
+                "step_size": step_size,
+                "acceptance_rate": trajectory.acceptance,
+                "lp": -trajectory.point.energy,
+            }
+            yield Draw(step, trajectory.point.position, reference, statistics)
 
-    @torch.no_grad()
-    def start(self) -> Tensor:
-        """A random start on the prior's own scale, with a finite density."""
-        potential = self.potential
+    def values(self, draws: Sequence[Draw]) -> dict[str, Tensor]:
+        """One chain's latents, as ``(draws, ...)``."""
+        positions = torch.tensor(np.array([draw.position for draw in draws]))
+        with as_in_a_chain():
+            values = self.compiled.mapped(self.potential.values, positions, draws[0].reference)
+        return dict(zip(self.potential.names, values, strict=True))
 
-        def initial_value(site: Site) -> Tensor:
-            return site["fn"].sample() if is_weight(site) else init_to_median(site)
+    def _check(self, transition: Transition, is_due: bool) -> None:
+        """Where the graph has no density the model must have none, and elsewhere the same."""
+        (point, *_, is_divergent, ends), reference = transition.trajectory, transition.reference
+        compiled = self.compiled
+        for end in ends if is_divergent else ():
+            if np.isfinite(end).all() and not compiled.engine.at(end, reference).is_finite:
+                with _MODEL_LOCK:
+                    wanted = compiled.eager.at(end, reference)
+                if wanted.is_finite and wanted.energy < point.energy + DIVERGENCE:
+                    raise compiled.disagreement(end, reference)
+        if is_due:
+            with _MODEL_LOCK:
+                wanted = compiled.eager.at(point.position, reference)
+            if not agree(wanted.energy, point.energy):
+                raise compiled.disagreement(point.position, reference)
 
-        for _ in range(_START_ATTEMPTS):
-            run = Run.of(InitMessenger(initial_value)(potential.model), potential.data)
-            start = potential.flatten(run)
-            start = start + 0.1 * torch.randn_like(start)
-            if potential(start).isfinite():
-                return start
-        raise ValueError(
-            "The model's density is zero or NaN at every start tried. Check that the data is in "
-            "the likelihood's support and on the scale of the priors."
-        )
+    def _recentre(
+        self, rng: np.random.Generator, window: Sequence[Point], reference: Vector, scales: Vector
+    ) -> Vector:
+        potential, rows = self.potential, []
+        at = partial(self.compiled.engine.at, reference=reference)
+        for point in window[-_MOST_LANDMARKS:]:
+            curvatures = np.zeros((2, len(scales)))
+            for part in (potential.position.slices[name] for name in potential.hierarchical):
+                # With random signs, what one entry does to another's slope averages out.
+                alone = scales[part] * rng.choice([-1, 1], len(scales[part]))
+                for curvature, direction in zip(
+                    curvatures, (alone, scales[part].mean()), strict=True
+                ):
+                    step = np.zeros_like(scales)
+                    step[part] = 0.3 * direction
+                    up, down = at(point.position + step), at(point.position - step)
+                    curvature[part] = (up.slope - down.slope)[part] / (2 * step[part])
+            rows.append([point.position, point.slope, *curvatures])
+        with _MODEL_LOCK, seeded(int(rng.integers(2**31))):
+            found = self.compiled.mapped(
+                potential.landmarks, torch.tensor(np.array(rows)), reference
+            )
+        return potential.recentre(found).numpy()
 
-    def _draws(self, function: Function, start: Tensor) -> Generator[Draw, None, bool]:
-        """Returns false at once if a traced potential ever differs from the model's."""
-        target = Target(function, self.potential.exchangeable)
-        for step, position, statistics in self.sampler.run(target, start):
-            with torch.no_grad():
-                energy, values = self.potential.evaluate(position)
-            if function is not self.potential and not agree(energy, -statistics["lp"]):
-                return False
-            kept = {name: value.clone() for name, value in values.items() if step >= 0}
-            yield Draw(step, kept, statistics)
-        return True
+
+@contextmanager
+def as_in_a_chain() -> Iterator[None]:
+    warm_heap()
+    with private_param_store(), validation(False):
+        yield
+
+
+def random_starts(potential: Potential, count: int) -> list[Vector]:
+    """Each has a finite density and gradient."""
+    starts, failure = [], None
+    with as_in_a_chain():
+        for _ in range(count * _START_ATTEMPTS):
+            try:
+                position = potential.random_position()
+                if all(
+                    one.isfinite().all()
+                    for one in potential.with_gradient(position, potential.first_reference)
+                ):
+                    starts.append(position.numpy())
+            except FAILURES as error:
+                if not is_wild(failure := error):
+                    raise
+            if len(starts) == count:
+                return starts
+    raise ValueError(
+        "The model's density is zero or NaN at every start tried. Check that the data is in "
+        "the likelihood's support and on the scale of the priors."
+    ) from failure

@@ -1,52 +1,156 @@
-"""Trace a potential, which takes Pyro's handlers out of every step, where that is safe."""
+"""A potential in its fastest form, with the reason when that is not the fastest there is."""
 
-import warnings
+import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+from importlib.util import find_spec
 
-import pyro
+import numpy as np
 import torch
 from torch import Tensor
 
-Function = Callable[[Tensor], Tensor]
+from ...compiler.graph import Graph
+from ...compiler.tracing import Untraceable, trace
+from .engine import Engine, Vector
+from .potential import Potential
+from .sampler import NUTS
+from .trees import PythonEngine
 
-# Their conversions to Python values concern shapes and input checks, never a branch on a latent.
-_TRUSTED = (
-    str(Path(torch.__file__).parent),
-    str(Path(pyro.__file__).parent),
-    str(Path(__file__).parents[2]),
-)
+FAILURES = (torch.linalg.LinAlgError, ValueError)
+NO_JAX = "JAX or NumPyro is not installed"
 
 
-def traced(function: Function, points: Sequence[Tensor]) -> Function | None:
-    """``None`` if the function may branch on its input, or its trace differs at ``points``."""
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            start = points[0].detach().requires_grad_()
-            compiled = torch.jit.trace(lambda x: function(x), (start,), check_trace=False)
-        if any(map(_may_branch, caught)):
-            return None
+class Form(Enum):
+    """From the fastest to the surest."""
+
+    XLA = "compiled by XLA"
+    GRAPH = "on a flat torch graph"
+    EAGER = "run eagerly"
+
+
+class Disagreement(Exception):
+    """A form cannot stand for the model: ``args`` has the next one to try, and the reason."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    form: Form
+    engine: Engine
+    eager: Engine
+    graph: Graph | None = None
+
+    @classmethod
+    def checked(
+        cls, potential: Potential, form: Form, points: Sequence[Vector], sampler: NUTS
+    ) -> "Compiled":
+        eager, reference = PythonEngine(partial(_eagerly, potential)), potential.first_reference
+        if form is Form.EAGER:
+            return cls(form, eager, eager)
+        if form is Form.XLA and not has_jax():
+            raise Disagreement(Form.GRAPH, NO_JAX)
+        graph = _traced(potential.with_gradient, torch.tensor(points[0]), reference.clone())
+        if any(node.is_random for node in graph.nodes):
+            raise Disagreement(Form.EAGER, "the model draws random numbers outside pyro.sample")
         for point in points:
-            point = point.detach().requires_grad_()
-            wanted, got = function(point), compiled(point)
-            (slope,), (traced_slope,) = (torch.autograd.grad(v, point) for v in (wanted, got))
-            if not (agree(wanted, got) and (slope - traced_slope).norm() <= 1e-3 * slope.norm()):
-                return None
-    except Exception:  # Tracing is only an optimisation; a real error recurs without it.
-        return None
-    return compiled
+            if place := graph(torch.tensor(point), reference)[1]:
+                raise _branching(place)
+        engine: Engine = PythonEngine(partial(_by_graph, graph))
+        if form is Form.XLA:
+            engine = _lowered(graph, potential.num_dense, sampler.max_tree_depth)
+        compiled = cls(form, engine, eager, graph)
+        for point in points:
+            wanted, got = (one.at(point, reference.numpy()) for one in (eager, engine))
+            error, size = map(np.linalg.norm, (wanted.slope - got.slope, wanted.slope))
+            if not (agree(wanted.energy, got.energy) and error <= 1e-2 * size + 1e-4):
+                raise compiled.disagreement(point, reference.numpy())
+        return compiled
+
+    def disagreement(self, position: Vector, reference: Vector) -> Disagreement:
+        """Why it differs from the model here."""
+        if self.graph and (place := self.graph(torch.tensor(position), torch.tensor(reference))[1]):
+            return _branching(place)
+        if self.form is Form.XLA:
+            return Disagreement(Form.GRAPH, "XLA's density differs from the model's")
+        return Disagreement(Form.EAGER, "the model's density differs from its trace's")
+
+    def mapped(
+        self, function: Callable[[Tensor, Tensor], list[Tensor]], rows: Tensor, reference: Vector
+    ) -> list[Tensor]:
+        """``function`` of each row, stacked. Its graph takes many rows at once."""
+        given = torch.tensor(reference)
+        if self.graph is not None:
+            try:
+                graph = _traced(function, rows[0].clone(), given)
+                results, holds = graph.mapped(rows, given)
+                if holds:
+                    return results
+            except (Disagreement, RuntimeError):  # The loop is only slower.
+                pass
+        with torch.no_grad():
+            return [
+                torch.stack(one)
+                for one in zip(*(function(row, given) for row in rows), strict=True)
+            ]
 
 
-def agree(a: Tensor | float, b: Tensor | float) -> bool:
+def has_jax() -> bool:
+    return all(map(find_spec, ("jax", "numpyro")))
+
+
+def agree(a: float, b: float) -> bool:
     """Whether two log densities are the same but for rounding."""
-    a, b = (torch.as_tensor(value).item() for value in (a, b))
-    return abs(a - b) <= 0.01 + 1e-5 * abs(a)
+    return abs(a - b) <= 0.02 + 2e-5 * abs(a)
 
 
-def _may_branch(warning: warnings.WarningMessage) -> bool:
-    return (
-        issubclass(warning.category, torch.jit.TracerWarning)
-        and not warning.filename.startswith(_TRUSTED)
-        and str(warning.message).startswith("Converting")
-    )
+def is_wild(error: Exception) -> bool:
+    """Whether a far-out value caused it. Distributions made outside a model keep their checks."""
+    return isinstance(error, torch.linalg.LinAlgError) or "but found invalid values" in str(error)
+
+
+def _traced(function: Callable[..., list[Tensor]], *examples: Tensor) -> Graph:
+    try:
+        return trace(function, *examples)
+    except Untraceable as error:
+        raise Disagreement(Form.EAGER, f"the model {error}") from error
+    except Exception as error:  # A real error recurs without the trace.
+        raise Disagreement(Form.EAGER, f"tracing the model raised {error!r}") from error
+
+
+def _lowered(graph: Graph, num_dense: int, max_depth: int) -> Engine:
+    if any(v.constant is not None and not v.constant.is_cpu for v in graph.constants):
+        raise Disagreement(Form.GRAPH, "the model's tensors are not on the CPU")
+    try:
+        from ...compiler.xla import CannotLower
+        from .xla import XlaEngine
+    except ImportError as error:
+        raise Disagreement(Form.GRAPH, f"{NO_JAX} ({error})") from error
+    try:
+        return XlaEngine(graph, num_dense, max_depth)
+    except CannotLower as error:
+        raise Disagreement(Form.GRAPH, f"the operation {error} has no form in JAX") from error
+    except Exception as error:  # Another version of JAX must not cost the user a fit.
+        raise Disagreement(Form.GRAPH, f"JAX raised {error!r}") from error
+
+
+def _branching(place: str) -> Disagreement:
+    return Disagreement(Form.EAGER, f"the model branches on a latent's value ({place})")
+
+
+def _eagerly(potential: Potential, position: Vector, reference: Vector) -> tuple[float, Vector]:
+    try:
+        energy, slope = potential.with_gradient(torch.tensor(position), torch.tensor(reference))
+    except FAILURES as error:
+        if not is_wild(error):
+            raise
+        return math.nan, position * math.nan
+    return energy.item(), slope.numpy()
+
+
+def _by_graph(graph: Graph, position: Vector, reference: Vector) -> tuple[float, Vector]:
+    try:
+        (energy, slope), failed = graph(torch.tensor(position), torch.tensor(reference))
+    except torch.linalg.LinAlgError:
+        return math.nan, position * math.nan
+    return math.nan if failed else energy.item(), slope.numpy()

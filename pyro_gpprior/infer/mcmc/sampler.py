@@ -1,38 +1,120 @@
-"""What a sampler is given and what it gives. It never sees a model."""
+"""A chain of NUTS with its warm-up, on any engine. It never sees a model."""
 
-from abc import ABC, abstractmethod
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch import Tensor
+import numpy as np
+
+from .adaptation import StepSizeSearch, diagonal_metric, fitted_metric, window_ends
+from .engine import Engine, Metric, Point, Trajectory, Vector
+
+# Before the metric knows the scales, long trajectories would be spent on next to nothing.
+_DEPTH_AT_FIRST = 7
+_WINDOWS_RECENTRED = 2
+_ATTEMPTS = 30
+# A few step sizes take whole orbits of a sphere for no U-turn. Varying them avoids those.
+_JITTER = 0.15
 
 
 class Target(NamedTuple):
-    r""":math:`p(q) \propto e^{-U(q)}`, for the ``potential`` :math:`U` of one flat vector.
+    r""":math:`p(q) \propto e^{-U(q)}`, for the potential :math:`U` of the ``engine``.
 
-    Within each of the ``exchangeable`` slices, the entries can trade places.
+    The first ``num_dense`` entries get a dense metric. Within each of the ``exchangeable`` slices,
+    the entries can trade places. ``recentre`` takes some draws, their reference and their scales to
+    a better reference, which makes the ``recentred`` entries about standard normal.
     """
 
-    potential: Callable[[Tensor], Tensor]
+    engine: Engine
+    reference: Vector = np.empty(0)
+    num_dense: int = 0
     exchangeable: Sequence[slice] = ()
+    recentre: Callable[[Sequence[Point], Vector, Vector], Vector] | None = None
+    recentred: Sequence[slice] = ()
 
 
 class Transition(NamedTuple):
-    """``step`` is negative during warm-up. ``statistics`` has ArviZ's names, and always ``lp``."""
+    """``step`` is negative during warm-up."""
 
     step: int
-    position: Tensor
-    statistics: dict[str, float]
+    trajectory: Trajectory
+    reference: Vector
+    step_size: float
 
 
 @dataclass(frozen=True)
-class Sampler(ABC):
-    """A Markov kernel with its adaptation. It draws from PyTorch's global generator."""
-
+class NUTS:
     num_samples: int
     warmup_steps: int
+    target_accept_prob: float = 0.8
+    max_tree_depth: int = 10
 
-    @abstractmethod
-    def run(self, target: Target, start: Tensor) -> Iterator[Transition]:
+    def run(self, target: Target, start: Vector, rng: np.random.Generator) -> Iterator[Transition]:
         """One chain, from step ``-warmup_steps`` to ``num_samples - 1``."""
+        chain = _Chain(target, start, rng)
+        ends, window = window_ends(self.warmup_steps), []
+        search = StepSizeSearch(chain.first_step_size())
+        for count in range(1, self.warmup_steps + 1):
+            depth = _DEPTH_AT_FIRST if ends and count <= ends[0] else self.max_tree_depth
+            step_size = math.exp(search.log_step)
+            trajectory = chain.advance(step_size, min(depth, self.max_tree_depth))
+            yield Transition(count - 1 - self.warmup_steps, trajectory, chain.reference, step_size)
+            search.update(self.target_accept_prob - trajectory.acceptance)
+            window.append(chain.point)
+            if count in ends:
+                # The first steps are on their way from the start.
+                settled = window[len(window) // 2 :] if count == ends[0] else window
+                chain.metric = fitted_metric(settled, chain.metric, target.exchangeable)
+                if count in ends[:_WINDOWS_RECENTRED]:
+                    chain.recentre(settled)
+                search, window = StepSizeSearch(chain.first_step_size()), []
+        step_size = math.exp(search.average)
+        for step in range(self.num_samples):
+            trajectory = chain.advance(step_size, self.max_tree_depth)
+            yield Transition(step, trajectory, chain.reference, step_size)
+
+
+class _Chain:
+    def __init__(self, target: Target, start: Vector, rng: np.random.Generator) -> None:
+        self.target, self.engine, self.reference, self.rng = (
+            target,
+            target.engine,
+            target.reference,
+            rng,
+        )
+        self.point = self.engine.at(start, self.reference)
+        self.metric: Metric = diagonal_metric(np.ones(len(start)), target.num_dense)
+
+    def advance(self, step_size: float, depth: int) -> Trajectory:
+        step_size *= self.rng.uniform(1 - _JITTER, 1 + _JITTER)
+        trajectory = self._trajectory(step_size, depth)
+        self.point = trajectory.point
+        return trajectory
+
+    def first_step_size(self) -> float:
+        """The first of ever smaller ones at which a few steps are likely to be accepted."""
+        step_size = len(self.point.position) ** -0.25
+        for _ in range(_ATTEMPTS):
+            if self._trajectory(step_size, 2).acceptance > 0.5:
+                break
+            step_size /= 2
+        return step_size
+
+    def recentre(self, window: Sequence[Point]) -> None:
+        """In warm-up nothing has to stay invariant, so the recentred entries are drawn afresh."""
+        if self.target.recentre is None:
+            return
+        position, scales = self.point.position.copy(), self.metric.scales
+        reference = self.target.recentre(window, self.reference, scales)
+        for _ in range(_ATTEMPTS):
+            for part in self.target.recentred:
+                position[part], scales[part] = self.rng.standard_normal(len(scales[part])), 1.0
+            if (point := self.engine.at(position, reference)).is_finite:
+                self.point, self.reference = point, reference
+                self.metric = diagonal_metric(scales, self.target.num_dense)
+                return
+
+    def _trajectory(self, step_size: float, depth: int) -> Trajectory:
+        options = self.metric, step_size, depth, self.rng
+        return self.engine.trajectory(self.point, self.reference, *options)

@@ -1,6 +1,6 @@
-"""Chains in parallel, each in a fresh interpreter.
+"""Chains in parallel: in threads under XLA, and otherwise each in a fresh interpreter.
 
-Unlike ``multiprocessing``, this never imports the user's script again, so it needs no
+Unlike ``multiprocessing``, that never imports the user's script again, so it needs no
 ``__main__`` guard and works in a notebook.
 """
 
@@ -13,15 +13,15 @@ import sys
 import threading
 import traceback
 from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 import cloudpickle
 import pyro
 import torch
 
-from ..._util.pyro_compat import private_param_store
 from ..._util.random import seeded
-from .chains import Chains, Draw
+from .chains import Chains, Draw, as_in_a_chain
 from .compiling import agree
 
 _COMMAND = "from pyro_gpprior.infer.mcmc.workers import serve; serve()"
@@ -35,14 +35,35 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def run_in_threads(chains: Chains, num_chains: int) -> Generator[tuple[int, Draw]]:
+    """Each chain's index and draws, as they arrive. Closing this stops the threads."""
+    count, stop = min(num_chains, available_cores()), threading.Event()
+    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def work(first: int) -> None:
+        try:
+            for index in range(first, num_chains, count):
+                for draw in chains.chain(index):
+                    messages.put((index, draw))
+                    if stop.is_set():
+                        return
+            messages.put(None)
+        except BaseException as error:
+            messages.put(error)
+
+    with ThreadPoolExecutor(count) as pool:
+        try:
+            pool.map(work, range(count))
+            yield from _received(messages, count)
+        finally:
+            stop.set()
+
+
 def run_in_workers(chains: Chains, num_chains: int) -> Generator[tuple[int, Draw]]:
-    """Each chain's index and draws, as they arrive. Closing this stops the workers."""
-    with seeded(0), torch.no_grad():
-        probe = chains.start()
-        expected = chains.potential(probe)
+    """The same from processes, for a model that needs Python at every step."""
     try:
         state = torch.get_default_dtype(), pyro.settings.get("module_local_params")
-        job = cloudpickle.dumps((state, chains, probe, expected))
+        job = cloudpickle.dumps((state, chains, _probe(chains)))
     except Exception as error:
         raise CannotSend(error) from error
     count = min(num_chains, available_cores())
@@ -63,14 +84,7 @@ def run_in_workers(chains: Chains, num_chains: int) -> Generator[tuple[int, Draw
             workers.append(worker)
             request = pickle.dumps((job, range(first, num_chains, count)))
             threading.Thread(target=_relay, args=(worker, request, messages), daemon=True).start()
-        while count:
-            message = messages.get()
-            if isinstance(message, BaseException):
-                raise message
-            if message is None:
-                count -= 1
-            else:
-                yield message
+        yield from _received(messages, count)
     finally:
         for worker in workers:
             worker.kill()
@@ -85,9 +99,10 @@ def serve() -> None:
     job, indices = pickle.load(sys.stdin.buffer)
     try:
         chains = _open(job)
-        for index in indices:
-            for draw in chains.chain(index):
-                _send(channel, (index, draw))
+        with as_in_a_chain():
+            for index in indices:
+                for draw in chains.chain(index):
+                    _send(channel, (index, draw))
         _send(channel, None)
     except Exception as error:
         error.add_note(f"In a chain's own process:\n{traceback.format_exc()}")
@@ -96,17 +111,35 @@ def serve() -> None:
 
 def _open(job: bytes) -> Chains:
     try:
-        (dtype, local_params), chains, probe, expected = pickle.loads(job)
+        (dtype, local_params), chains, expected = pickle.loads(job)
         torch.set_default_dtype(dtype)
         pyro.settings.set(module_local_params=local_params)
-        with private_param_store(), torch.no_grad():
-            found = chains.potential(probe)
+        found = _probe(chains)
     except Exception as error:
         raise CannotSend(repr(error)) from error
     # A module that is imported afresh lacks whatever the user has since changed in it.
     if not agree(expected, found):
         raise CannotSend("it gives another density there")
     return chains
+
+
+def _probe(chains: Chains) -> float:
+    potential = chains.potential
+    with as_in_a_chain(), seeded(0):
+        return potential.with_gradient(torch.tensor(chains.starts[0]), potential.first_reference)[
+            0
+        ].item()
+
+
+def _received(messages: "queue.SimpleQueue[Any]", num_senders: int) -> Generator[tuple[int, Draw]]:
+    while num_senders:
+        message = messages.get()
+        if isinstance(message, BaseException):
+            raise message
+        if message is None:
+            num_senders -= 1
+        else:
+            yield message
 
 
 def _send(channel: IO[bytes], message: Any) -> None:

@@ -1,0 +1,168 @@
+"""A traced function: pure ATen operations in order, and the conditions under which they hold."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_VALUES_AT_ONCE = 2**22
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor in a graph. A ``constant`` keeps one entry along any axis that it repeats."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    constant: Tensor | None = None
+
+
+class Node(NamedTuple):
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: tuple[Value | None, ...]
+
+    @property
+    def operands(self) -> Iterator[Value]:
+        return values_in((*self.args, *self.kwargs.values()))
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.op.tags
+
+
+class Guard(NamedTuple):
+    """Python read a value here. The graph is right only where ``holds`` is true."""
+
+    holds: Value
+    file: str
+    line: int
+
+    @property
+    def place(self) -> str:
+        return f"{Path(self.file).name}, line {self.line}"
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: Sequence[Value]
+    nodes: Sequence[Node]
+    outputs: Sequence[Value]
+    guards: Sequence[Guard] = field(default_factory=list)
+
+    def giving(self, outputs: Sequence[Value]) -> "Graph":
+        """With only the operations that these and the guards need."""
+        needed, kept = {*outputs, *(guard.holds for guard in self.guards)}, []
+        for node in reversed(self.nodes):
+            # A draw that is not used still moves the generator.
+            if node.is_random or not needed.isdisjoint(node.results):
+                needed.update(node.operands)
+                kept.append(node)
+        return Graph(self.inputs, kept[::-1], outputs, self.guards)
+
+    @cached_property
+    def constants(self) -> list[Value]:
+        used = [value for node in self.nodes for value in node.operands] + [*self.outputs]
+        return [value for value in dict.fromkeys(used) if value.constant is not None]
+
+    def __call__(self, *inputs: Tensor) -> tuple[list[Tensor], str | None]:
+        """The outputs, and the place of the first guard that fails, if any does."""
+        with torch.no_grad():
+            outputs, checks = self._function(*inputs)
+        pairs = zip(self.guards, checks, strict=True)
+        return outputs, next((guard.place for guard, holds in pairs if not holds), None)
+
+    @torch.no_grad()
+    def mapped(self, first: Tensor, *others: Tensor) -> tuple[list[Tensor], bool]:
+        """The outputs for each entry of ``first``, and whether the guards hold for them all."""
+        sizes = (torch.Size(v.shape).numel() for node in self.nodes for v in node.results if v)
+        count = _VALUES_AT_ONCE // max(sizes, default=1)
+        run = torch.vmap(self._function, (0, *[None] * len(others)), randomness="different")
+        with _without_notices():
+            groups = zip(*(run(part, *others) for part in first.split(max(count, 1))), strict=True)
+        outputs, checks = ([torch.cat(p) for p in zip(*group, strict=True)] for group in groups)
+        return outputs, all(holds.all() for holds in checks)
+
+    @cached_property
+    def _function(self) -> Callable[..., tuple[list[Tensor], list[Tensor]]]:
+        """Straight-line Python, which frees each tensor after its last use."""
+        scope: dict[str, Any] = {}
+        names = {value: f"x{index}" for index, value in enumerate(self.inputs)}
+
+        def text(item: Any) -> str:
+            if isinstance(item, list | tuple):
+                return f"[{', '.join(map(text, item))}]"
+            if isinstance(item, Value) and item.constant is None:
+                return names[item]
+            is_constant = isinstance(item, Value)
+            scope[name := f"c{len(scope)}"] = (
+                item.constant.expand(item.shape) if is_constant else item
+            )
+            return name
+
+        returned = [*self.outputs], [guard.holds for guard in self.guards]
+        last_use = {v: index for index, node in enumerate(self.nodes) for v in node.operands}
+        kept = set(values_in(returned))
+        lines = [f"def run({', '.join(names.values())}):"]
+        for index, node in enumerate(self.nodes):
+            arguments = [*map(text, node.args), *(f"{k}={text(v)}" for k, v in node.kwargs.items())]
+            targets = [f"v{index}_{position}" for position in range(len(node.results))]
+            names |= {v: name for v, name in zip(node.results, targets, strict=True) if v}
+            target = f"{', '.join(targets)}," if returns_several(node.op) else targets[0]
+            lines.append(f"{target} = {text(_quickest(node.op))}({', '.join(arguments)})")
+            spent = {v for v in node.operands if last_use[v] == index and v.constant is None}
+            lines += [f"del {names[value]}" for value in spent - kept]
+        exec("\n ".join([*lines, f"return {text(returned[0])}, {text(returned[1])}"]), scope)
+        return scope["run"]
+
+
+def values_in(items: Iterable[Any]) -> Iterator[Value]:
+    for item in items:
+        if isinstance(item, Value):
+            yield item
+        elif isinstance(item, list | tuple):
+            yield from values_in(item)
+
+
+def name_of(op: Any) -> str:
+    return op.overloadpacket.__name__
+
+
+def returns_several(op: Any) -> bool:
+    returns = op._schema.returns
+    return len(returns) > 1 or isinstance(returns[0].type, torch.ListType)
+
+
+@contextmanager
+def _without_notices() -> Iterator[None]:
+    """PyTorch prints one for each operation that ``vmap`` has to loop over."""
+    torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._functorch._set_vmap_fallback_warning_enabled(True)  # type: ignore[attr-defined]
+
+
+def _cholesky_or_nan(matrix: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
+    """A graph raises nothing, so a failure must show in all that is made from the factor."""
+    root, info = torch.linalg.cholesky_ex(matrix, upper=upper)
+    return root * torch.where(info == 0, 1.0, torch.nan).to(root)[..., None, None], info
+
+
+# These take the operator's own arguments as methods, at a third of the cost of a call.
+_METHODS = {
+    *("add", "sub", "mul", "div", "neg", "pow", "exp", "log", "sqrt", "mm", "bmm", "mv", "t"),
+    *("reshape", "expand", "permute", "transpose", "squeeze", "unsqueeze", "select", "diagonal"),
+}
+
+
+def _quickest(op: Any) -> Callable[..., Any]:
+    if (name := name_of(op)) == "linalg_cholesky_ex":
+        return _cholesky_or_nan
+    return getattr(torch, name, None) or getattr(Tensor, name) if name in _METHODS else op

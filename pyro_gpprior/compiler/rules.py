@@ -1,0 +1,328 @@
+"""ATen's operations in JAX, by name, with their own arguments. Others are decomposed into these."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import accumulate
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import lax
+from jax.scipy import special
+
+Array = Any  # JAX's, or NumPy's for a constant.
+
+# Taylor's series of the sine over its angle and of the cosine, in the angle's square.
+_SINE, _COSINE = ([(-1) ** k / math.factorial(2 * k + odd) for k in range(11)] for odd in (1, 0))
+_SMALLEST_SPLIT = 128
+
+
+def dtype_of(dtype: torch.dtype) -> np.dtype:
+    return jnp.dtype(str(dtype).removeprefix("torch."))
+
+
+def _cos_and_sin(angle: Array) -> tuple[Array, Array]:
+    """XLA takes its own one value at a time. These polynomials it vectorises."""
+    half_turns = angle.astype(jnp.float64) / math.pi
+    whole = jnp.rint(half_turns)
+    rest = ((half_turns - whole) * math.pi).astype(angle.dtype)
+    sign = (1 - 4 * (whole / 2 - jnp.floor(whole / 2))).astype(angle.dtype)
+    terms, square = 11 if angle.dtype == jnp.float64 else 7, rest * rest
+    cos, sin = (
+        reduce(lambda total, c: total * square + c, series[terms - 1 :: -1])
+        for series in (_COSINE, _SINE)
+    )
+    return sign * cos, sign * rest * sin
+
+
+def _cosine_sum(u: Array, amplitude: Array, frequency: Array, phase: Array, slope: bool) -> Any:
+    coefficients = (one.astype(u.dtype) for one in (amplitude, frequency, phase))
+    terms = [(c, o, *_cos_and_sin(o * u - t)) for c, o, t in zip(*coefficients, strict=True)]
+    return sum(c * cos for c, _, cos, _ in terms), sum(-c * o * sin for c, o, _, sin in terms)
+
+
+def _axes(a: Array, dims: int | Sequence[int] | None) -> tuple[int, ...]:
+    dims = [dims] if isinstance(dims, int) else dims or range(a.ndim)
+    return tuple(dim % a.ndim for dim in dims) if a.ndim else ()
+
+
+def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
+    def rule(a: Array, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
+        a = a if dtype is None else a.astype(dtype_of(dtype))
+        return function(a, axis=_axes(a, dim), keepdims=keepdim)
+
+    return rule
+
+
+def _extreme(value: Callable[..., Array], place: Callable[..., Array]) -> Callable[..., Any]:
+    def rule(a: Array, dim: int | None = None, keepdim: bool = False) -> Any:
+        found = value(a, dim, keepdims=keepdim)
+        return found if dim is None else (found, place(a, dim, keepdims=keepdim))
+
+    return rule
+
+
+def _at(a: Array, dim: int, index: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * (dim % a.ndim), index)
+
+
+def _slice(a: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Array:
+    start, end, step = slice(start, end, step).indices(a.shape[dim])
+    return lax.slice_in_dim(a, start, end, step, dim % a.ndim)
+
+
+def _unslice(grad: Array, shape: Sequence[int], dim: int, start: int, end: int, step: int) -> Array:
+    start, dim = slice(start, end, step).indices(shape[dim])[0], dim % len(shape)
+    padding = [(0, 0, 0)] * len(shape)
+    padding[dim] = start, shape[dim] - start - (grad.shape[dim] - 1) * step - 1, step - 1
+    return lax.pad(grad, np.zeros((), grad.dtype), padding)
+
+
+def _unselect(grad: Array, shape: Sequence[int], dim: int, index: int) -> Array:
+    return _unslice(jnp.expand_dims(grad, dim), shape, dim, index, shape[dim], 1)
+
+
+def _split(a: Array, sizes: Sequence[int] | int, dim: int = 0) -> list[Array]:
+    ends = range(sizes, a.shape[dim], sizes) if isinstance(sizes, int) else accumulate(sizes[:-1])
+    return jnp.split(a, list(ends), dim)
+
+
+def _expand(a: Array, shape: Sequence[int], *, implicit: bool = False) -> Array:
+    own = (1,) * (len(shape) - a.ndim) + a.shape
+    return jnp.broadcast_to(a, [m if n == -1 else n for m, n in zip(own, shape, strict=True)])
+
+
+def _index(indices: Sequence[Array | None]) -> tuple[Any, ...]:
+    return tuple(slice(None) if index is None else index for index in indices)
+
+
+def _index_put(a: Array, indices: Any, values: Array, accumulate: bool = False) -> Array:
+    a, values = jnp.asarray(a), values.astype(a.dtype)
+    if len(indices) == 1 and indices[0].dtype == bool and values.size == 1:
+        mask = indices[0].reshape(indices[0].shape + (1,) * (a.ndim - indices[0].ndim))
+        return jnp.where(mask, values.reshape(()) + (a if accumulate else 0), a)
+    places = a.at[_index(indices)]
+    return places.add(values) if accumulate else places.set(values)
+
+
+def _along(a: Array, dim: int, index: Array) -> tuple[Array, ...]:
+    grid = list(np.indices(index.shape, sparse=True))
+    grid[dim] = index
+    return tuple(grid)
+
+
+def _scatter(a: Array, dim: int, index: Array, source: Any, *, add: bool = False) -> Array:
+    source = source[tuple(map(slice, index.shape))] if jnp.ndim(source) else source
+    places = jnp.asarray(a).at[_along(a, dim, index)]
+    return places.add(source) if add else places.set(source)
+
+
+def _diagonal(a: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Array:
+    return jnp.diagonal(a, offset, dim1, dim2)
+
+
+def _with_diagonal(a: Array, new: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Array:
+    a = jnp.moveaxis(a, (dim1, dim2), (-2, -1))
+    (rows, columns), above = a.shape[-2:], max(-offset, 0)
+    new = jnp.pad(new, [(0, 0)] * (new.ndim - 1) + [(above, rows - above - new.shape[-1])])
+    a = jnp.where(jnp.eye(rows, columns, offset, dtype=bool), new[..., None], a)
+    return jnp.moveaxis(a, (-2, -1), (dim1, dim2))
+
+
+def _diag_embed(a: Array, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Array:
+    size = a.shape[-1] + abs(offset)
+    square = _with_diagonal(jnp.zeros((*a.shape[:-1], size, size), a.dtype), a, offset, -2, -1)
+    return jnp.moveaxis(square, (-2, -1), (dim1, dim2))
+
+
+def _cholesky(a: Array, *, upper: bool = False, check_errors: bool = False) -> tuple[Array, Array]:
+    root = lax.linalg.cholesky(a.mT if upper else a, symmetrize_input=False)
+    return root.mT if upper else root, jnp.isnan(root[..., -1, -1])
+
+
+def _solve_triangular(
+    a: Array, b: Array, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Array:
+    batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (jnp.broadcast_to(one, batch + one.shape[-2:]) for one in (a, b))
+    options = {"left_side": left, "lower": not upper, "unit_diagonal": unitriangular}
+    return lax.linalg.triangular_solve(a, b, **options)
+
+
+def _cholesky_solve(b: Array, root: Array, upper: bool = False) -> Array:
+    root = root.mT if upper else root
+    return _solve_triangular(root.mT, _solve_triangular(root, b, upper=False), upper=True)
+
+
+def _product(a: Array, b: Array) -> Array:
+    """XLA would fold a transpose of ``a`` into the product, which then takes thrice as long."""
+    is_large = min(*a.shape[-2:], *b.shape[-2:]) >= _SMALLEST_SPLIT / 4
+    return (lax.optimization_barrier(a) if is_large else a) @ b
+
+
+def _cholesky_inverse(root: Array, upper: bool = False) -> Array:
+    return _times_transpose(_inverse(root if upper else root.mT))
+
+
+def _halves(upper: Array) -> tuple[Array, Array, Array]:
+    """Work on a triangle's three blocks skips its zeros, and is mostly products."""
+    top, bottom = slice(upper.shape[-1] // 2), slice(upper.shape[-1] // 2, None)
+    return upper[..., top, top], upper[..., top, bottom], upper[..., bottom, bottom]
+
+
+def _inverse(upper: Array) -> Array:
+    if (size := upper.shape[-1]) <= _SMALLEST_SPLIT:
+        return _solve_triangular(upper, jnp.eye(size, dtype=upper.dtype), upper=True)
+    first, corner, last = _halves(upper)
+    first, last = _inverse(first), _inverse(last)
+    return jnp.block([[first, -first @ corner @ last], [jnp.zeros_like(corner.mT), last]])
+
+
+def _times_transpose(upper: Array) -> Array:
+    if upper.shape[-1] <= _SMALLEST_SPLIT:
+        return upper @ upper.mT
+    first, corner, last = _halves(upper)
+    first, across = _times_transpose(first) + corner @ corner.mT, corner @ last.mT
+    return jnp.block([[first, across], [across.mT, _times_transpose(last)]])
+
+
+def _solve(a: Array, b: Array, *, left: bool = True, check_errors: bool = False) -> Any:
+    if b.shape == a.shape[:-1] and a.ndim > 2:
+        solved = jnp.linalg.solve(a, b[..., None])[..., 0]
+    else:
+        solved = jnp.linalg.solve(a, b) if left else jnp.linalg.solve(a.mT, b.mT).mT
+    return solved, *_lu(a), jnp.zeros(a.shape[:-2])
+
+
+def _lu(a: Array) -> tuple[Array, Array]:
+    factors, pivots, _ = lax.linalg.lu(a)
+    return factors, pivots + 1
+
+
+def _scaled(b: Any, alpha: float) -> Any:
+    return b if alpha == 1 else alpha * b
+
+
+def _divide(a: Array, b: Any, *, rounding_mode: str | None = None) -> Array:
+    return {None: lambda c: c, "floor": jnp.floor, "trunc": jnp.trunc}[rounding_mode](a / b)
+
+
+def _power(a: Any, b: Any) -> Array:
+    is_whole = isinstance(b, int | float) and float(b).is_integer()
+    return lax.integer_pow(a, int(b)) if is_whole else jnp.power(a, b)
+
+
+def _sort(a: Array, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Any:
+    order = jnp.argsort(a, dim, descending=descending)
+    return jnp.take_along_axis(a, order, dim), order
+
+
+def _cross_entropy(z: Array, y: Array, weight: None = None, pos: None = None, how: int = 1) -> Any:
+    if weight is not None or pos is not None:
+        raise NotImplementedError
+    loss = (1 - y) * z + jax.nn.softplus(-z)
+    return (loss, loss.mean(), loss.sum())[how]
+
+
+_SAME_NAME = """abs acos acosh asin asinh atan atanh atan2 ceil cosh exp exp2 expm1 floor fmod hypot
+isinf isnan log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum
+minimum bitwise_and bitwise_not bitwise_or bitwise_xor reciprocal remainder round sign signbit sinh
+sqrt tan tanh trunc tril triu dot flip stack"""
+_REDUCTIONS = "sum mean prod amax amin all any"
+
+RULES: dict[str, Callable[..., Any]] = {
+    **{name: getattr(jnp, name) for name in _SAME_NAME.split()},
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "mul")},
+    **{name: getattr(lax, name) for name in ("neg", "rsqrt", "lgamma", "digamma", "erf", "erfc")},
+    **{name: _reduction(getattr(jnp, name)) for name in _REDUCTIONS.split()},
+    **dict.fromkeys(("mm", "bmm"), _product),
+    "mv": jnp.matmul,
+    **dict.fromkeys(("_to_copy", "to", "alias", "detach"), lambda a, *_, **__: a),
+    # Elementwise.
+    "add": lambda a, b, alpha=1: a + _scaled(b, alpha),
+    "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),
+    "rsub": lambda a, b, alpha=1: b - _scaled(a, alpha),
+    "addcmul": lambda a, b, c, *, value=1: a + value * b * c,
+    "div": _divide,
+    "pow": _power,
+    "sgn": jnp.sign,
+    "cos": lambda a: _cos_and_sin(a)[0],
+    "sin": lambda a: _cos_and_sin(a)[1],
+    "cosine_sum": _cosine_sum,
+    "sigmoid": jax.nn.sigmoid,
+    "erfinv": lax.erf_inv,
+    "polygamma": lambda n, a: lax.polygamma(jnp.full_like(a, n), a),
+    "xlogy": special.xlogy,
+    "special_xlog1py": special.xlog1py,
+    "special_log_ndtr": special.log_ndtr,
+    "special_ndtri": special.ndtri,
+    "special_i0e": special.i0e,
+    "special_i1e": special.i1e,
+    "igamma": special.gammainc,
+    "igammac": special.gammaincc,
+    "clamp": lambda a, low=None, high=None: jnp.clip(a, low, high),
+    "clamp_min": jnp.maximum,
+    "clamp_max": jnp.minimum,
+    "where": jnp.where,
+    "masked_fill": lambda a, mask, value: jnp.where(mask, value, a),
+    "binary_cross_entropy_with_logits": _cross_entropy,
+    # Along an axis.
+    "max": _extreme(jnp.max, jnp.argmax),
+    "min": _extreme(jnp.min, jnp.argmin),
+    "argmax": lambda a, dim=None, keepdim=False: jnp.argmax(a, dim, keepdims=keepdim),
+    "argmin": lambda a, dim=None, keepdim=False: jnp.argmin(a, dim, keepdims=keepdim),
+    "_is_all_true": jnp.all,
+    "_is_any_true": jnp.any,
+    "logsumexp": _reduction(jax.nn.logsumexp),
+    "var": lambda a, dim=None, *, correction=1, keepdim=False: jnp.var(
+        a, _axes(a, dim), ddof=1 if correction is None else correction, keepdims=keepdim
+    ),
+    "cumsum": lambda a, dim, *, dtype=None: jnp.cumsum(a, dim),
+    "cumprod": lambda a, dim, *, dtype=None: jnp.cumprod(a, dim),
+    "sort": _sort,
+    # Shapes and indices.
+    "reshape": jnp.reshape,
+    "expand": _expand,
+    "permute": jnp.transpose,
+    "transpose": lambda a, i, j: jnp.swapaxes(a, i, j) if a.ndim else a,
+    "t": jnp.transpose,
+    "unsqueeze": jnp.expand_dims,
+    "squeeze": lambda a, dim=None: lax.squeeze(a, [d for d in _axes(a, dim) if a.shape[d] == 1]),
+    "select": lambda a, dim, index: lax.index_in_dim(a, index, dim % a.ndim, keepdims=False),
+    "select_backward": _unselect,
+    "slice": _slice,
+    "slice_backward": _unslice,
+    "split": _split,
+    "split_with_sizes": _split,
+    "unbind": lambda a, dim=0: jnp.unstack(a, axis=dim),
+    "cat": lambda parts, dim=0: jnp.concatenate([p for p in parts if p.size], dim),
+    "repeat": jnp.tile,
+    "copy": lambda a, b, non_blocking=False: jnp.broadcast_to(b, a.shape),
+    "fill": lambda a, value: jnp.full(a.shape, value, a.dtype),
+    "zero": jnp.zeros_like,
+    "index": lambda a, indices: jnp.asarray(a)[_index(indices)],
+    "index_put": _index_put,
+    "_index_put_impl": lambda a, i, v, add=False, unsafe=False: _index_put(a, i, v, add),
+    "index_select": lambda a, dim, index: jnp.take(a, jnp.ravel(index), dim),
+    "index_add": lambda a, dim, i, b, *, alpha=1: jnp.asarray(a).at[_at(a, dim, i)].add(alpha * b),
+    "gather": lambda a, dim, index, *, sparse_grad=False: jnp.asarray(a)[_along(a, dim, index)],
+    "scatter": _scatter,
+    "scatter_add": lambda a, dim, index, source: _scatter(a, dim, index, source, add=True),
+    "diagonal": _diagonal,
+    "diagonal_scatter": _with_diagonal,
+    "diagonal_backward": lambda a, shape, *at: _with_diagonal(jnp.zeros(shape, a.dtype), a, *at),
+    "diag_embed": _diag_embed,
+    # Linear algebra. A factor that fails is NaN.
+    "linalg_cholesky_ex": _cholesky,
+    "linalg_solve_triangular": _solve_triangular,
+    "cholesky_solve": _cholesky_solve,
+    "cholesky_inverse": _cholesky_inverse,
+    "_linalg_eigh": lambda a, uplo="L", compute_v=True: jnp.linalg.eigh(a, uplo, False),
+    "linalg_inv_ex": lambda a, *, check_errors=False: (jnp.linalg.inv(a), jnp.zeros(a.shape[:-2])),
+    "_linalg_solve_ex": _solve,
+    "_linalg_slogdet": lambda a: (*jnp.linalg.slogdet(a), *_lu(a)),
+}

@@ -1,0 +1,152 @@
+"""Layers in the mean of Gaussian rows, whose output weights the sampler never has to see."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor
+from torch.distributions import Normal
+
+from ...compiler.affine import dependants
+from ...compiler.graph import Graph
+from ...compiler.tracing import trace
+from ...program.sites import Site, is_observation
+from ...program.summary import Program
+from ..laplace.linearised import OutputWeights
+from .centring import is_whole, without_events
+from .coordinates import Score, Values
+from .gaussian import Term, draw_weights, log_evidence
+
+# In multiplications a step. Whitening serves as well as this while the features stay the same.
+_MOST_WORK, _MOST_WORK_FOR_FIXED_FEATURES = 3e10, 3e7
+# What these read of a latent is a check, and never changes the model.
+_LIBRARIES = str(Path(pyro.__file__).parent), str(Path(__file__).parents[2])
+
+
+@dataclass(frozen=True)
+class Collapse:
+    """The mean at ``site`` is affine in the ``used`` results, which reach the density no other way.
+
+    ``zeros`` has all the results of their layers, by name and turn.
+    """
+
+    site: str
+    weights: OutputWeights
+    zeros: Mapping[Any, Tensor]
+    used: Sequence[Any]
+
+    @classmethod
+    def find(cls, program: Program, free: Values) -> "Collapse | None":
+        """Proved from the model's graph, at the coordinates ``free``."""
+        for name, site in program.run.where(is_observation).items():
+            fn, value = without_events(site["fn"]), site["value"]
+            is_plain = type(fn) in (Normal, pyro.distributions.Normal) and is_whole(site)
+            if (
+                is_plain
+                and torch.is_tensor(value)
+                and fn.batch_shape == value.shape == (value.numel(),)
+            ):
+                try:
+                    if found := cls._at(name, program, free):
+                        return found
+                except Exception:  # Whatever stops a trace stops the proof.
+                    return None
+        return None
+
+    @classmethod
+    def _at(cls, site: str, program: Program, free: Values) -> "Collapse | None":
+        run, rows = program.run, len(program.run.sites[site]["value"])
+        with torch.no_grad():
+            results = results_of(Score(free).run(program))
+        everything, given = OutputWeights(run, program.summary.evaluated), {**free, **results}
+        graph = _graph_of_mean(program, site, given, everything.sites)
+        is_own = (not guard.file.startswith(_LIBRARIES) for guard in graph.guards)
+        if any(is_own) or any(node.is_random for node in graph.nodes):
+            return None
+        inputs, (mean, *others) = dict(zip(given, graph.inputs, strict=True)), graph.outputs
+        layers, used, size = list[str](), list[Any](), 0
+        for layer in everything.slices:
+            weights, own = OutputWeights(run, [layer]), [key for key in results if key[0] == layer]
+            reached = [key for key in own if mean in dependants(graph, [inputs[key]])]
+            moving = dependants(graph, [inputs[key] for key in (*used, *own)])
+            directly = dependants(graph, [inputs[name] for name in weights.sites])
+            facts, columns = program.summary.layers[layer], size + weights.size
+            is_fixed = facts.is_frozen and not facts.learns_inputs
+            most = _MOST_WORK_FOR_FIXED_FEATURES if is_fixed else _MOST_WORK
+            if (
+                reached
+                and moving[mean]
+                and moving.keys().isdisjoint(others)
+                and directly.keys().isdisjoint(graph.outputs)
+                and all(results[key].shape == (rows,) for key in reached)
+                and all(one["value"].ndim == 1 and is_whole(one) for one in weights.sites.values())
+                and rows * columns * min(rows, columns) <= most
+            ):
+                layers, used, size = [*layers, layer], used + reached, columns
+        zeros = {key: torch.zeros_like(one) for key, one in results.items() if key[0] in layers}
+        return cls(site, OutputWeights(run, layers), zeros, used) if layers else None
+
+    @property
+    def free(self) -> dict[str, Tensor]:
+        """Stand-ins for the weights, which nothing reads."""
+        return {name: torch.zeros_like(one["value"]) for name, one in self.weights.sites.items()}
+
+    @property
+    def special(self) -> dict[str, Any]:
+        return dict.fromkeys(self.weights.sites, _nothing) | {self.site: self._log_density}
+
+    def leaves(self) -> dict[Any, Tensor]:
+        """The results to run the model on, with gradients enabled."""
+        return {
+            key: zero.clone().requires_grad_(key in self.used) for key, zero in self.zeros.items()
+        }
+
+    def draw(self, score: Score) -> tuple[dict[str, Tensor], dict[Any, Tensor]]:
+        """The weights, given all else in a finished run, and the results that they give."""
+        vector = draw_weights(*self._system(score.sites[self.site], score))
+        results = {}
+        for key, zero in self.zeros.items():
+            event, part = score.turns[key]
+            features = event.features()[part].double()
+            results[key] = (features @ vector[self.weights.slices[key[0]]]).to(zero)
+        return self.weights.unflatten(vector), results
+
+    def _log_density(self, site: Site, score: Score) -> Tensor:
+        return log_evidence(*self._system(site, score))
+
+    def _system(self, site: Site, score: Score) -> tuple[list[Term], Tensor, Tensor]:
+        fn, leaves = without_events(site["fn"]), [score.results[key] for key in self.used]
+        slopes = torch.autograd.grad(fn.loc.sum(), leaves, create_graph=True)
+        terms: dict[str, Term] = {}
+        for key, slope in zip(self.used, slopes, strict=True):
+            (event, part), name = score.turns[key], key[0]
+            features = event.features()[part] * slope[:, None]
+            x = None if event.is_split or name in terms else event.x
+            features = features + terms[name].features if name in terms else features
+            terms[name] = Term(features, event.layer.network, event.setting, x, slope.double())
+        return list(terms.values()), fn.scale, site["value"].double() - fn.loc
+
+
+def results_of(score: Score) -> dict[Any, Tensor]:
+    return {key: event.parts[part] for key, (event, part) in score.turns.items()}
+
+
+def _graph_of_mean(program: Program, site: str, given: Values, weights: Collection[str]) -> Graph:
+    """From the coordinates and the layers' results to the site's mean, and then to all else."""
+
+    def function(*inputs: Tensor) -> list[Tensor]:
+        values = dict(zip(given, inputs, strict=True))
+        score = Score(values, None, values, dict.fromkeys((site, *weights), _nothing)).run(program)
+        fn, events = without_events(score.sites[site]["fn"]), score.evaluated
+        arguments = [one for e in events for one in (e.x, *e.setting.values.values())]
+        others = [one["value"] for name, one in score.sites.items() if name not in weights]
+        return [fn.loc, fn.scale, score.total, *arguments, *filter(torch.is_tensor, others)]
+
+    return trace(function, *(one.clone() for one in given.values()))
+
+
+def _nothing(site: Site, score: Score) -> float:
+    return 0.0

@@ -1,0 +1,131 @@
+"""Runs the chains in the fastest form that proves right, and keeps their draws."""
+
+import time
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import torch
+from threadpoolctl import threadpool_limits
+from torch import Tensor
+
+from ..._util.progress import progress
+from ..._util.random import fresh_seed
+from ..._util.warnings import PerformanceWarning, PosteriorWarning, warn
+from .chains import Chains, Draw, as_in_a_chain, random_starts
+from .compiling import NO_JAX, Disagreement, Form
+from .potential import Potential
+from .sampler import NUTS
+from .workers import CannotSend, available_cores, run_in_threads, run_in_workers
+
+_SECONDS_BEFORE_ADVICE = 30.0
+# A compiled density is compared with the model at this many starts at least.
+_FEWEST_STARTS = 4
+# A process takes seconds to start. For a rough length of the run, a draw takes this many steps.
+_SECONDS_WORTH_A_PROCESS, _STEPS_A_DRAW = 10.0, 10
+
+
+class Options(NamedTuple):
+    num_chains: int
+    parallel: bool
+    jit_compile: bool
+    quiet: bool
+
+
+def sample(
+    potential: Potential, sampler: NUTS, options: Options
+) -> tuple[dict[str, Tensor], list[list[Draw]], str]:
+    """The latents' draws, the same by chain as the sampler made them, and how that ran."""
+    starts, seed = random_starts(potential, max(options.num_chains, _FEWEST_STARTS)), fresh_seed()
+    form, reason = (Form.XLA, "") if options.jit_compile else (Form.EAGER, "jit_compile=False")
+    while True:
+        chains = Chains(potential, sampler, form, starts, seed)
+        try:
+            kept = _collect(chains, options, _advice(potential, form, reason))
+            break
+        except Disagreement as error:
+            form, reason = error.args
+    parts = [chains.values(chain) for chain in kept]
+    samples = {name: torch.cat([part[name] for part in parts]) for name in potential.names}
+    return samples, kept, f"NUTS {form.value}" + f" ({reason})" * bool(reason)
+
+
+def _collect(source: Chains, options: Options, advice: str) -> list[list[Draw]]:
+    num_chains, sampler = options.num_chains, source.sampler
+    chains: list[list[Draw]] = [[] for _ in range(num_chains)]
+    done, began = [0] * num_chains, time.monotonic()
+    total = num_chains * (sampler.warmup_steps + sampler.num_samples)
+    bar = progress(total=total, desc=f"NUTS, {num_chains} chain(s)", quiet=options.quiet)
+    try:
+        with bar, as_in_a_chain(), _one_blas_thread(), closing(_draws(source, options)) as draws:
+            for index, draw in draws:
+                # A chain starts again if its process fails.
+                chains[index][max(draw.step, 0) :] = [draw] * (draw.step >= 0)
+                done[index] = sampler.warmup_steps + draw.step + 1
+                bar.set_postfix_str(f"steps={draw.statistics['n_steps']}", refresh=False)
+                bar.update(sum(done) - bar.n)
+                if advice and time.monotonic() - began > _SECONDS_BEFORE_ADVICE:
+                    warn(advice, PerformanceWarning)
+                    advice = ""
+    except KeyboardInterrupt:
+        if not any(chains):
+            raise
+        # Diagnostics need chains of one length: keep the largest such block.
+        chains.sort(key=len, reverse=True)
+        count = max(range(1, num_chains + 1), key=lambda n: n * len(chains[n - 1]))
+        chains = [chain[: len(chains[count - 1])] for chain in chains[:count]]
+        warn(
+            f"Interrupted: keeping {len(chains[0])} draws from each of {count} chain(s).",
+            PosteriorWarning,
+        )
+    return chains
+
+
+def _draws(source: Chains, options: Options) -> Generator[tuple[int, Draw]]:
+    seconds = _seconds_a_chain(source)
+    on_cpu = all(template.is_cpu for template in source.potential.position.templates.values())
+    if options.parallel and on_cpu and min(options.num_chains, available_cores()) > 1:
+        if source.form is Form.XLA:
+            yield from run_in_threads(source, options.num_chains)
+            return
+        try:
+            if seconds * (options.num_chains - 1) > _SECONDS_WORTH_A_PROCESS:
+                yield from run_in_workers(source, options.num_chains)
+                return
+        except CannotSend as error:
+            warn(
+                f"The chains run one after another, because the model does not work in another "
+                f"process ({error}). Pass parallel=False to accept that.",
+                PerformanceWarning,
+            )
+    for index in range(options.num_chains):
+        with closing(source.chain(index)) as chain:
+            yield from ((index, draw) for draw in chain)
+
+
+def _one_blas_thread() -> Any:
+    """XLA factors with SciPy's BLAS, whose idle threads spin on the cores that the chains need."""
+    return threadpool_limits({"libscipy_openblas": 1, "libopenblas": 1})
+
+
+def _seconds_a_chain(source: Chains) -> float:
+    """It decides only where the chains run, and their draws are the same anywhere."""
+    engine, sampler, began = source.compiled.engine, source.sampler, time.monotonic()
+    engine.at(source.starts[0], source.potential.first_reference.numpy())
+    return (time.monotonic() - began) * _STEPS_A_DRAW * (sampler.warmup_steps + sampler.num_samples)
+
+
+def _advice(potential: Potential, form: Form, reason: str) -> str:
+    """What a slow run should say."""
+    if form is Form.EAGER:
+        remedy = "Use torch.where in place of an if, and keep values as tensors."
+        remedy = "Leave that out." if reason == "jit_compile=False" else remedy
+    elif form is Form.GRAPH:
+        remedy = "Write that step another way."
+        remedy = "Install pyro-gpprior[numpyro]." if reason.startswith(NO_JAX) else remedy
+    elif potential.exchangeable:
+        reason = "a hidden layer's every weight is sampled"
+        remedy = "Give the layer the width 'auto', or freeze_hidden=True."
+    else:
+        return ""
+    return f"This model would sample several times faster, but {reason}. {remedy}"
