@@ -1,14 +1,18 @@
 """Seeded randomness that leaves the caller's streams alone."""
 
+import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .checks import check_count
+
+_MOST_ROWS_HASHED = 2**16
 
 
 @contextmanager
@@ -37,6 +41,30 @@ def reseed(seed: int | None, *stream: int) -> None:
         torch.cuda.manual_seed_all(derived)
     random.seed(derived)
     np.random.seed(derived)
+
+
+def seed_for(seed: int | None, *subjects: Any) -> int | None:
+    """A seed that repeats for the same ``subjects``, and gives unrelated noise for any others.
+
+    They are tensors, numbers and text, in any containers. Neither keys nor precision count.
+    """
+    if seed is None:
+        return None
+    return int.from_bytes(_hash([str(check_count(seed, "seed", minimum=0)), *subjects])[:8])
+
+
+def _hash(value: Any) -> bytes:
+    if isinstance(value, Mapping):
+        parts = sorted(map(_hash, value.values()))
+    elif isinstance(value, list | tuple):
+        parts = list(map(_hash, value))
+    elif isinstance(value, Tensor) and value.layout == torch.strided:
+        rows = torch.atleast_1d(value.detach().real)
+        some = rows[:: len(rows) // _MOST_ROWS_HASHED + 1].to("cpu", torch.float32)
+        parts = [str(rows.numel()).encode(), some.numpy().tobytes()]
+    else:
+        parts = [str(value).encode()] if isinstance(value, str | int | float) else []
+    return hashlib.sha256(b"".join(parts)).digest() if any(parts) else b""
 
 
 def fresh_seed() -> int:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
+from .._util.progress import progress
 from .._util.warnings import PosteriorWarning, warn
 from ..io.posterior import Fit
 
@@ -46,11 +47,11 @@ def wrap_groups(groups: Mapping[str, "xarray.Dataset"]) -> Any:
     return xarray.DataTree.from_dict(groups)
 
 
-def summarise(values: Mapping[str, Tensor], fit: Fit) -> "pandas.DataFrame":
+def summarise(values: Mapping[str, Tensor], fit: Fit, quiet: bool) -> "pandas.DataFrame":
     import pandas
 
     is_mcmc, rows = fit.losses is None, {}
-    for name, value in values.items():
+    for name, value in progress(values.items(), desc="Summary", quiet=quiet, leave=False, delay=2):
         draws = value.detach().cpu().double().reshape(len(value), -1)
         low, high = np.quantile(draws.numpy(), [0.05, 0.95], axis=0)
         table = pandas.DataFrame({"mean": draws.mean(0), "sd": draws.numpy().std(0), "5%": low})

@@ -1,34 +1,45 @@
 """``Posterior``."""
 
 import contextlib
-import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from pyro.distributions import Delta
 from torch import Tensor
 
 from .._util.checks import check_count, check_list
 from .._util.display import html_table
+from .._util.heap import total_memory
 from .._util.progress import progress
 from .._util.pyro_compat import private_param_store
-from .._util.random import seeded
-from .._util.warnings import InputWarning, PerformanceWarning, PosteriorWarning, PriorWarning, warn
+from .._util.random import seed_for, seeded
+from .._util.warnings import (
+    GPPriorWarning,
+    InputWarning,
+    PerformanceWarning,
+    PosteriorWarning,
+    PriorWarning,
+    warn,
+)
 from ..io import posterior as saved
 from ..io.container import PathLike
 from ..io.posterior import Fit, extent
 from ..network.chosen import Chosen
 from ..nn.events import LayerListener
 from ..nn.tags import is_weight
-from ..program.arguments import Arguments, Model
+from ..program.arguments import Arguments, Key, Model
 from ..program.as_fitted import arguments_as_fitted, model_as_fitted
 from ..program.likelihood import pointwise_log_likelihood
-from ..program.replay import Reader, Replay, function_values
+from ..program.replay import Cover, Replay, Values, function_values, join_draws
 from ..program.scales import domain_complaints
-from ..program.sites import Run, check_observations, has_density, is_observation
+from ..program.sites import Run, Site, check_observations, has_density, is_observation
+from ..program.splitting import Reader
 from . import diagnostics
-from .record import is_output, stack
+from .record import is_output
+from .reductions import log_mean_exp, mean_and_sd
 
 if TYPE_CHECKING:
     import pandas
@@ -37,12 +48,12 @@ _MOST_POINTWISE_VALUES = 50_000_000
 # Each draw takes a factorisation, which at width "auto" is cubic in the rows.
 _MOST_ROWS_LEFT_OUT_EXACTLY = 500
 _PREDICTION_STREAM = 2**16
+_MOST_OF_THE_MEMORY = 0.8
 # Up to these sizes, loading runs the model.
 _LONGEST_TRIAL_AXIS = 2**16
 _MOST_TRIAL_VALUES = 2**22
 
 Keywords = Mapping[str, Any] | None
-Values = dict[str, Tensor]
 
 
 class Posterior:
@@ -50,11 +61,12 @@ class Posterior:
 
     The methods that run the model take its arguments, and share these options:
 
-    - ``num_samples``: how many draws to use, evenly spaced; by default all. Beyond the number
-      held, draws repeat with fresh noise.
-    - ``batch_size``: states that the rows are independent, and runs that many at a time.
+    - ``num_samples``: how many draws to use; by default all. The seed chooses them, spread over
+      the chains and alike for any inputs. Beyond the number held, draws repeat with fresh noise.
+    - ``batch_size``: runs that many rows at a time. A model that couples its rows is refused.
     - ``model_kwargs``: keyword arguments for the model.
-    - ``seed``: ``None`` takes a fresh one.
+    - ``seed``: repeats a call. Other inputs, or another fit, get other noise from the same seed.
+      ``None`` takes a fresh one.
 
     A latent with one value for each training row is reused for the training inputs, and drawn from
     its prior for any others.
@@ -112,7 +124,7 @@ class Posterior:
         latents, and ``<name>.value`` for a layer's result.
         """
         data, read = self._arguments(args, model_kwargs), self._site_reader(return_sites)
-        return self._reduced(data, read, stack, num_samples, batch_size, seed, disable_progbar)
+        return self._reduced(data, read, join_draws, num_samples, batch_size, seed, disable_progbar)
 
     def predict_moments(
         self,
@@ -127,7 +139,7 @@ class Posterior:
         """The ``(mean, sd)`` of what :meth:`predict` returns, without holding the draws."""
         data, read = self._arguments(args, model_kwargs), self._site_reader(return_sites)
         options = num_samples, batch_size, seed, disable_progbar
-        moments = self._reduced(data, read, _mean_and_sd, *options)
+        moments = self._reduced(data, read, mean_and_sd, *options)
         return {name: (mean, sd) for name, (mean, sd) in moments.items()}
 
     def log_predictive(
@@ -158,19 +170,29 @@ class Posterior:
 
         data = self._arguments(args, model_kwargs)
         options = num_samples, batch_size, seed, disable_progbar
-        return self._reduced(data, read, _log_mean_exp, *options, redraw=False)[""]
+        return self._reduced(data, read, log_mean_exp, *options, redraw=False)[""]
 
-    def summary(self, *, weights: bool = False) -> "pandas.DataFrame":
+    def summary(
+        self, *, weights: bool = False, disable_progbar: bool = False
+    ) -> "pandas.DataFrame":
         """A table of the function values and your own sites, and the weights on request.
 
         A large site takes one row, with its average statistics and its worst diagnostics.
         Anything that makes the draws untrustworthy gets a warning with the remedy.
         """
-        table = diagnostics.summarise(self._diagnosed(weights=False), self._fit)
+        table = diagnostics.summarise(self._diagnosed(weights=False), self._fit, disable_progbar)
         diagnostics.warn_about_sampling(table, self._fit)
-        return diagnostics.summarise(self._diagnosed(True), self._fit) if weights else table
+        if weights:
+            return diagnostics.summarise(self._diagnosed(weights), self._fit, disable_progbar)
+        return table
 
-    def to_arviz(self, *args: Any, weights: bool = False, model_kwargs: Keywords = None) -> Any:
+    def to_arviz(
+        self,
+        *args: Any,
+        weights: bool = False,
+        model_kwargs: Keywords = None,
+        disable_progbar: bool = False,
+    ) -> Any:
         """The fit as ArviZ data: an ``InferenceData``, or a ``DataTree`` from ArviZ 1.0 on.
 
         The log-likelihood, observed data and predictive draws need the training data, which a
@@ -189,7 +211,7 @@ class Posterior:
                     PerformanceWarning,
                 )
             else:
-                observed, pointwise = self._pointwise_groups(data)
+                observed, pointwise = self._pointwise_groups(data, disable_progbar)
                 groups |= pointwise
         datasets = {k: diagnostics.to_dataset(v, fit.num_chains) for k, v in groups.items()}
         return diagnostics.wrap_groups(
@@ -248,10 +270,22 @@ class Posterior:
         if run.latents.keys() & self._fit.predicted and not run.where(is_observation):
             raise ValueError(f"{method} needs the targets too, as in {method}(x, y).")
 
-    def _indices(self, num_samples: int | None) -> list[int]:
-        held = self._fit.num_draws
-        count = held if num_samples is None else check_count(num_samples, "num_samples")
-        return [index * held // count for index in range(count)]
+    def _indices(self, count: int, seed: int | None) -> list[int]:
+        """One draw from each of ``count`` equal stretches."""
+        edges = torch.arange(count + 1) * self._fit.num_draws // count
+        with seeded(seed, _PREDICTION_STREAM):
+            steps = torch.rand(count, dtype=torch.float64) * edges.diff()
+        return (edges[:-1] + steps.long()).tolist()
+
+    def _row_args(self, data: Arguments) -> list[Key]:
+        """Those of the fit, if it named any. A table that it had is no rows, however long."""
+        if self._fit.row_args:
+            return [key for key in self._fit.row_args if key in data.tensors]
+        entries = ((key, entry) for key, entry in self._fit.skeleton if isinstance(entry, dict))
+        then = {key: entry["shape"][0] for key, entry in entries if entry["shape"]}
+        first, *others = data.row_keys(None)
+        is_table = {k: then.get(first) != then.get(k) == len(data.values[k]) for k in others}
+        return [first, *(key for key in others if not (first in then and is_table[key]))]
 
     def _site_reader(self, return_sites: Sequence[str] | None) -> Reader:
         fit = self._fit
@@ -275,7 +309,7 @@ class Posterior:
         self,
         data: Arguments,
         read: Reader,
-        reduce: Callable[[Iterable[Values], int], Values] = stack,
+        reduce: Callable[[Iterable[Values], int], Values] = join_draws,
         num_samples: int | None = None,
         batch_size: int | None = None,
         seed: int | None = 0,
@@ -284,8 +318,9 @@ class Posterior:
         redraw: bool = True,
         without: Collection[str] = (),
     ) -> Values:
-        """``reduce`` takes what ``read`` gives for each draw, and their number."""
-        fit, indices = self._fit, self._indices(num_samples)
+        """``reduce`` takes what ``read`` gives, for some draws at a time, and their number."""
+        fit = self._fit
+        count = fit.num_draws if num_samples is None else check_count(num_samples, "num_samples")
         samples = {name: value for name, value in fit.samples.items() if name not in without}
         if fit.local_latents and data.inputs_digest() != fit.inputs_digest:
             samples = {k: v for k, v in samples.items() if k not in fit.local_latents}
@@ -297,47 +332,39 @@ class Posterior:
                 )
         elif fit.local_latents:
             batch_size = None  # The draws of those latents cover all the rows at once.
-        is_checked, said = False, set[str]()
-
-        def checked_read(run: Run) -> dict[str, Tensor]:
-            nonlocal is_checked
-            if not is_checked:
-                _check_layers(fit, run.layers)
-                is_checked = True
-                for name in (event.layer.name for event in run.layers.marginalised if not without):
-                    message = f"The draws hold no output weights of {name!r}, so its predictions"
-                    warn(f"{message} ignore the data. Fit the model again.", PosteriorWarning)
-            for complaint in domain_complaints(run) - said:
-                said.add(complaint)
-                warn(complaint, PriorWarning)
-            return read(run)
-
-        def counted(draws: Iterator[Values], passes: int) -> Iterator[Values]:
-            bar.total = passes * len(indices)
-            for values in draws:
-                bar.update()
-                yield values
-
-        def reduce_pass(draws: Iterator[Values], passes: int) -> Values:
-            return reduce(counted(draws, passes), len(indices))
-
         bases = dict(self._bases)
         for name in bases.keys() & fit.marginalised if without else ():
             bases[name] = replace(bases[name], is_complete=False)  # As it was in the fit.
-        row_args = fit.row_args and [key for key in fit.row_args if key in data.tensors]
-        bar = progress(desc="Predicting", leave=False, quiet=disable_progbar, delay=2)
-        with (
-            seeded(seed, _PREDICTION_STREAM),
-            private_param_store(),
-            torch.no_grad(),
-            bar,
-            model_as_fitted(fit, self._model) as model,
-        ):
+        with private_param_store(), torch.no_grad(), model_as_fitted(fit, self._model) as model:
             replay = Replay(model, samples, fit.params, redraw, fit.held, bases)
-            return replay.reduced(data, indices, checked_read, reduce_pass, batch_size, row_args)
+            checked = _CheckedReader(fit, read, is_whole=not without)
+            if batch_size is None:
+                cover = replay.by_plate(data, read)
+            else:
+                cover = replay.by_batch(data, read, batch_size, self._row_args(data))
+            if reduce is join_draws:
+                _check_memory(cover, count)
+            total = count * len(cover.passes)
+            with (
+                seeded(self._noise_seed(seed, data, cover)),
+                progress(
+                    desc="Predicting", total=total, leave=False, quiet=disable_progbar, delay=2
+                ) as bar,
+            ):
+                return replay.reduced(
+                    cover, self._indices(count, seed), checked, reduce, bar.update
+                )
+
+    def _noise_seed(self, seed: int | None, data: Arguments, cover: Cover) -> int | None:
+        """Passing the targets, which are redrawn anyway, changes nothing."""
+        targets = {k for k, v in data.tensors.items() if v.data_ptr() in cover.targets}
+        inputs = {key: value for key, value in data.values.items() if key not in targets}
+        first = {name: value[0] for name, value in self._fit.samples.items()}
+        positions = [value for key, value in inputs.items() if isinstance(key, int)]
+        return seed_for(seed, first, self._fit.params, positions, inputs)
 
     def _pointwise_groups(
-        self, data: Arguments
+        self, data: Arguments, quiet: bool
     ) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
         def observations(run: Run) -> dict[str, Tensor]:
             self._check_targets(run, "to_arviz")
@@ -351,11 +378,57 @@ class Posterior:
         without = list(self._reduced(data, drawn_exactly, num_samples=1, redraw=False))
         if self._bases and len(data.inputs) > _MOST_ROWS_LEFT_OUT_EXACTLY:
             without = []
-        read = pointwise_log_likelihood
+        read, reduced = (
+            pointwise_log_likelihood,
+            partial(self._reduced, data, disable_progbar=quiet),
+        )
         return {name: value[0] for name, value in first.items()}, {
-            "log_likelihood": self._reduced(data, read, redraw=False, without=without),
-            "posterior_predictive": self._reduced(data, observations),
+            "log_likelihood": reduced(read, redraw=False, without=without),
+            "posterior_predictive": reduced(observations),
         }
+
+
+@dataclass
+class _CheckedReader:
+    """Says, once, where a run is not of the model that was fitted. Then it reads."""
+
+    fit: Fit
+    read: Reader
+    # Whether the runs get all the draws' sites.
+    is_whole: bool
+    has_read: bool = False
+    said: set[str] = field(default_factory=set)
+
+    def __call__(self, run: Run) -> Values:
+        fit = self.fit
+        if not self.has_read:
+            _check_layers(fit, run.layers)
+            self.has_read = True
+        for name in (event.layer.name for event in run.layers.marginalised if self.is_whole):
+            message = f"The draws hold no output weights of {name!r}, so its predictions"
+            self._say(f"{message} ignore the data. Fit the model again.", PosteriorWarning)
+        known = {*fit.samples, *fit.predicted}
+        for name, layer in run.layers.used.items():
+            if name not in fit.fingerprints:  # Its own check has spoken.
+                known.update(*layer.sites.values())
+        if new := [k for k, site in run.latents.items() if k not in known and _is_random(site)]:
+            self._say(
+                f"The posterior has no draws of {new}, so they are drawn from their prior and "
+                "ignore the data. Unless that is meant, use the fit's model and arguments.",
+                InputWarning,
+            )
+        for complaint in domain_complaints(run):
+            self._say(complaint, PriorWarning)
+        return self.read(run)
+
+    def _say(self, message: str, category: type[GPPriorWarning]) -> None:
+        if message not in self.said:
+            warn(message, category)
+            self.said.add(message)
+
+
+def _is_random(site: Site) -> bool:
+    return not isinstance(site["fn"], Delta) and torch.as_tensor(site["value"]).numel() > 0
 
 
 def _check_layers(fit: Fit, layers: LayerListener) -> None:
@@ -392,40 +465,16 @@ def _trial_arguments(fit: Fit, device: torch.device | str) -> Arguments | None:
     return Arguments.from_skeleton(fit.skeleton, device)
 
 
-class _Moments:
-    """Welford's running mean and variance."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.mean = self.squares = torch.zeros((), dtype=torch.float64)
-        self.dtype = torch.get_default_dtype()
-
-    def add(self, value: Tensor) -> None:
-        if value.is_floating_point():
-            self.dtype = value.dtype
-        self.count += 1
-        change = value.double() - self.mean
-        self.mean = self.mean + change / self.count
-        self.squares = self.squares + change * (value - self.mean)
-
-    def result(self) -> Tensor:
-        sd = (self.squares / max(self.count - 1, 1)).sqrt()
-        return torch.stack([self.mean, sd]).to(self.dtype)
-
-
-def _mean_and_sd(draws: Iterable[Values], count: int) -> Values:
-    moments: dict[str, _Moments] = {}
-    for values in draws:
-        for name, value in values.items():
-            moments.setdefault(name, _Moments()).add(value)
-    return {name: one.result() for name, one in moments.items()}
-
-
-def _log_mean_exp(draws: Iterable[Values], count: int) -> Values:
-    total = torch.tensor(-math.inf)
-    for values in draws:
-        total = torch.logaddexp(values[""].double(), total.to(values[""].device))
-    return {"": (total - math.log(count)).to(values[""].dtype)}
+def _check_memory(cover: Cover, count: int) -> None:
+    # The passes' results are copied into the whole.
+    size = count * cover.bytes_of_a_draw * (1 + 1 / len(cover.passes) if cover.axes else 1)
+    for value in cover.example.values():
+        if size > (most := _MOST_OF_THE_MEMORY * total_memory(value.device)):
+            raise ValueError(
+                f"{count:,} draws of {list(cover.example)} would take {size / 2**30:,.1f} GiB, and "
+                f"there is room for {most / 2**30:,.1f}. Use predict_moments, which holds no "
+                f"draws, or pass num_samples={max(int(count * most / size), 1)} or fewer."
+            )
 
 
 def _chosen(

@@ -1,15 +1,11 @@
 """From a runner's draws to all that a posterior keeps."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._util.heap import join_rows
 from .._util.progress import progress
 from .._util.pyro_compat import is_deterministic
 from .._util.random import seeded
@@ -17,11 +13,12 @@ from ..io.posterior import Fit
 from ..network.chosen import Chosen
 from ..network.network import OUTPUT_SITES
 from ..nn.events import Layer
-from ..nn.tags import is_weight, role_of, site_of
+from ..nn.tags import is_weight, role_of
 from ..program.arguments import Arguments, Key, Model
 from ..program.as_fitted import remember
-from ..program.replay import Replay, function_values
+from ..program.replay import Cover, Replay, function_values, join_draws
 from ..program.sites import Run, Site, is_observation, is_subsampled, log_density
+from ..program.splitting import Reader
 from ..program.summary import Program
 
 TRACKED_ROWS = 1000
@@ -43,33 +40,31 @@ class Recorder:
 
     @torch.no_grad()
     def fit(self, samples: Draws, count: int, method: str, params: Draws, quiet: bool) -> Fit:
-        bar = partial(progress, total=count, quiet=quiet, leave=False, delay=2)
         run, replay = self.program.run, Replay(self.model, samples, params, False, (), self.bases)
         pending = [e for e in run.layers.marginalised if _weight_site(e.layer) not in samples]
         if pending and not any(value.numel() for value in samples.values()):
             samples = samples | _exact_weights(replay.run(self.data, 0), (count,))
         elif pending:
-            draws = bar(range(count), desc="Output weights")
-            samples = samples | stack(
-                (_exact_weights(replay.run(self.data, i)) for i in draws), count
-            )
+            whole, title = Cover.whole(self.data), "Output weights"
+            samples = samples | of_each_draw(replay, whole, count, _exact_weights, title, quiet)
         samples, bases = dict(samples), dict(self.bases)
         for name, layer in ((name, run.layers.used[name]) for name in self.bases):
             site = _weight_site(layer)
             bases[name], samples[site] = bases[name].complete(layer.network, samples[site])
         replay = Replay(self.model, samples, params, False, (), bases)
-        held, weights = _held_sites(replay, self.shown), run.where(is_weight)
+        held = _held_sites(replay, self.shown)
+        shown = replay.by_plate(self.shown, _tracked, TRACKED_ROWS)
         fit = Fit(
             samples=samples,
             params=params,
-            tracked=self._tracked(replay, count, partial(bar, desc="Function values")),
+            tracked=of_each_draw(replay, shown, count, _tracked, "Function values", quiet),
             method=method,
             num_draws=count,
             predicted=[name for name in run.where(is_output) if name not in held],
             held=held,
             fingerprints={name: layer.fingerprint() for name, layer in run.layers.used.items()},
             marginalised=[event.layer.name for event in run.layers.marginalised],
-            weight_sites=[name for name in samples if name in weights],
+            weight_sites=[name for name in samples if name in run.where(is_weight)],
             local_latents=self.program.row_latents,
             inputs_digest=self.data.inputs_digest() if self.program.row_latents else None,
             row_args=None if self.row_args is None else list(self.row_args),
@@ -78,18 +73,14 @@ class Recorder:
         )
         return remember(fit, self.model, self.program, self.data)
 
-    def _tracked(self, replay: Replay, count: int, bar: Callable[..., Any]) -> Draws:
-        run = self.program.run
-        own = {site_of(event.layer.name, "value") for event in run.layers.marginalised}
-        computed = {name for name, site in run.where(is_output).items() if is_deterministic(site)}
-        if self.bases and computed <= own and not self.program.summary.is_subsampled:
-            blocks = replay.function_draws(self.shown, count)
-            parts = ({name: _thinned(v, first_axis=1) for name, v in one.items()} for one in blocks)
-            first = next(parts)
-            return join_rows(chain([first], parts), dict.fromkeys(first, 0), count)
-        values = replay.values(self.shown, range(count), _tracked, most_rows=TRACKED_ROWS)
-        thinned = ({name: _thinned(value) for name, value in one.items()} for one in values)
-        return stack(bar(thinned), count)
+
+def of_each_draw(
+    replay: Replay, cover: Cover, count: int, read: Reader, title: str, quiet: bool
+) -> Draws:
+    """What ``read`` takes from each, as ``(count, ...)``."""
+    total = count * len(cover.passes)
+    with progress(total=total, desc=title, quiet=quiet, leave=False, delay=2) as bar:
+        return replay.reduced(cover, range(count), read, join_draws, bar.update)
 
 
 def stack(draws: Iterable[Mapping[str, Tensor]], count: int) -> Draws:
@@ -115,7 +106,8 @@ def _weight_site(layer: Layer) -> str:
 
 def _tracked(run: Run) -> dict[str, Tensor]:
     values = {k: v for k, v in function_values(run).items() if k not in run.sites}
-    return values | {k: s["value"] for k, s in run.where(is_output).items() if is_deterministic(s)}
+    values |= {k: s["value"] for k, s in run.where(is_output).items() if is_deterministic(s)}
+    return {name: _thinned(value) for name, value in values.items()}
 
 
 def _held_sites(replay: Replay, data: Arguments) -> list[str]:
@@ -150,8 +142,8 @@ def _exact_weights(run: Run, sample_shape: tuple[int, ...] = ()) -> dict[str, Te
     return values
 
 
-def _thinned(value: Tensor, first_axis: int = 0) -> Tensor:
-    for axis, size in enumerate(value.shape[first_axis:], first_axis):
+def _thinned(value: Tensor) -> Tensor:
+    for axis, size in enumerate(value.shape):
         if size > TRACKED_ROWS:
             rows = torch.linspace(0, size - 1, TRACKED_ROWS, dtype=torch.float64).round().long()
             value = value.index_select(axis, rows.to(value.device))

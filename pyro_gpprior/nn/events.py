@@ -92,6 +92,12 @@ def announce(event: Layer | LayerEvaluated | LayerMarginalised) -> bool:
     return True
 
 
+@effectful(type="gpprior_features")
+def features_of(call: LayerEvaluated) -> Tensor:
+    """For a marginal, whose call has no output weights. A handler may give them instead."""
+    return call.layer.network.features(call.x, call.setting, call.weights)
+
+
 @effectful(type="gpprior_basis")
 def requested_basis(own_name: str) -> type[Basis] | None:
     return None

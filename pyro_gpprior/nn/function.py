@@ -11,7 +11,7 @@ from ..network.architecture import Setting
 from ..network.bases import Weights
 from ..network.coverage import Coverage
 from ..network.network import Network
-from .events import Layer, LayerEvaluated, announce
+from .events import Layer, LayerEvaluated, announce, features_of
 from .plates import Plates
 
 
@@ -78,6 +78,9 @@ class AnnouncedDraw(Draw):
 
     def components(self, x: Tensor) -> tuple[Tensor, ...]:
         return self._announced(x, is_split=True)
+
+    def features(self, x: Tensor) -> Tensor:
+        return features_of(LayerEvaluated(self.layer, x, self.setting, self.weights, False))
 
     def coverage(self, x: Tensor) -> Coverage:
         return Coverage(self.network.architecture, self.setting.values, x)

@@ -1,30 +1,48 @@
-"""Run a model once for each posterior draw, on every row and in order."""
+"""Run a model on posterior draws, many at a time, on every row and in order."""
 
 import dataclasses
+import logging
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import random
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
+import numpy as np
 import torch
+from pyro.distributions import Delta
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from .._util.checks import check_count
-from .._util.heap import join_rows
+from .._util.heap import join_rows, warm_heap
+from .._util.lockstep import Lockstep, in_lockstep
 from .._util.pyro_compat import validation
+from .._util.random import seeded
 from ..network.chosen import Chosen
 from ..nn.auto import WithBases
 from ..nn.events import LayerListener, ZeroResults
 from ..nn.tags import site_of
+from .agreement import check_agreement, contents
 from .arguments import Arguments, Key, Model
 from .parameters import ReplayParams
 from .rows import grown_axes
 from .sharing import SharedFeatures
 from .sites import HELD, Run, Site, is_latent, is_observation
+from .splitting import Reader, check_splits, explaining_splits
 
-# Takes the wanted values from one run.
-Reader = Callable[[Run], dict[str, Tensor]]
+logger = logging.getLogger("pyro_gpprior")
+
+# In the largest tensor of a run that stands for many draws.
+_VALUES_AT_ONCE = 2**21
+# For fewer, the trial of such a run costs more than it saves.
+_FEWEST_DRAWS = 12
+_TARGET = "gpprior_target"
+
+Values = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -34,6 +52,35 @@ class _Pass:
     data: Arguments
     indices: Mapping[str, Tensor]
     keep: int
+
+
+@dataclass(frozen=True)
+class Cover:
+    """The passes that cover the rows, and the ``axes`` along which their values join.
+
+    ``example`` is one pass's values, right only in shape.
+    """
+
+    passes: Sequence[_Pass]
+    axes: Mapping[str, int]
+    example: Values
+    # The addresses of the observed values that the runs ignore, since they redraw them.
+    targets: Collection[int] = ()
+
+    @classmethod
+    def whole(cls, data: Arguments) -> "Cover":
+        return cls([_Pass(data, {}, 0)], {}, {})
+
+    @property
+    def rows(self) -> int:
+        return sum(one.keep for one in self.passes)
+
+    @property
+    def bytes_of_a_draw(self) -> int:
+        return sum(
+            v.nbytes // v.shape[self.axes[k]] * self.rows if k in self.axes else v.nbytes
+            for k, v in self.example.items()
+        )
 
 
 class _UseDraw(Messenger):
@@ -56,7 +103,7 @@ class _UseDraw(Messenger):
         elif self.redraw and is_observation(msg):
             fn, shape = msg["fn"], torch.as_tensor(msg["value"]).shape
             extra = shape[: max(0, len(shape) - len(fn.shape()))]
-            msg["value"] = fn.sample(extra)
+            msg["value"], msg[_TARGET] = fn.sample(extra), msg["value"]
 
 
 @dataclass(frozen=True)
@@ -84,82 +131,61 @@ class Replay:
 
     def values(
         self, data: Arguments, draws: Sequence[int], read: Reader, most_rows: int | None = None
-    ) -> Iterator[dict[str, Tensor]]:
+    ) -> list[Values]:
         """What ``read`` takes from each draw's run, joined over the passes that cover the rows."""
-        passes, axes = self._by_plate(data, read, most_rows)
-        for parts in zip(*(self._pass(one, draws, read) for one in passes), strict=True):
-            yield join_rows(parts, axes, sum(one.keep for one in passes))
-
-    def function_draws(self, data: Arguments, count: int) -> Iterator[dict[str, Tensor]]:
-        """The layers' results, ``(some draws, ...)`` at a time.
-
-        Of the draws that share their features, the model runs only for the first and the last.
-        """
-        shared, start = SharedFeatures(self.samples, range(count)), 0
-        while start < count:
-            run = self.run(data, start, layers=shared.listener(start))
-            end, changing = shared.block(run, start), len(shared.changing)
-            if end > start + 1:
-                self.run(data, end - 1, layers=shared.listener(end - 1))
-            if len(shared.changing) == changing:  # Or the guess was wrong, and the next is safer.
-                shared.widen(run, start, end)
-                yield function_values(run)
-                start = end
+        joined = self.reduced(self.by_plate(data, read, most_rows), draws, read, join_draws)
+        return [{name: v[index] for name, v in joined.items()} for index in range(len(draws))]
 
     def reduced(
         self,
-        data: Arguments,
+        cover: Cover,
         draws: Sequence[int],
         read: Reader,
-        reduce: Callable[[Iterator[dict[str, Tensor]], int], dict[str, Tensor]],
-        batch_size: int | None = None,
-        row_args: Sequence[Key] | None = None,
-    ) -> dict[str, Tensor]:
-        """As :meth:`values`, reduced over the draws one pass at a time, so they share features.
+        reduce: Callable[[Iterable[Values], int], Values],
+        advance: Callable[[int], Any] = int,
+    ) -> Values:
+        """``reduce`` takes one pass's values, ``(some draws, ...)`` at a time, and their number.
 
-        ``reduce`` is also told the number of passes. It may add leading axes.
+        It may add leading axes. ``advance`` is told of the draws as they are done.
         """
-        if batch_size is None:
-            passes, axes = self._by_plate(data, read, None)
-        else:
-            size = check_count(batch_size, "batch_size")
-            passes, axes = self._by_batch(data, read, size, row_args)
-        parts = (reduce(self._pass(one, draws, read), len(passes)) for one in passes)
-        return join_rows(parts, axes, sum(one.keep for one in passes))
+        warm_heap()
+        blocks = _Blocks(self, list(draws), read, advance)
+        parts = (reduce(blocks.of(one), len(draws)) for one in cover.passes)
+        return join_rows(parts, cover.axes, cover.rows)
 
-    def _pass(self, one: _Pass, draws: Sequence[int], read: Reader) -> Iterator[dict[str, Tensor]]:
-        shared = SharedFeatures(self.samples, draws)
-        for position, draw in enumerate(draws):
-            yield read(self.run(one.data, draw, one.indices, shared.listener(position)))
+    def drawn(self, run: Run) -> list[str]:
+        """The sites whose values a run has drawn at random."""
+        sites = run.where(lambda site: is_latent(site) or (self.redraw and is_observation(site)))
+        return [k for k in sites if k not in self.samples and not isinstance(sites[k]["fn"], Delta)]
 
-    def _shapes(self, data: Arguments) -> Run:
-        """A run whose layers cost nothing, and whose values therefore mean nothing."""
-        with validation(False if self.bases else None):
-            return self.run(data, 0, layers=ZeroResults() if self.bases else None)
-
-    def _by_batch(
-        self, data: Arguments, read: Reader, size: int, row_args: Sequence[Key] | None
-    ) -> tuple[list[_Pass], dict[str, int]]:
-        keys = data.row_keys(row_args)
-        rows = len(data.values[keys[0]])
-        if rows <= size:
-            return self._by_plate(data, read, None)
-        runs = [self._shapes(data.take(keys, slice(count))) for count in (size, size + 1)]
-        if runs[0].where(_draws_a_subsample):
-            raise ValueError("The model subsamples its own rows. Leave out batch_size.")
-        axes = grown_axes(read(runs[0]), read(runs[1]), size)
+    def by_batch(
+        self, data: Arguments, read: Reader, batch_size: int, row_args: Sequence[Key] | None
+    ) -> Cover:
+        size, keys = check_count(batch_size, "batch_size"), data.row_keys(row_args)
+        if (rows := len(data.values[keys[0]])) <= size:
+            return self.by_plate(data, read)
+        with seeded(0), explaining_splits(keys):
+            runs = [self._shapes(data.take(keys, slice(count))) for count in (size, size + 1)]
+            if runs[0].where(_draws_a_subsample):
+                raise ValueError("The model subsamples its own rows. Leave out batch_size.")
+            with validation(False):
+                axes = grown_axes(example := read(runs[0]), read(runs[1]), size)
+            run_on = lambda rows, given: self.run(rows, 0, given)  # noqa: E731
+            check_splits(run_on, self.drawn, read, data, keys, size)
         starts = range(0, rows, size)
         parts = [(data.take(keys, slice(s, s + size)), min(size, rows - s)) for s in starts]
-        return [_Pass(part, {}, keep) for part, keep in parts], axes
+        return Cover(
+            [_Pass(part, {}, keep) for part, keep in parts], axes, example, _targets(runs[0])
+        )
 
-    def _by_plate(
-        self, data: Arguments, read: Reader, most_rows: int | None
-    ) -> tuple[list[_Pass], dict[str, int]]:
+    def by_plate(self, data: Arguments, read: Reader, most_rows: int | None = None) -> Cover:
         """A plate's ``subsample_size`` cannot be overridden, so step it through all its rows."""
         probe = _WrapSubsample()
-        run = dataclasses.replace(self, model=probe(self.model))._shapes(data)
+        with seeded(0), validation(False):
+            run = dataclasses.replace(self, model=probe(self.model))._shapes(data)
+            example = read(run)
         if not probe.plates:
-            return [_Pass(data, {}, 0)], {}
+            return Cover([_Pass(data, {}, 0)], {}, example, _targets(run))
         if len(probe.plates) > 1:
             raise ValueError(
                 f"The plates {list(probe.plates)} both subsample; prediction can cover only one. "
@@ -167,14 +193,111 @@ class Replay:
             )
         ((plate, (rows, size)),) = probe.plates.items()
         axes = {}
-        for name, value in read(run).items():
+        for name, value in example.items():
             axis = _row_axis(run.sites.get(name), value, size)
             if axis is not None:
                 axes[name] = axis - value.ndim
         starts = range(0, min(rows, most_rows or rows), size)
         indices = [torch.arange(start, start + size) % rows for start in starts]
         pairs = zip(starts, indices, strict=True)
-        return [_Pass(data, {plate: i}, min(size, rows - s)) for s, i in pairs], axes
+        return Cover(
+            [_Pass(data, {plate: i}, min(size, rows - s)) for s, i in pairs], axes, example
+        )
+
+    def _shapes(self, data: Arguments) -> Run:
+        """A run whose layers cost nothing, unless the model cannot do with zeros from them."""
+        with suppress(ValueError, RuntimeError, IndexError, AssertionError), validation(False):
+            return self.run(data, 0, layers=ZeroResults())
+        return self.run(data, 0)
+
+
+@dataclass
+class _Blocks:
+    """Runs the first draw alone, tries the next two in one run, and then takes ``size`` at a time.
+
+    A model that fails or differs in such a run, as if it branches on a latent, goes draw by draw.
+    """
+
+    replay: Replay
+    draws: list[int]
+    read: Reader
+    advance: Callable[[int], Any]
+    size: int | None = None
+
+    def of(self, one: _Pass) -> Iterator[Values]:
+        shared, start = SharedFeatures(self.replay.samples, self.draws), 0
+        while start < len(self.draws):
+            most = self.size or (2 if start else 1)
+            positions = range(start, min(start + most, len(self.draws)))
+            if len(positions) == 1:
+                yield self._alone(one, shared, positions)
+            elif (values := self._together(one, shared, positions)) is not None:
+                yield values
+            else:
+                self.size, shared = 1, SharedFeatures(self.replay.samples, self.draws)
+                continue
+            self.advance(len(positions))
+            start = positions.stop
+
+    def _alone(self, one: _Pass, shared: SharedFeatures, positions: range) -> Values:
+        before = None if self.size else _other_streams()
+        draw = self.draws[positions[0]]
+        run = self.replay.run(one.data, draw, one.indices, shared.listener(positions))
+        if before is not None:
+            largest = max(map(torch.numel, contents(run).values()), default=0)
+            pays = 2 * largest <= _VALUES_AT_ONCE and len(self.draws) >= _FEWEST_DRAWS
+            # Python's and NumPy's generators would give many draws one value.
+            if not pays or before != _other_streams():
+                self.size = 1
+        return {name: value[None] for name, value in self.read(run).items()}
+
+    def _together(self, one: _Pass, shared: SharedFeatures, positions: range) -> Values | None:
+        replay, draws = self.replay, self.draws[positions.start : positions.stop]
+        is_trial, largest = self.size is None, 1
+
+        def read(given: Values, lockstep: Lockstep) -> Any:
+            nonlocal largest
+            layers = shared.listener(positions, lockstep)
+            run = replay.run(one.data, 0, {**given, **one.indices}, layers)
+            values, kept = self.read(run), _kept_values(run)
+            largest = max(lockstep.largest, kept // 8)
+            noise = {name: run.sites[name]["value"] for name in replay.drawn(run)}
+            return (values, noise, contents(run)) if is_trial else (values, {}, {})
+
+        try:
+            samples = {name: value[draws] for name, value in replay.samples.items()}
+            values, noise, found = in_lockstep(read, samples, len(draws))
+            if is_trial:
+                given = {name: value[-1] for name, value in noise.items()} | dict(one.indices)
+                wanted = contents(replay.run(one.data, draws[-1], given))
+                check_agreement(wanted, {key: value[-1] for key, value in found.items()})
+                self.size = max(1, _VALUES_AT_ONCE // largest)
+        except Exception as error:  # If the fault is the model's own, the loop will raise it.
+            logger.info("The model runs once for each draw, not on many at once: %r", error)
+            return None
+        return values
+
+
+def join_draws(blocks: Iterable[Values], count: int) -> Values:
+    """As ``(count, ...)``, without holding every draw twice."""
+    blocks = iter(blocks)
+    first = next(blocks)
+    return join_rows(chain([first], blocks), dict.fromkeys(first, 0), count)
+
+
+def _targets(run: Run) -> set[int]:
+    found = (site.get(_TARGET) for site in run.sites.values())
+    return {value.data_ptr() for value in found if isinstance(value, Tensor)}
+
+
+def _kept_values(run: Run) -> int:
+    values = (site["value"] for site in run.sites.values() if site["type"] == "sample")
+    return sum(value.numel() for value in values if isinstance(value, Tensor))
+
+
+def _other_streams() -> tuple[Any, ...]:
+    _, key, *place = np.random.get_state()
+    return random.getstate(), bytes(key), place  # type: ignore[arg-type]
 
 
 class _WrapSubsample(Messenger):

@@ -1,117 +1,262 @@
-"""Draws that differ only in their output weights share their features, and one matrix product."""
+"""A layer's results in many draws. Those that share their features share one matrix product."""
 
-from collections.abc import Mapping, Sequence, Set
+import copy
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
-from ..network.network import OUTPUT_SITES
-from ..nn.events import LayerEvaluated, LayerListener
-from .sites import Run
+from .._util.heap import join_rows
+from .._util.lockstep import Lockstep
+from ..network.architecture import Setting
+from ..network.bases import HIDDEN_SITES, Weights
+from ..network.network import OUTPUT_SITES, Network
+from ..nn.events import Layer, LayerEvaluated, LayerListener
 
-_VALUES_AT_ONCE = 2**24
+_BYTES_AHEAD = 2**27
+_FEATURES_AT_ONCE = 2**20
+_ROWS_AT_ONCE = 2048
+_X = ""
 
 
-@dataclass
+@dataclass(frozen=True)
+class _Call:
+    """A call's inputs, hyperparameters and weights, as ``(draws or 1, *groups, ...)``."""
+
+    network: Network
+    tensors: dict[str, Tensor]
+    count: int
+
+    @classmethod
+    def of(cls, network: Network, tensors: Mapping[str, Tensor], count: int) -> "_Call":
+        shapes = network.shapes | {k: v.shape for k, v in network.architecture.defaults.items()}
+        ranks = {k: v.ndim - (2 if k == _X else len(shapes[k])) for k, v in tensors.items()}
+        most = max(ranks.values())
+        padded = {k: v[(slice(None), *[None] * (most - ranks[k]))] for k, v in tensors.items()}
+        return cls(network, padded, count)
+
+    @property
+    def scales(self) -> set[str]:
+        """The hyperparameters that only scale the blocks."""
+        architecture = self.network.architecture
+        names = architecture.defaults.keys() - architecture.input_scales
+        return set() if self.network.basis.held else names
+
+    @property
+    def form(self) -> list[Tensor]:
+        """What the features depend on, up to those scales."""
+        others = {*self.scales, *OUTPUT_SITES}
+        return [value for name, value in self.tensors.items() if name not in others]
+
+    def take(self, start: int, end: int) -> "_Call":
+        tensors = {k: v[start:end] if len(v) > 1 else v for k, v in self.tensors.items()}
+        return _Call(self.network, tensors, min(end, self.count) - start)
+
+    def edges(self) -> list[int]:
+        """Of the stretches of draws that share their features."""
+        changes = [
+            (v[1:] != v[:-1]).reshape(len(v) - 1, -1).any(1) for v in self.form if len(v) > 1
+        ]
+        starts = {index + 1 for one in changes for index in one.nonzero()[:, 0].tolist()}
+        return [0, *sorted(starts), self.count]
+
+    def at_once(self) -> int:
+        """The number of draws whose features fit the cache."""
+        width = sum(self.network.widths)
+        return max(1, _FEATURES_AT_ONCE // (self.size() * width + width * min(width, 256)))
+
+    def size(self) -> int:
+        """The rows of all the groups."""
+        x = self.tensors[_X]
+        groups = (value.shape[1 : x.ndim - 2] for value in self.tensors.values())
+        return math.prod(map(max, zip(*groups, strict=True))) * x.shape[-2]
+
+    def broadcast(self, method: Callable[..., Sequence[Tensor]]) -> list[Tensor]:
+        """The draws as one more batch of the network's."""
+        step, parts = self.at_once(), []
+        for start in range(0, self.count, step):
+            call = self.take(start, start + step)
+            results = method(*call._arguments(call.tensors))
+            parts.append([one.expand(call.count, *one.shape[1:]) for one in results])
+        return _joined(parts)
+
+    def unscaled(self, outputs: Weights) -> list[Tensor]:
+        """The components for these output weights, on the first draw's features at scale one."""
+        first = self._at_one(self.scales, {k: v[0] for k, v in self.tensors.items()})
+        x, setting, weights = self._arguments(first)
+        architecture, tasks = self.network.architecture, self.network.output_dim
+        for site, weight in outputs.items():
+            if (root := architecture.task_root) is not None:
+                weight = weight @ root.T.to(weight)
+            weights[site] = weight.movedim(0, -2).flatten(-2) if tasks else weight.movedim(0, -1)
+        # As the outputs of one network, all the draws share each solve and each product.
+        basis, count = copy.copy(self.network.basis), len(outputs["output_weight"])
+        basis.architecture = replace(architecture, task_root=None)
+        network = Network(basis, count * (tasks or 1))
+
+        def of_rows(some: Tensor) -> dict[int, Tensor]:
+            parts = enumerate(network.components(some, setting, weights))
+            return {i: part.unflatten(-1, (count, -1)).movedim(-2, 0) for i, part in parts}
+
+        # The draws move to the front while a chunk is still in the cache.
+        chunks, blocks = x.split(_ROWS_AT_ONCE, -2), range(len(network.widths))
+        joined = join_rows(map(of_rows, chunks), dict.fromkeys(blocks, -2), x.shape[-2])
+        return [one if tasks else one[..., 0] for one in joined.values()]
+
+    def scaled(self, components: Sequence[Tensor]) -> list[Tensor]:
+        architecture, x = self.network.architecture, self.tensors[_X]
+        values = self._at_one(architecture.defaults.keys() - self.scales, self.tensors)
+        gains = (block.amplitude(values, x) for block in architecture.blocks)
+        pairs = zip(components, gains, strict=True)
+        return [one * (gain if self.network.output_dim else gain[..., 0]) for one, gain in pairs]
+
+    def _at_one(self, names: set[str], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return tensors | {name: torch.ones_like(tensors[name]) for name in names}
+
+    def _arguments(
+        self, tensors: Mapping[str, Tensor]
+    ) -> tuple[Tensor, Setting, dict[str, Tensor]]:
+        architecture = self.network.architecture
+        setting = architecture.setting({name: tensors[name] for name in architecture.defaults})
+        return tensors[_X], setting, {k: v for k, v in tensors.items() if k in self.network.shapes}
+
+
+@dataclass(frozen=True)
 class _Ahead:
-    """One call of a layer, evaluated for the draws that ``places`` has."""
+    """The unscaled components that a call will have at ``positions``, if it is as guessed."""
 
-    event: LayerEvaluated
-    places: Mapping[int, int]
-    parts: Sequence[Tensor]
+    call: _Call
+    positions: range
+    components: Sequence[Tensor]
+
+    def is_for(self, call: _Call, start: int) -> bool:
+        guessed = self.call.take(start, start + call.count)
+        pairs = [(guessed.tensors[k], v) for k, v in call.tensors.items() if k in OUTPUT_SITES]
+        pairs += [(a[0], b[0]) for a, b in zip(guessed.form, call.form, strict=True)]
+        return all(a.equal(b) for a, b in pairs)
 
 
 @dataclass
 class SharedFeatures:
     """For the runs of ``draws``, in that order and on the same arguments.
 
-    It only guesses which draws will share. Each run's own inputs and values then confirm that.
+    It only guesses which later draws will share. Each run's own values then confirm that.
     """
 
     samples: Mapping[str, Tensor]
     draws: Sequence[int]
-    ahead: dict[int, _Ahead] = field(default_factory=dict)
-    # The calls whose inputs or hyperparameters turned out to follow other latents.
-    changing: set[int] = field(default_factory=set)
+    # By a layer's name and the number of calls before it in a run.
+    ahead: dict[tuple[str, int], _Ahead] = field(default_factory=dict)
+    wrong_guesses: Counter[tuple[str, int]] = field(default_factory=Counter)
 
-    def listener(self, position: int) -> LayerListener:
-        return _Listener(self, position)
+    def listener(self, positions: range, lockstep: Lockstep | None = None) -> LayerListener:
+        """For one run, which stands for those ``positions`` in the draws."""
+        return _Listener(self, positions, lockstep)
 
-    def parts(self, event: LayerEvaluated, call: int, position: int) -> Sequence[Tensor] | None:
-        layer, draw = event.layer, self.draws[position]
-        names = {key: layer.sites[key][-1] for key in OUTPUT_SITES if key in layer.sites}
-        is_plain = layer.is_frozen and not torch.is_grad_enabled()
-        if not is_plain or names.keys() != event.weights.keys() & OUTPUT_SITES:
-            return None
-        for key, name in names.items():
-            if name not in self.samples or not _same(self.samples[name][draw], event.weights[key]):
-                return None
-        ahead = self.ahead.get(call)
-        if ahead and draw in ahead.places and not _is_same_call(ahead.event, event):
-            self.changing.add(call)
-            ahead = None
-        if ahead is None or draw not in ahead.places:
-            others = self.samples.keys() - names.values() if call in self.changing else None
-            if len(draws := self._sharing(event, position, others)) == 1:
-                return None
-            weights = {
-                key: self.samples[name][draws].reshape(len(draws), *event.weights[key].shape)
-                for key, name in names.items()
-            }
-            parts = event.joined(layer.network.across_draws(event.x, event.setting, weights))
-            seen = replace(event, x=event.x.clone())  # The model may go on to change it in place.
-            ahead = self.ahead[call] = _Ahead(seen, {d: i for i, d in enumerate(draws)}, parts)
-        return [part[ahead.places[draw]].clone() for part in ahead.parts]
+    def components(self, layer: Layer, index: int, call: _Call, positions: range) -> list[Tensor]:
+        edges = call.edges()
+        if 4 * (len(edges) - 1) > call.count > 1 and len(edges) > 2 and call.at_once() > 1:
+            return call.broadcast(call.network.components)
+        parts = [
+            self._unscaled(layer, index, call.take(a, b), positions[a:b], b == call.count)
+            for a, b in pairwise(edges)
+        ]
+        return call.scaled(_joined(parts))
 
-    def block(self, run: Run, position: int) -> int:
-        """Where the draws end that every call in this run has values for."""
-        aheads = (self.ahead.get(call) for call in range(len(run.layers.evaluated)))
-        ends = [max(a.places) + 1 if a and position in a.places else 0 for a in aheads]
-        return max(min(ends, default=0), position + 1)
+    def sharing(self, layer: Layer, index: int, position: int, most: int) -> int:
+        """How many of the ``most`` draws after ``position`` are likely to have its features."""
+        outputs = layer.site_names(OUTPUT_SITES)
+        mistakes = self.wrong_guesses[layer.name, index]
+        if mistakes > 1 or not outputs or not self.samples.keys() >= set(outputs):
+            return 0
+        network, sites = layer.network, self.samples.keys() - outputs
+        if not mistakes:  # After one, the inputs or the hyperparameters follow other latents.
+            scales = () if network.basis.held else network.architecture.input_scales
+            sites &= set(layer.site_names([*scales, *HIDDEN_SITES]))
+        values, here = [self.samples[name] for name in sites], self.draws[position]
+        later = self.draws[position + 1 : position + 1 + max(most, 0)]
+        differ = (any(not value[draw].equal(value[here]) for value in values) for draw in later)
+        return next((count for count, differs in enumerate(differ) if differs), len(later))
 
-    def widen(self, run: Run, start: int, end: int) -> None:
-        """Give this run's results a first axis, of the draws from ``start`` to ``end``."""
-        for call, event in enumerate(run.layers.evaluated):
-            if end == start + 1:
-                event.parts = [part[None] for part in event.parts]
-            else:
-                first = (ahead := self.ahead[call]).places[start]
-                event.parts = [part[first : first + end - start] for part in ahead.parts]
-
-    def _sharing(self, event: LayerEvaluated, position: int, sites: Set[str] | None) -> list[int]:
-        """The next draws, while ``sites`` stay the same: by default, its hyperparameters."""
-        network, draws = event.layer.network, self.draws
-        if sites is None:
-            own = event.layer.site_names(
-                () if network.basis.held else network.architecture.defaults
-            )
-            sites = self.samples.keys() & own
-        size = event.weights["output_weight"].numel() // sum(network.widths) * len(network.widths)
-        most = min(position + _VALUES_AT_ONCE // (size * event.x[..., 0].numel()), len(draws))
-        values, end = [self.samples[name] for name in sites], position + 1
-        while end < most and all(v[draws[end]].equal(v[draws[position]]) for v in values):
-            end += 1
-        return list(dict.fromkeys(draws[position:end]))
+    def _unscaled(
+        self, layer: Layer, index: int, call: _Call, positions: range, looks_ahead: bool
+    ) -> list[Tensor]:
+        key, first, last = (layer.name, index), positions[0], positions[-1]
+        if key in self.ahead and last in self.ahead[key].positions:
+            start = first - self.ahead[key].positions[0]
+            if self.ahead[key].is_for(call, start):
+                return [one[start : start + call.count] for one in self.ahead[key].components]
+            self.wrong_guesses[key] += 1
+        self.ahead.pop(key, None)
+        network, x = call.network, call.tensors[_X]
+        each = call.size() * (network.output_dim or 1) * len(network.widths) * x.element_size()
+        most = _BYTES_AHEAD // each // call.count * call.count - call.count
+        more = self.sharing(layer, index, last, most) if looks_ahead else 0
+        outputs = {}
+        for site in call.tensors.keys() & OUTPUT_SITES:
+            shape = call.tensors[site].shape[1:]
+            outputs[site] = own = call.tensors[site].expand(call.count, *shape)
+            if more:
+                later = self.samples[layer.sites[site][-1]][self.draws[last + 1 : last + 1 + more]]
+                outputs[site] = torch.cat([own, later.reshape(more, *shape)])
+        components = call.unscaled(outputs)
+        if more:  # The model may go on to change its tensors in place.
+            seen = {name: value[:1].clone() for name, value in call.tensors.items()} | outputs
+            guess = replace(call, tensors=seen, count=call.count + more)
+            self.ahead[key] = _Ahead(guess, range(first, last + 1 + more), components)
+        return [one[: call.count] for one in components]
 
 
 class _Listener(LayerListener):
-    def __init__(self, shared: SharedFeatures, position: int) -> None:
+    """Under ``vmap``, it takes the layers out of it: their fast paths and caches need values."""
+
+    def __init__(self, shared: SharedFeatures, positions: range, lockstep: Lockstep | None) -> None:
         super().__init__()
-        self.shared, self.position = shared, position
+        self.shared, self.positions, self.lockstep = shared, positions, lockstep
 
     def on_evaluated(self, event: LayerEvaluated) -> None:
-        if (parts := self.shared.parts(event, len(self.evaluated), self.position)) is not None:
-            event.parts = parts
+        shared, layer, index = self.shared, event.layer, len(self.evaluated)
+        wants_slope = torch.is_grad_enabled() or unpack_dual(event.x).tangent is not None
+        is_shared = (layer.name, index) in shared.ahead or self.lockstep
+        if not wants_slope and (is_shared or shared.sharing(layer, index, self.positions[0], 1)):
+            components = self._compute(
+                event, lambda call: shared.components(layer, index, call, self.positions)
+            )
+            event.parts = event.joined(components)
         super().on_evaluated(event)
 
+    def _pyro_gpprior_features(self, msg: dict[str, Any]) -> None:
+        def features(call: _Call) -> list[Tensor]:
+            is_shared = all(
+                value.equal(value[:1].expand_as(value)) for value in call.tensors.values()
+            )
+            call = call.take(0, 1) if is_shared else call
+            return call.broadcast(lambda *arguments: [call.network.features(*arguments)])
 
-def _same(a: Tensor, b: Tensor) -> bool:
-    return a.numel() == b.numel() and a.equal(b.reshape(a.shape))
+        if self.lockstep:
+            (msg["value"],) = self._compute(msg["args"][0], features)
+
+    def _compute(
+        self, event: LayerEvaluated, function: Callable[[_Call], list[Tensor]]
+    ) -> list[Tensor]:
+        network = event.layer.network
+        weights = {site: value for site, value in event.weights.items() if site in network.shapes}
+        named = {_X: event.x, **event.setting.values, **weights}
+
+        def of_all(*tensors: Tensor) -> list[Tensor]:
+            stacked = dict(zip(named, tensors, strict=True))
+            return function(_Call.of(network, stacked, len(self.positions)))
+
+        if self.lockstep:
+            return self.lockstep.outside(of_all, *named.values())
+        return [one[0] for one in of_all(*(value[None] for value in named.values()))]
 
 
-def _is_same_call(a: LayerEvaluated, b: LayerEvaluated) -> bool:
-    if (a.layer.name, a.is_split, a.x.shape) != (b.layer.name, b.is_split, b.x.shape):
-        return False
-    pairs = zip((a.x, *a.setting.values.values()), (b.x, *b.setting.values.values()), strict=True)
-    return all(one is other or one.equal(other) for one, other in pairs)
+def _joined(parts: Sequence[list[Tensor]]) -> list[Tensor]:
+    return parts[0] if len(parts) == 1 else [torch.cat(one) for one in zip(*parts, strict=True)]

@@ -15,6 +15,7 @@ from ..._util.random import reseed
 from ..._util.warnings import PosteriorWarning, warn
 from ...io.posterior import Fit
 from ...network.chosen import Chosen, described
+from ...program.identity import fit_seed
 from ...program.parameters import OneOfTheDraws, whole_value
 from ...program.sites import Run
 from ..posterior import Posterior
@@ -69,6 +70,7 @@ class AutoFit:
         self.feed, self.rows, self.density = problem.feed(), problem.rows, likelihood.density
         self.held_out = options.held_out(self.rows.data, self.rows.keys)
         self.notes = Notes(options, self.held_out, self.feed, problem.program.run)
+        self.seed = self.rows.ranks.gather(fit_seed(options.seed, problem.program))[0]
         self.losses: list[float] = []
         self._anchors: tuple[Tensor, Anchors] | None = None
 
@@ -253,7 +255,7 @@ class AutoFit:
 
     def _reseed(self, stage: int) -> None:
         """A resume skips some stages, which must not change the rest."""
-        reseed(self.options.seed, _STREAM, stage)
+        reseed(self.seed, _STREAM, stage)
 
 
 def _about_anchors(anchors: Anchors) -> list[str]:

@@ -3,26 +3,27 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..._util.progress import progress
 from ..._util.random import seeded
 from ..._util.warnings import PosteriorWarning, warn
 from ...io.posterior import Fit
 from ...network.chosen import described
 from ...program.arguments import Arguments
 from ...program.hierarchy import hierarchical_scales
+from ...program.identity import fit_seed
 from ...program.likelihood import likelihood_terms
 from ...program.parameters import FittedGuide, KeepOwnValues, leaf_of, whole_value
 from ...program.sites import Run, Site
 from ..posterior import Posterior
-from ..record import Recorder, stack
+from ..record import Recorder
 from ..width import too_narrow
 from .conditional import AdaptiveGuide
+from .drawing import guide_draws
 from .feed import Feed
 from .judge import PREDICTIVE_DRAWS, SHORTEST_FIT, Judge
 from .objective import Objective
@@ -48,6 +49,11 @@ class Result:
     @property
     def plan(self) -> Plan:
         return self.objective.plan
+
+    @cached_property
+    def draw_seed(self) -> int:
+        """The same on every rank, as the program's rows are."""
+        return fit_seed(self.seed, self.recorder.program)
 
     def posterior(self, num_samples: int, quiet: bool, trainer: Trainer) -> Posterior:
         guide, has_warned = (
@@ -112,15 +118,10 @@ class Result:
     @torch.no_grad()
     def _fit(self, count: int, quiet: bool) -> Fit:
         plan, feed = self.plan, self.feed
-        with seeded(self.seed, _DRAW_STREAM):
+        with seeded(self.draw_seed, _DRAW_STREAM):
             used = Run.of(plan.guided, feed.example)
-            draws = []
-            for _ in progress(range(count), desc="Drawing", quiet=quiet, leave=False, delay=1):
-                sites = Run.of(plan.guide, feed.example).sites
-                draws.append({name: sites[name]["value"].clone() for name in used.latents})
-            samples = stack(draws, count) | {
-                name: torch.empty(count, 0) for name in plan.empty_sites
-            }
+            samples = guide_draws(plan.guide, feed.example, list(used.latents), count, quiet)
+            samples |= {name: torch.empty(count, 0) for name in plan.empty_sites}
             params = {name: whole_value(site) for name, site in used.params.items()}
             method = f"SVI with {plan.description}{described(self.recorder.bases)}"
             return self.recorder.fit(samples, count, method, params, quiet)
