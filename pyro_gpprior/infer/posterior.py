@@ -1,6 +1,8 @@
 """``Posterior``."""
 
 import contextlib
+import copy
+import pickle
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -32,7 +34,7 @@ from ..nn.events import LayerListener
 from ..nn.tags import is_weight
 from ..program.arguments import Arguments, Key, Model
 from ..program.as_fitted import arguments_as_fitted, model_as_fitted
-from ..program.likelihood import pointwise_log_likelihood
+from ..program.likelihood import left_out_draws, pointwise_log_likelihood
 from ..program.replay import Cover, Replay, Values, function_values, join_draws
 from ..program.scales import domain_complaints
 from ..program.sites import Run, Site, check_observations, has_density, is_observation
@@ -197,6 +199,9 @@ class Posterior:
 
         The log-likelihood, observed data and predictive draws need the training data, which a
         saved posterior does not hold: pass the model's arguments again after :meth:`load`.
+
+        Under ``marginal`` each row's log-likelihood and predictive draws are given the other rows,
+        so ``p_loo`` counts only the other latents, and not the function.
         """
         fit = self._fit
         groups = {"posterior": self._diagnosed(weights), "sample_stats": fit.statistics}
@@ -213,10 +218,7 @@ class Posterior:
             else:
                 observed, pointwise = self._pointwise_groups(data, disable_progbar)
                 groups |= pointwise
-        datasets = {k: diagnostics.to_dataset(v, fit.num_chains) for k, v in groups.items()}
-        return diagnostics.wrap_groups(
-            datasets | {"observed_data": diagnostics.to_dataset(observed, None)}
-        )
+        return diagnostics.to_arviz(groups, observed, fit.num_chains)
 
     def save(self, path: PathLike) -> None:
         """Write the draws, parameters, diagnostics and each layer's fingerprint, without pickle."""
@@ -236,6 +238,24 @@ class Posterior:
                 Run.of(model, zeros, layers)
         _check_layers(fit, layers)
         return cls(model, fit)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A guide, or an argument of the model, that cannot be pickled is left out."""
+        data, guide = self._data, self._guide
+        options = [v for v in (data.values.values() if data else ()) if not isinstance(v, Tensor)]
+        # With a model that needs another pickler, that one will take these too.
+        if _can_pickle(self._model):
+            data, guide = (
+                data if _can_pickle(options) else None,
+                guide if _can_pickle(guide) else None,
+            )
+        return type(self), (self._model, self._fit, data, guide)
+
+    def __copy__(self) -> "Posterior":
+        return type(self)(self._model, self._fit, self._data, self._guide)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Posterior":
+        return type(self)(*copy.deepcopy((self._model, self._fit, self._data, self._guide), memo))
 
     def __repr__(self) -> str:
         fit = self._fit
@@ -378,14 +398,26 @@ class Posterior:
         without = list(self._reduced(data, drawn_exactly, num_samples=1, redraw=False))
         if self._bases and len(data.inputs) > _MOST_ROWS_LEFT_OUT_EXACTLY:
             without = []
-        read, reduced = (
-            pointwise_log_likelihood,
-            partial(self._reduced, data, disable_progbar=quiet),
-        )
+        reduced = partial(self._reduced, data, disable_progbar=quiet)
+        predictive = reduced(observations)
+        if without:  # ArviZ's loo_pit needs the draws of the very densities that it reweights by.
+            predictive |= reduced(left_out_draws, redraw=False, without=without)
         return {name: value[0] for name, value in first.items()}, {
-            "log_likelihood": reduced(read, redraw=False, without=without),
-            "posterior_predictive": reduced(observations),
+            "log_likelihood": reduced(pointwise_log_likelihood, redraw=False, without=without),
+            "posterior_predictive": predictive,
         }
+
+
+def caveats_of(posterior: Posterior) -> list[str]:
+    return posterior._fit.caveats
+
+
+def _can_pickle(value: Any) -> bool:
+    try:
+        pickle.dumps(value)
+    except Exception:  # Each object fails in its own way.
+        return False
+    return True
 
 
 @dataclass

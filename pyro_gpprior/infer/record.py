@@ -1,7 +1,8 @@
 """From a runner's draws to all that a posterior keeps."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from ..io.posterior import Fit
 from ..network.chosen import Chosen
 from ..network.network import OUTPUT_SITES
 from ..nn.events import Layer
-from ..nn.tags import is_weight, role_of
+from ..nn.tags import is_weight, role_of, site_of
 from ..program.arguments import Arguments, Key, Model
 from ..program.as_fitted import remember
 from ..program.replay import Cover, Replay, function_values, join_draws
@@ -22,6 +23,7 @@ from ..program.splitting import Reader
 from ..program.summary import Program
 
 TRACKED_ROWS = 1000
+_UNCHECKED = "The fit was cut short at its end, so it is unchecked and has no function values."
 
 Draws = dict[str, Tensor]
 
@@ -38,26 +40,55 @@ class Recorder:
     # Those under the "auto" layers during inference.
     bases: Mapping[str, Chosen] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        prepare(self.program)
+
     @torch.no_grad()
     def fit(self, samples: Draws, count: int, method: str, params: Draws, quiet: bool) -> Fit:
-        run, replay = self.program.run, Replay(self.model, samples, params, False, (), self.bases)
-        pending = [e for e in run.layers.marginalised if _weight_site(e.layer) not in samples]
-        if pending and not any(value.numel() for value in samples.values()):
-            samples = samples | _exact_weights(replay.run(self.data, 0), (count,))
-        elif pending:
-            whole, title = Cover.whole(self.data), "Output weights"
-            samples = samples | of_each_draw(replay, whole, count, _exact_weights, title, quiet)
-        samples, bases = dict(samples), dict(self.bases)
-        for name, layer in ((name, run.layers.used[name]) for name in self.bases):
-            site = _weight_site(layer)
-            bases[name], samples[site] = bases[name].complete(layer.network, samples[site])
-        replay = Replay(self.model, samples, params, False, (), bases)
-        held = _held_sites(replay, self.shown)
+        fit = self._bare(self._with_weights(samples, count, params, quiet), count, method, params)
+        replay = self._replay(fit)
         shown = replay.by_plate(self.shown, _tracked, TRACKED_ROWS)
-        fit = Fit(
+        tracked = of_each_draw(replay, shown, count, _tracked, "Function values", quiet)
+        return self._described(replace(fit, tracked=tracked))
+
+    @torch.no_grad()
+    def salvaged(self, samples: Draws, count: int, method: str, params: Draws) -> Fit:
+        """Without the function values, and without whatever else the model now fails to give."""
+        with suppress(Exception, KeyboardInterrupt):
+            samples = self._with_weights(samples, count, params, quiet=True)
+        fit = self._bare(samples, count, method, params)
+        with suppress(Exception, KeyboardInterrupt):
+            fit = self._described(fit)
+        caveats = [_UNCHECKED]
+        wanted = [*self.program.run.latents, *self._marginals_weights()]
+        if missing := [name for name in wanted if name not in samples]:
+            caveats.append(f"It has no draws of {missing}, so its predictions ignore the data.")
+        return replace(fit, caveats=[" ".join(caveats)])
+
+    def _marginals_weights(self) -> list[str]:
+        return [_weight_site(event.layer) for event in self.program.run.layers.marginalised]
+
+    def _with_weights(self, samples: Draws, count: int, params: Draws, quiet: bool) -> Draws:
+        replay = Replay(self.model, samples, params, False, (), self.bases)
+        if samples.keys() >= set(self._marginals_weights()):
+            return samples
+        if not any(value.numel() for value in samples.values()):
+            return samples | _exact_weights(replay.run(self.data, 0), (count,))
+        whole = Cover.whole(self.data)
+        return samples | of_each_draw(replay, whole, count, _exact_weights, "Output weights", quiet)
+
+    def _bare(self, samples: Draws, count: int, method: str, params: Draws) -> Fit:
+        """What can be said without running the model."""
+        run, samples, bases = self.program.run, dict(samples), dict(self.bases)
+        for name, layer in ((name, run.layers.used[name]) for name in self.bases):
+            if (site := _weight_site(layer)) in samples:
+                bases[name], samples[site] = bases[name].complete(layer.network, samples[site])
+        held = [name for name, site in run.where(is_observation).items() if role_of(site)]
+        local = [name for name in self.program.row_latents if name in samples]
+        return Fit(
             samples=samples,
             params=params,
-            tracked=of_each_draw(replay, shown, count, _tracked, "Function values", quiet),
+            tracked={},
             method=method,
             num_draws=count,
             predicted=[name for name in run.where(is_output) if name not in held],
@@ -65,13 +96,32 @@ class Recorder:
             fingerprints={name: layer.fingerprint() for name, layer in run.layers.used.items()},
             marginalised=[event.layer.name for event in run.layers.marginalised],
             weight_sites=[name for name in samples if name in run.where(is_weight)],
-            local_latents=self.program.row_latents,
-            inputs_digest=self.data.inputs_digest() if self.program.row_latents else None,
+            local_latents=local,
+            inputs_digest=self.data.inputs_digest() if local else None,
             row_args=None if self.row_args is None else list(self.row_args),
             skeleton=self.shown.skeleton(),
             bases={name: basis.tensors() for name, basis in bases.items()},
         )
+
+    def _described(self, fit: Fit) -> Fit:
+        held = _held_sites(self._replay(fit), self.shown)
+        fit = replace(fit, held=held, predicted=[k for k in fit.predicted if k not in held])
         return remember(fit, self.model, self.program, self.data)
+
+    def _replay(self, fit: Fit) -> Replay:
+        bases = {name: Chosen.from_tensors(own) for name, own in fit.bases.items()}
+        return Replay(self.model, fit.samples, fit.params, False, (), bases)
+
+
+def prepare(program: Program) -> None:
+    """Before the work of a fit: what its record will need, and might otherwise fail on after it."""
+    for event in program.run.layers.marginalised:
+        if (name := site_of(event.layer.name, "value")) in program.run.sites:
+            raise ValueError(
+                f"The model has a site {name!r}, but the marginal of {event.layer.name!r} records "
+                "its function under that name. Rename the site."
+            )
+    _ = program.row_latents
 
 
 def of_each_draw(
@@ -105,7 +155,8 @@ def _weight_site(layer: Layer) -> str:
 
 
 def _tracked(run: Run) -> dict[str, Tensor]:
-    values = {k: v for k, v in function_values(run).items() if k not in run.sites}
+    taken = run.where(lambda site: site["type"] == "sample" and not is_deterministic(site))
+    values = {k + "_" * (k in taken): v for k, v in function_values(run).items()}
     values |= {k: s["value"] for k, s in run.where(is_output).items() if is_deterministic(s)}
     return {name: _thinned(value) for name, value in values.items()}
 

@@ -9,12 +9,26 @@ from torch import Tensor
 from torch.distributions import Independent
 
 from ..distributions import MarginalNormal
+from ..network.weights import LinearGaussian
 from .sites import Run, Site, is_observation, row_plate
 
 
 def pointwise_log_likelihood(run: Run) -> dict[str, Tensor]:
     terms = likelihood_terms(run).items()
     return {name: reduce(torch.add, map(_pointwise, sites)) for name, sites in terms}
+
+
+def left_out_draws(run: Run) -> dict[str, Tensor]:
+    """For each observed marginal, a draw of each row given all the others."""
+    draws = {}
+    for name, site in run.where(is_observation).items():
+        if isinstance(fn := site["fn"], MarginalNormal):
+            value = torch.as_tensor(site["value"]).double()
+            system = LinearGaussian(fn.features, fn.noise_scale, value - fn.loc)
+            precision, misfit = system.precision_diagonal(), system.best_fit[1]
+            step = torch.randn_like(misfit) / precision.sqrt() - misfit / precision
+            draws[name] = (value + (system.noise * step).squeeze(-1)).to(fn.loc.dtype)
+    return draws
 
 
 def likelihood_terms(run: Run) -> dict[str, list[Site]]:

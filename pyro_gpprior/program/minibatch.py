@@ -1,6 +1,7 @@
 """A model rescaled for minibatches, and the proof that it can be fitted on them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,14 +27,22 @@ def rescaled(model: Model, batch: Arguments, longer: Arguments, key: Key, rows: 
 
     ``longer`` has one row more than ``batch``, and the argument ``key`` holds rows.
     """
-    plates, exempt = _row_plates(model, batch, longer)
+    return partial(_run_scaled, model, *_row_plates(model, batch, longer), key, rows)
 
-    def scaled_model(*args: Any, **kwargs: Any) -> Any:
-        size = len(args[key] if isinstance(key, int) else kwargs[key])
-        with _ScaleRows(plates, exempt, rows / size):
-            return model(*args, **kwargs)
 
-    return scaled_model
+def _run_scaled(
+    model: Model,
+    plates: set[str],
+    exempt: set[str],
+    key: Key,
+    rows: int,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    size = len(args[key] if isinstance(key, int) else kwargs[key])
+    with _ScaleRows(plates, exempt, rows / size):
+        return model(*args, **kwargs)
 
 
 @torch.no_grad()

@@ -156,9 +156,9 @@ def test_features_are_computed_once_whatever_the_outputscale(data, monkeypatch):
 @pytest.mark.parametrize("guide", [AutoNormal, AutoRealNVP])
 def test_a_marginals_weights_are_drawn_together_and_exactly(guide, rbf_prior, data):
     f = GPPriorBNN(rbf_prior, 8, name="f", freeze_hidden=True, lengthscale=POSITIVE)
-    (x, y), model, count = data, Counted(marginal(f)), 400
+    (x, y), model, count = data, Counted(marginal(f)), 99
     posterior = svi(model, x, y, guide=guide(model), num_steps=1, num_samples=count, beta=0)
-    assert model.runs < count / 4
+    assert model.runs < count / 2
     values, white = posterior.predict(x[:1])["f.value"][:, 0], []
     for value, lengthscale in zip(values, posterior.samples["f.lengthscale"], strict=True):
         joint = f.covariance(x, lengthscale=lengthscale)

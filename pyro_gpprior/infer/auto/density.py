@@ -151,7 +151,7 @@ class Density:
         self, theta: Tensor, data: Arguments, values: Tensor | Evaluate | None = None
     ) -> Pass:
         """``values`` are the channels, by default zero, or give each call's results themselves."""
-        self._set_parameters(theta)
+        self.set_parameters(theta)
         return self._run(theta, data, values)
 
     def log_likelihoods(self, theta: Tensor, data: Arguments, values: Tensor) -> Tensor:
@@ -160,7 +160,7 @@ class Density:
         They come from one run, and in float64, as far as the model allows. With precise rows,
         float32 would round away what the gradient says of an intercept.
         """
-        self._set_parameters(theta)
+        self.set_parameters(theta)
         while True:
             is_double, is_mapped = self._ways[0]
             rows = data.as_double() if is_double else data
@@ -189,12 +189,17 @@ class Density:
         by_leaf = [one.flatten().to(slope) for one in rest[: len(self.leaves)]]
         return [torch.cat([slope[: self.num_latents], *by_leaf]), *rest[len(self.leaves) :]]
 
-    def constrained(self, thetas: Tensor, data: Arguments) -> dict[str, Tensor]:
-        """The latents of ``(draws, theta)``. The model runs for each only if a support moves."""
+    def unchecked(self, thetas: Tensor) -> dict[str, Tensor]:
+        """The latents of ``(draws, theta)``, if their supports are as at the start."""
         values = {}
         for name, like in self.latents.items():
             free = thetas[:, self.slices[name]].reshape(len(thetas), *like.shape).to(like)
             values[name] = biject_to(self.run.sites[name]["fn"].support)(free)
+        return values
+
+    def constrained(self, thetas: Tensor, data: Arguments) -> dict[str, Tensor]:
+        """The latents of ``(draws, theta)``. The model runs for each only if a support moves."""
+        values = self.unchecked(thetas)
         with torch.no_grad():
             if all(v.allclose(values[k][-1]) for k, v in self(thetas[-1], data).values.items()):
                 return values
@@ -221,7 +226,7 @@ class Density:
         """A weight's value that is never used. Empty hidden sites make a layer a frozen one."""
         return self._stand_ins.get(name)
 
-    def _set_parameters(self, theta: Tensor) -> None:
+    def set_parameters(self, theta: Tensor) -> None:
         count = self.num_latents
         parts = theta.detach()[count:].split([leaf.numel() for leaf in self.leaves] or 1)
         for leaf, part in zip(self.leaves, parts, strict=False):

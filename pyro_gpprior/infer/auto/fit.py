@@ -3,7 +3,9 @@
 import dataclasses
 import logging
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,11 +17,13 @@ from ..._util.random import reseed
 from ..._util.warnings import PosteriorWarning, warn
 from ...io.posterior import Fit
 from ...network.chosen import Chosen, described
+from ...program.arguments import Arguments
 from ...program.identity import fit_seed
 from ...program.parameters import OneOfTheDraws, whole_value
 from ...program.sites import Run
+from ..keeping import kept
 from ..posterior import Posterior
-from ..record import Recorder
+from ..record import Recorder, prepare
 from ..svi.options import Options
 from ..svi.ranks import Ranks
 from ..svi.result import held_out_losses
@@ -46,6 +50,8 @@ _MOST_WORK, _MOST_WORK_ON_MANY_ROWS, _MOST_WORK_TO_REFINE = 1e12, 5e11, 2e9
 _MOST_ANCHORS_ON_MANY_ROWS, _MOST_ROWS_TO_REFINE = 2048, 40_000
 # The groups' time is counted in multiplications, as are a model's run and a kernel's entry.
 _WORK_FOR_GROUPS, _WORK_OF_A_RUN, _WORK_OF_AN_ENTRY = 2.5e10, 3e7, 5000
+_MOST_WORK_TO_SALVAGE = 1e10
+_AT_THE_MODE = "a Gaussian at the hyperparameters' mode"
 _SPARE_DRAWS = 8
 _BATCH_SIZE = 512
 
@@ -73,14 +79,48 @@ class AutoFit:
         self.seed = self.rows.ranks.gather(fit_seed(options.seed, problem.program))[0]
         self.losses: list[float] = []
         self._anchors: tuple[Tensor, Anchors] | None = None
+        self._trained: tuple[Learning, Learner] | None = None
+        prepare(problem.program)
 
     def posterior(self) -> Posterior:
         warm_heap()
         with progress(desc=self.title, quiet=self.options.quiet) as bar:
-            pilot = Pilot.at(self.likelihood, self.search(bar))
-            self._reseed(1)
-            draws = self._many_rows(pilot) if self.problem.is_large else self._few_rows(pilot)
-        return self.recorded(draws, "a Gaussian at the hyperparameters' mode")
+            search = self.search(bar)
+            fallbacks = (partial(way, search) for way in (self._of_pilot, self._of_search))
+            return kept(partial(self._finished, search), self._of_learner, *fallbacks)
+
+    def _finished(self, search: Search) -> Posterior:
+        pilot = Pilot.at(self.likelihood, search)
+        self._reseed(1)
+        draws = self._many_rows(pilot) if self.problem.is_large else self._few_rows(pilot)
+        search.bar.close()
+        return self.recorded(draws, _AT_THE_MODE)
+
+    def _of_learner(self) -> Posterior:
+        """The ranks cannot finish a learner unless all of them were stopped alike."""
+        if self._trained is None or self.rows.ranks.count > 1:
+            raise LookupError("There is no learner to finish.")
+        learning, learner = self._trained
+        return self._salvaged(self._learned(learning, learning.finish(learner)), _AT_THE_MODE)
+
+    def _of_pilot(self, search: Search) -> Posterior:
+        """One quick solve at the mode, on the rows of the search."""
+        pilot = Pilot.at(self.likelihood, search)
+        anchors = pilot.anchors(pilot.most_anchors(_MOST_WORK_TO_SALVAGE))
+        layout = pilot.layout(anchors)
+        samples = self._draw(Held.at(pilot, layout), layout, search.spread)
+        rows = f"only {len(self.likelihood.data.inputs):,} of the rows"
+        faults = [f"Its functions have seen {rows}."] * self.problem.is_large
+        faults += ["Its functions have too few anchors, so they are too smooth."] * (
+            not anchors.are_enough
+        )
+        draws = Draws(samples, _held_bases(pilot, anchors), search.theta, faults)
+        return self._salvaged(draws, _AT_THE_MODE)
+
+    def _of_search(self, search: Search) -> Posterior:
+        """The mode alone."""
+        values = self.density.unchecked(search.theta.repeat(self.options.num_samples, 1))
+        return self._salvaged(Draws(values, {}, search.theta, []), "only the hyperparameters' mode")
 
     def search(self, bar: tqdm) -> Search:
         notes = self.notes
@@ -144,8 +184,6 @@ class AutoFit:
 
     def _held(self, pilot: Pilot, anchors: Anchors, faults: list[str]) -> Draws:
         theta, here = pilot.search.theta, pilot.here
-        events = {result.event.layer.name: result.event for result in here.run.results}
-        bases = {k: Chosen(v.states, held_values(events[k])) for k, v in anchors.bases().items()}
         layout = pilot.layout(anchors)
         held = Held.at(pilot, layout)
         if self.problem.is_large:
@@ -163,7 +201,9 @@ class AutoFit:
             )
             held = sweep.solve(held.mean)
         samples = self._draw(held, layout, pilot.search.spread)
-        return Draws(samples, bases, theta, faults + verdict.about_left_out_rows(pilot))
+        return Draws(
+            samples, _held_bases(pilot, anchors), theta, faults + verdict.about_left_out_rows(pilot)
+        )
 
     def _anchors_for_all(self, pilot: Pilot) -> Anchors:
         if self._anchors is None or not self._anchors[0].equal(pilot.search.theta):
@@ -204,7 +244,9 @@ class AutoFit:
                     self._learned(learning, learning.finish(learner)), "Adam"
                 )
             raise
-        self.losses = trainer.losses
+        finally:
+            if trainer.losses:
+                self.losses, self._trained = trainer.losses, (learning, learner)
         self._reseed(4)
         return learner
 
@@ -225,37 +267,67 @@ class AutoFit:
         found = too_narrow(self.problem.model, fit, self.feed.shown, is_settled=False)
         return [message for name, message in found.items() if name not in fit.bases]
 
-    @torch.no_grad()
     def recorded(self, draws: Draws, description: str) -> Posterior:
-        problem, options, feed = self.problem, self.options, self.feed
-        self.density(draws.theta, self.likelihood.data)  # Sets the parameters.
-        sites = (
-            Run.of(problem.model, self.rows.sample(2) if problem.is_large else feed.example).params
-            if problem.program.run.params
-            else {}
-        )
-        params = {name: whole_value(site) for name, site in sites.items()}
-        row_args = self.rows.keys if problem.is_large else None
-        data = feed.data if problem.is_large else feed.shown
-        recorder = Recorder(
-            problem.model, problem.program, data or feed.shown, feed.shown, row_args, draws.bases
-        )
+        return kept(*(partial(way, draws, description) for way in (self._checked, self._salvaged)))
+
+    @torch.no_grad()
+    def _salvaged(self, draws: Draws, description: str) -> Posterior:
+        self.density.set_parameters(draws.theta)
+        params = {name: whole_value(site) for name, site in self.problem.program.run.params.items()}
+        with suppress(Exception, KeyboardInterrupt):
+            params = self._params()
+        method, count = f"SVI with {description}{described(draws.bases)}", self.options.num_samples
+        fit = self._recorder(draws).salvaged(draws.samples, count, method, params)
+        caveats = [" ".join(fit.caveats + draws.faults), *draws.caveats]
+        return self._posterior(replace(fit, caveats=caveats))
+
+    @torch.no_grad()
+    def _checked(self, draws: Draws, description: str) -> Posterior:
+        problem, options, recorder = self.problem, self.options, self._recorder(draws)
+        self.density.set_parameters(draws.theta)
         method = f"SVI with {description}{described(draws.bases)}"
         logger.info("run_svi chose %s.", method.removeprefix("SVI with "))
-        fit = recorder.fit(draws.samples, options.num_samples, method, params, options.quiet)
+        fit = recorder.fit(
+            draws.samples, options.num_samples, method, self._params(), options.quiet
+        )
         faults = self.complaints(fit) + draws.faults
-        fit = replace(fit, losses=torch.tensor(self.losses), caveats=faults + draws.caveats)
+        fit = replace(fit, caveats=faults + draws.caveats)
         if self.held_out is not None:
             losses = held_out_losses(recorder, fit, self.held_out, problem.is_large)
             (score,) = self.rows.ranks.mean([losses.mean()])
             fit = replace(fit, validation_losses=[(len(self.losses), float(score))])
         for message in faults:
             warn(message, PosteriorWarning)
-        return Posterior(problem.model, fit, data, OneOfTheDraws(fit.samples))
+        return self._posterior(fit)
+
+    def _params(self) -> dict[str, Tensor]:
+        problem = self.problem
+        if not problem.program.run.params:
+            return {}
+        run = Run.of(problem.model, self.rows.sample(2) if problem.is_large else self.feed.example)
+        return {name: whole_value(site) for name, site in run.params.items()}
+
+    @property
+    def _data(self) -> Arguments:
+        return self.rows.data if self.problem.is_large else self.feed.shown
+
+    def _recorder(self, draws: Draws) -> Recorder:
+        problem, shown = self.problem, self.feed.shown
+        row_args = self.rows.keys if problem.is_large else None
+        return Recorder(problem.model, problem.program, self._data, shown, row_args, draws.bases)
+
+    def _posterior(self, fit: Fit) -> Posterior:
+        fit = replace(fit, losses=torch.tensor(self.losses))
+        return Posterior(self.problem.model, fit, self._data, OneOfTheDraws(fit.samples))
 
     def _reseed(self, stage: int) -> None:
         """A resume skips some stages, which must not change the rest."""
         reseed(self.seed, _STREAM, stage)
+
+
+def _held_bases(pilot: Pilot, anchors: Anchors) -> dict[str, Chosen]:
+    events = {result.event.layer.name: result.event for result in pilot.here.run.results}
+    return {k: Chosen(v.states, held_values(events[k])) for k, v in anchors.bases().items()}
 
 
 def _about_anchors(anchors: Anchors) -> list[str]:

@@ -27,7 +27,10 @@ def guide_draws(
         replay = Replay(guide, {}, {}, redraw=False)
         return of_each_draw(replay, Cover.whole(data), count, read, "Drawing", quiet)
     own = [name for name in names if name not in guide.weights.sites]
-    if others := guide_draws(guide.others, guide.data, own, count, quiet):
+    others = guide_draws(guide.others, guide.data, own, count, quiet)
+    if len(own) == len(names):
+        return others
+    if others:
         # Their Gaussian takes derivatives of the model, which cannot be run on many draws at once.
         indices = progress(range(count), desc="Drawing", quiet=quiet, leave=False, delay=1)
         each = (guide.draw({k: v[index] for k, v in others.items()})[0] for index in indices)

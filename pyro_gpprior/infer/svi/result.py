@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -13,12 +14,14 @@ from ..._util.random import seeded
 from ..._util.warnings import PosteriorWarning, warn
 from ...io.posterior import Fit
 from ...network.chosen import described
+from ...nn.tags import is_weight
 from ...program.arguments import Arguments
 from ...program.hierarchy import hierarchical_scales
 from ...program.identity import fit_seed
 from ...program.likelihood import likelihood_terms
 from ...program.parameters import FittedGuide, KeepOwnValues, leaf_of, whole_value
 from ...program.sites import Run, Site
+from ..keeping import kept
 from ..posterior import Posterior
 from ..record import Recorder
 from ..width import too_narrow
@@ -56,6 +59,29 @@ class Result:
         return fit_seed(self.seed, self.recorder.program)
 
     def posterior(self, num_samples: int, quiet: bool, trainer: Trainer) -> Posterior:
+        finish = partial(self._finished, num_samples, quiet, trainer)
+        return kept(finish, partial(self.salvaged, num_samples, trainer))
+
+    @torch.no_grad()
+    def salvaged(self, count: int, trainer: Trainer) -> Posterior:
+        """With the draws that can still be made, and the guide."""
+        plan, example = self.plan, self.feed.example
+        used, own, samples = plan.program.run, dict[str, Site](), dict[str, Tensor]()
+        with seeded(self.draw_seed, _DRAW_STREAM):
+            with suppress(Exception, KeyboardInterrupt):
+                used = Run.of(plan.guided, example)
+                own = Run.of(plan.guide, example).params
+            # The output weights beneath another guide need the model, which may be what failed.
+            others = [k for k in used.latents if k not in used.where(is_weight)]
+            for names in (list(used.latents), others):
+                with suppress(Exception, KeyboardInterrupt):
+                    samples = self._draws(names, count, quiet=True)
+                    break
+            params = {name: whole_value(site) for name, site in used.params.items()}
+            fit = self.recorder.salvaged(samples, count, self._method, params)
+        return self._with_guide(fit, own, trainer)
+
+    def _finished(self, num_samples: int, quiet: bool, trainer: Trainer) -> Posterior:
         guide, has_warned = (
             self.plan.guide,
             bool(self.plan.strategy.warnings) or trainer.is_unsettled,
@@ -66,7 +92,6 @@ class Result:
         fit = self._fit(num_samples, quiet)
         with torch.no_grad():
             own = Run.of(guide, self.feed.example).params
-        params = fit.params | {name: whole_value(site) for name, site in own.items()}
         is_settled = trainer.step >= SHORTEST_FIT and not has_warned
         narrow = self._too_narrow(fit, is_settled) if trainer.is_whole else []
         if narrow and self.rival is not None:
@@ -77,12 +102,18 @@ class Result:
         # One cause is enough to be told of now. The summary gives them all.
         for message in narrow or (() if has_warned else verdict):
             warn(message, PosteriorWarning)
+        caveats = [*self.plan.strategy.caveats, *self._about_hierarchy(), *narrow, *verdict]
+        return self._with_guide(dataclasses.replace(fit, caveats=caveats), own, trainer)
+
+    def _with_guide(self, fit: Fit, own: Mapping[str, Site], trainer: Trainer) -> Posterior:
+        """``own`` are the guide's parameters."""
+        guide = self.plan.guide
+        params = fit.params | {name: whole_value(site) for name, site in own.items()}
         if isinstance(guide, AdaptiveGuide):
             guide.hold(fit.params)
         fit = dataclasses.replace(
             fit,
             params=fit.params if isinstance(guide, nn.Module) else params,
-            caveats=[*self.plan.strategy.caveats, *self._about_hierarchy(), *narrow, *verdict],
             losses=torch.tensor(trainer.losses),
             validation_losses=list(trainer.validation_losses.items()),
         )
@@ -120,11 +151,17 @@ class Result:
         plan, feed = self.plan, self.feed
         with seeded(self.draw_seed, _DRAW_STREAM):
             used = Run.of(plan.guided, feed.example)
-            samples = guide_draws(plan.guide, feed.example, list(used.latents), count, quiet)
-            samples |= {name: torch.empty(count, 0) for name in plan.empty_sites}
+            samples = self._draws(list(used.latents), count, quiet)
             params = {name: whole_value(site) for name, site in used.params.items()}
-            method = f"SVI with {plan.description}{described(self.recorder.bases)}"
-            return self.recorder.fit(samples, count, method, params, quiet)
+            return self.recorder.fit(samples, count, self._method, params, quiet)
+
+    def _draws(self, names: list[str], count: int, quiet: bool) -> dict[str, Tensor]:
+        draws = guide_draws(self.plan.guide, self.feed.example, names, count, quiet)
+        return draws | {name: torch.empty(count, 0) for name in self.plan.empty_sites}
+
+    @property
+    def _method(self) -> str:
+        return f"SVI with {self.plan.description}{described(self.recorder.bases)}"
 
     def _standalone_guide(self, own: Mapping[str, Site], params: dict[str, Tensor]) -> Any:
         """A guide that still works once the private store is gone and the model is as it was."""

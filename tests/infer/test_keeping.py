@@ -1,0 +1,115 @@
+"""Whatever goes wrong once training has ended, the user gets the posterior."""
+
+import copy
+import pickle
+import warnings
+from functools import partial
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.infer.autoguide import AutoNormal
+
+from pyro_gpprior import AutoRealNVP, GPPriorBNN, PosteriorWarning
+from pyro_gpprior.infer.auto.fit import AutoFit
+from pyro_gpprior.infer.svi.training import Trainer
+from tests.helpers import NOISE, gp_posterior, marginal, regression, svi
+
+pytestmark = pytest.mark.filterwarnings("ignore::pyro_gpprior.PosteriorWarning")
+QUICK = {"num_steps": 2, "num_samples": 20}
+FITS = [(8, regression), (8, marginal), ("auto", regression)]
+
+
+@pytest.fixture
+def failing(monkeypatch):
+    """Makes a model raise in its first runs after the training, or the search, has ended."""
+
+    def wrapped(model, error, times):
+        left = []
+
+        def arming(method, *args):
+            found = method(*args)
+            left.extend([error] * times)
+            return found
+
+        def fails(*args):
+            if left:
+                raise left.pop()
+            return model(*args)
+
+        for owner, name in (Trainer, "run"), (AutoFit, "search"):
+            method = partial(arming, getattr(owner, name))
+            monkeypatch.setattr(owner, name, lambda *args, method=method: method(*args))
+        return fails
+
+    return wrapped
+
+
+@pytest.mark.parametrize("width, form", FITS)
+def test_an_interrupt_returns_a_posterior_that_predicts(width, form, failing, rbf_prior, data):
+    f, (x, y) = GPPriorBNN(rbf_prior, 32 if width == 8 else width, name="f"), data
+    with pytest.warns(PosteriorWarning, match="Interrupted.*unchecked"):
+        posterior = svi(failing(form(f), KeyboardInterrupt, 1), x, y, num_steps=2, num_samples=50)
+    draws = posterior.predict(x[:3], return_sites=["f.value"])["f.value"]
+    if form is regression:  # Two steps do not fit a marginal's hidden layer.
+        mean, sd = gp_posterior(rbf_prior.covariance(torch.cat([x, x[:3]])), y)
+        assert ((draws.mean(0) - mean).abs() < sd).all()
+    assert draws.std(0).max() < 2 * NOISE
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+@pytest.mark.parametrize("width, form", FITS)
+def test_a_model_that_fails_for_good_leaves_the_rest(width, form, error, failing, rbf_prior, data):
+    f = GPPriorBNN(rbf_prior, width, name="f")
+    try:
+        posterior = svi(failing(form(f, noise=None), error, 1000), *data, **QUICK)
+    except ZeroDivisionError as raised:
+        posterior = raised.posterior
+    assert posterior.samples["noise"].shape == (20,) and len(posterior.losses)
+    with pytest.warns(PosteriorWarning, match=r"no draws of \[.*'f.output_weight'"):
+        posterior.summary()
+
+
+def test_a_warning_that_is_an_error_carries_the_posterior(rbf_prior, data):
+    model = regression(GPPriorBNN(rbf_prior, 2, name="f", freeze_hidden=True))
+    with pytest.raises(PosteriorWarning, match="width") as raised, warnings.catch_warnings():
+        warnings.filterwarnings("error", "The width")
+        svi(model, *data, **QUICK)
+    assert raised.value.posterior.samples["f.output_weight"].shape == (20, 2)
+
+
+class Regression:
+    def __init__(self, layer):
+        self.layer = layer
+
+    def __call__(self, x, y=None, link=None):
+        regression(self.layer, noise=None)(x, y)
+
+
+def by_hand(model):
+    def guide(*args):
+        pyro.sample("noise", dist.Delta(pyro.param("scale", torch.ones(()))))
+        pyro.sample("f.output_weight", dist.Normal(torch.zeros(8), 1.0).to_event(1))
+
+    return guide
+
+
+@pytest.mark.parametrize(
+    "width, guide, options",
+    [
+        (8, None, {"batch_size": 10}),
+        (8, None, {"model_kwargs": {"link": lambda value: value}}),
+        (8, AutoNormal, {}),
+        (8, AutoRealNVP, {}),
+        (8, by_hand, {}),
+        ("auto", None, {}),
+    ],
+)
+def test_a_posterior_pickles_if_its_model_does(width, guide, options, rbf_prior, data):
+    model = Regression(GPPriorBNN(rbf_prior, width, name="f", freeze_hidden=True))
+    posterior = svi(model, *data, guide=guide and guide(model), **QUICK, **options)
+    again = pickle.loads(pickle.dumps(posterior))
+    assert again.predict(data[0])["y"].equal(posterior.predict(data[0])["y"])
+    assert (again.guide is None) == (guide is by_hand or "model_kwargs" in options)
+    assert copy.copy(posterior).guide is posterior.guide

@@ -1,0 +1,70 @@
+"""Prediction is of the model that was fitted, on all the rows, or it says that it is not."""
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+
+from pyro_gpprior import InputWarning
+from tests.helpers import svi
+
+pytestmark = pytest.mark.filterwarnings("ignore::pyro_gpprior.PosteriorWarning")
+QUICK = {"num_steps": 1, "num_samples": 3}
+
+
+def through(feature):
+    """Only the observations' distribution shows what it does with the rows."""
+
+    def model(x, y=None):
+        mean = pyro.sample("slope", dist.Normal(0.0, 1.0)) * feature(x)
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    return model
+
+
+@pytest.mark.parametrize("rows", [12, 1000])
+@pytest.mark.parametrize(
+    "feature", [lambda x: x - x.mean(), lambda x: x.cumsum(0), lambda x: x.roll(1), len]
+)
+def test_batches_refuse_a_model_that_couples_its_rows(feature, rows):
+    x = torch.linspace(0, 1, rows)
+    posterior = svi(through(feature), x, x, **QUICK)
+    with pytest.raises(ValueError, match=r"couples its rows.*Leave out batch_size"):
+        posterior.predict(x, batch_size=5)
+    with pytest.raises(ValueError, match="couples its rows"):
+        posterior.log_predictive(x, x, batch_size=5)
+
+
+def test_batches_accept_noise_of_the_models_own():
+    x = torch.linspace(0, 1, 12)
+    posterior = svi(through(torch.nn.Dropout()), x, x, **QUICK)
+    assert posterior.predict(x, batch_size=5)["y"].shape == (3, 12)
+
+
+def looked_up(kind, table, y=None):
+    mean = pyro.deterministic("mean", pyro.sample("base", dist.Normal(0.0, 1.0)) + table[kind])
+    with pyro.plate("data", len(kind)):
+        pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+
+@pytest.mark.parametrize("kinds", [2, 8])
+def test_a_table_as_long_as_the_rows_is_not_sliced(kinds):
+    kind, table = torch.arange(20) % 8, torch.arange(8.0)
+    posterior, new = svi(looked_up, kind, table, table[kind], **QUICK), torch.arange(8) % kinds
+    wanted = posterior.samples["base"][:, None] + table[new]
+    torch.testing.assert_close(posterior.predict(new, table, batch_size=4)["mean"], wanted)
+    with pytest.raises(ValueError, match=r"table.*Leave out batch_size"):  # The fit had no such.
+        posterior.predict(kind[:10] % kinds, torch.arange(10.0), batch_size=5)
+
+
+def test_a_latent_without_draws_is_named():
+    def model(x, y=None, drifts=False):
+        drift = pyro.sample("drift", dist.Normal(0.0, 1.0)) if drifts else 0.0
+        through(lambda x: x + drift)(x, y)
+
+    posterior = svi(model, x := torch.ones(6), x, **QUICK)
+    with pytest.warns(InputWarning, match=r"no draws of \['drift'\]"):
+        posterior.predict(x, None, True)
+    with pytest.raises(ValueError, match="batch_size"):  # Each batch would get its own drift.
+        posterior.predict(x, None, True, batch_size=2)
