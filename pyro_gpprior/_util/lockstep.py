@@ -1,5 +1,6 @@
 """Run code that was written for one draw on many at once, under ``torch.vmap``."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -41,7 +42,7 @@ class Lockstep(TorchFunctionMode):
         if isinstance(result, Tensor):
             # A solve copies its matrix for each draw, even if they share it.
             is_solve = "solve" in getattr(func, "__name__", "")
-            size = max(one.numel() for one in (result, *args[: 2 * is_solve]))
+            size = max(map(_stored_size, (result, *args[: 2 * is_solve])))
             if size > self.largest and len(self._of_all_draws(result)) > 1:
                 self.largest = size
         return result
@@ -94,6 +95,12 @@ class _Outside(torch.autograd.Function):
             tuple(one if len(one) > 1 else one[0] for one in results),
             tuple(0 if len(one) > 1 else None for one in results),
         )
+
+
+def _stored_size(value: Tensor) -> int:
+    if value.numel() <= _SMALL:
+        return 0
+    return math.prod(size for size, step in zip(value.shape, value.stride(), strict=True) if step)
 
 
 def in_lockstep(

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ..program.replay import Values
 
+_VALUES_IN_CACHE = 2**17
+
 
 class _Moments:
     """Sums about the first draw, which is near enough to the mean for no digits to cancel."""
@@ -18,9 +20,15 @@ class _Moments:
         self.total, self.squares = torch.zeros_like(self.origin), torch.zeros_like(self.origin)
 
     def add(self, values: Tensor) -> None:
-        steps = values.to(torch.float64, copy=True).sub_(self.origin)
-        self.total += steps.sum(0)
-        self.squares += steps.square_().sum(0)
+        # A large draw fills the cache by itself.
+        for part in values.split(max(1, _VALUES_IN_CACHE // max(self.origin.numel(), 1))):
+            steps = part.to(torch.float64, copy=True).sub_(self.origin)
+            if len(steps) == 1:
+                self.total += steps[0]
+                self.squares.addcmul_(steps[0], steps[0])
+            else:
+                self.total += steps.sum(0)
+                self.squares += steps.square_().sum(0)
 
     def result(self, count: int) -> Tensor:
         variance = (self.squares - self.total.square() / count).clamp_min(0) / max(count - 1, 1)

@@ -8,6 +8,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 
+from .._util.pyro_compat import is_deterministic
 from .sites import Run
 
 # Beside a tensor's range and its largest value: what rounding in float32 can explain.
@@ -22,7 +23,8 @@ def contents(run: Run) -> Contents:
     for name, site in run.sites.items():
         if site["type"] == "sample" and not site_is_subsample(site):
             found |= _tensors(site["value"], (name,))
-            found |= _tensors(site["fn"], (name, "fn"))
+            if not is_deterministic(site):  # In a plate, its distribution is rows by rows.
+                found |= _tensors(site["fn"], (name, "fn"))
     for index, event in enumerate(run.layers.evaluated):
         found |= _tensors(list(event.parts), (event.layer.name, "call", str(index)))
     return found

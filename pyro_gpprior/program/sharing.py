@@ -19,9 +19,9 @@ from ..network.bases import HIDDEN_SITES, Weights
 from ..network.network import OUTPUT_SITES, Network
 from ..nn.events import Layer, LayerEvaluated, LayerListener
 
-_BYTES_AHEAD = 2**27
+_BYTES_AHEAD = 200 * 2**20
 _FEATURES_AT_ONCE = 2**20
-_ROWS_AT_ONCE = 2048
+_ROWS_AT_ONCE = 1024
 _X = ""
 
 
@@ -105,7 +105,9 @@ class _Call:
             return {i: part.unflatten(-1, (count, -1)).movedim(-2, 0) for i, part in parts}
 
         # The draws move to the front while a chunk is still in the cache.
-        chunks, blocks = x.split(_ROWS_AT_ONCE, -2), range(len(network.widths))
+        # Anchors solve for the weights at each chunk, which should be long beside their number.
+        chunks = x.split(max(_ROWS_AT_ONCE, 2 * sum(network.widths)), -2)
+        blocks = range(len(network.widths))
         joined = join_rows(map(of_rows, chunks), dict.fromkeys(blocks, -2), x.shape[-2])
         return [one if tasks else one[..., 0] for one in joined.values()]
 

@@ -43,8 +43,9 @@ def test_batches_accept_noise_of_the_models_own():
 
 
 def looked_up(kind, table, y=None):
-    mean = pyro.deterministic("mean", pyro.sample("base", dist.Normal(0.0, 1.0)) + table[kind])
+    base = pyro.sample("base", dist.Normal(0.0, 1.0))
     with pyro.plate("data", len(kind)):
+        mean = pyro.deterministic("mean", base + table[kind])
         pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
 
 
