@@ -440,10 +440,8 @@ class _CheckedReader:
             message = f"The draws hold no output weights of {name!r}, so its predictions"
             self._say(f"{message} ignore the data. Fit the model again.", PosteriorWarning)
         known = {*fit.samples, *fit.predicted}
-        for name, layer in run.layers.used.items():
-            if name not in fit.fingerprints:  # Its own check has spoken.
-                known.update(*layer.sites.values())
-        if new := [k for k, site in run.latents.items() if k not in known and _is_random(site)]:
+        new = [name for name, site in run.latents.items() if name not in known and _is_random(site)]
+        if new and run.layers.used.keys() <= fit.fingerprints.keys():  # Or that check has spoken.
             self._say(
                 f"The posterior has no draws of {new}, so they are drawn from their prior and "
                 "ignore the data. Unless that is meant, use the fit's model and arguments.",
