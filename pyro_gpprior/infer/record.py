@@ -1,15 +1,12 @@
 """From a runner's draws to all that a posterior keeps."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from .._util.heap import join_rows
 from .._util.progress import progress
 from .._util.pyro_compat import is_deterministic
 from .._util.random import seeded
@@ -20,11 +17,13 @@ from ..nn.events import Layer
 from ..nn.tags import is_weight, role_of, site_of
 from ..program.arguments import Arguments, Key, Model
 from ..program.as_fitted import remember
-from ..program.replay import Replay, function_values
+from ..program.replay import Cover, Replay, function_values, join_draws
 from ..program.sites import Run, Site, is_observation, is_subsampled, log_density
+from ..program.splitting import Reader
 from ..program.summary import Program
 
 TRACKED_ROWS = 1000
+_UNCHECKED = "The fit was cut short at its end, so it is unchecked and has no function values."
 
 Draws = dict[str, Tensor]
 
@@ -41,55 +40,97 @@ class Recorder:
     # Those under the "auto" layers during inference.
     bases: Mapping[str, Chosen] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        prepare(self.program)
+
     @torch.no_grad()
     def fit(self, samples: Draws, count: int, method: str, params: Draws, quiet: bool) -> Fit:
-        bar = partial(progress, total=count, quiet=quiet, leave=False, delay=2)
-        run, replay = self.program.run, Replay(self.model, samples, params, False, (), self.bases)
-        pending = [e for e in run.layers.marginalised if _weight_site(e.layer) not in samples]
-        if pending and not any(value.numel() for value in samples.values()):
-            samples = samples | _exact_weights(replay.run(self.data, 0), (count,))
-        elif pending:
-            draws = bar(range(count), desc="Output weights")
-            samples = samples | stack(
-                (_exact_weights(replay.run(self.data, i)) for i in draws), count
-            )
-        samples, bases = dict(samples), dict(self.bases)
+        fit = self._bare(self._with_weights(samples, count, params, quiet), count, method, params)
+        replay = self._replay(fit)
+        shown = replay.by_plate(self.shown, _tracked, TRACKED_ROWS)
+        tracked = of_each_draw(replay, shown, count, _tracked, "Function values", quiet)
+        return self._described(replace(fit, tracked=tracked))
+
+    @torch.no_grad()
+    def salvaged(self, samples: Draws, count: int, method: str, params: Draws) -> Fit:
+        """Without the function values, and without whatever else the model now fails to give."""
+        with suppress(Exception, KeyboardInterrupt):
+            samples = self._with_weights(samples, count, params, quiet=True)
+        fit = self._bare(samples, count, method, params)
+        with suppress(Exception, KeyboardInterrupt):
+            fit = self._described(fit)
+        caveats = [_UNCHECKED]
+        wanted = [*self.program.run.latents, *self._marginals_weights()]
+        if missing := [name for name in wanted if name not in samples]:
+            caveats.append(f"It has no draws of {missing}, so its predictions ignore the data.")
+        return replace(fit, caveats=[" ".join(caveats)])
+
+    def _marginals_weights(self) -> list[str]:
+        return [_weight_site(event.layer) for event in self.program.run.layers.marginalised]
+
+    def _with_weights(self, samples: Draws, count: int, params: Draws, quiet: bool) -> Draws:
+        replay = Replay(self.model, samples, params, False, (), self.bases)
+        if samples.keys() >= set(self._marginals_weights()):
+            return samples
+        if not any(value.numel() for value in samples.values()):
+            return samples | _exact_weights(replay.run(self.data, 0), (count,))
+        whole = Cover.whole(self.data)
+        return samples | of_each_draw(replay, whole, count, _exact_weights, "Output weights", quiet)
+
+    def _bare(self, samples: Draws, count: int, method: str, params: Draws) -> Fit:
+        """What can be said without running the model."""
+        run, samples, bases = self.program.run, dict(samples), dict(self.bases)
         for name, layer in ((name, run.layers.used[name]) for name in self.bases):
-            site = _weight_site(layer)
-            bases[name], samples[site] = bases[name].complete(layer.network, samples[site])
-        replay = Replay(self.model, samples, params, False, (), bases)
-        held, weights = _held_sites(replay, self.shown), run.where(is_weight)
-        fit = Fit(
+            if (site := _weight_site(layer)) in samples:
+                bases[name], samples[site] = bases[name].complete(layer.network, samples[site])
+        held = [name for name, site in run.where(is_observation).items() if role_of(site)]
+        local = [name for name in self.program.row_latents if name in samples]
+        return Fit(
             samples=samples,
             params=params,
-            tracked=self._tracked(replay, count, partial(bar, desc="Function values")),
+            tracked={},
             method=method,
             num_draws=count,
             predicted=[name for name in run.where(is_output) if name not in held],
             held=held,
             fingerprints={name: layer.fingerprint() for name, layer in run.layers.used.items()},
             marginalised=[event.layer.name for event in run.layers.marginalised],
-            weight_sites=[name for name in samples if name in weights],
-            local_latents=self.program.row_latents,
-            inputs_digest=self.data.inputs_digest() if self.program.row_latents else None,
+            weight_sites=[name for name in samples if name in run.where(is_weight)],
+            local_latents=local,
+            inputs_digest=self.data.inputs_digest() if local else None,
             row_args=None if self.row_args is None else list(self.row_args),
             skeleton=self.shown.skeleton(),
             bases={name: basis.tensors() for name, basis in bases.items()},
         )
+
+    def _described(self, fit: Fit) -> Fit:
+        held = _held_sites(self._replay(fit), self.shown)
+        fit = replace(fit, held=held, predicted=[k for k in fit.predicted if k not in held])
         return remember(fit, self.model, self.program, self.data)
 
-    def _tracked(self, replay: Replay, count: int, bar: Callable[..., Any]) -> Draws:
-        run = self.program.run
-        own = {site_of(event.layer.name, "value") for event in run.layers.marginalised}
-        computed = {name for name, site in run.where(is_output).items() if is_deterministic(site)}
-        if self.bases and computed <= own and not self.program.summary.is_subsampled:
-            blocks = replay.function_draws(self.shown, count)
-            parts = ({name: _thinned(v, first_axis=1) for name, v in one.items()} for one in blocks)
-            first = next(parts)
-            return join_rows(chain([first], parts), dict.fromkeys(first, 0), count)
-        values = replay.values(self.shown, range(count), _tracked, most_rows=TRACKED_ROWS)
-        thinned = ({name: _thinned(value) for name, value in one.items()} for one in values)
-        return stack(bar(thinned), count)
+    def _replay(self, fit: Fit) -> Replay:
+        bases = {name: Chosen.from_tensors(own) for name, own in fit.bases.items()}
+        return Replay(self.model, fit.samples, fit.params, False, (), bases)
+
+
+def prepare(program: Program) -> None:
+    """Before the work of a fit: what its record will need, and might otherwise fail on after it."""
+    for event in program.run.layers.marginalised:
+        if (name := site_of(event.layer.name, "value")) in program.run.sites:
+            raise ValueError(
+                f"The model has a site {name!r}, but the marginal of {event.layer.name!r} records "
+                "its function under that name. Rename the site."
+            )
+    _ = program.row_latents
+
+
+def of_each_draw(
+    replay: Replay, cover: Cover, count: int, read: Reader, title: str, quiet: bool
+) -> Draws:
+    """What ``read`` takes from each, as ``(count, ...)``."""
+    total = count * len(cover.passes)
+    with progress(total=total, desc=title, quiet=quiet, leave=False, delay=2) as bar:
+        return replay.reduced(cover, range(count), read, join_draws, bar.update)
 
 
 def stack(draws: Iterable[Mapping[str, Tensor]], count: int) -> Draws:
@@ -114,8 +155,10 @@ def _weight_site(layer: Layer) -> str:
 
 
 def _tracked(run: Run) -> dict[str, Tensor]:
-    values = {k: v for k, v in function_values(run).items() if k not in run.sites}
-    return values | {k: s["value"] for k, s in run.where(is_output).items() if is_deterministic(s)}
+    taken = run.where(lambda site: site["type"] == "sample" and not is_deterministic(site))
+    values = {k + "_" * (k in taken): v for k, v in function_values(run).items()}
+    values |= {k: s["value"] for k, s in run.where(is_output).items() if is_deterministic(s)}
+    return {name: _thinned(value) for name, value in values.items()}
 
 
 def _held_sites(replay: Replay, data: Arguments) -> list[str]:
@@ -150,8 +193,8 @@ def _exact_weights(run: Run, sample_shape: tuple[int, ...] = ()) -> dict[str, Te
     return values
 
 
-def _thinned(value: Tensor, first_axis: int = 0) -> Tensor:
-    for axis, size in enumerate(value.shape[first_axis:], first_axis):
+def _thinned(value: Tensor) -> Tensor:
+    for axis, size in enumerate(value.shape):
         if size > TRACKED_ROWS:
             rows = torch.linspace(0, size - 1, TRACKED_ROWS, dtype=torch.float64).round().long()
             value = value.index_select(axis, rows.to(value.device))
