@@ -3,8 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+LOWEST ?= build/lowest
+AT_LOWEST := $(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct
+# Old releases call what today's releases of their own dependencies deprecate.
+TEST_LOWEST := $(LOWEST)/bin/python -m pytest -m "not slow" -W ignore::DeprecationWarning
 
-.PHONY: install demo test test-slow lint docs tutorials check-install
+.PHONY: install demo test test-slow test-lowest lint docs tutorials check-install
 
 install: $(INSTALLED)
 
@@ -22,6 +26,17 @@ test: install
 # Notebooks, the demo, new processes and long fits.
 test-slow: install
 	$(PYTEST) -m slow
+
+# The quick tests at each lower bound in pyproject.toml, and again with JAX, which needs a newer
+# NumPy, SciPy and so Matplotlib. A PyTorch that $(LOWEST) already has, such as a CPU build, is kept.
+test-lowest:
+	test -d $(LOWEST) || $(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet --constraint constraints.txt uv hypothesis polars pytest
+	$(LOWEST)/bin/python -m pip uninstall --quiet --yes jax jaxlib numpyro numpy scipy matplotlib
+	$(AT_LOWEST) --editable .
+	$(TEST_LOWEST)
+	$(AT_LOWEST) --editable ".[numpyro]"
+	$(TEST_LOWEST)
 
 lint: install
 	$(BIN)/ruff check .
