@@ -29,16 +29,24 @@ def whole_value(site: Site) -> Tensor:
     return (store[site["name"]] if site["name"] in store else site["value"]).detach().clone()
 
 
+def give_own_memory(leaves: Iterable[Tensor]) -> None:
+    """A leaf may be a view of the user's data, and fused optimisers ignore its strides."""
+    for leaf in leaves:
+        leaf.data = leaf.data.clone(memory_format=torch.contiguous_format)
+        leaf.grad = None if leaf.grad is None else leaf.grad.contiguous()
+
+
 @contextmanager
 def restored(leaves: Iterable[Tensor]) -> Iterator[None]:
-    """Undo any training of ``leaves``, so that the next fit starts where this one did."""
-    saved = [(leaf, leaf.detach().clone(), leaf.grad) for leaf in leaves]
+    """Train ``leaves`` in memory of their own, and then give them the user's back, untouched."""
+    saved = [(leaf, leaf.data, leaf.grad) for leaf in leaves]
     try:
+        give_own_memory(leaf for leaf, *_ in saved)
         yield
     finally:
-        for leaf, value, grad in saved:
-            leaf.data.copy_(value)
-            leaf.grad = grad
+        for leaf, data, grad in saved:
+            leaf.data, leaf.grad = data, grad
+            vars(leaf).pop("unconstrained", None)  # The store's weak reference stops pickling.
 
 
 class CollectLeaves(Messenger):

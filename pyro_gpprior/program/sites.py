@@ -23,6 +23,7 @@ from ..distributions import MarginalNormal
 from ..nn.events import LayerListener, LayerMarginalised
 from ..nn.tags import Role, is_weight, role_of
 from .arguments import Arguments, Model, explained
+from .starting_values import ProtectStarts
 
 Site = Any  # Pyro's own Message type marks every field as optional.
 
@@ -89,7 +90,7 @@ class Run:
     @classmethod
     def of(cls, model: Model, arguments: Arguments, layers: LayerListener | None = None) -> "Run":
         layers = layers or LayerListener()
-        with poutine.block(), layers, poutine.trace() as tracer:
+        with poutine.block(), ProtectStarts(), layers, poutine.trace() as tracer:
             arguments.call(model)
         return cls(tracer.trace.nodes, layers)
 

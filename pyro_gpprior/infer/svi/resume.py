@@ -11,10 +11,11 @@ from pyro import poutine
 from torch import Tensor
 
 from ..._util.random import seeded
+from ..._util.warnings import PerformanceWarning, warn
 from ...io import checkpoint as saved
 from ...io.container import PathLike, digest, locate
 from ...program.arguments import Arguments, Key
-from ...program.parameters import ReplayParams, whole_value
+from ...program.parameters import ReplayParams, leaf_of, whole_value
 from ...program.sites import Run, is_likelihood, log_density
 from .feed import Feed
 from .ranks import Ranks
@@ -30,9 +31,10 @@ class Checkpoint:
     def __init__(self, path: PathLike, every: int, ranks: Ranks) -> None:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"checkpoint must be the path of a file, got {path!r}.")
-        self.path, self.every = path, every
-        found = filter(None, ranks.gather(saved.read(path) if locate(path).exists() else None))
+        self.path, self.every = locate(path), every
+        found = filter(None, ranks.gather(saved.read(path) if self.path.exists() else None))
         self.saved = max(found, key=lambda one: len(one.training.losses), default=None)
+        self.has_begun, self.is_failing = self.saved is not None, False
 
     def open(self, options: dict[str, Any], feed: Feed, run: Run) -> saved.Training | None:
         """The state to resume from, if any. ``run`` is the model's run on the feed's example."""
@@ -58,10 +60,28 @@ class Checkpoint:
         if len({self.saved.probe.checksum, self.probe.checksum} - {None}) > 1:
             raise self.mismatch("other data")
         self._check_model(self.saved.probe, self.probe, feed)
+        for name, then in self.saved.probe.params.items():
+            if not leaf_of(run.params[name]).requires_grad and not params[name].cpu().equal(then):
+                raise self.mismatch(f"another value of the frozen {name!r}")
         return self.saved.training
 
     def save(self, training: saved.Training) -> None:
-        saved.write(self.path, saved.Content(self.settings, self.probe, training))
+        """Only the first write, which comes before the work, may fail the fit."""
+        try:
+            saved.write(self.path, saved.Content(self.settings, self.probe, training))
+        except Exception as error:
+            if not (self.has_begun or len(training.losses)):
+                raise
+            if not self.is_failing:
+                warn(
+                    f"Could not write the checkpoint {self.path} at step {len(training.losses)}: "
+                    f"{str(error).rstrip('.')}. The fit goes on, and any file there is unchanged. "
+                    "Save the posterior elsewhere.",
+                    PerformanceWarning,
+                )
+            self.is_failing = True
+        else:
+            self.has_begun, self.is_failing = True, False
 
     def mismatch(self, difference: str) -> ValueError:
         return ValueError(

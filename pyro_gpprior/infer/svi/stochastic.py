@@ -11,7 +11,7 @@ from ...io import container
 from ...io.checkpoint import guide_label, guide_of
 from ...network.chosen import Chosen
 from ...program.arguments import Model
-from ...program.parameters import CollectLeaves, leaf_of, restored
+from ...program.parameters import CollectLeaves, give_own_memory, leaf_of, restored
 from ...program.scales import warn_if_off_scale
 from ...program.sites import Run, is_subsampled
 from ...program.summary import Program
@@ -112,6 +112,7 @@ def _leaves(plan: Plan) -> dict[str, Tensor]:
             "Build the guide from this model."
         )
     Run.of(found(plan.guided), batch)
+    give_own_memory(found.leaves.values())
     return found.leaves
 
 
@@ -122,6 +123,9 @@ def _resume(trainer: Trainer, file: Checkpoint, settings: dict[str, Any], run: R
     forms = [{k: (v.shape, v.dtype) for k, v in one.items()} for one in (saved, trainer.leaves)]
     if forms[0] != forms[1]:
         raise file.mismatch("a guide of another size or dtype")
+    for name, leaf in trainer.leaves.items():
+        if not leaf.requires_grad and not leaf.cpu().equal(saved[name]):
+            raise file.mismatch(f"another value of the frozen {name!r}")
     with container.interpreting(file.path, "checkpoint"):
         trainer.load(state)
     logger.info("run_svi resumes from step %d of %s.", trainer.step, file.path)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,6 +16,7 @@ from ..._util.random import reseed
 from ..._util.warnings import PosteriorWarning, warn
 from ...io import checkpoint as saved
 from ...program.arguments import Arguments
+from ...program.parameters import give_own_memory
 from .conditional import AdaptiveGuide
 from .feed import Feed
 from .optimisers import FusedAdam, UsersOptimiser
@@ -93,11 +95,12 @@ class Trainer:
                 raise
             if self.is_updating:  # A second interrupt fell inside the optimiser's step.
                 self._go_back_to(self.last_good)
-            elif checkpoint is not None and is_writer:
-                checkpoint.save(self.state())
+            with suppress(KeyboardInterrupt):
+                if checkpoint is not None and is_writer and not self.is_updating:
+                    checkpoint.save(self.state())
+                if is_whole:
+                    self._keep_the_better_state()
         self.is_whole = is_whole
-        if is_whole:
-            self._keep_the_better_state()
         if not is_whole:
             warn(
                 f"Interrupted at step {self.step} of {self.schedule.end}: the fit is unfinished.",
@@ -181,6 +184,7 @@ class Trainer:
         advice = _USUAL_ADVICE
         try:
             loss, used = self.objective.backward(batch, self.step)
+            give_own_memory(leaf for name, leaf in used.items() if name not in self.leaves)
             self.leaves |= used
         except (ValueError, torch.linalg.LinAlgError) as error:  # What checks make of a NaN.
             if self._culprit(batch) is None:
@@ -218,7 +222,8 @@ class Trainer:
 
     def _culprit(self, batch: Arguments) -> str | None:
         reseed(self.seed, _STEP_STREAM, self.step)
-        return self.objective.culprit(batch, self.leaves)
+        trained = {name: leaf for name, leaf in self.leaves.items() if leaf.requires_grad}
+        return self.objective.culprit(batch, trained)
 
     def _not_finite(self, batch: Arguments, advice: str) -> NotFinite:
         culprit = next(filter(None, self.feed.ranks.gather(self._culprit(batch))), "The loss")
