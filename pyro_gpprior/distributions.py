@@ -14,6 +14,7 @@ from torch.distributions import Distribution
 from ._util import checks
 from ._util.checks import as_rows, as_tensor, broadcasts_to, has_positive_support
 from ._util.exact_gp import dense_matrix
+from ._util.users_kernels import blamed, set_past_constraint, working_copy
 from .network.weights import LinearGaussian, LogEvidence
 
 __all__ = ["FunctionDistribution", "HierarchicalGP", "MarginalNormal"]
@@ -138,8 +139,9 @@ class HierarchicalGP:
     """A target for ``transfer_prior``: a GP whose hyperparameters are redrawn for each function.
 
     Each keyword names a hyperparameter of exactly one part of the GPyTorch ``kernel`` and gives
-    its distribution. A scalar one is drawn independently for each ARD dimension. So that a smooth
-    kernel can be factored, each draw has white noise of ``jitter`` times its largest variance.
+    its distribution, which replaces any constraint. A scalar one is drawn independently for each
+    ARD dimension. So that a smooth kernel can be factored, each draw has white noise of ``jitter``
+    times its largest variance.
 
     >>> from gpytorch.kernels import RBFKernel
     >>> from pyro.distributions import LogNormal
@@ -151,9 +153,7 @@ class HierarchicalGP:
     jitter: ClassVar[float] = 1e-8
 
     def __init__(self, kernel: Kernel, **priors: Distribution) -> None:
-        if not isinstance(kernel, Kernel):
-            raise TypeError(f"kernel must be a GPyTorch kernel, got {type(kernel).__name__}.")
-        self._kernel = copy.deepcopy(kernel).cpu().double().requires_grad_(False)
+        self._kernel = working_copy(kernel)
         self._priors = priors
         for name, prior in priors.items():
             shape = getattr(_owner(self._kernel, name), f"raw_{name}").shape
@@ -190,11 +190,14 @@ class HierarchicalGP:
             owner = _owner(kernel, name)
             raw = getattr(owner, f"raw_{name}")
             shape = raw.shape[: raw.ndim - len(prior.event_shape)]
-            setattr(owner, name, prior.expand(shape).sample().to(raw))
-        covariance = dense_matrix(kernel, x)
-        diagonal = covariance.diagonal(dim1=-2, dim2=-1)
-        diagonal += self.jitter * diagonal.amax(-1, keepdim=True)
-        root = torch.linalg.cholesky(covariance)
+            set_past_constraint(owner, name, prior.expand(shape).sample().to(raw))
+        with blamed(kernel):
+            if kernel.num_outputs_per_input(x, x) != 1:
+                raise ValueError("HierarchicalGP needs a kernel with one output for each input.")
+            covariance = dense_matrix(kernel, x)
+            diagonal = covariance.diagonal(dim1=-2, dim2=-1)
+            diagonal += self.jitter * diagonal.amax(-1, keepdim=True)
+            root = torch.linalg.cholesky(covariance)
         return (root @ torch.randn(count, len(x), 1, dtype=x.dtype)).squeeze(-1)
 
 

@@ -4,7 +4,6 @@ Each function draws on ``ax``, or on a new figure, and returns the axes. Numbers
 arrays, lists or data frames. Matplotlib is imported on first use.
 """
 
-import copy
 import math
 from collections.abc import Sequence
 from statistics import NormalDist
@@ -18,6 +17,7 @@ from torch import Tensor
 from ._util.checks import as_rows, as_tensor, check_count, check_finite, check_positive
 from ._util.exact_gp import dense_matrix
 from ._util.random import seeded
+from ._util.users_kernels import blamed, working_copy
 from .infer.posterior import Posterior
 from .nn.layer import GPPriorBNN
 from .prior.learned import LearnedPrior, Width
@@ -380,11 +380,12 @@ def _gaussian_band(moments: Any, name: str, rows: int, prob: float) -> Tensor:
 
 def _matrices(prior: LearnedPrior | GPPriorBNN, kernel: Kernel, x: Tensor) -> tuple[Tensor, Tensor]:
     """The network's covariance and the kernel's."""
-    _check_type(kernel, "kernel", Kernel)
-    own, target = prior.covariance(x), dense_matrix(copy.deepcopy(kernel).cpu().double(), x)
+    own, kernel = prior.covariance(x), working_copy(kernel)
+    with blamed(kernel):
+        target = dense_matrix(kernel, x)
     if not own.shape == target.shape == (len(x), len(x)):
         raise ValueError(
-            "The prior and the kernel must have one output and no batch shape. "
+            "The prior and the kernel must have one output. "
             "For a MultitaskKernel, transfer and plot its data_covar_module."
         )
     return own, target

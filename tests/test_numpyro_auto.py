@@ -21,6 +21,10 @@ from tests.helpers import (
     scaled,
     slow,
 )
+
+pytest.importorskip("numpyro")
+
+# ruff: noqa: E402
 from tests.test_numpyro import (  # noqa: F401 (the fixtures)
     KEY,
     X,
@@ -32,7 +36,6 @@ from tests.test_numpyro import (  # noqa: F401 (the fixtures)
 )
 
 # isort: split
-# That module has skipped this one if these are missing.
 import jax
 import numpyro
 import numpyro.distributions as dist

@@ -10,6 +10,7 @@ from torch import nn
 from .._util.checks import check_choice, check_count, check_list, check_positive
 from .._util.progress import progress
 from .._util.random import seeded
+from .._util.users_kernels import refuse_other_libraries
 from ..prior.learned import LearnedPrior
 from ..prior.registry import BY_NAME, elementwise_copy
 from .conditioning import KernelFamily, fit_conditioned
@@ -84,6 +85,7 @@ def transfer_prior(
     >>> prior.report.relative_error < 0.005
     True
     """
+    refuse_other_libraries(target)
     if isinstance(target, type) or not callable(target):
         raise TypeError(
             "target must be a GPyTorch kernel, such as RBFKernel(), or a function "

@@ -11,6 +11,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from .._util.random import fresh_seed, sobol_uniform
+from .._util.users_kernels import refuse_other_libraries
 from ..network import hypernetwork as hyper
 from ..network.architecture import Architecture
 from ..network.blocks import Factor
@@ -47,7 +48,14 @@ class KernelFamily:
         return {name: hyper.from_position(p, *ends) for (name, ends), p in named}
 
     def kernel(self, position: Tensor) -> Kernel:
-        kernel = self._build(**self.values(position))
+        try:
+            kernel = self._build(**self.values(position))
+        except RuntimeError as error:
+            raise ValueError(
+                f"target failed for {self.values(position)} with {error!r}. Keep each range of "
+                "condition_on strictly inside the kernel's constraints."
+            ) from error
+        refuse_other_libraries(kernel)
         if not isinstance(kernel, Kernel):
             raise TypeError(f"target must return a GPyTorch kernel, got {type(kernel).__name__}.")
         return kernel

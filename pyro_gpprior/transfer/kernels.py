@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import gpytorch
 import torch
 from gpytorch import kernels as gk
 from torch import Tensor, nn
 
 from .._util.exact_gp import dense_matrix
+from .._util.users_kernels import KernelFailed, blamed, set_past_constraint, working_copy
 from .._util.warnings import PriorWarning, warn
 from ..network import maps
 from ..network.blocks import Reference
@@ -50,6 +52,11 @@ KINDS: dict[type, Kind] = {
     gk.LinearKernel: Kind("Linear", maps.Linear()),
     gk.PolynomialKernel: Kind("Polynomial", maps.Polynomial(), shape="power"),
 }
+KINDS |= {
+    gk.keops.RBFKernel: KINDS[gk.RBFKernel],
+    gk.keops.MaternKernel: KINDS[gk.MaternKernel],
+    gk.keops.PeriodicKernel: KINDS[gk.PeriodicKernel],
+}
 # The hyperparameters of the kernels that scale or expand into others.
 _STRUCTURAL: dict[type, tuple[str, ...]] = {
     gk.ScaleKernel: ("outputscale",),
@@ -66,28 +73,29 @@ def implied_input_dim(kernel: gk.Kernel) -> int:
 
 
 def read_kernel(kernel: gk.Kernel, domain: Domain) -> Target:
-    if kernel.batch_shape:
-        raise ValueError(
-            f"The kernel has batch shape {tuple(kernel.batch_shape)}. Transfer one member, "
-            "kernel[i], and use output_dim or a plate for several functions."
-        )
+    kernel = working_copy(kernel)
     if names := [name for name, *_ in kernel.named_priors()]:
         warn(
             f"Priors registered on the kernel ({', '.join(names)}) are ignored. Give the layer a "
             "distribution instead: GPPriorBNN(prior, lengthscale=dist.LogNormal(0.0, 1.0)).",
             PriorWarning,
         )
-    kernel = copy.deepcopy(kernel).cpu().double().requires_grad_(False)
     for part in kernel.modules():
         if type(part) is gk.MaternKernel and part.nu not in (0.5, 1.5, 2.5):
             part.__class__ = profiles.AnyMaternKernel
+        if isinstance(part, gk.RFFKernel) and not hasattr(part, "randn_weights"):
+            raise ValueError(
+                "RFFKernel approximates RBFKernel, and has yet to draw its features. Pass an "
+                "RBFKernel with the same lengthscale instead."
+            )
     reader = _Reader(kernel, domain)
     terms = reader.read(kernel, tuple(range(domain.input_dim)), outermost=True)
     if not any(name.startswith("outputscale") for name in reader.values):
         reader.values["outputscale"] = torch.ones((), dtype=torch.float64)
         terms = _product([[Term((Reference("outputscale"),))], terms])
     terms = [term if term.leaves else Term(term.variances, (_constant(),)) for term in terms]
-    return Target(tuple(terms), reader.values, partial(dense_matrix, kernel), reader.task_root)
+    covariance = blamed(kernel)(partial(dense_matrix, kernel))
+    return Target(tuple(terms), reader.values, covariance, reader.task_root)
 
 
 class _Reader:
@@ -113,7 +121,7 @@ class _Reader:
         if selects:
             columns = _select(kernel, columns)
         kind = type(kernel)
-        roles = {name: self._references[kernel, name] for name in _rescalings(kernel)}
+        roles = {name: one for (part, name), one in self._references.items() if part is kernel}
         if kind is gk.AdditiveKernel:
             return _limited([term for part in kernel.kernels for term in self.read(part, columns)])
         if kind is gk.ProductKernel:
@@ -153,6 +161,8 @@ class _Reader:
             return self._unknown(kernel, columns, unknown)
         kind.map.size(len(columns))
         shape = {kind.shape: float(getattr(kernel, kind.shape))} if kind.shape else {}
+        if "alpha" in shape:
+            _read_value(kernel, "alpha")
         if (power := shape.get("power", 1)) != int(power) or power < 1:
             raise ValueError(f"The power must be a positive integer, got {kernel.power}.")
         return leaf(
@@ -169,13 +179,16 @@ class _Reader:
         cross = partial(_cross, kernel)
         x = self.domain.sample_with_neighbours(128)[:, columns]
         _check_positive_semidefinite(type(kernel).__name__, cross(x, x), len(x))
-        if not profiles.is_stationary(cross, x, self.domain.extent[list(columns)]):
+        try:  # Both look outside the domain, where a kernel need not be defined.
+            if not profiles.is_stationary(cross, x, self.domain.extent[list(columns)]):
+                return leaf(is_stationary=False)
+            found = profiles.find_profile(cross, self.domain, list(columns))
+        except KernelFailed:
             return leaf(is_stationary=False)
-        found = profiles.find_profile(cross, self.domain, list(columns))
         if found is None:
             return leaf()
         profile, spread = found
-        if _rescalings(kernel):
+        if (kernel, "lengthscale") in self._references:
             spread = spread / kernel.lengthscale.flatten()
         return leaf(profile=profile, spread=spread)
 
@@ -207,16 +220,17 @@ def _rescalings(kernel: Any) -> tuple[str, ...]:
     shape = (8, kernel.lengthscale.shape[-1])
     x = torch.rand(shape, dtype=torch.float64) * kernel.lengthscale
     try:
-        stretched.lengthscale = 1.5 * kernel.lengthscale
+        set_past_constraint(stretched, "lengthscale", 1.5 * kernel.lengthscale)
         same = torch.allclose(_cross(kernel, x, x), _cross(stretched, 1.5 * x + 1, 1.5 * x + 1))
-    except (RuntimeError, IndexError):
+    except (RuntimeError, KernelFailed):
         return ()
     return ("lengthscale",) if same else ()
 
 
 def _read_value(kernel: Any, name: str) -> Tensor:
     value = getattr(kernel, name).detach().clone()
-    if not (value.isfinite() & (value >= 0)).all():
+    is_valid = value > 0 if name in ("lengthscale", "period_length", "alpha") else value >= 0
+    if not (value.isfinite() & is_valid).all():
         raise ValueError(f"The kernel's {name} must be positive and finite, got {value.tolist()}.")
     if name.startswith("mixture"):
         return value if name == "mixture_weights" else value.squeeze(-2)
@@ -285,7 +299,8 @@ def _constant() -> Leaf:
 
 
 def _cross(kernel: gk.Kernel, x1: Tensor, x2: Tensor) -> Tensor:
-    return kernel.forward(x1, x2).to_dense().detach().double()
+    with blamed(kernel), gpytorch.settings.lazily_evaluate_kernels(False):
+        return kernel.forward(x1, x2).to_dense().detach().double()
 
 
 def _check_positive_semidefinite(name: str, matrix: Tensor, rows: int) -> None:

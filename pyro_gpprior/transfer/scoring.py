@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._util.users_kernels import KernelFailed
 from .._util.warnings import PriorWarning, warn
 from ..network.architecture import Architecture, Setting
 from ..network.blocks import Factor
@@ -99,12 +100,15 @@ def _shifted_error(
 ) -> float | None:
     if cases[0][0].sampler is not None:
         return None
-    errors = [
-        relative_error(target.term_covariance(term, at), block.covariance(at, at, *setting))
-        for at in (x + shift * domain.extent for shift in _SHIFTS)
-        for target, setting in cases
-        for term, block in zip(target.terms, architecture.blocks, strict=True)
-    ]
+    try:
+        errors = [
+            relative_error(target.term_covariance(term, at), block.covariance(at, at, *setting))
+            for at in (x + shift * domain.extent for shift in _SHIFTS)
+            for target, setting in cases
+            for term, block in zip(target.terms, architecture.blocks, strict=True)
+        ]
+    except KernelFailed:  # It is not defined out there.
+        return None
     worst = torch.stack(errors).max().item()
     return worst if math.isfinite(worst) else None
 

@@ -126,8 +126,8 @@ def _accepted_dtype(function: Callable[..., Any], x: Tensor) -> torch.dtype:
         function(x.clone(), 3)
     except TypeError as error:
         error.add_note(
-            "A function as the target is called as target(x, num_samples). For one that builds a "
-            "kernel from hyperparameters, pass condition_on too."
+            "A target that is no GPyTorch kernel is called as target(x, num_samples). For one that "
+            "builds a kernel from hyperparameters, pass condition_on too."
         )
         raise
     except RuntimeError:
