@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -10,6 +11,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
+from pyro.distributions.torch_distribution import ExpandedDistribution
 from pyro.distributions.util import scale_and_mask
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
 from pyro.poutine.messenger import Messenger
@@ -29,7 +31,7 @@ Site = Any  # Pyro's own Message type marks every field as optional.
 
 # Marks a site that is observed only to fix its value, as pyro.condition does to a hyperparameter.
 HELD = "gpprior_held"
-_MASKING = (dist.MaskedDistribution, dist.NanMaskedNormal, dist.NanMaskedMultivariateNormal)
+_WRAPPERS = (Independent, ExpandedDistribution, dist.MaskedDistribution)
 
 
 def is_latent(site: Site) -> bool:
@@ -178,13 +180,14 @@ def _check_observation(site: Site) -> None:
                 "categories to numbers first."
             )
         return
-    if site["mask"] is None and not isinstance(fn, _MASKING):
-        check_finite(value, f"The observed site {name!r}")
-        if isinstance(fn, torch.distributions.Categorical) and not fn.support.check(value).all():
-            raise ValueError(
-                f"The site {name!r} observes labels from {value.min()} to {value.max()}, but its "
-                f"classes are the whole numbers 0 to {fn.support.upper_bound}. Renumber them."
-            )
+    if not value.isfinite().all():
+        _check_gaps(site)
+    is_label = site["mask"] is None and isinstance(fn, torch.distributions.Categorical)
+    if is_label and not fn.support.check(value).all():
+        raise ValueError(
+            f"The site {name!r} observes labels from {value.min()} to {value.max()}, but its "
+            f"classes are the whole numbers 0 to {fn.support.upper_bound}. Renumber them."
+        )
     try:
         size = torch.broadcast_shapes(value.shape, fn.shape()).numel()
     except RuntimeError:
@@ -196,3 +199,24 @@ def _check_observation(site: Site) -> None:
             "number of rows, and squeeze a (rows, 1) column to (rows,). With batch_size, the rows "
             "must be each argument's first dimension."
         )
+
+
+def _check_gaps(site: Site) -> None:
+    """Only a distribution that skips NaN itself can observe it, as NanMaskedNormal does."""
+    name, value, base = site["name"], site["value"].detach(), site["fn"]
+    is_masked = site["mask"] is not None
+    while isinstance(base, _WRAPPERS):
+        base, is_masked = base.base_dist, is_masked or isinstance(base, dist.MaskedDistribution)
+    with suppress(ValueError, RuntimeError), torch.enable_grad():
+        if site["mask"] is False:
+            return
+        is_off = is_masked and not site["fn"].log_prob(value.requires_grad_()).requires_grad
+        if is_off or base.log_prob(value).isfinite().all():
+            return
+    if is_masked:
+        raise ValueError(
+            f"The observed site {name!r} holds NaN or infinity, which a mask hides from the "
+            "density but not from its gradient. Keep the mask, and fill those entries with any "
+            "valid value, as obs=y.nan_to_num(1.0)."
+        )
+    check_finite(value, f"The observed site {name!r}")
