@@ -11,7 +11,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ._util import checks
+from ._util import checks, limits
 from ._util.checks import as_rows, as_tensor, broadcasts_to, has_positive_support
 from ._util.exact_gp import dense_matrix
 from ._util.users_kernels import blamed, set_past_constraint, working_copy
@@ -49,6 +49,8 @@ class FunctionDistribution(TorchDistribution):
         return FunctionDistribution(weight_dist, self._evaluate, self.event_shape)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
+        each = max(self._weight_dist.shape().numel(), self.shape().numel())
+        _check_draws(math.prod(sample_shape) * each)
         return self._evaluate(self._weight_dist.rsample(torch.Size(sample_shape)))
 
     def log_prob(self, value: Tensor) -> NoReturn:
@@ -170,8 +172,8 @@ class HierarchicalGP:
         """Function draws, ``(num_samples, rows)``."""
         x = as_rows(x, None)
         checks.check_matrix_size(len(x) ** 2, "The GP's covariance", "Pass fewer rows.")
-        draws = torch.arange(checks.check_count(num_samples, "num_samples"))
-        batches = draws.split(max(1, _ELEMENTS_AT_ONCE // len(x) ** 2))
+        _check_draws(checks.check_count(num_samples, "num_samples") * len(x))
+        batches = torch.arange(num_samples).split(max(1, _ELEMENTS_AT_ONCE // len(x) ** 2))
         return torch.cat([self._draw(x.cpu().double(), len(batch)) for batch in batches]).to(x)
 
     def __repr__(self) -> str:
@@ -199,6 +201,10 @@ class HierarchicalGP:
             diagonal += self.jitter * diagonal.amax(-1, keepdim=True)
             root = torch.linalg.cholesky(covariance)
         return (root @ torch.randn(count, len(x), 1, dtype=x.dtype)).squeeze(-1)
+
+
+def _check_draws(values: int) -> None:
+    limits.ARRAY.check(values, "The number of values in these draws", "Draw fewer at a time.")
 
 
 def _owner(kernel: torch.nn.Module, name: str) -> torch.nn.Module:

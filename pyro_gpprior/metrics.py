@@ -163,6 +163,7 @@ def compare(a: _Values, b: _Values) -> dict[str, float]:
         2.0
     """
     a, b = _as_draws(a, b)
+    _check_pairs(*[max(len(a), len(b))] * 2)  # The MMD's, before the slow transport.
     scores = {f"wasserstein_{order}": wasserstein(a, b, order=order) for order in (1, 2)}
     for kernel in ("linear", "polynomial", "rbf"):
         scores[f"mmd_{kernel}"] = mmd(a, b, kernel=kernel)

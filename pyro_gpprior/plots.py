@@ -14,6 +14,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from ._util import limits
 from ._util.checks import as_rows, as_tensor, check_count, check_finite, check_positive
 from ._util.exact_gp import dense_matrix
 from ._util.random import seeded
@@ -75,6 +76,7 @@ def prior_draws(
             "plots.covariance takes any number."
         )
     count, x = check_count(num_samples, "num_samples"), _for_a_curve(_rows(x, 1))
+    limits.CURVES.check(count, "num_samples", "A few curves show the prior best.")
     own, target = _matrices(prior, kernel, x)
     # A smooth kernel's matrix is singular, so it has no Cholesky factor.
     values, vectors = torch.linalg.eigh(target)

@@ -24,7 +24,6 @@ from tests.helpers import (
 
 pytest.importorskip("numpyro")
 
-# ruff: noqa: E402
 from tests.test_numpyro import (  # noqa: F401 (the fixtures)
     KEY,
     X,

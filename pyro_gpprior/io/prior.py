@@ -8,12 +8,11 @@ import msgspec
 from msgspec import Meta, field
 from torch import Tensor
 
+from .._util import limits
 from . import container
 from .container import PathLike, Record, require
 
 # No tensor bounds these two. Both are far above what a transfer makes.
-_MOST_INPUTS = 2**24
-_MOST_FACTORS = 2**12
 
 
 class Reference(Record):
@@ -73,7 +72,7 @@ class Report(Record):
 class Network(Record):
     """What a fingerprint digests. A key at its default is left out, so adding one is safe."""
 
-    input_dim: Annotated[int, Meta(gt=0, le=_MOST_INPUTS)]
+    input_dim: Annotated[int, Meta(gt=0, le=limits.SAVED_INPUTS.most)]
     hyperparameters: list[str]
     blocks: list[Block]
     units: list[Unit]
@@ -94,7 +93,7 @@ def reading(path: PathLike) -> Iterator[tuple[Prior, dict[str, Tensor]]]:
     with container.reading(path, "prior", 1) as (_, description, tensors):
         prior = msgspec.convert(description, Prior)
         factors, report = [f for block in prior.blocks for f in block.factors], prior.report
-        require(0 < len(factors) <= _MOST_FACTORS, f"it has {len(factors)} factors")
+        require(0 < len(factors) <= limits.SAVED_FACTORS.most, f"it has {len(factors)} factors")
         units = set(range(len(prior.units)))
         require({f.unit for f in factors} == units, "its blocks and its units do not match")
         for f in factors:

@@ -12,6 +12,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
+from .._util import limits
 from .._util.checks import as_rows, as_tensor, broadcasts_to, check_count, check_positive
 from ..distributions import FunctionDistribution
 from ..io import prior as saved
@@ -171,6 +172,7 @@ class LearnedPrior:
 
     def _network(self, width: Width) -> Network:
         widths = split_width(width, len(self._architecture.blocks))
+        limits.check_network(sum(widths), self.input_dim, self._architecture.num_tasks or 1)
         return Network(SampledBasis(self._architecture, widths))
 
     def _width_of(self, count: int) -> int:

@@ -19,10 +19,11 @@ from pyro.poutine.util import site_is_factor, site_is_subsample
 from torch import Tensor
 from torch.distributions import Distribution, Independent
 
+from .._util import limits
 from .._util.checks import base_constraint, check_finite
 from .._util.pyro_compat import is_deterministic
 from ..distributions import MarginalNormal
-from ..nn.events import LayerListener, LayerMarginalised
+from ..nn.events import LayerEvaluated, LayerListener, LayerMarginalised
 from ..nn.tags import Role, is_weight, role_of
 from .arguments import Arguments, Model, explained
 from .starting_values import ProtectStarts
@@ -31,6 +32,7 @@ Site = Any  # Pyro's own Message type marks every field as optional.
 
 # Marks a site that is observed only to fix its value, as pyro.condition does to a hyperparameter.
 HELD = "gpprior_held"
+_VALUES_FOR_A_MEDIAN = 2**25
 _WRAPPERS = (Independent, ExpandedDistribution, dist.MaskedDistribution)
 
 
@@ -77,9 +79,12 @@ def init_for_networks(site: Site | None = None) -> Any:
     """Hidden units start as a draw from the prior, since at its median they would all be alike."""
     if site is None:
         return init_for_networks
+    size = site["fn"].shape().numel()
+    remedy = "Lower the width, or the sizes of the plates around it."
+    limits.MATRIX.check(size, f"The size of the site {site['name']!r}", remedy)
     if is_weight(site):
         return site["fn"].sample() * (1.0 if role_of(site) is Role.HIDDEN_WEIGHTS else 0.1)
-    return init_to_median(site, num_samples=101)
+    return init_to_median(site, num_samples=min(101, max(3, _VALUES_FOR_A_MEDIAN // max(size, 1))))
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,7 @@ class Run:
             run = cls.of(
                 _RequireStart()(InitMessenger(partial(_initial_value, starts or {}))(model)),
                 arguments,
+                _LimitRows(),
             )
         check_observations(run)
         if not run.where(is_likelihood):
@@ -145,6 +151,18 @@ class Run:
     def check_continuous(self, advice: str) -> None:
         for name in self.where(is_discrete_latent):
             raise ValueError(f"The latent site {name!r} is discrete. {advice}")
+
+
+class _LimitRows(LayerListener):
+    """A gradient keeps every hidden unit's value at every row."""
+
+    def on_evaluated(self, event: LayerEvaluated) -> None:
+        limits.ARRAY.check(
+            event.x.shape[:-1].numel() * sum(event.layer.network.widths),
+            f"The number of rows in one step times the width of {event.layer.name!r}",
+            "Fit with run_svi(..., batch_size=1024), or lower the width.",
+        )
+        super().on_evaluated(event)
 
 
 class _RequireStart(Messenger):

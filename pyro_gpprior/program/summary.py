@@ -7,6 +7,7 @@ from functools import cached_property
 
 import torch
 
+from .._util import limits
 from ..network.bases import HIDDEN_SITES
 from ..nn.events import Layer
 from ..nn.tags import is_weight
@@ -86,6 +87,15 @@ class Program:
     def row_latents(self) -> list[str]:
         """The user's latents that have one value a row, and so mean nothing for other rows."""
         return row_latents(self.model, self.data, self.run)
+
+    def check_draws(self, count: int) -> None:
+        """Refuse now, and not once the fit is over, draws that a posterior could not hold."""
+        remedy = "Lower num_samples or the width."
+        limits.DRAWS.check(count, "The number of draws", remedy)
+        # A marginal's output weights are drawn afterwards.
+        later = sum(event.features[..., 0, :].numel() for event in self.run.layers.marginalised)
+        size = count * (self.summary.num_latents + later)
+        limits.ARRAY.check(size, "The number of draws times that of the latent values", remedy)
 
     def _summarise(self, layer: Layer) -> LayerSummary:
         hidden = layer.site_names(HIDDEN_SITES)

@@ -7,6 +7,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import nn
 
+from .._util import limits
 from .._util.checks import check_choice, check_count, check_list, check_positive
 from .._util.progress import progress
 from .._util.random import seeded
@@ -18,11 +19,11 @@ from .domain import SHARE_OF_ROWS, read_domain
 from .fitting import Fitter
 from .kernels import implied_input_dim, read_kernel
 from .optimise import Options, Progress
+from .sampled import check_size
 from .scoring import score, warn_if_poor
 from .targets import read_draws
 
 _DRAWS_FOR_A_COVARIANCE = 8192
-_MOST_POINTS = 4096
 
 
 def transfer_prior(
@@ -108,11 +109,9 @@ def transfer_prior(
     )
     if not 1e-4 <= options.relative_noise <= 1:
         raise ValueError(f"relative_noise must be between 1e-4 and 1, got {relative_noise}.")
-    if (options.num_points or 0) > _MOST_POINTS:
-        raise ValueError(
-            f"num_points must be at most {_MOST_POINTS:,}, got {num_points:,}: each step factors a "
-            "matrix of that size. The default serves a domain of any number of rows."
-        )
+    usual = "The default serves a domain of any number of rows."
+    limits.POINTS.check(options.num_points or 0, "num_points", usual)
+    limits.FUNCTIONS.check(options.num_functions or 0, "num_functions", usual)
     if condition_on is not None and (method != "auto" or moment_penalty):
         raise ValueError("condition_on works with method='auto' and no moment_penalty.")
     family = None if condition_on is None else KernelFamily(target, condition_on)
@@ -121,6 +120,8 @@ def transfer_prior(
         example = target if family is None else family.kernel(family.middle)
         implied_dim = implied_input_dim(example) if isinstance(example, Kernel) else 1
         to_fit, to_score = read_domain(domain, input_dim, implied_dim, measure_on).split()
+        if method != "auto" or moment_penalty:
+            check_size(options, to_fit.input_dim)
         fitter = Fitter(to_fit, options)
         if family is not None:
             architecture, cases = fit_conditioned(family, fitter), []

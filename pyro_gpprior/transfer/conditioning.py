@@ -10,6 +10,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from .._util.limits import CONDITIONS
 from .._util.random import fresh_seed, sobol_uniform
 from .._util.users_kernels import refuse_other_libraries
 from ..network import hypernetwork as hyper
@@ -26,7 +27,6 @@ from .optimise import Objective, Options, Progress, minimise
 from .profiles import along_first_axis
 from .targets import Target
 
-_MOST_CONDITIONS = 4
 _ANCHORS_FOR_ONE = 13
 _NUM_STEPS = 100
 
@@ -126,8 +126,8 @@ def fit_conditioned(family: KernelFamily, fitter: Fitter) -> Architecture:
 
 def _read_ranges(condition_on: Any) -> Ranges:
     usage = "condition_on must map each name to (low, high) with low < high"
-    if not isinstance(condition_on, Mapping) or not 1 <= len(condition_on) <= _MOST_CONDITIONS:
-        raise ValueError(f"{usage}, for 1 to {_MOST_CONDITIONS} names; got {condition_on!r}.")
+    if not isinstance(condition_on, Mapping) or not 1 <= len(condition_on) <= CONDITIONS.most:
+        raise ValueError(f"{usage}, for 1 to {CONDITIONS.most} names; got {condition_on!r}.")
     ranges = {}
     for name, ends in condition_on.items():
         try:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._util.checks import as_rows, as_tensor, check_count, check_finite
+from .._util.limits import INPUTS
 from .._util.random import fresh_seed, sobol_uniform
 
 SHARE_OF_ROWS = {"mix": 0.7, "rows": 1.0, "bounds": 0.0}
@@ -75,6 +76,8 @@ def read_domain(domain: Any, input_dim: int | None, implied_dim: int, measure_on
     rows = as_rows(domain, input_dim, "domain").detach().cpu()
     if rows.ndim != 2:
         raise ValueError(f"domain must be (rows, columns), got shape {tuple(rows.shape)}.")
+    if measure_on != "rows":
+        _check_inputs(rows.shape[1])
     check_finite(rows, "domain")
     low, high = rows.amin(0).double(), rows.amax(0).double()
     if len(rows) > _ROWS_KEPT:
@@ -96,6 +99,7 @@ def _read_bounds(bounds: tuple[Any, ...], input_dim: int | None, implied_dim: in
             f"number or hold one number for each input (input_dim={input_dim})."
         )
     size = (sizes.pop() if sizes else None) or implied_dim
+    _check_inputs(size)
     low, high = low.expand(size), high.expand(size)
     check_finite(torch.stack([low, high]), "domain")
     if (low > high).any() or (low == high).all():
@@ -104,3 +108,8 @@ def _read_bounds(bounds: tuple[Any, ...], input_dim: int | None, implied_dim: in
             f"{high.tolist()}. For several inputs, pass all the lows and then all the highs."
         )
     return Domain(low, high)
+
+
+def _check_inputs(count: int) -> None:
+    remedy = "Check that the rows are the first dimension, or pass rows with measure_on='rows'."
+    INPUTS.check(count, "The number of inputs", remedy)

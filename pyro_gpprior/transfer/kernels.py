@@ -14,6 +14,7 @@ from gpytorch import kernels as gk
 from torch import Tensor, nn
 
 from .._util.exact_gp import dense_matrix
+from .._util.limits import BLOCKS, FACTORS, TASKS
 from .._util.users_kernels import KernelFailed, blamed, set_past_constraint, working_copy
 from .._util.warnings import PriorWarning, warn
 from ..network import maps
@@ -22,9 +23,6 @@ from ..network.units import Unit
 from . import profiles
 from .domain import Domain
 from .targets import Leaf, Target, Term, matrix_root
-
-MAX_BLOCKS = 64
-MAX_FACTORS = 12
 
 Columns = tuple[int, ...]
 
@@ -130,6 +128,7 @@ class _Reader:
             base = self.read(kernel.base_kernel, columns, selects=False, outermost=outermost)
             return _product([[Term((roles["outputscale"],))], base])
         if kind is gk.MultitaskKernel and outermost:
+            TASKS.check(kernel.num_tasks, "num_tasks", "Use output_dim, and mix those outputs.")
             tasks = kernel.task_covar_module.covar_matrix.to_dense()
             self.task_root = matrix_root(tasks).contiguous()  # As a loaded one is, to the last bit.
             return self.read(kernel.data_covar_module, columns, selects=False)
@@ -258,14 +257,17 @@ def _product(sums: Sequence[list[Term]]) -> list[Term]:
 
 
 def _limited(terms: list[Term]) -> list[Term]:
-    factors = max(sum(leaf.power for leaf in term.leaves) for term in terms)
-    if len(terms) > MAX_BLOCKS or factors > MAX_FACTORS:
+    _check_size(len(terms), max(sum(leaf.power for leaf in term.leaves) for term in terms))
+    return terms
+
+
+def _check_size(blocks: int, factors: int) -> None:
+    if blocks > BLOCKS.most or factors > FACTORS.most:
         raise ValueError(
-            f"The kernel expands to at least {len(terms)} blocks of up to {factors} factors; the "
-            f"limit is {MAX_BLOCKS} blocks of {MAX_FACTORS}. Simplify its products of sums, or "
+            f"The kernel expands to at least {blocks} blocks of up to {factors} factors; the "
+            f"limit is {BLOCKS.most} blocks of {FACTORS.most}. Simplify its products of sums, or "
             "transfer the parts apart and combine their layers in the model."
         )
-    return terms
 
 
 def _spectral_mixture(kernel: Any, columns: Columns, roles: dict[str, Reference]) -> list[Term]:
@@ -289,6 +291,7 @@ def _spectral_mixture(kernel: Any, columns: Columns, roles: dict[str, Reference]
         leaf = Leaf(label, wave, (columns[position],), covariance, entries, wave.exact_unit())
         return Term((Reference(roles["mixture_weights"].name, (member,)),), (leaf,))
 
+    _check_size(kernel.num_mixtures, len(columns))
     members = range(kernel.num_mixtures)
     return _product([[term(q, position) for q in members] for position in range(len(columns))])
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from .._util import limits
 from ..network.expectation import unit_covariance
 from ..network.units import Points, Unit
 from .free import NUM_POINTS, non_stationary_penalty
@@ -22,6 +23,15 @@ _CRITIC_WARMUP = 200
 
 # Draws a measurement set of some size: the points as given, and as the unit sees them.
 Measure = Callable[[int], tuple[Tensor, Points]]
+
+
+def check_size(options: Options, input_dim: int) -> None:
+    limits.check_network(options.width, input_dim, 1)
+    limits.ARRAY.check(
+        (options.num_functions or NUM_FUNCTIONS) * options.width * (input_dim + 2),
+        "The number of weights in the networks of one step",
+        "Lower width or num_functions: the prior serves every width.",
+    )
 
 
 def network_draws(unit: Unit, points: Points, count: int, width: int) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pyro.optim import PyroOptim
 
+from ..._util import limits
 from ...program.arguments import Arguments, Key
 from .ranks import Ranks
 from .resume import Checkpoint
@@ -30,6 +31,10 @@ class Options:
     ranks: Ranks
     seed: int
     quiet: bool
+
+    def __post_init__(self) -> None:
+        limits.DRAWS.check(self.num_samples, "num_samples", "A few thousand draws are enough.")
+        limits.PARTICLES.check(self.num_particles, "num_particles", "Raise num_steps instead.")
 
     @property
     def leaves_the_method(self) -> bool:

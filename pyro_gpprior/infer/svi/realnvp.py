@@ -10,6 +10,7 @@ from pyro.nn.module import pyro_method
 from pyro.params import param_with_module_name
 from torch import Tensor, nn
 
+from ..._util import limits
 from ..._util.checks import check_count, check_list, check_positive
 from ..._util.pyro_compat import FlatGuide, claim_parameters, site_name, validation
 from ..._util.random import seeded
@@ -72,6 +73,7 @@ class AutoRealNVP(FlatGuide):
         super().__init__(model, init_loc_fn)
         self._num_transforms = check_count(num_transforms, "num_transforms")
         self._hidden_dim = check_count(hidden_dim, "hidden_dim")
+        limits.TRANSFORMS.check(self._num_transforms, "num_transforms", "A few are enough.")
         self._init_scale = None if init_scale is None else check_positive(init_scale, "init_scale")
         self._stick_the_landing = bool(stick_the_landing)
         self._size: int | None = None
@@ -142,6 +144,8 @@ class AutoRealNVP(FlatGuide):
         with seeded(0):
             if self.prototype_trace is None:
                 self(*args, **kwargs)
+            values = _DRAWS_FOR_QUANTILES * len(self.loc)
+            limits.ARRAY.check(values, "The size of the quantiles' draws", "Use posterior.samples.")
             draws = self.get_posterior().sample((_DRAWS_FOR_QUANTILES,))
             unpack = self._unpack if self._size else lambda draw: {}
             found = _stacked([unpack(draw) for draw in _ranked(draws, quantiles)])
@@ -279,6 +283,11 @@ def _stacked(values: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
 def _identity_flow(size: int, num_transforms: int, hidden_dim: int) -> nn.ModuleList:
     if size <= 1:
         return nn.ModuleList()  # A coupling needs two values. The location and scale remain.
+    limits.MATRIX.check(
+        num_transforms * hidden_dim * (hidden_dim + 3 * size // 2),
+        f"The number of the flow's weights, for {size:,} latent values,",
+        "Lower hidden_dim or num_transforms, or leave out guide= so that run_svi chooses one.",
+    )
     flow = zuko.flows.RealNVP(
         size, transforms=num_transforms, hidden_features=(hidden_dim,) * 2, activation=nn.ELU
     )

@@ -43,6 +43,7 @@ def fit_stochastically(
     with restored(own := [leaf_of(site) for site in run.params.values()]):
         options.ranks.agree_on(own)
         plan = _plan(model, program, feed, options)
+        plan.program.check_draws(options.num_samples)
         strategy, leaves = plan.strategy, _leaves(plan)
         options.ranks.agree_on(list(leaves.values()))
         recorder = Recorder(
