@@ -238,6 +238,15 @@ def test_downloads_once(server, cache, length):
     assert list(cache.iterdir()) == [cache / f"{NAME}.zip"]
 
 
+@pytest.mark.parametrize("has_home", [True, False])
+def test_a_home_that_cannot_be_used_names_the_variable(tmp_path, monkeypatch, has_home):
+    (tmp_path / "file").touch()
+    monkeypatch.delenv("PYRO_GPPRIOR_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file") if has_home else "~no-such-user")
+    with pytest.raises(OSError, match="et PYRO_GPPRIOR_CACHE"):
+        house_electric()
+
+
 def test_the_cache_follows_xdg(server, tmp_path, monkeypatch):
     monkeypatch.delenv("PYRO_GPPRIOR_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

@@ -18,7 +18,7 @@ Data = TypeVar("Data")
 def read_cached(url: str, name: str, read: Callable[[Path], Data]) -> Data:
     """Apply `read`, which raises `ValueError` on a bad file, to the cached copy of `url`."""
     cached = _cache_folder() / name
-    if cached.exists():
+    if os.path.exists(cached):  # noqa: PTH110 (Path's raises in a folder that cannot be read)
         try:
             return read(cached)
         except ValueError as error:
@@ -46,7 +46,10 @@ def read_cached(url: str, name: str, read: Callable[[Path], Data]) -> Data:
 def _cache_folder() -> Path:
     if folder := os.environ.get("PYRO_GPPRIOR_CACHE"):
         return Path(folder).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "pyro_gpprior"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "pyro_gpprior"
+    except RuntimeError as error:
+        raise OSError("There is no home folder to download to. Set PYRO_GPPRIOR_CACHE.") from error
 
 
 def _download(url: str, destination: Path) -> None:
