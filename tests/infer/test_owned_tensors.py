@@ -156,9 +156,13 @@ def test_a_resume_is_exact_unless_something_else_is_frozen(tmp_path):
         svi(acting_at(7, crash, model()), Y, **options)
     torch.testing.assert_close(svi(model(), Y, **options).params["a"], by_hand(fixed=1.0))
     (moved := model()).b.add_(1)
-    for other, name in ((model().requires_grad_(False), "a"), (moved, "b")):
-        with pytest.raises(ValueError, match=f"another value of the frozen '{name}'"):
+    for other in (model().requires_grad_(False), model().requires_grad_(), moved):
+        with pytest.raises(ValueError, match="frozen parameters"):
             svi(other, Y, **options)
+    options["checkpoint"] = tmp_path / "thawed"
+    svi(model().requires_grad_(), Y, **options)
+    with pytest.raises(ValueError, match="another value of the frozen 'b'"):
+        svi(model(), Y, **options)
 
 
 class Trend(PyroModule):
@@ -173,14 +177,16 @@ class Trend(PyroModule):
 
 
 @pytest.mark.filterwarnings("ignore:NUTS holds", "ignore::pyro_gpprior.InputWarning")
-def test_the_width_auto_keeps_the_same_rules(rbf_prior):
+def test_the_width_auto_keeps_the_same_rules(rbf_prior, tmp_path):
     x, start = torch.linspace(0, 2, 6), torch.zeros(1)
     y = torch.stack([x, -x], 1)
     model = Trend(rbf_prior, start.expand(2))
-    params = svi(model, x, y, num_samples=2).params
+    params = svi(model, x, y, num_samples=2, checkpoint=tmp_path / "fit").params
     torch.testing.assert_close(params["level"], y.mean(0) - 0.5 * x.mean(), rtol=0, atol=0.03)
     nuts(model, x, y, num_samples=2, warmup_steps=0, num_chains=1, jit_compile=False)
     assert params["slope"] == 0.5 and not model.slope.requires_grad and not start.any()
+    with pytest.raises(ValueError, match="frozen parameters"):
+        svi(model.requires_grad_(), x, y, num_samples=2, checkpoint=tmp_path / "fit")
 
 
 def test_a_module_can_still_be_pickled():

@@ -38,31 +38,34 @@ class Checkpoint:
 
     def open(self, options: dict[str, Any], feed: Feed, run: Run) -> saved.Training | None:
         """The state to resume from, if any. ``run`` is the model's run on the feed's example."""
+        params = {name: whole_value(site) for name, site in run.params.items()}
+        frozen = {name for name, site in run.params.items() if not leaf_of(site).requires_grad}
+        layers = {name: layer.fingerprint() for name, layer in run.layers.used.items()}
         self.settings = saved.Settings(
             **options,
             rows=sum(rows for rows, _ in feed.shards) or len(feed.example.inputs),
-            layers={name: layer.fingerprint() for name, layer in run.layers.used.items()},
+            layers=layers | {name: digest(None, {name: params[name]}) for name in frozen},
         )
         latents = {name: site["value"] for name, site in run.latents.items()}
-        params = {name: whole_value(site) for name, site in run.params.items()}
         # Another split of the rows, or a DataLoader, gives another example.
         example = None if feed.data is None else [list(shard) for shard in feed.shards]
         densities = _densities(feed, latents, params)
         self.probe = saved.Probe(example, checksum(feed), latents, params, densities)
         if self.saved is None:
             return None
-        # A file may know the layers without their scopes.
+        # A file may know the layers without their scopes, and hold the frozen values themselves.
         unscoped = {layer.own_name: layer.fingerprint() for layer in run.layers.used.values()}
+        holds_frozen = frozen <= self.saved.training.current.parameters.keys()
         for key, value in asdict(self.saved.settings).items():
-            if (now := getattr(self.settings, key)) != value and value != unscoped:
-                change = "" if key in ("layers", "validation") else f" ({value!r}, not {now!r})"
+            if (now := getattr(self.settings, key)) != value and not (
+                holds_frozen and value == unscoped
+            ):
+                vague = {"layers": " or frozen parameters", "validation": ""}
+                change = vague.get(key, f" ({value!r}, not {now!r})")
                 raise self.mismatch(f"other {key}{change}")
         if len({self.saved.probe.checksum, self.probe.checksum} - {None}) > 1:
             raise self.mismatch("other data")
         self._check_model(self.saved.probe, self.probe, feed)
-        for name, then in self.saved.probe.params.items():
-            if not leaf_of(run.params[name]).requires_grad and not params[name].cpu().equal(then):
-                raise self.mismatch(f"another value of the frozen {name!r}")
         return self.saved.training
 
     def save(self, training: saved.Training) -> None:
