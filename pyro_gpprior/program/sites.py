@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -10,6 +11,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
+from pyro.distributions.torch_distribution import ExpandedDistribution
 from pyro.distributions.util import scale_and_mask
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
 from pyro.poutine.messenger import Messenger
@@ -17,18 +19,21 @@ from pyro.poutine.util import site_is_factor, site_is_subsample
 from torch import Tensor
 from torch.distributions import Distribution, Independent
 
+from .._util import limits
 from .._util.checks import base_constraint, check_finite
 from .._util.pyro_compat import is_deterministic
 from ..distributions import MarginalNormal
-from ..nn.events import LayerListener, LayerMarginalised
+from ..nn.events import LayerEvaluated, LayerListener, LayerMarginalised
 from ..nn.tags import Role, is_weight, role_of
 from .arguments import Arguments, Model, explained
+from .starting_values import ProtectStarts
 
 Site = Any  # Pyro's own Message type marks every field as optional.
 
 # Marks a site that is observed only to fix its value, as pyro.condition does to a hyperparameter.
 HELD = "gpprior_held"
-_MASKING = (dist.MaskedDistribution, dist.NanMaskedNormal, dist.NanMaskedMultivariateNormal)
+_VALUES_FOR_A_MEDIAN = 2**25
+_WRAPPERS = (Independent, ExpandedDistribution, dist.MaskedDistribution)
 
 
 def is_latent(site: Site) -> bool:
@@ -74,9 +79,12 @@ def init_for_networks(site: Site | None = None) -> Any:
     """Hidden units start as a draw from the prior, since at its median they would all be alike."""
     if site is None:
         return init_for_networks
+    size = site["fn"].shape().numel()
+    remedy = "Lower the width, or the sizes of the plates around it."
+    limits.MATRIX.check(size, f"The size of the site {site['name']!r}", remedy)
     if is_weight(site):
         return site["fn"].sample() * (1.0 if role_of(site) is Role.HIDDEN_WEIGHTS else 0.1)
-    return init_to_median(site, num_samples=101)
+    return init_to_median(site, num_samples=min(101, max(3, _VALUES_FOR_A_MEDIAN // max(size, 1))))
 
 
 @dataclass(frozen=True)
@@ -89,7 +97,7 @@ class Run:
     @classmethod
     def of(cls, model: Model, arguments: Arguments, layers: LayerListener | None = None) -> "Run":
         layers = layers or LayerListener()
-        with poutine.block(), layers, poutine.trace() as tracer:
+        with poutine.block(), ProtectStarts(), layers, poutine.trace() as tracer:
             arguments.call(model)
         return cls(tracer.trace.nodes, layers)
 
@@ -104,6 +112,7 @@ class Run:
             run = cls.of(
                 _RequireStart()(InitMessenger(partial(_initial_value, starts or {}))(model)),
                 arguments,
+                _LimitRows(),
             )
         check_observations(run)
         if not run.where(is_likelihood):
@@ -144,6 +153,18 @@ class Run:
             raise ValueError(f"The latent site {name!r} is discrete. {advice}")
 
 
+class _LimitRows(LayerListener):
+    """A gradient keeps every hidden unit's value at every row."""
+
+    def on_evaluated(self, event: LayerEvaluated) -> None:
+        limits.ARRAY.check(
+            event.x.shape[:-1].numel() * sum(event.layer.network.widths),
+            f"The number of rows in one step times the width of {event.layer.name!r}",
+            "Fit with run_svi(..., batch_size=1024), or lower the width.",
+        )
+        super().on_evaluated(event)
+
+
 class _RequireStart(Messenger):
     def _pyro_param(self, msg: Site) -> None:
         has_start = any(not isinstance(v, str | None) for v in (*msg["args"], msg["value"]))
@@ -177,13 +198,14 @@ def _check_observation(site: Site) -> None:
                 "categories to numbers first."
             )
         return
-    if site["mask"] is None and not isinstance(fn, _MASKING):
-        check_finite(value, f"The observed site {name!r}")
-        if isinstance(fn, torch.distributions.Categorical) and not fn.support.check(value).all():
-            raise ValueError(
-                f"The site {name!r} observes labels from {value.min()} to {value.max()}, but its "
-                f"classes are the whole numbers 0 to {fn.support.upper_bound}. Renumber them."
-            )
+    if not value.isfinite().all():
+        _check_gaps(site)
+    is_label = site["mask"] is None and isinstance(fn, torch.distributions.Categorical)
+    if is_label and not fn.support.check(value).all():
+        raise ValueError(
+            f"The site {name!r} observes labels from {value.min()} to {value.max()}, but its "
+            f"classes are the whole numbers 0 to {fn.support.upper_bound}. Renumber them."
+        )
     try:
         size = torch.broadcast_shapes(value.shape, fn.shape()).numel()
     except RuntimeError:
@@ -195,3 +217,24 @@ def _check_observation(site: Site) -> None:
             "number of rows, and squeeze a (rows, 1) column to (rows,). With batch_size, the rows "
             "must be each argument's first dimension."
         )
+
+
+def _check_gaps(site: Site) -> None:
+    """Only a distribution that skips NaN itself can observe it, as NanMaskedNormal does."""
+    name, value, base = site["name"], site["value"].detach(), site["fn"]
+    is_masked = site["mask"] is not None
+    while isinstance(base, _WRAPPERS):
+        base, is_masked = base.base_dist, is_masked or isinstance(base, dist.MaskedDistribution)
+    with suppress(ValueError, RuntimeError), torch.enable_grad():
+        if site["mask"] is False:
+            return
+        is_off = is_masked and not site["fn"].log_prob(value.requires_grad_()).requires_grad
+        if is_off or base.log_prob(value).isfinite().all():
+            return
+    if is_masked:
+        raise ValueError(
+            f"The observed site {name!r} holds NaN or infinity, which a mask hides from the "
+            "density but not from its gradient. Keep the mask, and fill those entries with any "
+            "valid value, as obs=y.nan_to_num(1.0)."
+        )
+    check_finite(value, f"The observed site {name!r}")

@@ -10,7 +10,9 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from .._util.limits import CONDITIONS
 from .._util.random import fresh_seed, sobol_uniform
+from .._util.users_kernels import refuse_other_libraries
 from ..network import hypernetwork as hyper
 from ..network.architecture import Architecture
 from ..network.blocks import Factor
@@ -25,7 +27,6 @@ from .optimise import Objective, Options, Progress, minimise
 from .profiles import along_first_axis
 from .targets import Target
 
-_MOST_CONDITIONS = 4
 _ANCHORS_FOR_ONE = 13
 _NUM_STEPS = 100
 
@@ -47,7 +48,14 @@ class KernelFamily:
         return {name: hyper.from_position(p, *ends) for (name, ends), p in named}
 
     def kernel(self, position: Tensor) -> Kernel:
-        kernel = self._build(**self.values(position))
+        try:
+            kernel = self._build(**self.values(position))
+        except RuntimeError as error:
+            raise ValueError(
+                f"target failed for {self.values(position)} with {error!r}. Keep each range of "
+                "condition_on strictly inside the kernel's constraints."
+            ) from error
+        refuse_other_libraries(kernel)
         if not isinstance(kernel, Kernel):
             raise TypeError(f"target must return a GPyTorch kernel, got {type(kernel).__name__}.")
         return kernel
@@ -118,8 +126,8 @@ def fit_conditioned(family: KernelFamily, fitter: Fitter) -> Architecture:
 
 def _read_ranges(condition_on: Any) -> Ranges:
     usage = "condition_on must map each name to (low, high) with low < high"
-    if not isinstance(condition_on, Mapping) or not 1 <= len(condition_on) <= _MOST_CONDITIONS:
-        raise ValueError(f"{usage}, for 1 to {_MOST_CONDITIONS} names; got {condition_on!r}.")
+    if not isinstance(condition_on, Mapping) or not 1 <= len(condition_on) <= CONDITIONS.most:
+        raise ValueError(f"{usage}, for 1 to {CONDITIONS.most} names; got {condition_on!r}.")
     ranges = {}
     for name, ends in condition_on.items():
         try:

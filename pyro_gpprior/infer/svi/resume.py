@@ -11,10 +11,11 @@ from pyro import poutine
 from torch import Tensor
 
 from ..._util.random import seeded
+from ..._util.warnings import PerformanceWarning, warn
 from ...io import checkpoint as saved
 from ...io.container import PathLike, digest, locate
 from ...program.arguments import Arguments, Key
-from ...program.parameters import ReplayParams, whole_value
+from ...program.parameters import ReplayParams, leaf_of, whole_value
 from ...program.sites import Run, is_likelihood, log_density
 from .feed import Feed
 from .ranks import Ranks
@@ -30,30 +31,37 @@ class Checkpoint:
     def __init__(self, path: PathLike, every: int, ranks: Ranks) -> None:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"checkpoint must be the path of a file, got {path!r}.")
-        self.path, self.every = path, every
-        found = filter(None, ranks.gather(saved.read(path) if locate(path).exists() else None))
+        self.path, self.every = locate(path), every
+        found = filter(None, ranks.gather(saved.read(path) if self.path.exists() else None))
         self.saved = max(found, key=lambda one: len(one.training.losses), default=None)
+        self.has_begun, self.is_failing = self.saved is not None, False
 
     def open(self, options: dict[str, Any], feed: Feed, run: Run) -> saved.Training | None:
         """The state to resume from, if any. ``run`` is the model's run on the feed's example."""
+        params = {name: whole_value(site) for name, site in run.params.items()}
+        frozen = {name for name, site in run.params.items() if not leaf_of(site).requires_grad}
+        layers = {name: layer.fingerprint() for name, layer in run.layers.used.items()}
         self.settings = saved.Settings(
             **options,
             rows=sum(rows for rows, _ in feed.shards) or len(feed.example.inputs),
-            layers={name: layer.fingerprint() for name, layer in run.layers.used.items()},
+            layers=layers | {name: digest(None, {name: params[name]}) for name in frozen},
         )
         latents = {name: site["value"] for name, site in run.latents.items()}
-        params = {name: whole_value(site) for name, site in run.params.items()}
         # Another split of the rows, or a DataLoader, gives another example.
         example = None if feed.data is None else [list(shard) for shard in feed.shards]
         densities = _densities(feed, latents, params)
         self.probe = saved.Probe(example, checksum(feed), latents, params, densities)
         if self.saved is None:
             return None
-        # A file may know the layers without their scopes.
+        # A file may know the layers without their scopes, and hold the frozen values themselves.
         unscoped = {layer.own_name: layer.fingerprint() for layer in run.layers.used.values()}
+        holds_frozen = frozen <= self.saved.training.current.parameters.keys()
         for key, value in asdict(self.saved.settings).items():
-            if (now := getattr(self.settings, key)) != value and value != unscoped:
-                change = "" if key in ("layers", "validation") else f" ({value!r}, not {now!r})"
+            if (now := getattr(self.settings, key)) != value and not (
+                holds_frozen and value == unscoped
+            ):
+                vague = {"layers": " or frozen parameters", "validation": ""}
+                change = vague.get(key, f" ({value!r}, not {now!r})")
                 raise self.mismatch(f"other {key}{change}")
         if len({self.saved.probe.checksum, self.probe.checksum} - {None}) > 1:
             raise self.mismatch("other data")
@@ -61,7 +69,22 @@ class Checkpoint:
         return self.saved.training
 
     def save(self, training: saved.Training) -> None:
-        saved.write(self.path, saved.Content(self.settings, self.probe, training))
+        """Only the first write, which comes before the work, may fail the fit."""
+        try:
+            saved.write(self.path, saved.Content(self.settings, self.probe, training))
+        except Exception as error:
+            if not (self.has_begun or len(training.losses)):
+                raise
+            if not self.is_failing:
+                warn(
+                    f"Could not write the checkpoint {self.path} at step {len(training.losses)}: "
+                    f"{str(error).rstrip('.')}. The fit goes on, and any file there is unchanged. "
+                    "Save the posterior elsewhere.",
+                    PerformanceWarning,
+                )
+            self.is_failing = True
+        else:
+            self.has_begun, self.is_failing = True, False
 
     def mismatch(self, difference: str) -> ValueError:
         return ValueError(

@@ -11,7 +11,7 @@ from ...io import container
 from ...io.checkpoint import guide_label, guide_of
 from ...network.chosen import Chosen
 from ...program.arguments import Model
-from ...program.parameters import CollectLeaves, leaf_of, restored
+from ...program.parameters import CollectLeaves, give_own_memory, leaf_of, restored
 from ...program.scales import warn_if_off_scale
 from ...program.sites import Run, is_subsampled
 from ...program.summary import Program
@@ -43,6 +43,7 @@ def fit_stochastically(
     with restored(own := [leaf_of(site) for site in run.params.values()]):
         options.ranks.agree_on(own)
         plan = _plan(model, program, feed, options)
+        plan.program.check_draws(options.num_samples)
         strategy, leaves = plan.strategy, _leaves(plan)
         options.ranks.agree_on(list(leaves.values()))
         recorder = Recorder(
@@ -112,6 +113,7 @@ def _leaves(plan: Plan) -> dict[str, Tensor]:
             "Build the guide from this model."
         )
     Run.of(found(plan.guided), batch)
+    give_own_memory(found.leaves.values())
     return found.leaves
 
 
@@ -122,6 +124,9 @@ def _resume(trainer: Trainer, file: Checkpoint, settings: dict[str, Any], run: R
     forms = [{k: (v.shape, v.dtype) for k, v in one.items()} for one in (saved, trainer.leaves)]
     if forms[0] != forms[1]:
         raise file.mismatch("a guide of another size or dtype")
+    for name, leaf in trainer.leaves.items():
+        if not leaf.requires_grad and not leaf.cpu().equal(saved[name]):
+            raise file.mismatch(f"another value of the frozen {name!r}")
     with container.interpreting(file.path, "checkpoint"):
         trainer.load(state)
     logger.info("run_svi resumes from step %d of %s.", trainer.step, file.path)
