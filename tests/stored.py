@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import gpytorch.kernels as gk
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import safetensors.torch
@@ -139,7 +140,25 @@ def as_if_many_rows(model):
     return posterior
 
 
+def with_a_module_and_options():
+    f, net = (
+        layer("plain", **FROZEN),
+        torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)),
+    )
+
+    def model(x, y=None, shift=0.0, group=None):
+        observed(lambda x: f(net.double()(x + shift)))(x, y)
+
+    return model
+
+
+def on_frames(model):
+    x, group = pd.DataFrame(X, columns=["a", "b"]), pd.Series(["u", "v"] * 12, dtype="category")
+    return pyro_gpprior.run_svi(model, x, Y, X[0], group, num_steps=8, num_samples=3, **QUIET)
+
+
 NEWER_POSTERIORS = {
+    "as_fitted": (on_frames, with_a_module_and_options),
     "own_site": (svi, with_a_site_named_like_a_weight),
     "anchors": (nuts, lambda: marginal(layer("algebra", "auto", lengthscale_0=SCALE))),
     "learned": (as_if_many_rows, lambda: observed(layer("plain", "auto", lengthscale=SCALE))),

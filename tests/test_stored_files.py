@@ -3,12 +3,13 @@
 import json
 import shutil
 
+import pandas as pd
 import pyro
 import pytest
 import safetensors.torch
 import torch
 
-from pyro_gpprior import GPPriorBNN, LearnedPrior, Posterior
+from pyro_gpprior import GPPriorBNN, InputWarning, LearnedPrior, Posterior
 from pyro_gpprior.io import checkpoint
 from tests import stored
 
@@ -73,6 +74,16 @@ def test_a_posterior_of_version_2():
     posterior = Posterior.load(path, stored.with_a_site_named_like_a_weight())
     assert header(path)[0] == "2" and "f.hidden_bias (24 values)" in posterior.summary().index
     assert_recorded(path.stem, stored.posterior_values(posterior))
+
+
+def test_a_posterior_with_labels_options_and_modules():
+    path = stored.FILES / "v2" / "posterior_as_fitted.safetensors"
+    posterior = Posterior.load(path, stored.with_a_module_and_options())
+    with pytest.warns(InputWarning, match=r"arguments \['group'\]"):
+        assert_recorded(path.stem, stored.posterior_values(posterior))
+    swapped = pd.DataFrame(stored.NEW.flip(1), columns=["b", "a"])
+    found = posterior.predict(swapped, model_kwargs={"group": None})["mean"]
+    torch.testing.assert_close(found, RECORDED[f"{path.stem} mean"])
 
 
 def header(path):

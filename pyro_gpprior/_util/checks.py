@@ -10,8 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .tables import date_columns
+
 MOST_MATRIX_ENTRIES = 2**28
 _LARGEST_EXACT_FLOAT32_INTEGER = 2**24
+_MOST_ROUNDING = 1e-2
+_NUMPY_DATES = {np.datetime64, np.timedelta64}
 
 with warnings.catch_warnings():
     torch.broadcast_shapes((1,), (2,))  # Its first use imports SymPy, which adds a warning filter.
@@ -19,11 +23,15 @@ with warnings.catch_warnings():
 
 def from_array(value: Any) -> Tensor | None:
     """A tensor with an array's numbers and with NaN for its gaps, or ``None`` if it has none."""
+    if date_columns(value):  # Beside numbers, polars would count them in whatever unit they have.
+        return None
     try:
         array = np.array(value, order="C")
         if array.dtype == object and value is not None:
-            if hasattr(value, "to_numpy"):  # A frame whose columns differ in type.
+            if hasattr(value, "isna"):  # A pandas frame whose columns differ in type.
                 array = value.to_numpy(dtype=object, na_value=np.nan)
+            elif not _NUMPY_DATES.isdisjoint(map(type, array.flat)):
+                return None
             array = array.astype(float, order="C")
     except (TypeError, ValueError):
         return None
@@ -43,7 +51,8 @@ def as_tensor(value: Any, name: str) -> Tensor:
         if value is None:
             raise TypeError(
                 f"{name} must be numeric (a number, tensor or array), got {_describe(given)}. "
-                "Convert dates and categories to numbers, and make the rows equally long."
+                "Convert dates and categories to numbers, as with (t - start) / timedelta(days=1), "
+                "and make the rows equally long."
             )
     if value.is_complex():
         raise TypeError(f"{name} must be real, got {value.dtype}.")
@@ -59,9 +68,21 @@ def exceeds_float32(value: Tensor) -> bool:
     return bool(value.double().abs().max() > _LARGEST_EXACT_FLOAT32_INTEGER)
 
 
+def is_coarse(value: Tensor, dtype: torch.dtype) -> bool:
+    """Whether ``dtype`` rounds a column by a visible part of its span."""
+    if not (value := torch.atleast_1d(value)).numel():
+        return False
+    low, high = value.amin(0), value.amax(0)
+    step = torch.finfo(dtype).eps * torch.maximum(low.abs(), high.abs())
+    is_exact = (step < 2) & (value == value.round()).all(0)
+    return bool(((step > _MOST_ROUNDING * (high - low).where(high > low, 1)) & ~is_exact).any())
+
+
 def _describe(value: Any) -> str:
     if hasattr(value, "select_dtypes"):
         return f"a frame with the columns {list(value.select_dtypes(exclude=['number', 'bool']))}"
+    if hasattr(value, "columns") and (dates := date_columns(value)):
+        return f"a frame with dates in the columns {dates}"
     return type(value).__name__ + (f" of {value.dtype}" if hasattr(value, "dtype") else "")
 
 

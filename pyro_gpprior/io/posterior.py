@@ -1,18 +1,22 @@
 """Versions 1 and 2 of the posterior's file. docs/formats.md describes each key and tensor."""
 
+import json
 import math
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 import torch
 from msgspec import Meta
 from torch import Tensor
 
 from . import container
+from .checkpoint import pack, unpack
 from .container import PathLike, Record, require
 
 _GROUPS = ("samples", "params", "tracked", "statistics")
+_NESTED_GROUPS = ("bases", "modules")
 _WEIGHTS = ("hidden_weight", "hidden_bias", "output_weight", "output_bias")
 _DTYPES = {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 # No tensor bounds these: a fit may have no latents, and a file holds no data.
@@ -50,6 +54,13 @@ class Fit:
     caveats: list[str] = field(default_factory=list)
     # For each layer of width "auto", the tensors of its basis.
     bases: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    # By argument and by the path within it, the labels of each table.
+    columns: dict[int | str, dict[str, list[Any]]] = field(default_factory=dict)
+    # The arguments that a prediction may leave out and get, and those that it should pass itself.
+    options: dict[int | str, Any] = field(default_factory=dict)
+    needed: list[int | str] = field(default_factory=list)
+    # For each of the model's modules, what it holds besides the params.
+    modules: dict[str, dict[str, Tensor]] = field(default_factory=dict)
 
 
 class _TensorArgument(Record):
@@ -78,9 +89,25 @@ class _Version1(Record):
     caveats: list[str] = msgspec.field(default_factory=list)
 
 
+class _Column(Record):
+    name: str = ""
+    categories: list[str] = msgspec.field(default_factory=list)
+    unit: str = ""
+    zone: str = ""
+
+
 class _Version2(_Version1, kw_only=True):
     weight_sites: list[str]
     bases: dict[str, list[str]] = msgspec.field(default_factory=dict)
+    modules: dict[Annotated[str, Meta(pattern=r"^[^#]*#\d{1,9}(\.|$)")], list[str]] = msgspec.field(
+        default_factory=dict
+    )
+    columns: list[tuple[int | str, dict[str, Annotated[list[_Column], Meta(min_length=1)]]]] = (
+        msgspec.field(default_factory=list)
+    )
+    options: list[tuple[int | str, Any]] = msgspec.field(default_factory=list)
+    needed: list[int | str] = msgspec.field(default_factory=list)
+    complex: list[str] = msgspec.field(default_factory=list)
 
 
 _VERSIONS = {1: _Version1, 2: _Version2}
@@ -92,29 +119,47 @@ def write(path: PathLike, fit: Fit) -> None:
         _check(fit)
     except ValueError as error:
         raise ValueError(f"This posterior would not load again: {error}.") from error
-    version = 1 if fit.weight_sites == _named_like_weights(fit) and not fit.bases else 2
-    description = {key: getattr(fit, key) for key in _VERSIONS[version].__struct_fields__}
+    description = {key: getattr(fit, key) for key in _Version1.__struct_fields__}
+    description["row_args"] = fit.row_args and [
+        key if isinstance(key, str) else int(key) for key in fit.row_args
+    ]
     tensors = {} if fit.losses is None else {"losses": fit.losses}
     for group in _GROUPS:
         tensors |= {f"{group}/{name}": value for name, value in description[group].items()}
         description[group] = list(description[group])
-    for index, own in enumerate(fit.bases.values()):
-        tensors |= {f"bases/{index}/{name}": value for name, value in own.items()}
-    description.pop("bases", None)
-    if fit.bases:
-        description["bases"] = {layer: list(own) for layer, own in fit.bases.items()}
+    newer = _packed_options(fit, tensors)
+    newer["columns"] = list(fit.columns.items())
+    for group in _NESTED_GROUPS:
+        newer[group] = {owner: list(own) for owner, own in getattr(fit, group).items()}
+        for index, own in enumerate(getattr(fit, group).values()):
+            tensors |= {f"{group}/{index}/{name}": value for name, value in own.items()}
+    newer["complex"] = [name for name, value in tensors.items() if value.is_complex()]
+    tensors |= {name: torch.view_as_real(tensors[name].resolve_conj()) for name in newer["complex"]}
+    newer = {key: value for key, value in newer.items() if value}
+    is_exact = fit.losses is None and not fit.statistics
+    version = 2 if newer or is_exact or fit.weight_sites != _named_like_weights(fit) else 1
+    if version > 1:
+        description |= {"weight_sites": fit.weight_sites} | newer
     container.write(path, "posterior", version, description, tensors)
 
 
 def read(path: PathLike, device: torch.device | str) -> Fit:
     with container.reading(path, "posterior", max(_VERSIONS)) as (version, description, tensors):
         keys = msgspec.structs.asdict(msgspec.convert(description, _VERSIONS[version]))
+        tensors |= {name: torch.view_as_complex(tensors[name]) for name in keys.pop("complex", ())}
         keys |= {g: {name: tensors.pop(f"{g}/{name}") for name in keys[g]} for g in _GROUPS}
         keys |= {"skeleton": description["skeleton"], "losses": tensors.pop("losses", None)}
-        keys["bases"] = {
-            layer: {name: tensors.pop(f"bases/{index}/{name}").to(device) for name in names}
-            for index, (layer, names) in enumerate(keys.get("bases", {}).items())
-        }
+        keys["columns"] = dict(description.get("columns", ()))
+        tensors = {name: value.to(device) for name, value in tensors.items()}
+        for group in _NESTED_GROUPS:
+            keys[group] = {
+                owner: {name: tensors.pop(f"{group}/{index}/{name}") for name in names}
+                for index, (owner, names) in enumerate(keys.get(group, {}).items())
+            }
+        tensors = {name.removeprefix("options/"): value for name, value in tensors.items()}
+        options = {key: unpack(tree, tensors) for key, tree in keys.get("options", ())}
+        options = _plain_arguments(keys["skeleton"]) | options
+        keys["options"] = {k: v for k, v in options.items() if k not in keys.get("needed", ())}
         require(not tensors, f"it has the stray tensors {list(tensors)}")
         fit = Fit(**keys) if version > 1 else _upgraded(Fit(**keys, weight_sites=[]))
         _check(fit)
@@ -125,6 +170,29 @@ def read(path: PathLike, device: torch.device | str) -> Fit:
 def extent(shape: list[int]) -> int:
     """The number of values, except that an empty axis does not hide the others."""
     return math.prod(max(size, 1) for size in shape)
+
+
+def _plain_arguments(skeleton: list[list[Any]]) -> dict[int | str, Any]:
+    return {key: entry for key, entry in skeleton if not isinstance(entry, dict | None)}
+
+
+def _packed_options(fit: Fit, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """The options that the skeleton lacks. One that is not data, as a function, is ``needed``."""
+    options, needed, own = list[Any](), list(fit.needed), dict[str, Tensor]()
+    plain = _plain_arguments(fit.skeleton)
+    for key, value in fit.options.items():
+        is_scalar = isinstance(value, np.generic) and value.dtype.kind in "fiubU"
+        value, more = value.item() if is_scalar else value, dict(own)
+        try:
+            tree = json.loads(json.dumps(pack(value, more)))
+            require(type(unpack(tree, dict(more))) is type(value), "it would lose its class")
+            require(all(one.layout == torch.strided for one in more.values()), "it is sparse")
+        except (TypeError, ValueError):
+            needed.append(key)
+        else:
+            options, own = options if key in plain else [*options, (key, tree)], more
+    tensors |= {f"options/{name}": value for name, value in own.items()}
+    return {"options": options, "needed": needed}
 
 
 def _upgraded(fit: Fit) -> Fit:
@@ -157,13 +225,13 @@ def _check(fit: Fit) -> None:
         for name, value in group.items():
             shape = tuple(value.shape)
             require(shape[:1] == (draws,), f"{name!r} has shape {shape}, for {draws} draws")
-    for name, value in (*fit.samples.items(), *fit.params.items()):
+    for name, value in fit.samples.items():
         require(not value.isnan().any(), f"{name!r} holds NaN")
     for layer, own in fit.bases.items():
         is_sound = layer in fit.fingerprints and all(v.isfinite().all() for v in own.values())
         require(is_sound, f"the basis of {layer!r} is of no layer, or is not finite")
     require(set(fit.local_latents) <= set(fit.samples), "a local latent has no draws")
-    if fit.losses is None or fit.statistics:
+    if fit.statistics:
         require({"diverging", "tree_depth"} <= set(fit.statistics), "it lacks NUTS statistics")
     require(fit.losses is None or fit.losses.ndim == 1, "its losses are not a vector")
     for key, entry in fit.skeleton:

@@ -16,7 +16,8 @@ from jax import Array
 from jax.core import Tracer
 from pyro.nn import PyroParam, PyroSample
 
-from .._util.warnings import PosteriorWarning, warn
+from .._util.tables import Column, matched, names_of
+from .._util.warnings import InputWarning, PosteriorWarning, warn
 from ..network.network import OUTPUT_SITES, Network
 from ..nn.design import Design
 from ..nn.function import Draw, SampledFunction
@@ -64,7 +65,7 @@ class GPPriorBNN:
         self._network, self._architecture = self._design.network(), self._design.architecture
         for unit in self._architecture.units:
             check_supported(unit.activation)
-        self._wide = WideLimit(self._design)
+        self._wide, self._columns = WideLimit(self._design), list[str]()
         self._fixed: dict[str, Any] = {}
         self._optimised: dict[str, tuple[Any, Any]] = {}
         self._priors: dict[str, dist.Distribution] = {}
@@ -234,7 +235,9 @@ class GPPriorBNN:
         corrections = partial(
             self._wide.corrections, setting=draw.setting, inputs=inputs, coefficients=coefficients
         )
-        return _CorrectedDraw(network, draw.setting, draw.weights, plates, corrections)
+        return _CorrectedDraw(
+            network, draw.setting, draw.weights, plates, self._columns, corrections
+        )
 
     def _draw(
         self,
@@ -254,7 +257,7 @@ class GPPriorBNN:
                     value = self._sample(key, prior, plates)
                     values[key] = from_draw(architecture, key, value, prior.event_dim)
             weights: Any = {s: self._sample(s, _standard_normal(shapes[s]), plates) for s in sites}
-        return _JaxDraw(network, architecture.setting(values), weights, plates)
+        return _JaxDraw(network, architecture.setting(values), weights, plates, self._columns)
 
     def _sample(self, site: str, prior: dist.Distribution, plates: Plates) -> Array:
         name = f"{self.name}.{site}"
@@ -263,9 +266,22 @@ class GPPriorBNN:
         )
 
 
+@dataclass
 class _JaxDraw(Draw):
+    # Those of the layer's first frame. No runner stands between the user's frames and this layer.
+    columns: list[str]
+
     def inputs(self, x: Any) -> Any:
         """Known inputs stay in float64 until they have been centred."""
+        if len(names := names_of(x)) == self.network.architecture.input_dim > 1:
+            self.columns[:] = self.columns or names
+            x = matched(x, [Column(name=name) for name in self.columns], "x")
+            if names_of(x) != names:
+                warn(
+                    f"The columns {names} are read in the order of this layer's first frame, "
+                    f"{self.columns}. An array must have that order too.",
+                    InputWarning,
+                )
         rows, architecture = super().inputs(stand_in(x, "x")), self.network.architecture
         # They may be traced, so the domain's centre goes through the check of rounding instead.
         for factor in architecture.factors if getattr(x, "dtype", None) == np.float32 else ():

@@ -1,10 +1,11 @@
 """A model's arguments, and the rows within them."""
 
+import dataclasses
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,17 +15,23 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from .._util.checks import check_list, exceeds_float32, from_array
+from .._util.tables import Column, columns_of, matched, warn_if_indexes_differ
 from .._util.warnings import InputWarning, warn
 from ..io import container
+from .conform import conformed
 
 Model = Callable[..., Any]
 Key = int | str
+# By its path, each table in an argument. One that is a table itself has the path "".
+Labels = dict[str, list[Column]]
 
+_INDEX_DTYPES = (torch.int32, torch.int64)
 # PyTorch's messages for what goes wrong with frames and arrays, and what to do about each.
 _HINTS = {
     r"invalid data type 'str'|too many indices for tensor": (
         "Numeric frames and arrays reach the model as tensors, without their column names. Pass "
-        "each column as an argument of its own, and text as codes, such as series.cat.codes."
+        "each column as an argument of its own, and text as codes, such as series.cat.codes "
+        "of one CategoricalDtype for the fit and every prediction."
     ),
     r"same dtype|expected scalar type": (
         "NumPy and pandas hold float64, and PyTorch makes float32. Cast the data with "
@@ -42,13 +49,24 @@ class Arguments:
     """Positional arguments by index and keyword arguments by name."""
 
     values: Mapping[Key, Any]
+    # The labels of the tables that they were, and the integers that reach down to -1.
+    columns: Mapping[Key, Labels] = field(default_factory=dict)
+    gaps: frozenset[Key] = frozenset()
 
-    @classmethod
-    def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> "Arguments":
+    @staticmethod
+    def by_key(args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> dict[Key, Any]:
         if not isinstance(kwargs, Mapping | None):
             raise TypeError(f"model_kwargs must be a dictionary, got {type(kwargs).__name__}.")
-        values: dict[Key, Any] = {**dict(enumerate(args)), **(kwargs or {})}  # type: ignore[dict-item]
-        arguments = cls({}).replace(values)
+        return {**dict(enumerate(args)), **(kwargs or {})}  # type: ignore[dict-item]
+
+    @classmethod
+    def of(
+        cls, args: Sequence[Any], kwargs: Mapping[str, Any] | None, like: "Arguments | None" = None
+    ) -> "Arguments":
+        """In the columns, ranks and dtypes of those that they are ``like``."""
+        given = cls.by_key(args, kwargs)
+        read = (like or cls({})).replace(given)
+        arguments = dataclasses.replace(read, values={key: read.values[key] for key in given})
         key, first = next(iter(arguments.values.items()), (0, None))
         if isinstance(first, Tensor) and first.shape[:1] == (0,):
             raise ValueError(
@@ -62,13 +80,27 @@ class Arguments:
         """The first part, with the rows of all of them."""
         return parts[0].replace({k: torch.cat([part.values[k] for part in parts]) for k in keys})
 
-    def replace(self, values: Mapping[Key, Any]) -> "Arguments":
-        return Arguments({**self.values, **{k: _as_tensor_if_array(v) for k, v in values.items()}})
+    def replace(self, given: Mapping[Key, Any]) -> "Arguments":
+        """With other values, which are read as those that they replace."""
+        warn_if_indexes_differ(given)
+        values, columns, gaps = dict(self.values), dict(self.columns), set(self.gaps)
+        for key, raw in given.items():
+            what = f"The model's argument {key!r}"
+            raw = _matched(raw, columns[key], what) if key in columns else raw
+            value = _as_tensor_if_array(raw)
+            if key not in columns and (labels := _labels(raw, isinstance(value, Tensor))):
+                columns[key] = labels
+            if isinstance(value, Tensor) and value.layout == torch.strided:
+                if isinstance(values.get(key), Tensor):
+                    value = conformed(value, values[key], what)
+                if value.dtype in _INDEX_DTYPES and value.numel() and value.min() == -1:
+                    gaps.add(key)
+            values[key] = value
+        return Arguments(values, columns, frozenset(gaps))
 
     def as_double(self) -> "Arguments":
-        return self.replace(
-            {k: v.double() for k, v in self.tensors.items() if v.is_floating_point()}
-        )
+        floats = {k: v.double() for k, v in self.tensors.items() if v.is_floating_point()}
+        return dataclasses.replace(self, values={**self.values, **floats})
 
     def call(self, function: Model) -> Any:
         with CastObservations():
@@ -98,13 +130,15 @@ class Arguments:
                 "Splitting by rows needs tensors of rows among the model's arguments. row_args may "
                 f"name {list(tensors)}, by position or keyword; got {row_args!r}."
             )
+        row_args = [key if isinstance(key, str) else int(key) for key in row_args]
         lengths = {key: len(tensors[key]) for key in row_args}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"The row_args must have the same length, got {lengths}.")
         return row_args
 
     def take(self, keys: Sequence[Key], rows: Tensor | slice) -> "Arguments":
-        return Arguments({k: v[rows] if k in keys else v for k, v in self.values.items()})
+        values = {k: v[rows] if k in keys else v for k, v in self.values.items()}
+        return Arguments(values, self.columns, self.gaps)
 
     @property
     def inputs(self) -> Tensor:
@@ -168,12 +202,35 @@ def explained() -> Iterator[None]:
         raise
 
 
-def _nested_tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor) and value.ndim:
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
+def nested_values(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _nested_tensors(item)
+            yield from nested_values(item)
+    else:
+        yield value
+
+
+def _nested_tensors(value: Any) -> Iterator[Tensor]:
+    return (one for one in nested_values(value) if isinstance(one, Tensor) and one.ndim)
+
+
+def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+    """Of a container that can be built again."""
+    return value.items() if type(value) is dict else enumerate(value)
+
+
+def _labels(value: Any, is_numeric: bool = False, path: str = "") -> Labels:
+    if type(value) in (dict, list, tuple):
+        parts = (_labels(item, False, f"{path}[{key!r}]") for key, item in _items(value))
+        return {place: columns for part in parts for place, columns in part.items()}
+    return {path: columns} if (columns := columns_of(value, is_numeric)) else {}
+
+
+def _matched(value: Any, labels: Labels, what: str, path: str = "") -> Any:
+    if type(value) in (dict, list, tuple):
+        items = {k: _matched(item, labels, what, f"{path}[{k!r}]") for k, item in _items(value)}
+        return items if type(value) is dict else type(value)(items.values())
+    return matched(value, labels[path], what + path) if path in labels else value
 
 
 def _as_tensor_if_array(value: Any) -> Any:

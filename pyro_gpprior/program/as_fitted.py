@@ -1,24 +1,84 @@
 """What a fit remembers of its model and arguments, so that prediction runs the same model."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
+from .._util.pyro_compat import validation
+from .._util.random import seeded
+from .._util.warnings import InputWarning, warn
 from ..io.posterior import Fit
-from .arguments import Arguments, Model
+from ..network.chosen import Chosen
+from ..nn.events import LayerListener, ZeroResults
+from .arguments import Arguments, Key, Model
+from .codes import WatchCodes
+from .left_out import Signature, is_target, left_out, options_and_data
+from .modules import LendStates, States, settled
+from .replay import Replay
 from .summary import Program
 
 
 def remember(fit: Fit, model: Model, program: Program, data: Arguments) -> Fit:
-    return fit
+    """``data`` has the fit's rows, of which the ``program`` may have only some."""
+    bases = {name: Chosen.from_tensors(own) for name, own in fit.bases.items()}
+
+    def states(draw: int, layers: LayerListener | None = None) -> States:
+        with ExitStack() as undo, seeded(draw), validation(False):
+            lender = LendStates(model, {}, undo)
+            replay = Replay(lender(model), fit.samples, fit.params, False, fit.held, bases)
+            replay.run(program.data, draw, layers=layers)
+        return lender.found(fit.params)
+
+    with warnings.catch_warnings(action="ignore"):  # The fit has given the model's own.
+        if modules := states(0, ZeroResults() if bases else None):
+            is_whole = len(program.data.inputs) == len(data.inputs)
+            modules = settled(states(0), states(fit.num_draws - 1), is_whole)
+    options, needed = options_and_data(model, program, fit.held)
+    return replace(fit, columns=dict(data.columns), options=options, needed=needed, modules=modules)
 
 
 def arguments_as_fitted(
     fit: Fit, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any] | None
 ) -> Arguments:
-    return Arguments.of(args, kwargs)
+    signature, given = Signature(model), Arguments.by_key(args, kwargs)
+    # The fit may have had by position what is now a keyword, or the reverse.
+    keys = {signature.name(key): key for key in given}
+    skeleton = [
+        [keys.get(signature.name(key), key), entry]
+        for key, entry in fit.skeleton
+        if key == 0 or not is_target(fit, signature, key)  # Their sites check those.
+    ]
+    columns = {keys.get(signature.name(key), key): own for key, own in fit.columns.items()}
+    fitted = replace(Arguments.from_skeleton(skeleton, "cpu"), columns=columns)
+    data = Arguments.of(args, kwargs, like=fitted)
+    return replace(data, values={**data.values, **left_out(fit, signature, data)})
 
 
 @contextmanager
 def model_as_fitted(fit: Fit, model: Model) -> Iterator[Model]:
-    yield model
+    """With its modules as the fit left them. Afterwards they are as they were before."""
+    signature, complaints, last = Signature(model), set[str](), dict[Key, Any]()
+    whole = {
+        signature.name(key)
+        for key, entry in fit.skeleton
+        if isinstance(entry, dict) and "int" in entry["dtype"]
+    }
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        """Watching is slow, so it takes only the first run on each batch of rows."""
+        values = {signature.name(k): v for k, v in Arguments.by_key(args, kwargs).items()}
+        is_new = any(value is not last.get(key) for key, value in values.items())
+        watch = WatchCodes(values if is_new else {}, whole)
+        last.update(values)
+        with lender, watch if watch.is_needed else nullcontext():
+            result = model(*args, **kwargs)
+        complaints.update(watch.complaints)
+        return result
+
+    with ExitStack() as undo:
+        lender = LendStates(model, fit.modules, undo)
+        yield watched
+    for complaint in sorted(complaints | lender.complaints(fit.params)):
+        warn(complaint, InputWarning)

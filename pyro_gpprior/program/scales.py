@@ -1,4 +1,4 @@
-"""Warn if the data is far off the scale of the prior, or outside its domain."""
+"""Warn if the data is far off the scale of the prior, outside its domain, or lacks a code."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -8,10 +8,11 @@ import torch
 from pyro.distributions import MaskedDistribution
 from torch import Tensor
 
-from .._util.checks import base_constraint
+from .._util.checks import base_constraint, is_coarse
 from .._util.random import seeded
 from .._util.warnings import InputWarning, warn
 from ..network.coverage import Coverage
+from .codes import WatchCodes, with_gaps_shown
 from .sites import Run, Site, is_observation
 from .summary import Program
 
@@ -30,6 +31,7 @@ def warn_if_off_scale(program: Program, share: float = 1.0) -> None:
     ``share`` is the part of all the rows that the program's data holds.
     """
     model, data = program.model, program.data
+    _warn_of_missing_codes(program)
     if not program.summary.layers:
         return
     complaints = None
@@ -42,6 +44,16 @@ def warn_if_off_scale(program: Program, share: float = 1.0) -> None:
                 if not complaints:
                     return
     for complaint in sorted(complaints or ()):
+        warn(complaint, InputWarning)
+
+
+def _warn_of_missing_codes(program: Program) -> None:
+    data = with_gaps_shown(program.data)
+    if (watch := WatchCodes(data.values)).is_needed:
+        quiet = warnings.catch_warnings(action="ignore")
+        with seeded(0), quiet, suppress(ValueError, RuntimeError), watch:
+            Run.of(program.model, data)
+    for complaint in watch.complaints:
         warn(complaint, InputWarning)
 
 
@@ -64,8 +76,14 @@ def _complaints(run: Run, other: Run, share: float) -> Iterator[str]:
     for name, site in run.where(is_observation).items():
         if name not in other.sites or not _has_a_scale(site):
             continue
-        y, a, b = _unmasked(site, site["value"], *(r.sites[name]["fn"]() for r in (run, other)))
-        is_count = site["fn"].support.is_discrete
+        draws = [one.sites[name]["fn"]() for one in (run, other)]
+        y, a, b = _unmasked(site, site["value"], *draws)
+        is_count, dtype = site["fn"].support.is_discrete, draws[0].dtype
+        if not is_count and site["value"].itemsize > dtype.itemsize and is_coarse(y, dtype):
+            yield (
+                f"The values of {name!r} need float64, but the model computes their distribution "
+                f"in {dtype}. Subtract their level, or pass the inputs in float64."
+            )
         # A vague prior on the user's own sites does no harm, so the layers must be too wide too.
         least_spread = _TOO_SMALL * a.std().clamp_max(_spread(run))
         remedy = (_REMEDY_FOR_COUNTS if is_count else _REMEDY) + note

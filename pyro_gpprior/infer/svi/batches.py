@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils import data as loading
 
 from ..._util.checks import check_count, check_matrix_size
@@ -75,10 +74,11 @@ class LoaderBatches(Batches):
     """A ``DataLoader``'s batches. Only its first rows are held, to check the model on."""
 
     def __init__(self, loader: loading.DataLoader, others: Arguments) -> None:
-        self.loader, self.others = loader, others
+        self.loader, self.others, self.first = loader, others, Arguments({})
         rows, first, held = _count_rows(loader), list[Arguments](), 0
-        for batch in map(_as_arguments, loader):
+        for batch in map(self._read, loader):
             first.append(batch)
+            self.first = Arguments({}, first[0].columns)
             held += len(batch.inputs)
             if held > TRACKED_ROWS:
                 break
@@ -100,9 +100,9 @@ class LoaderBatches(Batches):
         batches = self._epochs()
         for step in itertools.count():
             reseed(seed, _LOADER_STREAM, step)
-            batch = _as_arguments(next(batches))
+            batch = self._read(next(batches))
             if 2 * len(batch.inputs) < self.size:  # Alone, a pass's last rows would weigh too much.
-                batch = Arguments.joined([batch, _as_arguments(next(batches))], self.keys)
+                batch = Arguments.joined([batch, self._read(next(batches))], self.keys)
             if step >= first_step:
                 yield self._with_others(batch)
 
@@ -111,7 +111,7 @@ class LoaderBatches(Batches):
         entries = self.rows * sum(self.data.values[key][0].numel() for key in self.keys)
         advice = "Pass the rows as a memory map, which is read in place, or give the layer a width."
         check_matrix_size(entries, "The DataLoader's rows, which width='auto' must hold,", advice)
-        batches = [_as_arguments(batch) for batch in self.loader]
+        batches = [self._read(batch) for batch in self.loader]
         return self._with_others(Arguments.joined(batches, self.keys))
 
     def _epochs(self) -> Iterator[Any]:
@@ -125,13 +125,20 @@ class LoaderBatches(Batches):
             yield from batches
 
     def _with_others(self, batch: Arguments) -> Arguments:
-        return Arguments.of([*batch.args, *self.others.args], self.others.kwargs | batch.kwargs)
+        others, shift = self.others, len(batch.args)
+        columns = {k + shift if isinstance(k, int) else k: v for k, v in others.columns.items()}
+        values = Arguments.by_key([*batch.args, *others.args], others.kwargs | batch.kwargs)
+        return Arguments(values, {**columns, **batch.columns}, batch.gaps)
+
+    def _read(self, batch: Any) -> Arguments:
+        """A batch of frames takes the first one's order of columns."""
+        return _as_arguments(batch, self.first)
 
 
-def _as_arguments(batch: Any) -> Arguments:
+def _as_arguments(batch: Any, like: Arguments | None = None) -> Arguments:
     if isinstance(batch, Mapping):
-        return Arguments.of((), batch)
-    return Arguments.of([batch] if isinstance(batch, Tensor) else batch, None)
+        return Arguments.of((), batch, like)
+    return Arguments.of([batch] if hasattr(batch, "shape") else batch, None, like)
 
 
 def _sampler_of(loader: loading.DataLoader) -> Any:

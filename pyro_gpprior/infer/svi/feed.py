@@ -101,6 +101,8 @@ def read_rows(
         batches = LoaderBatches(args[0], Arguments.of(args[1:], kwargs))
         return batches.data, batches
     data = Arguments.of(args, kwargs)
+    if (columns := ranks.gather(data.columns)[0]) != data.columns:
+        data = Arguments.of(args, kwargs, like=Arguments({}, columns))
     if batch_size is not None or ranks.count > 1:
         return data, Batches(data, batch_size, row_args)
     return data, None
@@ -123,4 +125,5 @@ def pooled(own: Arguments, keys: list[Key], ranks: Ranks) -> Arguments:
             "shard, or pass distributed=False. If the shards do differ, pass distributed=True."
         )
     rows = Arguments.joined(parts, keys).values
-    return Arguments({k: rows[k].to(v.device) if k in rows else v for k, v in own.values.items()})
+    values = {k: rows[k].to(v.device) if k in rows else v for k, v in own.values.items()}
+    return dataclasses.replace(own, values=values)

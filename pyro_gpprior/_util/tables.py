@@ -1,0 +1,176 @@
+"""A table means what its labels say: its columns' names, categories and units of time."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import combinations
+from typing import Any, TypedDict
+
+import narwhals as nw
+import numpy as np
+from narwhals.dependencies import is_pandas_dataframe, is_pandas_index, is_pandas_series
+from narwhals.exceptions import NarwhalsError
+
+from .warnings import InputWarning, warn
+
+
+class Column(TypedDict, total=False):
+    name: str
+    # In the order of their codes.
+    categories: list[str]
+    unit: str
+    zone: str
+
+
+def names_of(value: Any) -> list[str]:
+    """Those of a frame's columns, or a series' own. Anything else has none."""
+    if is_pandas_dataframe(value):  # Narwhals refuses repeated names.
+        return [str(name) for name in value.columns]
+    table = _wrapped(value)
+    if isinstance(table, nw.Series):
+        return [] if table.name in (None, "") else [str(table.name)]
+    return table.columns if isinstance(table, nw.DataFrame) else []
+
+
+def date_columns(value: Any) -> list[str]:
+    return [str(column.name) for column in _series(value) if column.dtype.is_temporal()]
+
+
+def columns_of(value: Any, is_numeric: bool) -> list[Column]:
+    """Categories and units matter only in a table that reaches the model as it is."""
+    names = names_of(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "mM":
+        return [Column(unit=value.dtype.name)]
+    columns = [] if is_numeric else [_coding(column) for column in _series(value)]
+    columns = columns or [Column() for _ in names]
+    for column, name in zip(columns, names, strict=False):
+        column["name"] = name
+    return columns if any(columns) else []
+
+
+def in_order(value: Any, names: Sequence[str]) -> Any:
+    """A frame with just these columns, in this order. Anything else as it is."""
+    own = names_of(value)
+    if own == list(names) or sorted(own) != sorted(names) or len(set(own)) < len(own):
+        return value
+    return _wrapped(value)[:, [own.index(name) for name in names]].to_native()
+
+
+def matched(value: Any, columns: Sequence[Column], what: str) -> Any:
+    """With the order, the codes and the units of the fit's ``columns``."""
+    names = [column["name"] for column in columns if "name" in column]
+    own = names_of(value := in_order(value, names))
+    if own and names and own != names:
+        warn(
+            f"{what} has the columns {own}, but the fit's had {names}, so they are read by "
+            "position. Give them the fit's names, each once, or pass an array.",
+            InputWarning,
+        )
+    if isinstance(value, np.ndarray) and value.dtype.kind in "mM" and "unit" in columns[0]:
+        with suppress(TypeError):
+            if np.array_equal(cast := value.astype(columns[0]["unit"]), value, equal_nan=True):
+                return cast
+        _warn_of_dates(what, Column(unit=value.dtype.name), columns[0])
+    if not any(column.keys() - {"name"} for column in columns):
+        return value
+    by_name = dict(zip(names, columns, strict=False))
+    for series, column in zip(_series(value), columns, strict=False):
+        recoded = _recoded(series, by_name.get(str(series.name), column), what)
+        if recoded is not series and isinstance(table := _wrapped(value), nw.DataFrame):
+            value = table.with_columns(recoded).to_native()
+        elif recoded is not series:
+            value = type(value)(recoded.to_native())
+    return value
+
+
+def warn_if_indexes_differ(values: Mapping[Any, Any]) -> None:
+    tables = {k: v for k, v in values.items() if is_pandas_series(v) or is_pandas_dataframe(v)}
+    for (first, a), (second, b) in combinations(tables.items(), 2):
+        if len(a) == len(b) and not a.index.equals(b.index):
+            warn(
+                f"The model's arguments {first!r} and {second!r} have different indexes, but their "
+                "rows are paired by position. Align them, as with y.loc[x.index], or pass arrays.",
+                InputWarning,
+            )
+            return
+
+
+def _wrapped(value: Any) -> Any:
+    if not hasattr(value, "to_numpy"):
+        return None
+    value = value.to_series() if is_pandas_index(value) else value
+    with suppress(NarwhalsError):
+        return nw.from_native(value, eager_only=True, allow_series=True, pass_through=True)
+
+
+def _series(value: Any) -> list[Any]:
+    table = _wrapped(value)
+    if isinstance(table, nw.DataFrame):
+        return list(table.iter_columns())
+    return [table] if isinstance(table, nw.Series) else []
+
+
+def _coding(series: Any) -> Column:
+    dtype, native = series.dtype, series.to_native()
+    if isinstance(dtype, nw.Datetime) and dtype.time_zone:
+        return Column(unit=dtype.time_unit, zone=dtype.time_zone)
+    if isinstance(dtype, nw.Datetime | nw.Duration | nw.Date):
+        return Column(unit=getattr(dtype, "time_unit", "D"))
+    if is_pandas_series(native) and native.dtype == "category":
+        return Column(categories=[str(category) for category in native.cat.categories])
+    if isinstance(dtype, nw.Enum):
+        return Column(categories=list(dtype.categories))
+    if isinstance(dtype, nw.Categorical) and series.implementation.is_polars():
+        # All of a process's columns share one numbering, so this one's may have holes.
+        used = native.drop_nulls().unique()
+        names = dict(zip(used.to_physical(), used, strict=True))
+        codes = range(max(names, default=-1) + 1)
+        return Column(categories=[names.get(code, f"<unused {code}>") for code in codes])
+    return Column()
+
+
+def _recoded(series: Any, column: Column, what: str) -> Any:
+    own = _coding(series)
+    if "categories" in own and "categories" in column:
+        known = column["categories"]
+        return series if own["categories"] == known else _with_categories(series, known, what)
+    times = [(one.get("unit"), one.get("zone")) for one in (own, column)]
+    if "unit" not in own or "unit" not in column or times[0] == times[1]:
+        return series
+    if ("zone" in own) == ("zone" in column):
+        with suppress(ValueError):  # Narwhals lacks some of NumPy's units.
+            unit: Any = column["unit"]
+            is_span = isinstance(series.dtype, nw.Duration)
+            cast = series.cast(nw.Duration(unit) if is_span else nw.Datetime(unit, times[1][1]))
+            if (cast.cast(series.dtype) == series).filter(~series.is_null()).all():
+                return cast
+    _warn_of_dates(what, own, column)
+    return series
+
+
+def _with_categories(series: Any, known: list[str], what: str) -> Any:
+    """New categories come after the ``known`` ones, so that no code changes its meaning."""
+    native = series.to_native()
+    new = sorted({str(one) for one in series.drop_nulls().unique().to_list()} - set(known))
+    if new:
+        warn(
+            f"{what} holds the categories {new}, which the fit lacked, so they get the codes from "
+            f"{len(known)} on. Drop those rows, or list these categories in the fit too.",
+            InputWarning,
+        )
+    if not is_pandas_series(native):
+        return series.cast(nw.String).cast(nw.Enum([*known, *new]))
+    pandas, codes = nw.get_native_namespace(series), {c: i for i, c in enumerate([*known, *new])}
+    own = {str(category): category for category in native.cat.categories}
+    moved = np.array([*(codes.get(name, -1) for name in own), -1])[native.cat.codes]
+    categories = [own.get(name, name) for name in codes]
+    values = pandas.Categorical.from_codes(moved, categories, native.cat.ordered)
+    return _wrapped(pandas.Series(values, native.index, name=native.name))
+
+
+def _warn_of_dates(what: str, own: Column, fitted: Column) -> None:
+    a, b = (" ".join([one["unit"], one.get("zone", "")]).strip() for one in (own, fitted))
+    warn(
+        f"{what} holds dates in {a!r}, which cannot be stated in the fit's {b!r}. Convert them to "
+        "numbers first, as with (t - start) / timedelta(days=1).",
+        InputWarning,
+    )

@@ -1,0 +1,292 @@
+"""A table means what its labels say, and an argument what it meant in the fit."""
+
+import datetime as dt
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from pyro_gpprior import GPPriorBNN, InputWarning, Posterior
+from tests.helpers import marginal, nuts, svi
+
+X = np.random.default_rng(0).uniform(-2, 2, (12, 3))
+Y = np.sin(X[:, 0])
+LIBRARIES = pytest.mark.parametrize("library", [pd, pl], ids=["pandas", "polars"])
+
+
+def frame(names, library=pd):
+    return library.DataFrame({name: X[:, "abc".index(name)] for name in names})
+
+
+def echo(read=lambda x: x):
+    """A model that shows what it made of its first argument."""
+
+    def model(x, y=None):
+        seen = pyro.deterministic("seen", read(x))
+        mean = pyro.param("level", torch.zeros(())) + seen.reshape(len(seen), -1)[:, 0]
+        with pyro.plate("data", len(seen)):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    return model
+
+
+def fit(model, *args, **options):
+    return svi(model, *args, num_steps=2, num_samples=1, **options)
+
+
+def seen(posterior, *args, **options):
+    return posterior.predict(*args, **options)["seen"][0].tolist()
+
+
+@pytest.fixture
+def both(tmp_path):
+    """The posterior, and the same one loaded."""
+
+    def fit_and_load(model, *args, **options):
+        (posterior := fit(model, *args, **options)).save(tmp_path / "fit")
+        return posterior, Posterior.load(tmp_path / "fit", model)
+
+    return fit_and_load
+
+
+@LIBRARIES
+def test_columns_are_matched_by_name(library, both):
+    for posterior in both(echo(), frame("abc", library), Y):
+        for new in (frame("cab"), frame("bac", pl), X):
+            assert seen(posterior, new) == X.tolist()
+        assert seen(posterior, model_kwargs={"x": frame("cba")}) == X.tolist()
+
+
+def test_a_layer_predicts_and_scores_alike_in_any_order(ard_prior):
+    f = GPPriorBNN(ard_prior, 8, name="f", freeze_hidden=True)
+    posterior = nuts(marginal(f), frame("abc"), Y, num_samples=2)
+    assert posterior.log_predictive(frame("cab"), Y).equal(posterior.log_predictive(X, Y))
+    a, b = (posterior.to_arviz(x, Y).log_likelihood["y"].values for x in (frame("cab"), X))
+    assert (a == b).all()
+
+
+def test_frames_in_keywords_and_containers_are_matched_too(both):
+    def model(y=None, *, table, more):
+        pyro.deterministic("nested", torch.tensor(more["tables"][0].to_numpy()))
+        echo()(table, y)
+
+    def given(names):
+        return {"table": frame(names), "more": {"tables": [frame(names, pl)]}}
+
+    for posterior in both(model, Y, model_kwargs=given("abc")):
+        drawn = posterior.predict(model_kwargs=given("cab"))
+        assert drawn["seen"][0].tolist() == drawn["nested"][0].tolist() == X.tolist()
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_size": 4}])
+def test_validation_rows_are_matched(options):
+    a, b = (fit(echo(), frame("abc"), Y, validation=(x, Y), **options) for x in (frame("cab"), X))
+    assert a.validation_losses == b.validation_losses != {}
+    assert seen(a, frame("bca")) == X.tolist()
+
+
+def test_a_loaders_frames_take_the_first_ones_order():
+    def fitted(second):
+        batches = [(frame("abc"), Y), (frame(second), Y)]
+        return fit(echo(), DataLoader(batches, batch_size=None))
+
+    assert (posterior := fitted("cab")).losses.equal(fitted("abc").losses)
+    assert seen(posterior, frame("bca")) == X.tolist()
+
+
+@pytest.mark.parametrize(
+    ("fitted", "new"), [("abc", "abd"), ("aab", "aba"), ((0, 1, 2), "abc")], ids=str
+)
+def test_other_names_are_read_by_position_with_a_warning(fitted, new, both):
+    for posterior in both(echo(), pd.DataFrame(X, columns=list(fitted)), Y):
+        assert seen(posterior, pd.DataFrame(X, columns=list(fitted))) == X.tolist()
+        with pytest.warns(InputWarning, match=f"columns .*'{new[2]}'.*the fit's had"):
+            assert seen(posterior, pd.DataFrame(X, columns=list(new))) == X.tolist()
+
+
+@LIBRARIES
+def test_a_series_of_another_name_warns(library):
+    posterior = fit(echo(), frame("ab", library)["a"], Y)
+    assert seen(posterior, library.Series(Y)) == Y.tolist()
+    with pytest.warns(InputWarning, match=r"\['b'\], but the fit's had \['a'\]"):
+        posterior.predict(frame("ab", library)["b"])
+
+
+def test_indexes_that_differ_warn():
+    x, y = frame("abc"), pd.Series(Y)
+    posterior = fit(echo(), x, y)
+    for call in (
+        lambda: fit(echo(), x, y.sort_values()),
+        lambda: fit(echo(), x, y, validation=(x, y[::-1])),
+        lambda: posterior.log_predictive(x, y[::-1]),
+    ):
+        with pytest.warns(InputWarning, match="0 and 1 have different indexes"):
+            call()
+
+
+DAYS = np.datetime64("2024-03-01", "us") + np.arange(12) * np.timedelta64(1, "D")
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        pd.DataFrame({"t": DAYS, "a": Y, "b": Y}),
+        pl.DataFrame({"t": DAYS, "a": Y, "b": Y}),
+        pl.DataFrame({"t": DAYS.astype("M8[D]"), "a": Y, "b": Y}),
+        pl.DataFrame({"t": DAYS - DAYS[0], "a": Y, "b": Y}),
+        pl.DataFrame({"t": [dt.time(3)], "a": [0.0], "b": [0.0]}),
+        [[DAYS[0].astype("M8[ns]"), 0.0, 0.0]],
+    ],
+)
+def test_a_layer_never_counts_dates_in_some_unit(x, ard_prior):
+    for call in (ard_prior.covariance, lambda x: fit(marginal(GPPriorBNN(ard_prior, 4)), x, Y)):
+        with pytest.raises(TypeError, match="Convert dates"):
+            call(x)
+
+
+ZONED = pd.Series(DAYS).dt.tz_localize("UTC")
+
+
+@pytest.mark.parametrize(
+    ("fitted", "new"),
+    [
+        (DAYS, DAYS.astype("M8[s]")),
+        (pd.DatetimeIndex(DAYS), pd.DatetimeIndex(DAYS).as_unit("ns")),
+        (ZONED, ZONED.dt.tz_convert("Asia/Tokyo").dt.as_unit("ms")),
+        (pl.Series(DAYS), pl.Series(DAYS).dt.cast_time_unit("ns")),
+        (pl.Series(DAYS - DAYS[0]), pl.Series(DAYS - DAYS[0]).dt.cast_time_unit("ms")),
+    ],
+)
+def test_dates_that_the_model_counts_come_in_the_fits_unit_and_zone(fitted, new, both):
+    def days(t):
+        t = t.dt.tz_localize(None) if isinstance(t, pd.Series) else t
+        counts = np.array(t).astype("int64")
+        return torch.tensor(counts % 10**12 / 86_400e6)
+
+    for posterior in both(echo(days), fitted, Y):
+        assert seen(posterior, new) == days(fitted).tolist() != days(new).tolist()
+
+
+def test_dates_that_cannot_be_the_fits_warn():
+    posterior = fit(echo(lambda t: torch.zeros(len(t))), pd.Series(DAYS).dt.as_unit("s"), Y)
+    for new in (ZONED, pd.Series(DAYS + np.timedelta64(1, "ms"))):
+        with pytest.warns(InputWarning, match="dates in 'us.*the fit's 's'"):
+            posterior.predict(new)
+
+
+EFFECTS = torch.tensor([10.0, 20.0, 30.0])
+GROUPS = list("abc") * 4
+
+
+def effects(group):
+    if isinstance(group, pd.DataFrame | pl.DataFrame):
+        group = group["group"]
+    if isinstance(group, pd.Series | pl.Series):
+        group = group.cat.codes if isinstance(group, pd.Series) else group.to_physical()
+        group = torch.tensor(group.to_list())
+    return EFFECTS[group.long()]
+
+
+@pytest.mark.parametrize(
+    "held_as",
+    [
+        lambda names, order: pd.Series(pd.Categorical(names, order)),
+        lambda names, order: pd.DataFrame({"x": 0.0, "group": pd.Categorical(names, order)}),
+        lambda names, order: pl.Series(names, dtype=pl.Enum(order)),
+        lambda names, order: pl.DataFrame({"group": pl.Series(names, dtype=pl.Enum(order))}),
+    ],
+)
+def test_categories_keep_the_fits_codes(held_as, both):
+    for posterior in both(echo(effects), held_as(GROUPS, list("abc")), Y):
+        for order in ("bc", "cba", "zbc"):
+            assert seen(posterior, held_as(list("cb"), list(order))) == [30, 20]
+        with pytest.warns(InputWarning, match=r"categories \['z'\]"), pytest.raises(IndexError):
+            posterior.predict(held_as(["z"], ["z"]))
+
+
+def test_polars_own_numbering_is_kept():
+    def column(names, scope):
+        return pl.Series(names, dtype=pl.Categorical(pl.Categories(scope)))
+
+    posterior = fit(echo(effects), column(GROUPS, "fit"), Y)
+    assert seen(posterior, column(list("cb"), "later")) == [30, 20]
+
+
+def test_bins_keep_their_codes():
+    bins = pd.Series(pd.cut(np.arange(12), [-1, 3, 7, 11]))
+    assert seen(fit(echo(effects), bins, Y), bins[-1:].cat.remove_unused_categories()) == [30]
+
+
+def test_the_code_of_a_missing_category_warns_where_it_indexes():
+    groups = pd.Series(GROUPS, dtype="category")
+    gap = groups.where(groups.index != 5)
+    posterior = fit(echo(effects), codes := groups.cat.codes, Y)
+    for call in (
+        lambda: fit(echo(effects), gap.cat.codes, Y),
+        lambda: fit(echo(effects), gap.cat.codes, Y, batch_size=2),
+        lambda: fit(echo(effects), gap, Y),
+        lambda: posterior.predict(gap.cat.codes, batch_size=2),
+        lambda: posterior.predict(gap.cat.codes.astype(float)),
+    ):
+        with pytest.warns(InputWarning, match="indexes with -1.*missing category"):
+            call()
+    assert seen(fit(echo(), codes - 1, Y), codes[:3] - 1) == [-1, 0, 1]
+
+
+@pytest.mark.parametrize("shapes", [[(-1,), (-1, 1)], [(-1, 1), (-1,)]])
+def test_one_column_takes_the_fits_rank(shapes, both):
+    fitted, new = (Y.reshape(shape) for shape in shapes)
+    for posterior in both(echo(), fitted, Y):
+        assert seen(posterior, new) == fitted.tolist()
+
+
+@pytest.mark.parametrize("new", [X[0], X[:, :1], X[None]])
+def test_another_shape_that_may_broadcast_warns(new):
+    posterior = fit(echo(lambda x: x - torch.arange(3)), X, Y)
+    with pytest.warns(InputWarning, match=r"the fit's had \(12, 3\)"):
+        posterior.predict(new)
+
+
+def test_another_dtype_is_converted_where_nothing_is_lost():
+    halves = fit(echo(lambda x: x + x.new_tensor(0.5)), Y, Y)
+    assert seen(halves, np.arange(2)) == [0.5, 1.5]
+    flipped = fit(echo(lambda flag: (~flag).float()), Y > 0, Y)
+    assert seen(flipped, np.array([0, 1])) == [1, 0]
+    indexed = fit(echo(lambda code: EFFECTS[code]), np.arange(12) % 3, Y)
+    assert seen(indexed, np.array([True, False, True])) == [20, 10, 20]
+    assert seen(fit(echo(), np.arange(12), Y), np.array([0.25])) == [0.25]
+
+
+def test_another_dtype_that_rounds_warns():
+    with pytest.warns(InputWarning, match="rounds the fractions in its argument 'x'"):
+        fit(echo(effects), np.arange(12) % 3, Y).predict(np.array([0.9]))
+    posterior = fit(echo(lambda t: t - 1.7e9), seconds := 1.7e9 + np.arange(12), Y)
+    with pytest.warns(InputWarning, match="float32, which has rounded"):
+        posterior.predict(seconds.astype("float32"))
+
+
+def test_targets_that_a_float32_mean_would_round_warn(rbf_prior):
+    f = GPPriorBNN(rbf_prior, 4)
+    with pytest.warns(InputWarning, match="'y' need float64"):
+        fit(echo(lambda x: 1e7 + f(x)), np.arange(12), 1e7 + Y)
+
+
+def test_numpyros_layer_reads_frames_as_its_first(ard_prior):
+    numpyro = pytest.importorskip("numpyro")
+    from pyro_gpprior.numpyro import GPPriorBNN
+
+    f = GPPriorBNN(ard_prior, 4)
+
+    def values(x):
+        return numpyro.handlers.seed(f, 0)(x).tolist()
+
+    assert values(frame("abc")) == values(X)
+    with pytest.warns(InputWarning, match="order of this layer's first frame"):
+        assert values(frame("cab", pl)) == values(X)
+    with numpyro.handlers.seed(rng_seed=0), pytest.warns(InputWarning, match="float32 rounds"):
+        (fn := f.marginal(X, 0.2, loc=1e7)).residual(1e7 + Y, fn.loc)
