@@ -1,6 +1,7 @@
 """A table means what its labels say, and an argument what it meant in the fit."""
 
 import datetime as dt
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from pyro_gpprior import GPPriorBNN, InputWarning, Posterior
+from pyro_gpprior.infer.svi.feed import read_rows
+from pyro_gpprior.program.arguments import Arguments
 from tests.helpers import marginal, nuts, svi
 
 X = np.random.default_rng(0).uniform(-2, 2, (12, 3))
@@ -277,16 +280,22 @@ def test_targets_that_a_float32_mean_would_round_warn(rbf_prior):
 
 
 def test_numpyros_layer_reads_frames_as_its_first(ard_prior):
-    numpyro = pytest.importorskip("numpyro")
+    pytest.importorskip("numpyro")
     from pyro_gpprior.numpyro import GPPriorBNN
 
-    f = GPPriorBNN(ard_prior, 4)
+    f = GPPriorBNN(ard_prior, 4, freeze_hidden=True)
 
     def values(x):
-        return numpyro.handlers.seed(f, 0)(x).tolist()
+        return f.marginal(x, 0.2).features.tolist()
 
     assert values(frame("abc")) == values(X)
     with pytest.warns(InputWarning, match="order of this layer's first frame"):
         assert values(frame("cab", pl)) == values(X)
-    with numpyro.handlers.seed(rng_seed=0), pytest.warns(InputWarning, match="float32 rounds"):
+    with pytest.warns(InputWarning, match="float32 rounds"):
         (fn := f.marginal(X, 0.2, loc=1e7)).residual(1e7 + Y, fn.loc)
+
+
+def test_a_shard_takes_the_first_ranks_order():
+    ranks = SimpleNamespace(count=1, gather=lambda own: [Arguments.of([frame("abc")], {}).columns])
+    data, _ = read_rows([frame("cab")], None, None, None, ranks)
+    assert data.inputs.tolist() == X.tolist()

@@ -60,7 +60,7 @@ class LendStates(Messenger):
             if self.params.get(parameter) not in fitted:
                 states[name][key] = parameter.detach()
         for name, batches in self.batches.items():
-            if all(batch.equal(batches[0]) for batch in batches):
+            if batches and all(batch.equal(batches[0]) for batch in batches):
                 states[name] |= {_MEAN: batches[0][0], _VARIANCE: batches[0][1]}
         return {name: {k: v.clone() for k, v in own.items()} for name, own in states.items() if own}
 
@@ -136,6 +136,8 @@ class LendStates(Messenger):
         for key, value in lent.items():
             self.undo.callback(setattr, module, key, before := getattr(module, key))
             setattr(module, key, (value if before is None else value.to(before)).clone())
+        if _reads_its_rows(module):  # Within compiled code, its calls go unseen.
+            self.batches[name] = []
         for key, parameter in module.named_parameters(recurse=False):
             is_own = isinstance(parameter, nn.Parameter) and not isinstance(module, PyroModule)
             if is_own and _is_plain(parameter):
