@@ -139,8 +139,8 @@ def test_a_rebuilt_module_predicts_as_the_fitted_one_and_stays_as_it_is(way, is_
     net, rebuilt = network(), network().train(is_training)
     (posterior := fit(REACHED_BY[way](net), X, Y)).save(tmp_path / "fit")
     wanted = seen(posterior, X[:3])
-    loaded = Posterior.load(tmp_path / "fit", REACHED_BY[way](rebuilt))
     before = copy.deepcopy(rebuilt.state_dict())
+    loaded = Posterior.load(tmp_path / "fit", REACHED_BY[way](rebuilt))
     assert seen(loaded, X[:3]) == wanted
     torch.testing.assert_close(rebuilt.state_dict(), before, rtol=0, atol=0)
     assert rebuilt[1].training is is_training

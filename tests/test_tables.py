@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from pyro_gpprior import GPPriorBNN, InputWarning, Posterior
 from pyro_gpprior.infer.svi.feed import read_rows
 from pyro_gpprior.program.arguments import Arguments
-from tests.helpers import marginal, nuts, svi
+from tests.helpers import marginal, nuts, rbf, svi, transfer
 
 X = np.random.default_rng(0).uniform(-2, 2, (12, 3))
 Y = np.sin(X[:, 0])
@@ -277,6 +277,19 @@ def test_targets_that_a_float32_mean_would_round_warn(rbf_prior):
     f = GPPriorBNN(rbf_prior, 4)
     with pytest.warns(InputWarning, match="'y' need float64"):
         fit(echo(lambda x: 1e7 + f(x)), np.arange(12), 1e7 + Y)
+
+
+def test_a_marginal_keeps_the_digits_of_its_loc(rbf_prior):
+    f, x = GPPriorBNN(rbf_prior, 8, freeze_hidden=True), np.arange(12)
+    level = f.marginal(x, 0.1, loc=1e7 + 0.4).log_prob(torch.tensor(1e7 + 0.4 + Y))
+    assert level.item() == pytest.approx(f.marginal(x / 1, 0.1).log_prob(torch.tensor(Y)).item())
+
+
+def test_columns_in_another_order_than_the_domains_warn():
+    model = marginal(GPPriorBNN(transfer(rbf(ard_num_dims=2), frame("ab")), 4))
+    fit(model, frame("ab"), Y)
+    with pytest.warns(InputWarning, match=r"domain of its prior had \['a', 'b'\]"):
+        fit(model, frame("ba"), Y)
 
 
 def test_numpyros_layer_reads_frames_as_its_first(ard_prior):

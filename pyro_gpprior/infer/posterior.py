@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import pickle
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -234,8 +235,15 @@ class Posterior:
         fit, layers = saved.read(path, device), LayerListener()
         # Running the model on zeros shows its layers. Failing that, prediction checks them.
         if (zeros := _trial_arguments(fit, device)) is not None:
-            with seeded(0), private_param_store(), torch.no_grad(), contextlib.suppress(Exception):
-                Run.of(model, zeros, layers)
+            with (
+                seeded(0),
+                private_param_store(),
+                torch.no_grad(),
+                warnings.catch_warnings(action="ignore"),
+                contextlib.suppress(Exception),
+                model_as_fitted(fit, model) as fitted,
+            ):
+                Run.of(fitted, zeros, layers)
         _check_layers(fit, layers)
         return cls(model, fit)
 

@@ -39,6 +39,15 @@ class Coverage:
             "with a domain that covers them."
         )
 
+    def off_columns(self, names: list[str]) -> str | None:
+        own = list(self.architecture.column_names)
+        if any(name != other and name in own for name, other in zip(names, own, strict=False)):
+            return (
+                f"have the columns {names}, but the domain of its prior had {own}, and they are "
+                "read by position. Put them in the domain's order."
+            )
+        return None
+
     def off_scale(self, share: float) -> str | None:
         """``share`` is the part of the data's rows that ``x`` holds."""
         x = self.x.detach().reshape(-1, self.x.shape[-1])

@@ -28,6 +28,9 @@ from .function import AnnouncedDraw, SampledFunction
 from .plates import Plates
 from .tags import Role, Tag, Tagging, traced_name
 
+# Beyond this, float32 takes steps of over 1e-4.
+_LARGE = 1024
+
 
 class GPPriorBNN(PyroModule):
     r"""A one-hidden-layer Bayesian network with a Gaussian process's prior.
@@ -126,8 +129,12 @@ class GPPriorBNN(PyroModule):
             self._design.check_marginal(plates, bool(by_row))
         draw = self._draw(plates, hyperparameters, self._weight_if_given)
         rows = (x := draw.inputs(x)).shape[-2]
+        level = as_tensor(loc, "loc")
+        # Any number is a float64, but only a large one needs to be.
+        if level.dtype == torch.float64 and (isinstance(loc, Tensor) or level.abs().max() > _LARGE):
+            x = x.double()
         scale = plates.by_row(as_tensor(noise_scale, "noise_scale").to(x), "noise_scale", rows)
-        loc = plates.by_row(as_tensor(loc, "loc").to(x), "loc", rows)
+        loc = plates.by_row(level.to(x), "loc", rows)
         if "output_weight" in draw.weights:
             value = pyro.deterministic(site_name(self, "value"), draw.value(x))
             return dist.Normal(loc + plates.restore_row_slot(value, 1), scale).to_event(1)

@@ -65,7 +65,7 @@ class GPPriorBNN:
         self._network, self._architecture = self._design.network(), self._design.architecture
         for unit in self._architecture.units:
             check_supported(unit.activation)
-        self._wide, self._columns = WideLimit(self._design), list[str]()
+        self._wide, self._columns = WideLimit(self._design), list(self._architecture.column_names)
         self._fixed: dict[str, Any] = {}
         self._optimised: dict[str, tuple[Any, Any]] = {}
         self._priors: dict[str, dist.Distribution] = {}
@@ -268,7 +268,7 @@ class GPPriorBNN:
 
 @dataclass
 class _JaxDraw(Draw):
-    # Those of the layer's first frame. No runner stands between the user's frames and this layer.
+    # Those of the prior's domain or of the first frame, since no runner keeps them here.
     columns: list[str]
 
     def inputs(self, x: Any) -> Any:
@@ -278,8 +278,8 @@ class _JaxDraw(Draw):
             x = matched(x, [Column(name=name) for name in self.columns], "x")
             if names_of(x) != names:
                 warn(
-                    f"The columns {names} are read in the order of this layer's first frame, "
-                    f"{self.columns}. An array must have that order too.",
+                    f"The columns {names} are read in the order of this layer's first frame or "
+                    f"domain, {self.columns}. An array must have that order too.",
                     InputWarning,
                 )
         rows, architecture = super().inputs(stand_in(x, "x")), self.network.architecture

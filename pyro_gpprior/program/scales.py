@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 
 import torch
 from pyro.distributions import MaskedDistribution
@@ -12,6 +13,7 @@ from .._util.checks import base_constraint, is_coarse
 from .._util.random import seeded
 from .._util.warnings import InputWarning, warn
 from ..network.coverage import Coverage
+from .arguments import Arguments
 from .codes import WatchCodes, with_gaps_shown
 from .sites import Run, Site, is_observation
 from .summary import Program
@@ -39,7 +41,8 @@ def warn_if_off_scale(program: Program, share: float = 1.0) -> None:
     with seeded(0), warnings.catch_warnings(action="ignore"):
         for _ in range(_MOST_DRAWS):
             with suppress(ValueError, RuntimeError):
-                found = set(_complaints(Run.of(model, data), Run.of(model, data), share))
+                found = set(_complaints(run := Run.of(model, data), Run.of(model, data), share))
+                found |= _about_inputs(run, partial(_off_columns, data))
                 complaints = found if complaints is None else complaints & found
                 if not complaints:
                     return
@@ -68,6 +71,13 @@ def _about_inputs(run: Run, judge: Callable[[Coverage], str | None]) -> set[str]
         for event in events
         if (misfit := judge(event.coverage))
     }
+
+
+def _off_columns(data: Arguments, inputs: Coverage) -> str | None:
+    for key, value in data.tensors.items():
+        if "" in data.columns.get(key, ()) and value.to(inputs.x).equal(inputs.x):
+            return inputs.off_columns([column["name"] for column in data.columns[key][""]])
+    return None
 
 
 def _complaints(run: Run, other: Run, share: float) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """``transfer_prior``."""
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from .._util import limits
 from .._util.checks import check_choice, check_count, check_list, check_positive
 from .._util.progress import progress
 from .._util.random import seeded
+from .._util.tables import names_of
 from .._util.users_kernels import refuse_other_libraries
 from ..prior.learned import LearnedPrior
 from ..prior.registry import BY_NAME, elementwise_copy
@@ -138,7 +140,7 @@ def transfer_prior(
             cases = [(read, architecture.setting({}))]
         report = score(architecture, cases, to_score, options.progress.losses)
     warn_if_poor(report)
-    return LearnedPrior(architecture, report)
+    return LearnedPrior(replace(architecture, column_names=tuple(names_of(domain))), report)
 
 
 def _read_activation(activation: Any) -> str | nn.Module:
