@@ -42,6 +42,7 @@ def trace(function: Callable[..., Sequence[Tensor]], *examples: Tensor) -> Graph
     """The graph of ``function``, which may take gradients. Each example needs its own memory."""
     recorder = _Recorder()
     inputs = [recorder.bind(one, Value(tuple(one.shape), one.dtype)) for one in examples]
+    recorder.inputs = set(recorder.memory)
     with tracing(), _PythonReads(recorder), recorder:
         results = function(*examples)
     outputs = [recorder.read(result) for result in results]
@@ -81,6 +82,8 @@ class _Recorder(TorchDispatchMode):
         self.nodes: list[Node] = []
         self.guards: dict[Value, Guard] = {}
         self.memory: dict[int | None, _Memory] = {}
+        self.made: set[int | None] = {None}
+        self.inputs: set[int | None] = set()
         self.known: dict[Hashable, Any] = {}
         # Raised only at the end, where the function cannot catch it.
         self.refusal: str | None = None
@@ -93,8 +96,14 @@ class _Recorder(TorchDispatchMode):
         kwargs, name = kwargs or {}, name_of(op)
         tensors = _tensors_in((*args, *kwargs.values()))
         is_random = torch.Tag.nondeterministic_seeded in op.tags
+        writes = op._schema.is_mutable and torch.Tag.inplace_view not in op.tags
+        if writes and name.endswith("_") and not self._is_own(tensors[0]):
+            self.refusal = "changes a tensor that outlives its run"
         if name in _LIKE or not (is_random or any(map(self.depends, tensors))):
-            return op(*args, **kwargs)
+            result = op(*args, **kwargs)
+            if not (op.is_view or op._schema.is_mutable) or name == "lift_fresh":
+                self.made.update(map(_address, _tensors_in([result])))
+            return result
         if torch.Tag.dynamic_output_shape in op.tags or name.startswith("index_put"):
             args = self._with_fixed_shape(name, args)
         operands = self._operands(args), {k: self._operands(v) for k, v in kwargs.items()}
@@ -116,6 +125,11 @@ class _Recorder(TorchDispatchMode):
 
     def depends(self, tensor: Tensor) -> bool:
         return _address(tensor) in self.memory
+
+    def _is_own(self, tensor: Tensor) -> bool:
+        """Whether this run made it."""
+        is_made = _address(tensor) in self.made or self.depends(tensor)
+        return is_made and _address(tensor) not in self.inputs
 
     def bind(self, tensor: Tensor, value: Value) -> Value:
         if tensor.layout != torch.strided or tensor.is_complex():

@@ -191,7 +191,12 @@ class LogEvidence(torch.autograd.Function):
 
 
 def _check_resolvable(gram: Tensor) -> None:
-    if gram.diagonal(dim1=-2, dim2=-1).sum(-1).max() > _LARGEST_TRACE:
+    check_signal(gram.diagonal(dim1=-2, dim2=-1).sum(-1))
+
+
+def check_signal(trace: Tensor) -> None:
+    """``trace`` is the sum of the rows' variances, each over its noise's."""
+    if trace.max() > _LARGEST_TRACE:
         # Pyro's samplers count an error with the word "singular" as a divergence.
         raise torch.linalg.LinAlgError(
             "The noise is so small beside the signal that their covariance is singular in float64, "

@@ -1,6 +1,6 @@
 """How the output weights' mode follows the latents that a function can stand in for."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -19,10 +19,14 @@ class Intercepts:
     """The latents, such as an intercept or a slope, that move the mode in a straight line.
 
     They are measured without their constraints, so a factor before an exponential link counts too.
+    The ``known`` ones count by their slope alone: one group's effect bends the mode, but a change
+    in all of them does not.
     """
 
     @torch.no_grad()
-    def __init__(self, program: Program, mode: Mode, beta: float) -> None:
+    def __init__(
+        self, program: Program, mode: Mode, beta: float, known: Collection[str] = ()
+    ) -> None:
         others, sites = dict(mode.others), program.run.sites
         self.transforms = {name: biject_to(sites[name]["fn"].support) for name in others}
         self.starts: dict[str, Tensor] = {}
@@ -35,7 +39,7 @@ class Intercepts:
                 newton(program, mode.weights, end, mode.vector, beta, mode.steps)[0] for end in ends
             )
             is_straight = (up + down - 2 * mode.vector).norm() < 0.1 * (up - down).norm()
-            return (up - down) / (2 * step.sum()) if is_straight else self.zero
+            return (up - down) / (2 * step.sum()) if is_straight or name in known else self.zero
 
         budget = min(_MOST_VALUES, _MOST_WORK / mode.work)
         for name, value in others.items():
@@ -43,7 +47,8 @@ class Intercepts:
             if role_of(sites[name]) or not 0 < start.numel() <= budget:
                 continue
             budget -= start.numel()
-            steps = torch.eye(start.numel()).to(start).view(-1, *start.shape) / 2
+            steps = torch.eye(start.numel()).to(start).view(-1, *start.shape)
+            steps = steps / (10 if name in known else 2)
             with validation(False):
                 slopes = torch.stack([slope(name, start, step) for step in steps], 1)
             if slopes.any():

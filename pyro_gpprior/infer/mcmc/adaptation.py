@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .engine import Metric, Point, Vector
+from .engine import Metric, Point, Trajectory, Vector
 
 # As shares of the steps before the last stretch, which tunes the step size alone.
 _WINDOW_ENDS = (0.12, 0.25, 0.5, 1.0)
-_SHORTEST_WINDOW = 8
+_SHORTEST_WINDOW, _SHORTEST_TO_CORRELATE = 8, 30
 
 
 def window_ends(warmup_steps: int) -> list[int]:
@@ -39,6 +39,23 @@ class StepSizeSearch:
         self.last_shortfall, self.count = shortfall, self.count + 1
         self.log_step -= 2 * shortfall / (1 + self.crossings) ** 0.5
         self.average += (self.log_step - self.average) * self.count**-0.6
+
+
+@np.errstate(all="ignore")
+def overshooting_depth(window: Sequence[Trajectory], num_dense: int) -> int | None:
+    """The usual depth, if its trajectories end on the far side of the posterior.
+
+    On a sphere they do. Means then converge fast, but spreads and quantiles slowly, and half the
+    length is better.
+    """
+    if len(window) < _SHORTEST_TO_CORRELATE:
+        return None
+    draws = np.array([trajectory.point.position for trajectory in window])
+    draws -= draws.mean(0)
+    correlations = (draws[1:] * draws[:-1]).sum(0) / np.square(draws).sum(0)
+    depth = int(np.median([trajectory.num_steps.bit_length() for trajectory in window]))
+    overshoots = np.median(correlations) < -0.1 and (correlations[:num_dense] < 0.25).all()
+    return depth if overshoots and depth > 2 else None
 
 
 def diagonal_metric(scales: Vector, num_dense: int) -> Metric:

@@ -76,12 +76,12 @@ class Chains:
             }
             yield Draw(step, trajectory.point.position, reference, statistics)
 
-    def values(self, draws: Sequence[Draw]) -> dict[str, Tensor]:
-        """One chain's latents, as ``(draws, ...)``."""
+    def values(self, draws: Sequence[Draw], names: Sequence[str]) -> list[Tensor]:
+        """Those latents in one chain, each as ``(draws, ...)``."""
         positions = torch.tensor(np.array([draw.position for draw in draws]))
         with as_in_a_chain():
-            values = self.compiled.mapped(self.potential.values, positions, draws[0].reference)
-        return dict(zip(self.potential.names, values, strict=True))
+            function = partial(self.potential.values, names)
+            return self.compiled.mapped(function, positions, draws[0].reference)
 
     def _check(self, transition: Transition, is_due: bool) -> None:
         """Where the graph has no density the model must have none, and elsewhere the same."""

@@ -12,11 +12,13 @@ from ...network.anchors import AnchoredBlock
 from ...network.architecture import Setting
 from ...network.chosen import ChosenBasis
 from ...network.network import Network
-from ...network.weights import LinearGaussian, LogEvidence
+from ...network.weights import LinearGaussian, LogEvidence, check_signal
 from ...network.wide import WideKernel
 
 # The kernel's own matrix takes one factor. Features take two, and several solves and products.
 _ROWS_AN_ANCHOR = 3
+# A chain keeps this far from where the weights could no longer be drawn.
+_MARGIN = 10
 
 
 class Term(NamedTuple):
@@ -56,6 +58,7 @@ def log_evidence(terms: Sequence[Term], noise: Tensor, residual: Tensor) -> Tens
     if any(term.has_kernel for term in terms) and rows <= _ROWS_AN_ANCHOR * columns:
         covariances = [term.covariance() for term in terms]
         total = sum(covariances, torch.diag_embed(noise.double().square()))
+        check_signal(_MARGIN * (total.diagonal() / noise.double().square()).sum())
         return _ByCovariance.apply(total, residual)
     return LogEvidence.apply(features, noise, residual)
 
@@ -71,6 +74,7 @@ def draw_weights(terms: Sequence[Term], noise: Tensor, residual: Tensor) -> Tens
 def _by_spectrum(features: Tensor, noise: Tensor, residual: Tensor) -> Tensor:
     """A graph holds the decomposition of fixed features as a constant, so a step needs none."""
     axes, values, _ = torch.linalg.svd(features, full_matrices=False)
+    check_signal(_MARGIN * values.square().sum() / noise.square())
     along, variances = residual @ axes, values.square() + noise.square()
     total = (along.square() / variances + variances.log()).sum()
     if spare := len(residual) - len(values):

@@ -12,7 +12,7 @@ from torch.distributions import biject_to
 from ...network.bases import HIDDEN_SITES
 from ...network.network import OUTPUT_SITES
 from ...nn.tags import is_weight
-from ...program.sites import Run, Site
+from ...program.sites import Run, Site, is_unconstrained
 from ...program.summary import Program
 from ..laplace.mode import find_mode
 from .centring import Centring, location_and_scale
@@ -33,7 +33,6 @@ class Potential:
 
     def __init__(self, program: Program) -> None:
         self.program, self.model, self.data, run = program, program.model, program.data, program.run
-        self.names = list(run.latents)
         free = {name: _unconstrained(site) for name, site in run.latents.items()}
         self.hierarchical = self._hierarchical(free, run)
         self.collapse = collapse = Collapse.find(program, free) if run.layers.evaluated else None
@@ -55,7 +54,10 @@ class Potential:
         layers, gone = program.summary.layers, collapse.weights.slices if collapse else {}
         frozen = [k for k in program.summary.evaluated if layers[k].is_frozen and k not in gone]
         mode = find_mode(program, frozen)
-        self.whitening = mode and Whitening(program, mode, len(free) > len(mode.weights.sites))
+        effects = [k for k in own if free[k].numel() > 1 and is_unconstrained(run.sites[k])]
+        self.whitening = mode and Whitening(
+            program, mode, len(free) > len(mode.weights.sites), effects
+        )
         reference = {(k, part): 0 * free[k] for k in self.hierarchical for part in Centring._fields}
         self.result_keys = []
         if mode and self.follows:
@@ -105,11 +107,12 @@ class Potential:
         return [energy.detach(), *torch.autograd.grad(energy, position, materialize_grads=True)]
 
     @torch.enable_grad()
-    def values(self, position: Tensor, reference: Tensor) -> list[Tensor]:
-        """The latents in the order of ``names``, with a draw of any that were integrated out."""
+    def values(self, names: Sequence[str], position: Tensor, reference: Tensor) -> list[Tensor]:
+        """Those latents, with a draw of any that were integrated out."""
         score, *_ = self._evaluate(_as_trial(position), reference)
-        drawn = self.collapse.draw(score)[0] if self.collapse else {}
-        return [drawn.get(name, score.sites[name]["value"]).detach() for name in self.names]
+        is_drawn = not self.position.slices.keys() >= set(names)
+        drawn = self.collapse.draw(score)[0] if self.collapse and is_drawn else {}
+        return [drawn.get(name, score.sites[name]["value"]).detach() for name in names]
 
     @torch.enable_grad()
     def landmarks(self, point: Tensor, reference: Tensor) -> list[Tensor]:

@@ -1,8 +1,9 @@
 """Runs the chains in the fastest form that proves right, and keeps their draws."""
 
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -32,10 +33,31 @@ class Options(NamedTuple):
     quiet: bool
 
 
-def sample(
-    potential: Potential, sampler: NUTS, options: Options
-) -> tuple[dict[str, Tensor], list[list[Draw]], str]:
-    """The latents' draws, the same by chain as the sampler made them, and how that ran."""
+@dataclass(frozen=True)
+class Sampled:
+    """The draws that each chain has kept, and how they were made."""
+
+    source: Chains
+    chains: list[list[Draw]]
+    method: str
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.chains))
+
+    @property
+    def statistics(self) -> dict[str, Tensor]:
+        rows = [draw.statistics for chain in self.chains for draw in chain]
+        return {name: torch.tensor([row[name] for row in rows]) for name in rows[0]}
+
+    def values(self, names: Sequence[str]) -> dict[str, Tensor]:
+        """Those latents, as ``(count, ...)``."""
+        parts = zip(*(self.source.values(chain, names) for chain in self.chains), strict=True)
+        return dict(zip(names, map(torch.cat, parts), strict=True))
+
+
+def sample(potential: Potential, sampler: NUTS, options: Options) -> Sampled:
+    """If a form turns out to differ from the model, every chain starts again in the next."""
     starts, seed = random_starts(potential, max(options.num_chains, _FEWEST_STARTS)), fresh_seed()
     form, reason = (Form.XLA, "") if options.jit_compile else (Form.EAGER, "jit_compile=False")
     while True:
@@ -45,9 +67,7 @@ def sample(
             break
         except Disagreement as error:
             form, reason = error.args
-    parts = [chains.values(chain) for chain in kept]
-    samples = {name: torch.cat([part[name] for part in parts]) for name in potential.names}
-    return samples, kept, f"NUTS {form.value}" + f" ({reason})" * bool(reason)
+    return Sampled(chains, kept, f"NUTS {form.value}" + f" ({reason})" * bool(reason))
 
 
 def _collect(source: Chains, options: Options, advice: str) -> list[list[Draw]]:

@@ -7,7 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .adaptation import StepSizeSearch, diagonal_metric, fitted_metric, window_ends
+from .adaptation import (
+    StepSizeSearch,
+    diagonal_metric,
+    fitted_metric,
+    overshooting_depth,
+    window_ends,
+)
 from .engine import Engine, Metric, Point, Trajectory, Vector
 
 # Before the metric knows the scales, long trajectories would be spent on next to nothing.
@@ -16,6 +22,7 @@ _WINDOWS_RECENTRED = 2
 _ATTEMPTS = 30
 # A few step sizes take whole orbits of a sphere for no U-turn. Varying them avoids those.
 _JITTER = 0.15
+_SHARE_SHORTENED = 0.6
 
 
 class Target(NamedTuple):
@@ -61,17 +68,18 @@ class NUTS:
             trajectory = chain.advance(step_size, min(depth, self.max_tree_depth))
             yield Transition(count - 1 - self.warmup_steps, trajectory, chain.reference, step_size)
             search.update(self.target_accept_prob - trajectory.acceptance)
-            window.append(chain.point)
+            window.append(trajectory)
             if count in ends:
                 # The first steps are on their way from the start.
-                settled = window[len(window) // 2 :] if count == ends[0] else window
+                settled = [one.point for one in window[len(window) // 2 * (count == ends[0]) :]]
                 chain.metric = fitted_metric(settled, chain.metric, target.exchangeable)
                 if count in ends[:_WINDOWS_RECENTRED]:
                     chain.recentre(settled)
                 search, window = StepSizeSearch(chain.first_step_size()), []
-        step_size = math.exp(search.average)
+        step_size, usual = math.exp(search.average), overshooting_depth(window, target.num_dense)
         for step in range(self.num_samples):
-            trajectory = chain.advance(step_size, self.max_tree_depth)
+            depth = usual - 1 if usual and rng.random() < _SHARE_SHORTENED else self.max_tree_depth
+            trajectory = chain.advance(step_size, depth)
             yield Transition(step, trajectory, chain.reference, step_size)
 
 

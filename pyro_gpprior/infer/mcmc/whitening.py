@@ -27,9 +27,11 @@ class Whitening:
     chain's warm-up chooses.
     """
 
-    def __init__(self, program: Program, mode: Mode, has_others: bool) -> None:
+    def __init__(
+        self, program: Program, mode: Mode, has_others: bool, effects: Sequence[str]
+    ) -> None:
         self.data, self.mode, self.weights = program.data, mode, mode.weights
-        self.intercepts = Intercepts(program, mode, beta=1.0)
+        self.intercepts = Intercepts(program, mode, 1.0, effects)
         values, size = sum(result.leaf.numel() for result in mode.results), mode.weights.size
         self.by_rows, smaller = values < size, min(values, size)
         moves = any(program.summary.layers[name].learns_inputs for name in mode.weights.slices)

@@ -178,6 +178,11 @@ class ConditionalLaplace(AdaptiveGuide):
                 self.pending = values + (near.sigma_steps(posterior) if more else [])
         return posterior
 
+    @property
+    def learned(self) -> list[Tensor]:
+        """All that :meth:`adapt` changes."""
+        return self._at
+
     def _points(self, offsets: Sequence[Tensor]) -> list[list[Tensor]]:
         return [added(self._at, offsets)]
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
+from functools import partial
 
 import torch
 from pyro import poutine
@@ -14,6 +15,7 @@ from ..._util.pyro_compat import validation
 from ...program.arguments import Arguments, CastObservations, Model
 from ...program.parameters import leaf_of
 from ...program.sites import Run, Site, has_density, is_latent, is_observation, log_density
+from .compiled import CompiledElbo
 from .conditional import AdaptiveGuide
 from .plan import Plan
 
@@ -26,9 +28,16 @@ class Objective:
         self.plan, self.beta, self.anneal_steps = plan, beta, anneal_steps
         self.guide, self.description = plan.guide, plan.description
         self.elbo = Trace_ELBO(num_particles=num_particles)
+        self.compiled = CompiledElbo(plan, *self._tempered(beta), num_particles)
 
     def backward(self, batch: Arguments, step: int) -> tuple[float, dict[str, Tensor]]:
         """The loss, and the parameters that it has left gradients in."""
+        eagerly = partial(self._eagerly, batch, step)
+        if step < max(_FIRST_STEPS_CHECKED, self.anneal_steps):
+            return eagerly()
+        return self.compiled.backward(batch, eagerly, is_checked=step % _CHECK_EVERY == 0)
+
+    def _eagerly(self, batch: Arguments, step: int) -> tuple[float, dict[str, Tensor]]:
         warmth = min(step / self.anneal_steps, 1) if self.anneal_steps else 1
         model, guide = self._tempered(self.beta * warmth)
         # Pyro's checks cost a fifth of a step. Only the data changes in kind between steps.
