@@ -22,6 +22,18 @@ def _clean_state():
     pyro.clear_param_store()
 
 
+@pytest.fixture(autouse=True)
+def _without_xla(request, monkeypatch):
+    """Compiling takes longer than most tests' whole chains."""
+    if "xla" not in request.fixturenames:
+        monkeypatch.setattr("pyro_gpprior.infer.mcmc.compiling.has_jax", lambda: False)
+
+
+@pytest.fixture
+def xla():
+    pytest.importorskip("numpyro")
+
+
 @pytest.fixture(scope="session")
 def rbf_prior():
     return transfer(rbf(), (-3, 3))

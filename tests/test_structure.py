@@ -13,7 +13,7 @@ SOURCES = {path.relative_to(PACKAGE): path.read_text("utf-8") for path in PACKAG
 # A part may import those on earlier lines.
 LEVELS = [
     ("_util",),
-    ("io", "metrics", "datasets"),
+    ("io", "metrics", "datasets", "compiler"),
     ("network",),
     ("activations", "distributions"),
     ("prior",),
@@ -54,7 +54,7 @@ def test_private_pyro_names_stay_in_one_module(name):
 def test_the_network_and_the_files_know_no_pyro():
     imports = re.compile(r"^\s*(from|import) (pyro|numpyro|gpytorch)\b|pyro_compat", re.MULTILINE)
     users = {part_of(path) for path, text in SOURCES.items() if imports.search(text)}
-    assert "nn" in users and not users & {"network", "io"}
+    assert "nn" in users and not users & {"network", "io", "compiler"}
 
 
 def is_private(name):
@@ -81,8 +81,10 @@ def test_no_module_reads_anothers_private_names():
     assert foreign_private_names("from .a import _b\nself._c = layer._d._c") == {"_b", "_d"}
     found = {path.as_posix(): foreign_private_names(text) for path, text in SOURCES.items()}
     del found["_util/pyro_compat.py"]  # Pyro's own.
-    assert {path: names for path, names in found.items() if names} == {
-        "network/cosine_sum.py": {"_C", "_are_functorch_transforms_active"}  # PyTorch's own.
+    assert {path: names for path, names in found.items() if names} == {  # All PyTorch's own.
+        "network/cosine_sum.py": {"_C", "_are_functorch_transforms_active"},
+        "compiler/graph.py": {"_C", "_functorch", "_schema", "_set_vmap_fallback_warning_enabled"},
+        "compiler/tracing.py": {"_getframe", "_is_zerotensor", "_schema"},
     }
 
 

@@ -155,6 +155,11 @@ def _cholesky_or_nan(matrix: Tensor, *, upper: bool = False, check_errors: bool 
     return root * torch.where(info == 0, 1.0, torch.nan).to(root)[..., None, None], info
 
 
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "linalg_cholesky_ex": _cholesky_or_nan,
+    # Under vmap, the operator itself prints a warning about its second result.
+    "log_sigmoid_forward": lambda x: (torch.nn.functional.logsigmoid(x), (-x.abs()).exp()),
+}
 # These take the operator's own arguments as methods, at a third of the cost of a call.
 _METHODS = {
     *("add", "sub", "mul", "div", "neg", "pow", "exp", "log", "sqrt", "mm", "bmm", "mv", "t"),
@@ -163,6 +168,6 @@ _METHODS = {
 
 
 def _quickest(op: Any) -> Callable[..., Any]:
-    if (name := name_of(op)) == "linalg_cholesky_ex":
-        return _cholesky_or_nan
+    if (name := name_of(op)) in _STAND_INS:
+        return _STAND_INS[name]
     return getattr(torch, name, None) or getattr(Tensor, name) if name in _METHODS else op

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import lax
-from jax.scipy import special
+from jax.scipy import linalg, special
 
 Array = Any  # JAX's, or NumPy's for a constant.
 
@@ -117,6 +117,7 @@ def _along(a: Array, dim: int, index: Array) -> tuple[Array, ...]:
 
 def _scatter(a: Array, dim: int, index: Array, source: Any, *, add: bool = False) -> Array:
     source = source[tuple(map(slice, index.shape))] if jnp.ndim(source) else source
+    source = jnp.asarray(source, a.dtype)
     places = jnp.asarray(a).at[_along(a, dim, index)]
     return places.add(source) if add else places.set(source)
 
@@ -203,6 +204,30 @@ def _lu(a: Array) -> tuple[Array, Array]:
     return factors, pivots + 1
 
 
+def _lu_solve(
+    lu: Array, pivots: Array, b: Array, *, left: bool = True, adjoint: bool = False
+) -> Array:
+    if not left:
+        return _lu_solve(lu, pivots, b.mT, adjoint=not adjoint).mT
+    return linalg.lu_solve((lu, pivots - 1), b, int(adjoint))
+
+
+def _pad(a: Array, sizes: Sequence[int], value: float = 0) -> Array:
+    padding = [(low, high, 0) for low, high in zip(sizes[::2], sizes[1::2], strict=True)]
+    padding += [(0, 0, 0)] * (a.ndim - len(padding))
+    return lax.pad(a, np.asarray(value, a.dtype), padding[::-1])
+
+
+def _distances(a: Array, b: Array, p: Any, mode: Any) -> Array:
+    return jnp.linalg.vector_norm(a[..., :, None, :] - b[..., None, :, :], axis=-1, ord=p)
+
+
+def _distances_backward(grad: Array, a: Array, b: Array, p: float, distances: Array) -> Array:
+    steps, is_apart = a[..., :, None, :] - b[..., None, :, :], distances > 0
+    weights = jnp.where(is_apart, grad / distances ** (p - 1), 0)
+    return (weights[..., None] * jnp.sign(steps) * abs(steps) ** (p - 1)).sum(-2)
+
+
 def _scaled(b: Any, alpha: float) -> Any:
     return b if alpha == 1 else alpha * b
 
@@ -283,7 +308,11 @@ RULES: dict[str, Callable[..., Any]] = {
     ),
     "cumsum": lambda a, dim, *, dtype=None: jnp.cumsum(a, dim),
     "cumprod": lambda a, dim, *, dtype=None: jnp.cumprod(a, dim),
+    "logcumsumexp": lambda a, dim: lax.cumlogsumexp(a, dim % a.ndim),
     "sort": _sort,
+    "searchsorted": lambda a, v, *, right=False: jnp.searchsorted(a, v, ("left", "right")[right]),
+    "_cdist_forward": _distances,
+    "_cdist_backward": _distances_backward,
     # Shapes and indices.
     "reshape": jnp.reshape,
     "expand": _expand,
@@ -301,6 +330,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "unbind": lambda a, dim=0: jnp.unstack(a, axis=dim),
     "cat": lambda parts, dim=0: jnp.concatenate([p for p in parts if p.size], dim),
     "repeat": jnp.tile,
+    "roll": lambda a, shifts, dims=(): jnp.roll(a, shifts, dims or None),
+    "constant_pad_nd": _pad,
     "copy": lambda a, b, non_blocking=False: jnp.broadcast_to(b, a.shape),
     "fill": lambda a, value: jnp.full(a.shape, value, a.dtype),
     "zero": jnp.zeros_like,
@@ -324,5 +355,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "_linalg_eigh": lambda a, uplo="L", compute_v=True: jnp.linalg.eigh(a, uplo, False),
     "linalg_inv_ex": lambda a, *, check_errors=False: (jnp.linalg.inv(a), jnp.zeros(a.shape[:-2])),
     "_linalg_solve_ex": _solve,
+    "linalg_lu_solve": _lu_solve,
+    "_linalg_det": lambda a: (jnp.linalg.det(a), *_lu(a)),
     "_linalg_slogdet": lambda a: (*jnp.linalg.slogdet(a), *_lu(a)),
 }

@@ -9,11 +9,8 @@ import torch
 from pyro.nn import PyroParam
 
 from pyro_gpprior import GPPriorBNN
-from pyro_gpprior.infer.mcmc import api as nuts_module
-from pyro_gpprior.infer.mcmc import compiling, workers
-from pyro_gpprior.infer.mcmc.potential import Potential
-from pyro_gpprior.program.arguments import Arguments
-from pyro_gpprior.program.summary import Program
+from pyro_gpprior.infer.mcmc import running, workers
+from pyro_gpprior.network.chosen import Chosen
 from tests.helpers import (
     NOISE,
     assert_matches,
@@ -65,27 +62,6 @@ def test_a_sampled_lengthscale_matches_quadrature(rbf_prior, data, form):
     assert_matches(draws, mean, (weights @ (logs - mean) ** 2).sqrt(), ess=ess)
 
 
-def test_whitening_is_a_change_of_variables_for_any_likelihood(rbf_prior, data):
-    x, y = data[0], (data[1] > 0).double()
-    prior = dist.LogNormal(0.0, 1.0)
-    f = GPPriorBNN(rbf_prior, 4, name="f", freeze_hidden=True, lengthscale=prior).double()
-
-    def model(x, y):
-        with pyro.plate("data", len(x)):
-            pyro.sample("y", dist.Bernoulli(logits=f(x)), obs=y)
-
-    potential = Potential(Program.start(model, Arguments.of((x, y), None)))
-    point = torch.randn(5).double()
-
-    def values(point):
-        return torch.cat([value.flatten() for value in potential.evaluate(point)[1].values()])
-
-    joint = pyro.poutine.trace(pyro.poutine.condition(model, potential.evaluate(point)[1]))
-    volume = torch.autograd.functional.jacobian(values, point).slogdet().logabsdet
-    assert potential.mode is not None
-    assert torch.allclose(-potential(point), joint.get_trace(x, y).log_prob_sum() + volume)
-
-
 @pytest.mark.filterwarnings("ignore:R-hat|The effective")
 @pytest.mark.slow
 def test_a_support_that_depends_on_another_latent():
@@ -100,28 +76,10 @@ def test_a_support_that_depends_on_another_latent():
     assert_matches(posterior.samples["top"], 2.0, 3**-0.5, ess=200)
 
 
-def test_a_branch_on_a_latent_is_never_traced():
-    def branching(z):
-        return z.square().sum() if z[0] < 50 else z.sum()
-
-    points = list(torch.randn(3, 2))
-    assert compiling.traced(branching, points) is None
-    assert compiling.traced(lambda z: z.square().sum(), points)(points[0]) == points[0] @ points[0]
-
-
-def test_a_trace_that_goes_wrong_later_is_dropped(monkeypatch):
-    def wrong_in_the_tail(function, points):
-        return lambda z: function(z) - 0.5 * (z > 1.2).sum()
-
-    plain = nuts(normal_mean, Y, jit_compile=False, **SHORT)
-    assert plain.samples["mu"].max() > 1.2
-    monkeypatch.setattr("pyro_gpprior.infer.mcmc.chains.traced", wrong_in_the_tail)
-    assert torch.equal(nuts(normal_mean, Y, **SHORT).samples["mu"], plain.samples["mu"])
-
-
 @needs_cores
 @pytest.mark.slow
-def test_parallel_chains_are_distinct_and_equal_the_sequential_ones(rbf_prior, data):
+def test_parallel_chains_are_distinct_and_equal_the_sequential_ones(rbf_prior, data, monkeypatch):
+    monkeypatch.setattr(running, "_SECONDS_WORTH_A_PROCESS", 0.0)
     model = marginal(GPPriorBNN(rbf_prior, 8, freeze_hidden=True), noise=None)  # A closure.
     state, options = torch.get_rng_state(), {"num_chains": 3, **SHORT}
     parallel = nuts(model, *data, parallel=True, **options).samples["noise"].view(3, -1)
@@ -132,7 +90,8 @@ def test_parallel_chains_are_distinct_and_equal_the_sequential_ones(rbf_prior, d
 
 
 @needs_cores
-def test_a_model_that_does_not_pickle_runs_in_turn():
+def test_a_model_that_does_not_pickle_runs_in_turn(monkeypatch):
+    monkeypatch.setattr(running, "_SECONDS_WORTH_A_PROCESS", 0.0)
     lock = threading.Lock()
 
     def model(y):
@@ -156,8 +115,9 @@ def test_a_script_needs_no_main_guard_and_a_changed_module_is_noticed(tmp_path):
     (tmp_path / "script.py").write_text(
         "import models, torch, pyro_gpprior\n"
         "models.CENTRE = 50.0\n"
-        "y = torch.tensor(50.0)\n"
-        "fit = pyro_gpprior.run_nuts(models.model, y, num_samples=20, warmup_steps=20)\n"
+        "pyro_gpprior.infer.mcmc.running._SECONDS_WORTH_A_PROCESS = 0\n"
+        "y, short = torch.tensor(50.0), {'num_samples': 20, 'warmup_steps': 20}\n"
+        "fit = pyro_gpprior.run_nuts(models.model, y, jit_compile=False, **short)\n"
         "print(round(fit.samples['mu'].mean().item()))\n"
     )
     done = subprocess.run(
@@ -167,7 +127,7 @@ def test_a_script_needs_no_main_guard_and_a_changed_module_is_noticed(tmp_path):
 
 
 def test_an_interrupt_returns_the_draws_so_far(monkeypatch):
-    whole, transitions = nuts(normal_mean, Y, **SHORT), nuts_module._draws
+    whole, transitions = nuts(normal_mean, Y, **SHORT), running._draws
 
     def interrupted(*args):
         for index, transition in transitions(*args):
@@ -175,7 +135,7 @@ def test_an_interrupt_returns_the_draws_so_far(monkeypatch):
                 raise KeyboardInterrupt
             yield index, transition
 
-    monkeypatch.setattr(nuts_module, "_draws", interrupted)
+    monkeypatch.setattr(running, "_draws", interrupted)
     with pytest.warns(UserWarning, match="keeping 15 draws from each of 2"):
         part = nuts(normal_mean, Y, **SHORT)
     assert torch.equal(part.samples["mu"].view(2, 15), whole.samples["mu"].view(2, 20)[:, :15])
@@ -195,7 +155,7 @@ def test_statistics_are_true():
 def test_summary_names_each_problem_and_its_remedy():
     def funnel():
         width = pyro.sample("width", dist.Normal(0.0, 3.0))
-        pyro.sample("z", dist.Normal(torch.zeros(5), width.exp()).to_event(1))
+        pyro.sample("z", dist.Cauchy(torch.zeros(5), width.exp()).to_event(1))
         pyro.factor("flat", torch.zeros(()))
 
     posterior = nuts(
@@ -208,10 +168,13 @@ def test_summary_names_each_problem_and_its_remedy():
     assert "raise its width" in text
 
 
-def test_a_slow_gaussian_run_suggests_marginal(rbf_prior, data, monkeypatch):
-    monkeypatch.setattr(nuts_module, "_SECONDS_BEFORE_ADVICE", 0.0)
-    with pytest.warns(UserWarning, match=r"layer\.marginal"):
-        nuts(regression(GPPriorBNN(rbf_prior, 4)), *data, num_samples=1, warmup_steps=0)
+@pytest.mark.parametrize(
+    ("jit_compile", "remedy"), [(True, r"Install pyro-gpprior\[numpyro"), (False, "jit_compile")]
+)
+def test_a_slow_run_names_what_would_speed_it_up(monkeypatch, jit_compile, remedy):
+    monkeypatch.setattr(running, "_SECONDS_BEFORE_ADVICE", 0.0)
+    with pytest.warns(UserWarning, match=remedy):
+        nuts(normal_mean, Y, num_samples=1, warmup_steps=0, jit_compile=jit_compile)
 
 
 def test_params_are_held_fixed_with_a_warning(rbf_prior, data):
@@ -255,3 +218,35 @@ def test_an_intercept_beside_a_frozen_layer_mixes_in_short_trajectories(rbf_prio
     posterior = nuts(model, *data, num_samples=300, warmup_steps=100, num_chains=1)
     assert_matches(posterior.samples["level"], mean, sd, ess=100)
     assert posterior.to_arviz().sample_stats["n_steps"].mean() < 16
+
+
+def test_a_start_that_fails_to_factor_is_tried_again():
+    def model(y):
+        r = pyro.sample("r", dist.Uniform(-3.0, 1.0))  # The matrix needs more than -0.5.
+        pyro.sample("y", dist.MultivariateNormal(0 * y, (1 - r) * torch.eye(3) + r), obs=y)
+
+    posterior = nuts(model, Y, **SHORT)
+    assert posterior.samples["r"].min() > -0.5 and "graph" in posterior.method
+
+
+def test_too_few_anchors_are_found_out_and_the_chains_run_again(rbf_prior, data, monkeypatch):
+    (x, y), few = data, {"f": Chosen([{"anchors": torch.tensor([[-2.0], [2.0]]).double()}])}
+    monkeypatch.setattr("pyro_gpprior.infer.mcmc.fit.choose_bases", lambda *_: few)
+    f = GPPriorBNN(rbf_prior, "auto", name="f", lengthscale=dist.LogNormal(0.0, 0.001))
+    posterior = nuts(regression(f), x, y, num_samples=200, warmup_steps=100, num_chains=1)
+    mean, sd = gp_posterior(f.covariance(torch.cat([x, x[::6]])), y)
+    assert_matches(posterior.predict(x[::6])["mean"], mean, sd, ess=200)
+
+
+def test_an_interrupt_while_the_draws_are_completed_keeps_them(monkeypatch):
+    whole, values, calls = nuts(normal_mean, Y, **SHORT), running.Sampled.values, []
+
+    def interrupted_once(*args):
+        calls.append(args)
+        if len(calls) == 1:
+            raise KeyboardInterrupt
+        return values(*args)
+
+    monkeypatch.setattr(running.Sampled, "values", interrupted_once)
+    with pytest.warns(UserWarning, match="Interrupted"):
+        assert torch.equal(nuts(normal_mean, Y, **SHORT).samples["mu"], whole.samples["mu"])

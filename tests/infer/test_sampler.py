@@ -1,43 +1,81 @@
 """The sampler alone, on flat densities whose moments are known."""
 
+import numpy as np
+import pytest
 import torch
 
-from pyro_gpprior.infer.mcmc.nuts import NUTS
-from pyro_gpprior.infer.mcmc.sampler import Target
+from pyro_gpprior.compiler.tracing import trace
+from pyro_gpprior.infer.mcmc.sampler import NUTS, Target
+from pyro_gpprior.infer.mcmc.trees import PythonEngine
 from tests.helpers import assert_matches
 
-MEAN = torch.tensor([1.0, -20.0, 0.0], dtype=torch.float64)
-SD = torch.tensor([0.05, 10.0, 1.0], dtype=torch.float64)
+MEAN, SD = np.array([1.0, -20.0, 0.0]), np.array([0.05, 10.0, 1.0])
 
 
-def kept(potential, start, count=400):
-    chain = list(NUTS(count, warmup_steps=100).run(Target(potential), start))
-    assert [one.step for one in chain] == list(range(-100, count))
-    statistics = {
-        k: torch.tensor([t.statistics[k] for t in chain[100:]]) for k in chain[0].statistics
-    }
-    return torch.stack([one.position for one in chain[100:]]), statistics
+def kept(engine, start, count=1000, num_dense=0):
+    target = Target(engine, num_dense=num_dense)
+    chain = list(NUTS(count, warmup_steps=200).run(target, start, np.random.default_rng(0)))
+    assert [one.step for one in chain] == list(range(-200, count))
+    trajectories = [one.trajectory for one in chain[200:]]
+    draws = torch.tensor(np.array([one.point.position for one in trajectories]))
+    return draws, np.mean([one.num_steps for one in trajectories]), trajectories
+
+
+def gaussian(mean, precision):
+    return PythonEngine(
+        lambda q, _: ((q - mean) @ precision @ (q - mean) / 2, precision @ (q - mean))
+    )
 
 
 def test_it_adapts_to_scales_far_apart():
-    draws, statistics = kept(lambda q: ((q - MEAN) / SD).square().sum() / 2, 0 * MEAN)
-    assert_matches(draws, MEAN, SD, ess=150)
-    assert statistics["n_steps"].float().mean() < 8 and not statistics["diverging"].any()
-    energies = ((draws - MEAN) / SD).square().sum(1) / 2
-    assert torch.allclose(statistics["lp"].double(), -energies, atol=1e-5)
+    draws, steps, trajectories = kept(gaussian(MEAN, np.diag(SD**-2)), 0 * MEAN)
+    assert_matches(draws, torch.tensor(MEAN), torch.tensor(SD), ess=400)
+    assert steps < 8 and not any(one.is_divergent for one in trajectories)
 
 
-def test_it_follows_a_correlation():
-    root = torch.tensor([[1.0, 0.0], [0.9, 0.19**0.5]], dtype=torch.float64)
-    whiten = root.inverse()
-    draws, _ = kept(lambda q: (whiten @ q).square().sum() / 2, MEAN[:2] / 10)
-    assert_matches(draws @ whiten.T, 0.0, 1.0, ess=100)
+def test_a_dense_metric_takes_a_correlation_out():
+    whiten = np.linalg.inv([[1.0, 0.0], [0.999, 0.002**0.5]])
+    engine = gaussian(np.zeros(2), whiten.T @ whiten)
+    draws, steps, _ = kept(engine, MEAN[:2] / 10, num_dense=2)
+    assert_matches(draws @ torch.tensor(whiten.T), 0.0, 1.0, ess=400)
+    assert steps < 6 < 15 < kept(engine, MEAN[:2] / 10, count=100)[1]
 
 
-def test_a_failed_check_is_a_divergence():
-    def half_normal(q):
-        torch.distributions.Exponential(q, validate_args=True)
-        return q @ q / 2
+def test_on_a_sphere_spreads_converge_as_well_as_means():
+    draws = kept(gaussian(np.zeros(50), np.eye(50)), np.zeros(50))[0]
+    squares = draws.square() - 1
+    assert (squares[1:] * squares[:-1]).mean() / 2 < 0.4  # Whole trajectories give about 0.55.
+    assert_matches(draws, 0.0, 1.0, ess=400)
 
-    draws, statistics = kept(half_normal, MEAN[:1], count=100)
-    assert draws.min() > 0 and draws.std() > 0.3 and statistics["diverging"].any()
+
+def test_a_wall_is_a_divergence():
+    engine = PythonEngine(lambda q, _: (q @ q / 2 if q[0] > 0 else np.nan, q))
+    draws, _, trajectories = kept(engine, MEAN[:1], count=4000)
+    assert_matches(draws, (2 / np.pi) ** 0.5, (1 - 2 / np.pi) ** 0.5, ess=300)
+    assert all(one.ends[0][0] <= 0 for one in trajectories if one.is_divergent)
+    assert any(one.is_divergent for one in trajectories)
+
+
+@pytest.fixture
+def python():
+    pass
+
+
+@pytest.mark.parametrize("kind", ["python", "xla"])
+def test_a_skewed_density(kind, request):
+    """The logarithms of two Gamma(2) variables, mixed so that the dense metric matters."""
+    request.getfixturevalue(kind)
+    mixing = torch.tensor([[1.0, 0.0], [3.0, 0.5]], dtype=torch.float64)
+
+    def function(q, _):
+        z = mixing @ torch.as_tensor(q)
+        return [(z.exp() - 2 * z).sum(), (z.exp() - 2) @ mixing]
+
+    engine = PythonEngine(lambda *args: [one.numpy() for one in function(*args)])
+    if kind == "xla":
+        from pyro_gpprior.infer.mcmc.xla import XlaEngine
+
+        engine = XlaEngine(trace(function, torch.zeros(2).double(), torch.empty(0).double()), 2, 10)
+    draws = kept(engine, np.zeros(2), count=4000, num_dense=2)[0] @ mixing.T
+    two = torch.tensor(2.0)
+    assert_matches(draws, two.digamma(), two.polygamma(1).sqrt(), ess=800)

@@ -104,7 +104,8 @@ class Potential:
         energy = -(score.total + log_det).cpu()
         if not energy.requires_grad:
             return [energy, torch.zeros_like(position)]
-        return [energy.detach(), *torch.autograd.grad(energy, position, materialize_grads=True)]
+        (slope,) = torch.autograd.grad(energy, position, materialize_grads=True)
+        return [energy.detach(), slope.detach()]
 
     @torch.enable_grad()
     def values(self, names: Sequence[str], position: Tensor, reference: Tensor) -> list[Tensor]:

@@ -1,0 +1,138 @@
+"""Which form a model runs in, and that each form gives the model's own posterior."""
+
+import itertools
+import subprocess
+import sys
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from gpytorch.kernels import ScaleKernel
+from pyro.infer.autoguide import AutoNormal
+
+from pyro_gpprior import GPPriorBNN
+from pyro_gpprior.infer.svi.compiled import CompiledElbo
+from tests.helpers import assert_matches, normal_mean, nuts, rbf, regression, svi, transfer
+
+Y = torch.tensor([0.5, 1.5, 1.0])
+SHORT = {"num_samples": 20, "warmup_steps": 20}
+
+
+def with_factor(function):
+    def model():
+        pyro.factor("extra", function(pyro.sample("z", dist.Normal(0.0, 1.0))))
+
+    return model
+
+
+def test_counts_match_their_reference_posterior_under_xla(xla):
+    """The reference is the exact GP's: posteriordb's gp_pois_regr."""
+    import jax
+
+    x, y = torch.linspace(-10, 10, 11), torch.tensor([40, 37, 29, 12, 4, 3, 9, 19, 77, 82, 33])
+    prior = transfer(ScaleKernel(rbf(6.0)), x)
+    f = GPPriorBNN(prior, "auto", name="f", lengthscale=dist.Gamma(25.0, 4.0))
+
+    def model(x, y):
+        sd = pyro.sample("sd", dist.HalfNormal(2.0))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Poisson(f(x, outputscale=sd**2).exp()), obs=y)
+
+    settings = dict(jax.config.values)
+    posterior = nuts(model, x, y, num_samples=1000, parallel=True)
+    assert posterior.method.startswith("NUTS compiled by XLA,") and jax.config.values == settings
+    assert_matches(posterior.samples["f.lengthscale"], 5.67, 0.68, ess=500)
+    assert_matches(posterior.samples["sd"], 2.92, 0.79, ess=500)
+
+
+def test_threads_give_the_draws_of_one_chain_after_another(xla):
+    draws = [nuts(normal_mean, Y, parallel=one, num_chains=3, **SHORT) for one in (True, False)]
+    assert torch.equal(*(one.samples["mu"] for one in draws))
+    assert len(draws[0].samples["mu"].view(3, -1).sum(1).unique()) == 3
+
+
+def test_an_operation_without_a_form_in_jax_is_named(xla):
+    model = with_factor(lambda z: -torch.matrix_exp(z * torch.eye(2)).sum())
+    assert "torch graph (the operation linalg_matrix_exp" in nuts(model, **SHORT).method
+
+
+@pytest.mark.parametrize("form", ["graph", "xla"])
+def test_a_branch_that_the_starts_miss_is_found_in_the_run(form, request, monkeypatch):
+    if form == "xla":
+        request.getfixturevalue("xla")
+        monkeypatch.undo()
+    model = with_factor(lambda z: 0 * z if z < 1.5 else 0 * z + np.log(3))
+    posterior = nuts(model, num_samples=600, warmup_steps=50, num_chains=1)
+    assert "eagerly (the model branches on a latent's value (test_compiling.py" in posterior.method
+    tail = 3 * 0.0668 / (1 + 2 * 0.0668)
+    share = (posterior.samples["z"] > 1.5).float().mean()
+    assert share == pytest.approx(tail, abs=4 * (tail * (1 - tail) / 100) ** 0.5) and share > 0
+
+
+def test_a_branch_that_is_never_taken_costs_nothing():
+    assert "graph" in nuts(with_factor(lambda z: -z * z if z < 50 else z), **SHORT).method
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda z: z * torch.tensor(z.detach().numpy()).cos(), "out of PyTorch"),
+        (lambda z: z + 1e-3 * torch.rand(()), "random numbers"),
+        (lambda z: z * (np.random.random() + 1), "differs from its trace"),
+    ],
+)
+def test_a_model_that_no_graph_can_stand_for_runs_eagerly(function, reason):
+    method = nuts(with_factor(function), num_samples=2, warmup_steps=0, max_tree_depth=2).method
+    assert "eagerly" in method and reason in method
+
+
+@pytest.mark.slow
+def test_importing_the_package_does_not_import_jax():
+    check = "import sys, pyro_gpprior; sys.exit('jax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def eager_and_compiled(monkeypatch, fit):
+    """Both fits' losses, and how many steps the second took from its graph."""
+    adopted, steps = CompiledElbo._adopted, []
+    with monkeypatch.context() as patch:
+        patch.setattr("pyro_gpprior.infer.svi.compiled._LARGEST_THAT_PAYS", -1)
+        eager = fit().losses
+    monkeypatch.setattr(CompiledElbo, "_adopted", lambda *a: steps.append(1) or adopted(*a))
+    return eager, fit().losses, len(steps)
+
+
+@pytest.mark.filterwarnings("ignore:SVI has not converged|The guide|The layer")
+@pytest.mark.parametrize("guide", [None, AutoNormal])
+def test_compiled_steps_of_svi_equal_the_eager_ones(rbf_prior, data, monkeypatch, guide):
+    f = GPPriorBNN(
+        rbf_prior, 16, name="f", freeze_hidden=True, lengthscale=dist.LogNormal(0.0, 0.5)
+    )
+    model = regression(f, noise=None)
+    options = {"num_steps": 25, "num_samples": 5, "num_particles": 2}
+
+    def fit():
+        return svi(model, *data, **options, **({"guide": guide(model)} if guide else {}))
+
+    eager, compiled, count = eager_and_compiled(monkeypatch, fit)
+    assert count == 15 and torch.allclose(eager, compiled, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:SVI has not converged|The guide")
+@pytest.mark.parametrize("kind", ["numpy", "counter", "branch"])
+def test_svi_is_eager_wherever_a_graph_would_differ(monkeypatch, kind):
+    def fit():
+        calls = itertools.count()
+        functions = {
+            "numpy": lambda z: z * np.random.random(),
+            "counter": lambda z: z * next(calls) / 10,
+            "branch": lambda z: z if z > 0 else -z * z,
+        }
+        model = with_factor(functions[kind])
+        return svi(model, guide=AutoNormal(model), num_steps=40, num_samples=5)
+
+    eager, compiled, count = eager_and_compiled(monkeypatch, fit)
+    assert count < 30 if kind == "branch" else count == 0
+    assert kind == "counter" or torch.allclose(eager, compiled, atol=1e-4)
