@@ -41,6 +41,11 @@ CASES = {
         rbf(), (0, 1), moment_penalty=1, width=2**20, num_functions=9999
     ),
     "width": lambda prior: prior.weight_dist(10**12),
+    "layer": lambda prior: GPPriorBNN(prior, 10**12, freeze_hidden=True),
+    "outputs": lambda prior: GPPriorBNN(prior, output_dim=10**12),
+    "chains": lambda _: nuts(normal_mean, X, num_chains=10**6, num_samples=1),
+    "NUTS draws": lambda _: nuts(normal_mean, X, num_samples=10**12),
+    "auto draws": lambda prior: svi(regression(GPPriorBNN(prior, "auto")), X, X, num_samples=10**7),
     "network draws": lambda prior: prior.function_dist(X, 10**6).sample((10**6,)),
     "GP draws": lambda _: HierarchicalGP(rbf())(X, 10**12),
     "curves": lambda prior: plots.prior_draws(prior, rbf(), X, num_samples=10**6),

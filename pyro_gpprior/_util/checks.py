@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .limits import MATRIX
 from .tables import date_columns
 
-MOST_MATRIX_ENTRIES = 2**28
+MOST_MATRIX_ENTRIES = MATRIX.most
 _LARGEST_EXACT_FLOAT32_INTEGER = 2**24
 _MOST_ROUNDING = 1e-2
 _NUMPY_DATES = {np.datetime64, np.timedelta64}

@@ -12,8 +12,10 @@ from pyro.infer.autoguide import AutoContinuous, AutoGuide
 from pyro.nn import PyroModule
 from pyro.poutine import runtime
 from pyro.poutine.condition_messenger import ConditionMessenger
+from pyro.poutine.enum_messenger import EnumMessenger
 from pyro.poutine.messenger import block_messengers
 from pyro.poutine.plate_messenger import PlateMessenger
+from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.utils.weak import WeakIdKeyDictionary
@@ -37,6 +39,18 @@ def is_deterministic(site: Mapping[str, Any]) -> bool:
     return bool(site["infer"].get("_deterministic"))
 
 
+def enumerated_sizes() -> dict[int, int]:
+    """By dimension, the size of each site that this run has so far enumerated in parallel."""
+    stack, sizes = runtime._PYRO_STACK, {}
+    if any(isinstance(handler, EnumMessenger) for handler in stack):
+        for tracer in (handler for handler in stack if isinstance(handler, TraceMessenger)):
+            sites: Iterable[Any] = tracer.trace.nodes.values()
+            for site in sites:
+                if (dim := site.get("infer", {}).get("_enumerate_dim")) is not None:
+                    sizes[dim] = site["value"].shape[dim - site["fn"].event_dim]
+    return sizes
+
+
 def is_conditioned() -> bool:
     return any(isinstance(h, ConditionMessenger) and h.data for h in runtime._PYRO_STACK)
 
@@ -50,6 +64,8 @@ def private_param_store() -> Iterator[None]:
     try:
         yield
     finally:
+        for parameter in store._params.values():  # This weak reference stops a module's pickling.
+            vars(parameter).pop("unconstrained", None)
         store._params, store._param_to_name, store._constraints = saved
 
 

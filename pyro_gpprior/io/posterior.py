@@ -11,6 +11,7 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
+from .._util.limits import DRAWS
 from . import container
 from .checkpoint import pack, unpack
 from .container import PathLike, Record, require
@@ -20,7 +21,7 @@ _NESTED_GROUPS = ("bases", "modules")
 _WEIGHTS = ("hidden_weight", "hidden_bias", "output_weight", "output_bias")
 _DTYPES = {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 # No tensor bounds these: a fit may have no latents, and a file holds no data.
-_MOST_DRAWS = 10**7
+_MOST_DRAWS = DRAWS.most
 _MOST_ARGUMENT_VALUES = 2**36
 _MOST_AXES = 64
 

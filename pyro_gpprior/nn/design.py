@@ -8,6 +8,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from .._util.checks import as_rows, check_count, check_matrix_size
+from .._util.limits import check_network
 from ..io.prior import fingerprint
 from ..network.bases import Basis, SampledBasis
 from ..network.frozen import FrozenBasis
@@ -62,6 +63,7 @@ class Design:
         self.widths = split_width(
             DEFAULT_WIDTH if self.is_auto else self.width, len(self.architecture.blocks)
         )
+        check_network(sum(self.widths), self.architecture.input_dim, self.output_dim or 1)
         self.seed = check_count(self.seed, "seed", minimum=0)
         self._networks: dict[type[Basis], Network] = {}
 

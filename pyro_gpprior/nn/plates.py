@@ -16,8 +16,10 @@ from pyro.poutine.scale_messenger import ScaleMessenger
 from torch import Tensor
 
 from .._util.checks import broadcasts_to
-from .._util.pyro_compat import PREDICTIVE_PLATE, VECTORISING_PLATES
+from .._util.pyro_compat import PREDICTIVE_PLATE, VECTORISING_PLATES, enumerated_sizes
 from .._util.warnings import InputWarning, warn
+
+_ENUMERATED = "_enumerated"
 
 
 @dataclass(frozen=True)
@@ -25,27 +27,32 @@ class Plates:
     """The plates around one use of a layer.
 
     ``shape`` is the weights' batch shape as Pyro sees it. Its last dimension is a slot of size one
-    for the rows, unless one of Pyro's own vectorising plates has landed there.
+    for the rows, unless one of Pyro's own vectorising plates has landed there. An enumerated site
+    counts as such a plate.
     """
 
     shape: tuple[int, ...]
     row_plate: CondIndepStackFrame | None
     has_row_slot: bool
     is_predictive: bool
+    # Whether an enumerated site has taken the rows' slot.
+    is_enumerated: bool
 
     @classmethod
     def current(cls) -> "Plates":
-        return cls.of(get_plates())
+        sizes = enumerated_sizes().items()
+        return cls.of([*get_plates(), *(CondIndepStackFrame(_ENUMERATED, *s, 0) for s in sizes)])
 
     @classmethod
     def of(cls, plates: Iterable[CondIndepStackFrame]) -> "Plates":
         frames = {frame.dim: frame for frame in plates if frame.dim is not None}
         is_predictive = bool(frames) and frames[min(frames)].name == PREDICTIVE_PLATE
-        has_row_slot = -1 not in frames or frames[-1].name not in VECTORISING_PLATES
+        last = frames[-1].name if -1 in frames else None
+        has_row_slot = last not in (*VECTORISING_PLATES, _ENUMERATED)
         row_plate = frames.pop(-1, None) if has_row_slot else None
         dims = range(min(frames, default=-1), 0)
         shape = tuple(max(frames[dim].size, 1) if dim in frames else 1 for dim in dims)
-        return cls(shape, row_plate, has_row_slot, is_predictive)
+        return cls(shape, row_plate, has_row_slot, is_predictive, last == _ENUMERATED)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -90,7 +97,19 @@ class Plates:
     def by_row(self, value: Any, name: str, rows: int) -> Any:
         """A noise scale or location, for a distribution whose event is the rows."""
         expected, shape = (*self.batch_shape, rows), tuple(value.shape)
-        if not shape or (not self.has_row_slot and shape == self.shape):
+        if (
+            self.is_enumerated
+            and len(shape) <= len(self.shape)
+            and broadcasts_to(shape, self.shape)
+        ):
+            if shape[-1:] != (rows,) or rows == 1:
+                return value[..., None]
+            warn(
+                f"{name} could have one value for each of the {rows} rows, as it is read, or of an "
+                "enumerated site. Pass max_plate_nesting=1 to tell them apart.",
+                InputWarning,
+            )
+        elif not shape or (not self.has_row_slot and shape == self.shape):
             if math.prod(shape) == rows > 1 and name == "loc":
                 warn_ambiguous(name, rows, "one value a draw")
             return value[..., None]

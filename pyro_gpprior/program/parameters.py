@@ -46,7 +46,6 @@ def restored(leaves: Iterable[Tensor]) -> Iterator[None]:
     finally:
         for leaf, data, grad in saved:
             leaf.data, leaf.grad = data, grad
-            vars(leaf).pop("unconstrained", None)  # The store's weak reference stops pickling.
 
 
 class CollectLeaves(Messenger):

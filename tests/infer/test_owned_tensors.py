@@ -189,7 +189,16 @@ def test_the_width_auto_keeps_the_same_rules(rbf_prior, tmp_path):
         svi(model.requires_grad_(), x, y, num_samples=2, checkpoint=tmp_path / "fit")
 
 
-def test_a_module_can_still_be_pickled():
+@pytest.mark.filterwarnings("ignore:NUTS holds")
+@pytest.mark.parametrize(
+    ("run", "options"),
+    [(svi, {"num_steps": 1}), (nuts, {"warmup_steps": 0, "num_chains": 1, "jit_compile": False})],
+)
+def test_a_module_can_still_be_pickled(run, options):
     module = nn.Linear(3, 3)
-    svi(lambda y: observe(pyro.module("module", module)(y), y), Y, **SHORT)
+
+    def model(y):
+        observe(pyro.module("module", module)(y) + pyro.sample("z", dist.Normal(0.0, 1.0)), y)
+
+    run(model, Y, num_samples=1, **options)
     assert pickle.loads(pickle.dumps(module)).weight.equal(module.weight)

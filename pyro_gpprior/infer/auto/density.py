@@ -185,7 +185,10 @@ class Density:
         inputs = [theta, *self.leaves, *others]
         if not scalar.requires_grad:
             return [torch.zeros_like(one) for one in (theta, *others)]
-        slope, *rest = torch.autograd.grad(scalar, inputs, materialize_grads=True)
+        # Older PyTorch gives an unused input zeros that require a gradient themselves.
+        slope, *rest = map(
+            Tensor.detach, torch.autograd.grad(scalar, inputs, materialize_grads=True)
+        )
         by_leaf = [one.flatten().to(slope) for one in rest[: len(self.leaves)]]
         return [torch.cat([slope[: self.num_latents], *by_leaf]), *rest[len(self.leaves) :]]
 

@@ -75,8 +75,7 @@ def run_nuts(
         program = Program.start(inherit(model) if callable(model) else model, data)
         _check_model(run := program.run)
         warn_if_off_scale(program)
-        what = "The number of draws times the model's latent values"
-        limits.ARRAY.check(count * program.summary.num_latents, what, "Lower num_samples.")
+        program.check_draws(count)
         params = {name: whole_value(site) for name, site in run.params.items()}
         program = Program(ReplayParams(params)(model) if params else model, data, run)
         reseed(fit_seed(seed, program))

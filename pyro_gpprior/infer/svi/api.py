@@ -141,6 +141,7 @@ def _fit(
             whole = batches.whole() if isinstance(batches, LoaderBatches) else data
     if is_auto:
         problem = Problem.of(model, Rows.of(whole, row_args, ranks, seed))
+        problem.program.check_draws(options.num_samples)
         if options.leaves_the_method and (posterior := fit_in_wide_limit(problem, options)):
             return posterior
         bases = bases_for_guide(problem, options.guide, size)
