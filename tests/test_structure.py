@@ -58,7 +58,8 @@ def test_the_network_and_the_files_know_no_pyro():
 
 
 def is_private(name):
-    return name.startswith("_") and not name.startswith("__")
+    is_of_a_tuple = name in ("_asdict", "_fields", "_replace")
+    return name.startswith("_") and not name.startswith("__") and not is_of_a_tuple
 
 
 def foreign_private_names(source):

@@ -89,14 +89,18 @@ def from_draw(architecture: Architecture, name: str, value: Any, event_dim: int)
     )
 
 
-def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+def map_tensors(prior: Any, function: Callable[[Tensor], Tensor]) -> Any:
     """A copy of a distribution with ``function`` applied to its tensors, as ``.to()`` needs."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if type(value) in (list, tuple):
-        return type(value)(map_tensors(item, function) for item in value)
-    if not isinstance(value, Distribution | Transform):
-        return value
-    clone = copy.copy(value)
-    vars(clone).update({name: map_tensors(item, function) for name, item in vars(clone).items()})
-    return clone
+    clones: dict[int, Any] = {}  # A transform and its inverse refer to each other.
+
+    def mapped(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return function(value)
+        if type(value) in (list, tuple):
+            return type(value)(map(mapped, value))
+        if isinstance(value, Distribution | Transform) and id(value) not in clones:
+            clones[id(value)] = clone = copy.copy(value)
+            vars(clone).update({name: mapped(item) for name, item in vars(value).items()})
+        return clones.get(id(value), value)
+
+    return mapped(prior)

@@ -104,7 +104,7 @@ def eager_and_compiled(monkeypatch, fit):
     return eager, fit().losses, len(steps)
 
 
-@pytest.mark.filterwarnings("ignore:SVI has not converged|The guide|The layer")
+@pytest.mark.filterwarnings("ignore:SVI has not converged|This guide|The layer")
 @pytest.mark.parametrize("guide", [None, AutoNormal])
 def test_compiled_steps_of_svi_equal_the_eager_ones(rbf_prior, data, monkeypatch, guide):
     f = GPPriorBNN(

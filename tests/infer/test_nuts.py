@@ -156,10 +156,10 @@ def test_summary_names_each_problem_and_its_remedy():
     def funnel():
         width = pyro.sample("width", dist.Normal(0.0, 3.0))
         pyro.sample("z", dist.Cauchy(torch.zeros(5), width.exp()).to_event(1))
-        pyro.factor("flat", torch.zeros(()))
+        pyro.factor("wall", torch.where(width < 1, 0.0, -torch.inf))
 
     posterior = nuts(
-        funnel, num_samples=60, warmup_steps=30, max_tree_depth=3, target_accept_prob=0.3
+        funnel, num_samples=60, warmup_steps=30, max_tree_depth=3, target_accept_prob=0.2
     )
     with pytest.warns(UserWarning) as caught:
         posterior.summary()

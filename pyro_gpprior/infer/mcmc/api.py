@@ -20,6 +20,7 @@ from ..posterior import Posterior
 from .fit import NutsFit
 from .running import Options
 from .sampler import NUTS
+from .starts import started
 
 
 @torch.inference_mode(False)
@@ -72,12 +73,14 @@ def run_nuts(
     data = Arguments.of(args, model_kwargs)
     inherit = InheritParams()
     with seeded(seed), private_param_store(), validation():
-        program = Program.start(inherit(model) if callable(model) else model, data)
+        program = started(inherit(model) if callable(model) else model, data)
         _check_model(run := program.run)
         warn_if_off_scale(program)
         program.check_draws(count)
         params = {name: whole_value(site) for name, site in run.params.items()}
-        program = Program(ReplayParams(params)(model) if params else model, data, run)
+        program = Program(
+            ReplayParams(params)(model) if params else model, data, run, program.starts
+        )
         reseed(fit_seed(seed, program))
         sampler = NUTS(num_samples, warmup_steps, target_accept_prob, max_tree_depth)
         options = Options(num_chains, parallel, jit_compile, disable_progbar)

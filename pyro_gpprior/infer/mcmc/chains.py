@@ -14,12 +14,11 @@ from torch import Tensor
 from ..._util.heap import warm_heap
 from ..._util.pyro_compat import private_param_store, validation
 from ..._util.random import seeded
-from .compiling import FAILURES, Compiled, Form, agree, is_wild
+from .compiling import Compiled, Form, agree
 from .engine import DIVERGENCE, Point, Vector
 from .potential import Potential
 from .sampler import NUTS, Target, Transition
 
-_START_ATTEMPTS = 100
 _CHECKS_A_CHAIN = 8
 _MOST_LANDMARKS = 24
 # Pyro's handlers and PyTorch's generator are global, so one thread at a time may use them.
@@ -129,26 +128,3 @@ def as_in_a_chain() -> Iterator[None]:
     warm_heap()
     with private_param_store(), validation(False):
         yield
-
-
-def random_starts(potential: Potential, count: int) -> list[Vector]:
-    """Each has a finite density and gradient."""
-    starts, failure = [], None
-    with as_in_a_chain():
-        for _ in range(count * _START_ATTEMPTS):
-            try:
-                position = potential.random_position()
-                if all(
-                    one.isfinite().all()
-                    for one in potential.with_gradient(position, potential.first_reference)
-                ):
-                    starts.append(position.numpy())
-            except FAILURES as error:
-                if not is_wild(failure := error):
-                    raise
-            if len(starts) == count:
-                return starts
-    raise ValueError(
-        "The model's density is zero or NaN at every start tried. Check that the data is in "
-        "the likelihood's support and on the scale of the priors."
-    ) from failure

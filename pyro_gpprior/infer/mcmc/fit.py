@@ -58,7 +58,7 @@ class NutsFit:
     def _on(self, bases: Mapping[str, Chosen]) -> "_Draws":
         program, data = self.program, self.program.data
         if bases:
-            program = Program.start(WithBases(program.model, bases), data)
+            program = Program.start(WithBases(program.model, bases), data, program.starts)
         recorder = Recorder(self.model, program, data, data, bases=bases)
         if not program.run.latents:
             return _Draws(self, recorder, None)

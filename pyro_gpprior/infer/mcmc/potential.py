@@ -35,7 +35,10 @@ class Potential:
         self.program, self.model, self.data, run = program, program.model, program.data, program.run
         free = {name: _unconstrained(site) for name, site in run.latents.items()}
         self.hierarchical = self._hierarchical(free, run)
-        self.collapse = collapse = Collapse.find(program, free) if run.layers.evaluated else None
+        collapse = Collapse.find(program, free) if run.layers.evaluated else None
+        if collapse and collapse.weights.size == program.summary.num_latents:
+            collapse = None  # It would leave nothing to sample, and whitening is exact then.
+        self.collapse = collapse
         if collapse:
             free = {name: one for name, one in free.items() if name not in collapse.weights.sites}
             starts = {name: site["value"] for name, site in run.latents.items()}
@@ -85,11 +88,13 @@ class Potential:
         return [self.position.slices[name] for name in (*self.hierarchical, *whitened)]
 
     @torch.no_grad()
-    def random_position(self) -> Tensor:
-        """On the prior's own scale."""
+    def random_position(self, *, is_central: bool = True) -> Tensor:
+        """Near the priors' medians, or else anywhere in the priors. Weights are always drawn."""
 
         def initial_value(site: Site) -> Tensor:
-            return site["fn"].sample() if is_weight(site) else init_to_median(site)
+            return (
+                init_to_median(site) if is_central and not is_weight(site) else site["fn"].sample()
+            )
 
         run = Run.of(InitMessenger(initial_value)(self.model), self.data)
         free = {name: _unconstrained(run.sites[name]) for name in self.position.templates}

@@ -13,10 +13,11 @@ from torch import Tensor
 from ..._util.progress import progress
 from ..._util.random import fresh_seed
 from ..._util.warnings import PerformanceWarning, PosteriorWarning, warn
-from .chains import Chains, Draw, as_in_a_chain, random_starts
+from .chains import Chains, Draw, as_in_a_chain
 from .compiling import NO_JAX, Disagreement, Form
 from .potential import Potential
 from .sampler import NUTS
+from .starts import random_starts
 from .workers import CannotSend, available_cores, run_in_threads, run_in_workers
 
 _SECONDS_BEFORE_ADVICE = 30.0
