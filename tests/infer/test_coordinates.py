@@ -86,7 +86,7 @@ def test_whitening_and_centring_are_a_change_of_variables(rbf_prior, kind):
     given = dict(zip(names, potential.values(names, point, reference), strict=True))
     joint = pyro.poutine.trace(pyro.poutine.condition(model, given)).get_trace(X, Y).log_prob_sum()
     energy, slope = potential.with_gradient(point, reference)
-    assert -energy == pytest.approx(joint + volume, abs=1e-5)
+    assert abs(energy + joint + volume) < 1e-5
     if "channels" not in kind:  # There a gradient leaves out the clipping of negative curvature.
         graph = trace(potential.with_gradient, point.clone(), reference.clone())
         assert torch.allclose(slope, slopes(lambda *args: graph(*args)[0][:1])[:, 0], atol=1e-5)
