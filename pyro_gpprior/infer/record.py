@@ -10,6 +10,7 @@ from torch import Tensor
 from .._util.progress import progress
 from .._util.pyro_compat import is_deterministic
 from .._util.random import seeded
+from ..distributions import MarginalNormal
 from ..io.posterior import Fit
 from ..network.chosen import Chosen
 from ..network.network import OUTPUT_SITES
@@ -23,6 +24,8 @@ from ..program.splitting import Reader
 from ..program.summary import Program
 
 TRACKED_ROWS = 1000
+# Of the weights' precision: half of what float64 can resolve beside their prior.
+LARGEST_TRACE = 5e13
 _UNCHECKED = "The fit was cut short at its end, so it is unchecked and has no function values."
 
 Draws = dict[str, Tensor]
@@ -184,6 +187,10 @@ def _exact_weights(run: Run, sample_shape: tuple[int, ...] = ()) -> dict[str, Te
     values: dict[str, Tensor] = {}
     for event in run.layers.marginalised:
         fn, observed = run.marginal_site(event)
+        # A draw of the noise, as on constant targets, may be too small to factor. This is a
+        # millionth of the signal or so, which pins the function down just as well.
+        least = (fn.features.double().square().sum((-2, -1)) / LARGEST_TRACE).sqrt()[..., None]
+        fn = MarginalNormal(fn.features, fn.noise_scale.maximum(least.to(fn.loc)), fn.loc)
         shapes = event.layer.network.shapes
         sizes = [shapes[site][0] for site in OUTPUT_SITES if site in shapes]
         parts = [

@@ -113,3 +113,16 @@ def test_a_posterior_pickles_if_its_model_does(width, guide, options, rbf_prior,
     assert again.predict(data[0])["y"].equal(posterior.predict(data[0])["y"])
     assert (again.guide is None) == (guide is by_hand or "model_kwargs" in options)
     assert copy.copy(posterior).guide is posterior.guide
+
+
+@pytest.mark.parametrize("width, form", FITS)
+def test_constant_targets_drive_the_noise_too_low_and_still_predict(width, form, rbf_prior, data):
+    f, x = GPPriorBNN(rbf_prior, width, name="f", freeze_hidden=True), data[0]
+    fit = partial(svi, form(f, noise=None), x, torch.zeros_like(x), num_samples=50)
+    if width == "auto":
+        posterior = fit()
+    else:
+        with pytest.raises(FloatingPointError, match="noise is so small") as raised:
+            fit(optim=pyro.optim.SGD({"lr": 0.01}))
+        posterior = raised.value.posterior
+    assert posterior.predict(x)["y"].abs().max() < 1e-3

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ...network.weights import Quadratic
 from ...program.arguments import Arguments
+from ..record import LARGEST_TRACE
 from ..svi.ranks import Ranks
 from .evidence import Likelihood
 from .mixture import latent_root
 from .pilot import Pilot, columns_of
 from .rows import Rows
-from .solvers import Layout, Moments, WeightSolver
+from .solvers import Layout, Moments, Sites, WeightSolver
 
 CHUNK = 2048
 _MOST_NEWTON_STEPS = 8
@@ -40,10 +41,13 @@ class Held:
         """From the pilot's own rows."""
         likelihood, theta, here = pilot.likelihood, pilot.search.theta, pilot.here
         solver = WeightSolver(layout, likelihood.density(theta, likelihood.data))
-        weights = solver.quadratic(here.sites)
+        weights, spread = solver.quadratic(here.sites), here.moments.covariance
+        if (excess := weights.precision.trace() / LARGEST_TRACE) > 1:  # As on constant targets.
+            weights = solver.quadratic(_loosened(here.sites, excess))
+            spread = solver.moments(weights.mean, weights).covariance
         if not weights.root.diagonal().min() > 0:
             weights = solver.quadratic(here.sites.without_saddles(here.moments.mean))
-        moments = Moments(solver.values(weights.mean), here.moments.covariance)
+        moments = Moments(solver.values(weights.mean), spread)
         slope = likelihood.expect(theta, moments).slope
         pull = solver.pulled_back(
             slope_changes(likelihood, theta, moments, slope, pilot.search.strides)
@@ -141,6 +145,13 @@ class Sweep:
             total *= self.repeats / self.ranks.share
         value, precision, shift, pull = self.ranks.mean(totals)
         return float(value - weights @ weights / 2), Quadratic(precision, shift), pull
+
+
+def _loosened(sites: Sites, factor: Tensor) -> Sites:
+    """With the most precise rows less so by ``factor``. They still pin the function down."""
+    each = sites.precision.diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=True).abs()
+    share = (each.max() / factor / each).clamp_max(1)
+    return Sites(sites.precision * share[..., None], sites.shift * share)
 
 
 def slope_changes(

@@ -60,7 +60,12 @@ class Result:
 
     def posterior(self, num_samples: int, quiet: bool, trainer: Trainer) -> Posterior:
         finish = partial(self._finished, num_samples, quiet, trainer)
-        return kept(finish, partial(self.salvaged, num_samples, trainer))
+        try:
+            return kept(finish, partial(self.salvaged, num_samples, trainer))
+        except torch.linalg.LinAlgError as error:
+            if trainer.is_whole or not hasattr(error, "posterior"):
+                raise
+            return error.posterior  # What stopped the training is the news.
 
     @torch.no_grad()
     def salvaged(self, count: int, trainer: Trainer) -> Posterior:
@@ -75,7 +80,7 @@ class Result:
             others = [k for k in used.latents if k not in used.where(is_weight)]
             for names in (list(used.latents), others):
                 with suppress(Exception, KeyboardInterrupt):
-                    samples = self._draws(names, count, quiet=True)
+                    samples = self._draws(names, count, quiet=True, is_lenient=True)
                     break
             params = {name: whole_value(site) for name, site in used.params.items()}
             fit = self.recorder.salvaged(samples, count, self._method, params)
@@ -155,8 +160,10 @@ class Result:
             params = {name: whole_value(site) for name, site in used.params.items()}
             return self.recorder.fit(samples, count, self._method, params, quiet)
 
-    def _draws(self, names: list[str], count: int, quiet: bool) -> dict[str, Tensor]:
-        draws = guide_draws(self.plan.guide, self.feed.example, names, count, quiet)
+    def _draws(
+        self, names: list[str], count: int, quiet: bool, is_lenient: bool = False
+    ) -> dict[str, Tensor]:
+        draws = guide_draws(self.plan.guide, self.feed.example, names, count, quiet, is_lenient)
         return draws | {name: torch.empty(count, 0) for name in self.plan.empty_sites}
 
     @property
