@@ -11,9 +11,10 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ._util import checks
+from ._util import checks, limits
 from ._util.checks import as_rows, as_tensor, broadcasts_to, has_positive_support
 from ._util.exact_gp import dense_matrix
+from ._util.users_kernels import blamed, set_past_constraint, working_copy
 from .network.weights import LinearGaussian, LogEvidence
 
 __all__ = ["FunctionDistribution", "HierarchicalGP", "MarginalNormal"]
@@ -48,6 +49,8 @@ class FunctionDistribution(TorchDistribution):
         return FunctionDistribution(weight_dist, self._evaluate, self.event_shape)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
+        each = max(self._weight_dist.shape().numel(), self.shape().numel())
+        _check_draws(math.prod(sample_shape) * each)
         return self._evaluate(self._weight_dist.rsample(torch.Size(sample_shape)))
 
     def log_prob(self, value: Tensor) -> NoReturn:
@@ -138,8 +141,9 @@ class HierarchicalGP:
     """A target for ``transfer_prior``: a GP whose hyperparameters are redrawn for each function.
 
     Each keyword names a hyperparameter of exactly one part of the GPyTorch ``kernel`` and gives
-    its distribution. A scalar one is drawn independently for each ARD dimension. So that a smooth
-    kernel can be factored, each draw has white noise of ``jitter`` times its largest variance.
+    its distribution, which replaces any constraint. A scalar one is drawn independently for each
+    ARD dimension. So that a smooth kernel can be factored, each draw has white noise of ``jitter``
+    times its largest variance.
 
     >>> from gpytorch.kernels import RBFKernel
     >>> from pyro.distributions import LogNormal
@@ -151,9 +155,7 @@ class HierarchicalGP:
     jitter: ClassVar[float] = 1e-8
 
     def __init__(self, kernel: Kernel, **priors: Distribution) -> None:
-        if not isinstance(kernel, Kernel):
-            raise TypeError(f"kernel must be a GPyTorch kernel, got {type(kernel).__name__}.")
-        self._kernel = copy.deepcopy(kernel).cpu().double().requires_grad_(False)
+        self._kernel = working_copy(kernel)
         self._priors = priors
         for name, prior in priors.items():
             shape = getattr(_owner(self._kernel, name), f"raw_{name}").shape
@@ -170,8 +172,8 @@ class HierarchicalGP:
         """Function draws, ``(num_samples, rows)``."""
         x = as_rows(x, None)
         checks.check_matrix_size(len(x) ** 2, "The GP's covariance", "Pass fewer rows.")
-        draws = torch.arange(checks.check_count(num_samples, "num_samples"))
-        batches = draws.split(max(1, _ELEMENTS_AT_ONCE // len(x) ** 2))
+        _check_draws(checks.check_count(num_samples, "num_samples") * len(x))
+        batches = torch.arange(num_samples).split(max(1, _ELEMENTS_AT_ONCE // len(x) ** 2))
         return torch.cat([self._draw(x.cpu().double(), len(batch)) for batch in batches]).to(x)
 
     def __repr__(self) -> str:
@@ -190,12 +192,19 @@ class HierarchicalGP:
             owner = _owner(kernel, name)
             raw = getattr(owner, f"raw_{name}")
             shape = raw.shape[: raw.ndim - len(prior.event_shape)]
-            setattr(owner, name, prior.expand(shape).sample().to(raw))
-        covariance = dense_matrix(kernel, x)
-        diagonal = covariance.diagonal(dim1=-2, dim2=-1)
-        diagonal += self.jitter * diagonal.amax(-1, keepdim=True)
-        root = torch.linalg.cholesky(covariance)
+            set_past_constraint(owner, name, prior.expand(shape).sample().to(raw))
+        with blamed(kernel):
+            if kernel.num_outputs_per_input(x, x) != 1:
+                raise ValueError("HierarchicalGP needs a kernel with one output for each input.")
+            covariance = dense_matrix(kernel, x)
+            diagonal = covariance.diagonal(dim1=-2, dim2=-1)
+            diagonal += self.jitter * diagonal.amax(-1, keepdim=True)
+            root = torch.linalg.cholesky(covariance)
         return (root @ torch.randn(count, len(x), 1, dtype=x.dtype)).squeeze(-1)
+
+
+def _check_draws(values: int) -> None:
+    limits.ARRAY.check(values, "The number of values in these draws", "Draw fewer at a time.")
 
 
 def _owner(kernel: torch.nn.Module, name: str) -> torch.nn.Module:
