@@ -9,11 +9,12 @@ import torch
 from numpyro.contrib.hsgp.approximation import hsgp_squared_exponential
 from numpyro.infer import MCMC, NUTS, Predictive
 
+from benchmarks.common import timed
 from pyro_gpprior.numpyro import GPPriorBNN
 
 
 def run(build, prior, x, y, new, *, warmup, draws):
-    """One chain, compiled whole, which is NumPyro's fastest way. Compiling is part of the time."""
+    """One chain, compiled whole, which is NumPyro's fastest way. Also its seconds of compiling."""
     jax.clear_caches()
     model, predict = build(prior, x.numpy(), y.numpy(), new.numpy())
 
@@ -24,7 +25,8 @@ def run(build, prior, x, y, new, *, warmup, draws):
         mcmc.run(first)
         return predict(second, mcmc.get_samples())
 
-    return torch.tensor(np.array(sample(jax.random.key(0))))
+    compiled, seconds = timed(lambda: sample.lower(jax.random.key(0)).compile())
+    return torch.tensor(np.array(compiled(jax.random.key(0)))), seconds
 
 
 def sample_noise():

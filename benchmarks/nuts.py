@@ -1,5 +1,6 @@
 """How fast and how right NUTS is."""
 
+import logging.handlers
 import warnings
 from functools import partial
 
@@ -41,15 +42,18 @@ def stock_pyro(prior, x, y, new, *, draws):
     model = plain_model(GPPriorBNN(prior, WIDTH))
     mcmc = MCMC(NUTS(model), draws, WARMUP, disable_progbar=True)
     mcmc.run(x, y)
-    return Predictive(model, mcmc.get_samples(), parallel=True)(new)["mean"]
+    return Predictive(model, mcmc.get_samples(), parallel=True)(new)["mean"], 0.0
 
 
-def ours(prior, x, y, new, *, draws, frozen=False, **options):
-    model = marginal_model(GPPriorBNN(prior, WIDTH, name="f", freeze_hidden=frozen))
-    posterior = run_nuts(
-        model, x, y, num_samples=draws, warmup_steps=WARMUP, num_chains=1, **options
-    )
-    return posterior.predict(new, disable_progbar=True)["f.value"]
+def ours(prior, x, y, new, *, draws, width=WIDTH, frozen=None):
+    model = marginal_model(GPPriorBNN(prior, width, name="f", freeze_hidden=frozen))
+    logger, log = logging.getLogger("pyro_gpprior"), logging.handlers.BufferingHandler(1000)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(log)
+    posterior = run_nuts(model, x, y, num_samples=draws, warmup_steps=WARMUP, num_chains=1)
+    logger.removeHandler(log)
+    compiling = sum(record.args[0] for record in log.buffer if record.msg.startswith("Compiling"))
+    return posterior.predict(new, disable_progbar=True)["f.value"], compiling
 
 
 def compare_samplers(x, y, new, lengthscale, basis_size, draws):
@@ -62,8 +66,8 @@ def compare_samplers(x, y, new, lengthscale, basis_size, draws):
         "exact GP, NumPyro": partial(in_jax, numpyro_peers.exact_gp),
         "stock Pyro NUTS, plain model": stock_pyro,
         "`run_nuts`, `.marginal`": ours,
-        "`run_nuts`, `.marginal`, `jit_compile=False`": partial(ours, jit_compile=False),
         "`run_nuts`, `.marginal`, frozen": partial(ours, frozen=True),
+        '`run_nuts`, `.marginal`, `"auto"`': partial(ours, width="auto"),
         "NumPyro, `.marginal`": partial(in_jax, partial(numpyro_peers.network, WIDTH, False)),
         "NumPyro, `.marginal`, frozen": partial(
             in_jax, partial(numpyro_peers.network, WIDTH, True)
@@ -72,26 +76,26 @@ def compare_samplers(x, y, new, lengthscale, basis_size, draws):
             in_jax, partial(numpyro_peers.hsgp, basis_size)
         ),
     }
-    results = [(name, *timed(sampler, *problem, draws=draws)) for name, sampler in samplers.items()]
-    # Antithetic chains can report more effective draws than draws; that is not counted.
-    sizes = [
-        min(effective_sample_size(d[None].double()).min().item(), draws) for _, d, _ in results
-    ]
-    stock_rate, exact_mean = sizes[1] / results[1][2], results[0][1].mean(0)
+    results = {}
+    for name, sampler in samplers.items():
+        (values, compiling), seconds = timed(sampler, *problem, draws=draws)
+        # Antithetic chains can report more effective draws than draws; that is not counted.
+        size = min(effective_sample_size(values[None].double()).min().item(), draws)
+        results[name] = compiling, seconds - compiling, size, values.mean(0)
+    (*_, exact_mean), (_, stock_seconds, stock_size, _), *_ = results.values()
     rows = [
         [
             name,
-            f"{s:.1f}",
-            round(ess),
-            f"{ess / s:.2f}",
-            f"{ess / s / stock_rate:.0f}",
-            f"{rms(d.mean(0) - exact_mean):.3f}",
+            f"{compiling:.1f}",
+            f"{seconds:.2f}",
+            round(size),
+            f"{size / seconds / (stock_size / stock_seconds):.0f}",
+            f"{rms(mean - exact_mean):.3f}",
         ]
-        for (name, d, s), ess in zip(results, sizes, strict=True)
+        for name, (compiling, seconds, size, mean) in results.items()
     ]
-    print_table(
-        ["sampler", "seconds", "ESS", "ESS/s", "times stock", "RMS from the GP's mean"], rows
-    )
+    header = ["sampler", "compiling, s", "the rest, s", "ESS", "ESS/s over stock's"]
+    print_table([*header, "RMS from the GP's mean"], rows)
 
 
 def speed(data, draws=400):

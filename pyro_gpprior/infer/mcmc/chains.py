@@ -1,6 +1,8 @@
 """Chains on a model: their starts, the fastest engine that agrees with it, and their draws."""
 
+import logging
 import threading
+import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +20,8 @@ from .compiling import Compiled, Form, agree
 from .engine import DIVERGENCE, Point, Vector
 from .potential import Potential
 from .sampler import NUTS, Target, Transition
+
+logger = logging.getLogger("pyro_gpprior")
 
 _CHECKS_A_CHAIN = 8
 _MOST_LANDMARKS = 24
@@ -45,8 +49,11 @@ class Chains:
     @cached_property
     def compiled(self) -> Compiled:
         """Raises :class:`Disagreement` unless it equals the model at the starts."""
+        began = time.monotonic()
         with as_in_a_chain():
-            return Compiled.checked(self.potential, self.form, self.starts, self.sampler)
+            compiled = Compiled.checked(self.potential, self.form, self.starts, self.sampler)
+        logger.info("Compiling the density took %.1f s.", time.monotonic() - began)
+        return compiled
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "compiled"}
