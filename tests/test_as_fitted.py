@@ -44,7 +44,7 @@ class Kind(enum.IntEnum):
         (np.array([1.0, 2.0]), sum),
         ({"parts": (1, torch.tensor(2.0))}, lambda value: sum(value["parts"])),
     ],
-    ids=str,
+    ids=lambda value: type(value).__name__,
 )
 def test_an_option_that_is_left_out_has_the_fits_value(value, read, both):  # noqa: F811
     model = with_option(read)

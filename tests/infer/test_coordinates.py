@@ -132,10 +132,11 @@ def test_integrated_weights_leave_the_gaussian_evidence(rbf_prior, width, is_fix
     [
         (lambda value, gain: value.clamp(-50, 50),),
         (lambda value, gain: value - value.mean(),),
+        (lambda value, gain: value + value.detach(),),
         (lambda value, gain: value if gain < 50 else value.square(),),
         (lambda value, gain: value, lambda value: pyro.factor("wall", -1e3 * (value > 50))),
     ],
-    ids=["a far kink", "coupled rows", "a far branch", "a far wall"],
+    ids=["a far kink", "coupled rows", "a detach", "a far branch", "a far wall"],
 )
 def test_weights_are_not_integrated_where_that_could_be_wrong(rbf_prior, parts):
     assert potential_of(gaussian(layer(rbf_prior, 4), *parts)).collapse is None

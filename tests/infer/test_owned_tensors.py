@@ -202,3 +202,14 @@ def test_a_module_can_still_be_pickled(run, options):
 
     run(model, Y, num_samples=1, **options)
     assert pickle.loads(pickle.dumps(module)).weight.equal(module.weight)
+
+
+def test_a_tensor_that_pyro_does_not_know_of_gets_no_gradient():
+    own = torch.ones((), requires_grad=True)
+    scale = own.exp()  # A second backward pass through this would raise.
+
+    def model(y):
+        pyro.sample("y", dist.Normal(pyro.param("level", torch.zeros(())), scale), obs=y)
+
+    posterior = svi(model, torch.tensor(0.3), num_steps=200, num_samples=2)
+    assert own.grad is None and posterior.params["level"] == pytest.approx(0.3, abs=0.02)

@@ -82,12 +82,26 @@ class Collapse:
                 and moving.keys().isdisjoint(others)
                 and directly.keys().isdisjoint(graph.outputs)
                 and all(results[key].shape == (rows,) for key in reached)
-                and all(one["value"].ndim == 1 and is_whole(one) for one in weights.sites.values())
+                and all(map(_is_standard_vector, weights.sites.values()))
                 and rows * columns * min(rows, columns) <= most
             ):
                 layers, used, size = [*layers, layer], used + reached, columns
         zeros = {key: torch.zeros_like(one) for key, one in results.items() if key[0] in layers}
-        return cls(site, OutputWeights(run, layers), zeros, used) if layers else None
+        found = cls(site, OutputWeights(run, layers), zeros, used)
+        return found if layers and found._has_true_slopes(program, free) else None
+
+    @torch.enable_grad()
+    def _has_true_slopes(self, program: Program, free: Values) -> bool:
+        """They come from autograd, which a ``detach`` in the model would mislead."""
+        leaves, steps = (
+            self.leaves(),
+            {key: 100 * torch.randn_like(v) for key, v in self.zeros.items()},
+        )
+        scores = [Score(free, None, results).run(program) for results in (leaves, steps)]
+        here, there = (without_events(score.sites[self.site]["fn"]).loc for score in scores)
+        slopes = torch.autograd.grad(here.sum(), [leaves[key] for key in self.used])
+        change = torch.stack([s * steps[k] for k, s in zip(self.used, slopes, strict=True)]).sum(0)
+        return bool((there - here - change).norm() <= 1e-3 * change.norm())
 
     @property
     def free(self) -> dict[str, Tensor]:
@@ -146,6 +160,12 @@ def _graph_of_mean(program: Program, site: str, given: Values, weights: Collecti
         return [fn.loc, fn.scale, score.total, *arguments, *filter(torch.is_tensor, others)]
 
     return trace(function, *(one.clone() for one in given.values()))
+
+
+def _is_standard_vector(site: Site) -> bool:
+    """A handler can give a layer's weights another prior."""
+    fn, is_one = without_events(site["fn"]), site["value"].ndim == 1 and is_whole(site)
+    return is_one and isinstance(fn, Normal) and not (fn.loc.any() or (fn.scale - 1).any())
 
 
 def _nothing(site: Site, score: Score) -> float:

@@ -20,6 +20,8 @@ from .trees import PythonEngine
 
 FAILURES = (torch.linalg.LinAlgError, ValueError)
 NO_JAX = "JAX or NumPyro is not installed"
+# XLA would take minutes over more, as a long loop in Python makes.
+_MOST_NODES = 10_000
 
 
 class Form(Enum):
@@ -121,6 +123,8 @@ def _traced(function: Callable[..., list[Tensor]], *examples: Tensor) -> Graph:
 def _lowered(graph: Graph, num_dense: int, max_depth: int) -> Engine:
     if any(v.constant is not None and not v.constant.is_cpu for v in graph.constants):
         raise Disagreement(Form.GRAPH, "the model's tensors are not on the CPU")
+    if len(graph.nodes) > _MOST_NODES:
+        raise Disagreement(Form.GRAPH, f"its {len(graph.nodes):,} operations are too many for XLA")
     try:
         from ...compiler.xla import CannotLower
         from .xla import XlaEngine

@@ -27,7 +27,7 @@ class Objective:
     def __init__(self, plan: Plan, num_particles: int, beta: float, anneal_steps: int) -> None:
         self.plan, self.beta, self.anneal_steps = plan, beta, anneal_steps
         self.guide, self.description = plan.guide, plan.description
-        self.elbo = Trace_ELBO(num_particles=num_particles)
+        self.num_particles = num_particles
         self.compiled = CompiledElbo(plan, *self._tempered(beta), num_particles)
 
     def backward(self, batch: Arguments, step: int) -> tuple[float, dict[str, Tensor]]:
@@ -42,14 +42,22 @@ class Objective:
         model, guide = self._tempered(self.beta * warmth)
         # Pyro's checks cost a fifth of a step. Only the data changes in kind between steps.
         is_checked = step < _FIRST_STEPS_CHECKED or step % _CHECK_EVERY == 0
-        checks = nullcontext() if is_checked else validation(False)
-        watch, tracer = _WatchSupport(), poutine.trace(param_only=True)
-        with checks, watch, tracer, CastObservations():
-            loss = self.elbo.loss_and_grads(model, guide, *batch.args, **batch.kwargs)
+        watch, loss, leaves = _WatchSupport(), 0.0, dict[str, Tensor]()
+        for _ in range(self.num_particles):
+            checks = nullcontext() if is_checked else validation(False)
+            with checks, watch, poutine.trace(param_only=True) as tracer, CastObservations():
+                term = Trace_ELBO().differentiable_loss(model, guide, *batch.args, **batch.kwargs)
+            leaves |= {name: leaf_of(site) for name, site in tracer.trace.nodes.items()}
+            term = torch.as_tensor(term) / self.num_particles
+            # Any other tensor that requires a gradient is the user's own, and must not get one.
+            trained = [leaf for leaf in leaves.values() if leaf.requires_grad]
+            if trained and term.requires_grad:
+                term.backward(inputs=trained)
+            loss += term.item()
         if watch.is_breached:
             for site in Run.of(self.plan.guided, batch).where(is_observation).values():
                 log_density(site)  # Raises, unless the user has turned this check off.
-        return loss, {name: leaf_of(site) for name, site in tracer.trace.nodes.items()}
+        return loss, leaves
 
     def log_ratio(self, batch: Arguments) -> tuple[float, dict[str, Site]]:
         """One draw's log importance ratio and latents, with conditional weights integrated out."""
@@ -62,7 +70,7 @@ class Objective:
 
     def culprit(self, batch: Arguments, leaves: Mapping[str, Tensor]) -> str | None:
         """Repeat a failed step's draws, and name the first site that is not finite."""
-        for _ in range(self.elbo.num_particles):
+        for _ in range(self.num_particles):
             try:
                 with validation(False):
                     sites = Run.of(self.plan.guided, batch).where(has_density)
