@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 from pyro import poutine
+from pyro.distributions.util import scale_and_mask
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import biject_to
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from .._util.pyro_compat import validation
 from .._util.random import seeded
@@ -20,6 +23,7 @@ from .sites import Run, Site, has_density, is_subsampled, log_density
 
 _VALUES_AT_ONCE = 2**20
 _PROBED_ROWS = 97
+_MOST_ROUNDING = 1e-4
 
 
 def rescaled(model: Model, batch: Arguments, longer: Arguments, key: Key, rows: int) -> Model:
@@ -27,7 +31,11 @@ def rescaled(model: Model, batch: Arguments, longer: Arguments, key: Key, rows: 
 
     ``longer`` has one row more than ``batch``, and the argument ``key`` holds rows.
     """
-    return partial(_run_scaled, model, *_row_plates(model, batch, longer), key, rows)
+    plates, exempt = _row_plates(model, batch, longer)
+    if len(batch.values[key]) < rows:
+        keys = [k for k, value in longer.tensors.items() if len(value) != len(batch.values[k])]
+        _check_uncoupled(model, longer, keys, exempt)
+    return partial(_run_scaled, model, plates, exempt, key, rows)
 
 
 def _run_scaled(
@@ -51,14 +59,8 @@ def rows_are_separate(model: Model, data: Arguments, keys: Sequence[Key]) -> boo
 
     It does not if it standardises a column, counts the rows or takes a lag, say.
     """
-    rows = torch.linspace(0, len(data.values[keys[0]]) - 1, _PROBED_ROWS).round().long()
-    parts = rows, *rows.tensor_split([_PROBED_ROWS // 3])
     try:
-        with seeded(0), validation(False):
-            given = _away_from_zero(Run.at_start(model, data.take(keys, rows)))
-            runs = [
-                Run.of(poutine.condition(model, given), data.take(keys, part)) for part in parts
-            ]
+        given, runs = _whole_and_parts(model, data, keys)
         for name, site in runs[0].where(has_density).items():
             total, a, b = (log_density(run.sites[name]).double() for run in runs)
             slack = 1e-5 * (a.abs() + b.abs())
@@ -69,6 +71,51 @@ def rows_are_separate(model: Model, data: Arguments, keys: Sequence[Key]) -> boo
         return all(x.x.allclose(torch.cat([a.x, b.x], -2), 1e-5, 1e-6) for x, a, b in calls)
     except (ValueError, RuntimeError, IndexError, KeyError):
         return False
+
+
+def _whole_and_parts(
+    model: Model, data: Arguments, keys: Sequence[Key]
+) -> tuple[dict[str, Tensor], list[Run]]:
+    """Values for the latents, and at them the runs on some rows and on two parts of those."""
+    rows = torch.linspace(0, len(data.values[keys[0]]) - 1, _PROBED_ROWS).round().long()
+    parts = rows, *rows.tensor_split([_PROBED_ROWS // 3])
+    with seeded(0), validation(False):
+        given = _away_from_zero(Run.at_start(model, data.take(keys, rows)))
+        model = poutine.condition(model, given)
+        return given, [Run.of(model, data.take(keys, part)) for part in parts]
+
+
+@torch.no_grad()
+def _check_uncoupled(model: Model, data: Arguments, keys: Sequence[Key], exempt: set[str]) -> None:
+    """Refuses only on proof, where :func:`rows_are_separate` also answers no in doubt."""
+    try:
+        with _WithoutRegularisers():
+            given, (whole, *parts) = _whole_and_parts(model, data, keys)
+            with validation(False), seeded(0):
+                a, b = (Run.of(poutine.condition(model, given), data) for _ in range(2))
+        names = whole.where(has_density).keys() - given.keys() - exempt
+        gaps = {}
+        for name in sorted(names):
+            site, apart = whole.sites[name], sum(log_density(run.sites[name]) for run in parts)
+            terms = scale_and_mask(site["fn"].log_prob(site["value"]), site["scale"], site["mask"])
+            if log_density(a.sites[name]) == log_density(b.sites[name]):  # Or it has noise.
+                gaps[name] = (terms.sum() - apart).abs() / (terms.abs().sum() + _PROBED_ROWS)
+    except (ValueError, RuntimeError, IndexError, KeyError):  # It may need batches of one size.
+        return
+    for name in (name for name, gap in gaps.items() if gap > _MOST_ROUNDING):
+        raise ValueError(
+            f"A row's density at {name!r} depends on the rows beside it, so batch_size or shards "
+            "would fit another model. Standardise, count or take lags before the fit, leave any "
+            "lookup table out of row_args, or drop batch_size."
+        )
+
+
+class _WithoutRegularisers(TorchFunctionMode):
+    """Batch normalisation and dropout are meant to act on a batch."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_skipped = func in (functional.batch_norm, functional.dropout)
+        return args[0] if is_skipped else func(*args, **kwargs or {})
 
 
 def _away_from_zero(run: Run) -> dict[str, Tensor]:

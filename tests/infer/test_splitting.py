@@ -69,3 +69,17 @@ def test_a_latent_without_draws_is_named():
         posterior.predict(x, None, True)
     with pytest.raises(ValueError, match="batch_size"):  # Each batch would get its own drift.
         posterior.predict(x, None, True, batch_size=2)
+
+
+@pytest.mark.parametrize("feature", [lambda x: x - x.mean(), lambda x: x.cumsum(0), len])
+def test_minibatches_refuse_to_fit_a_model_that_couples_its_rows(feature):
+    x = torch.linspace(0, 1, 40)
+    with pytest.raises(ValueError, match=r"'y' depends on the rows beside it.*drop batch_size"):
+        svi(through(feature), x, x, batch_size=10, **QUICK)
+    assert len(svi(through(feature), x, x, batch_size=40, **QUICK).losses) == 1
+
+
+@pytest.mark.parametrize("module", [torch.nn.BatchNorm1d(1), torch.nn.AlphaDropout()])
+def test_minibatches_accept_what_is_meant_to_act_on_a_batch(module):
+    x, model = torch.linspace(0, 1, 40), through(lambda x: module(x[:, None])[:, 0])
+    assert len(svi(model, x, x, batch_size=10, **QUICK).losses) == 1
