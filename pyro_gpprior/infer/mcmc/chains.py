@@ -1,6 +1,8 @@
 """Chains on a model: their starts, the fastest engine that agrees with it, and their draws."""
 
+import logging
 import threading
+import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,12 +16,13 @@ from torch import Tensor
 from ..._util.heap import warm_heap
 from ..._util.pyro_compat import private_param_store, validation
 from ..._util.random import seeded
-from .compiling import FAILURES, Compiled, Form, agree, is_wild
+from .compiling import Compiled, Form, agree
 from .engine import DIVERGENCE, Point, Vector
 from .potential import Potential
 from .sampler import NUTS, Target, Transition
 
-_START_ATTEMPTS = 100
+logger = logging.getLogger("pyro_gpprior")
+
 _CHECKS_A_CHAIN = 8
 _MOST_LANDMARKS = 24
 # Pyro's handlers and PyTorch's generator are global, so one thread at a time may use them.
@@ -46,8 +49,11 @@ class Chains:
     @cached_property
     def compiled(self) -> Compiled:
         """Raises :class:`Disagreement` unless it equals the model at the starts."""
+        began = time.monotonic()
         with as_in_a_chain():
-            return Compiled.checked(self.potential, self.form, self.starts, self.sampler)
+            compiled = Compiled.checked(self.potential, self.form, self.starts, self.sampler)
+        logger.info("Compiling the density took %.1f s.", time.monotonic() - began)
+        return compiled
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "compiled"}
@@ -129,26 +135,3 @@ def as_in_a_chain() -> Iterator[None]:
     warm_heap()
     with private_param_store(), validation(False):
         yield
-
-
-def random_starts(potential: Potential, count: int) -> list[Vector]:
-    """Each has a finite density and gradient."""
-    starts, failure = [], None
-    with as_in_a_chain():
-        for _ in range(count * _START_ATTEMPTS):
-            try:
-                position = potential.random_position()
-                if all(
-                    one.isfinite().all()
-                    for one in potential.with_gradient(position, potential.first_reference)
-                ):
-                    starts.append(position.numpy())
-            except FAILURES as error:
-                if not is_wild(failure := error):
-                    raise
-            if len(starts) == count:
-                return starts
-    raise ValueError(
-        "The model's density is zero or NaN at every start tried. Check that the data is in "
-        "the likelihood's support and on the scale of the priors."
-    ) from failure
