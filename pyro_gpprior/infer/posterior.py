@@ -249,15 +249,16 @@ class Posterior:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A guide, or an argument of the model, that cannot be pickled is left out."""
-        data, guide = self._data, self._guide
-        options = [v for v in (data.values.values() if data else ()) if not isinstance(v, Tensor)]
+        fit, data, guide = self._fit, self._data, self._guide
         # With a model that needs another pickler, that one will take these too.
         if _can_pickle(self._model):
-            data, guide = (
-                data if _can_pickle(options) else None,
-                guide if _can_pickle(guide) else None,
-            )
-        return type(self), (self._model, self._fit, data, guide)
+            lost = [key for key, value in fit.options.items() if not _can_pickle(value)]
+            options = {key: value for key, value in fit.options.items() if key not in lost}
+            fit = replace(fit, options=options, needed=[*fit.needed, *lost])
+            if data and not all(torch.is_tensor(v) or _can_pickle(v) for v in data.values.values()):
+                data = None
+            guide = guide if _can_pickle(guide) else None
+        return type(self), (self._model, fit, data, guide)
 
     def __copy__(self) -> "Posterior":
         return type(self)(self._model, self._fit, self._data, self._guide)

@@ -110,7 +110,7 @@ def test_a_posterior_pickles_if_its_model_does(width, guide, options, rbf_prior,
     model = Regression(GPPriorBNN(rbf_prior, width, name="f", freeze_hidden=True))
     posterior = svi(model, *data, guide=guide and guide(model), **QUICK, **options)
     again = pickle.loads(pickle.dumps(posterior))
-    assert again.predict(data[0])["y"].equal(posterior.predict(data[0])["y"])
+    assert again.predict(*data, None)["y"].equal(posterior.predict(*data, None)["y"])
     assert (again.guide is None) == (guide is by_hand or "model_kwargs" in options)
     assert copy.copy(posterior).guide is posterior.guide
 
