@@ -63,13 +63,16 @@ def test_each_is_tested_and_stored_with_its_plots(path):
 
 @pytest.mark.slow
 def test_first_steps(tmp_path, monkeypatch):
-    """In a real kernel, where the model lives in no file that a worker could import."""
+    """In a real kernel without JAX, where the model is in no file that a worker could import."""
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     notebook = shortened("first_steps", num_samples=150, warmup_steps=40)
     before = """
 import os, sys, warnings
 os.sched_getaffinity = lambda _: {0, 1}
 warnings.filterwarnings("error", "The chains run one after another")
+sys.modules["jax"] = None
+from pyro_gpprior.infer.mcmc import running
+running._SECONDS_WORTH_A_PROCESS = 0
 commands = []
 sys.addaudithook(lambda event, args: event == "subprocess.Popen" and commands.append(str(args[1])))
 """

@@ -62,7 +62,7 @@ def run_nuts(
         disable_progbar: Hides the progress bar.
     """
     num_samples = check_count(num_samples, "num_samples")
-    check_count(warmup_steps, "warmup_steps", minimum=0)
+    warmup_steps = check_count(warmup_steps, "warmup_steps", minimum=0)
     num_chains = check_count(num_chains, "num_chains")
     max_tree_depth = check_count(max_tree_depth, "max_tree_depth")
     if check_positive(target_accept_prob, "target_accept_prob") >= 1:

@@ -1,6 +1,7 @@
 """A potential in its fastest form, with the reason when that is not the fastest there is."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -126,8 +127,9 @@ def _lowered(graph: Graph, num_dense: int, max_depth: int) -> Engine:
     if len(graph.nodes) > _MOST_NODES:
         raise Disagreement(Form.GRAPH, f"its {len(graph.nodes):,} operations are too many for XLA")
     try:
-        from ...compiler.xla import CannotLower
-        from .xla import XlaEngine
+        with warnings.catch_warnings():  # NumPyro adds a filter of its own.
+            from ...compiler.xla import CannotLower
+            from .xla import XlaEngine
     except ImportError as error:
         raise Disagreement(Form.GRAPH, f"{NO_JAX} ({error})") from error
     try:
