@@ -33,7 +33,7 @@ def acting_at(count, action, model):
 
     def wrapped(*args, **kwargs):
         frame = sys._getframe()
-        while frame and frame.f_code.co_name != "loss_and_grads":
+        while frame and frame.f_code.co_name != "_take_step":
             frame = frame.f_back
         if frame and frame not in steps[-1:]:
             steps.append(frame)
@@ -263,7 +263,7 @@ def test_bad_validation_rows_raise_before_the_first_step(rbf_prior, data):
     with pytest.raises(ValueError, match=r"no held-out rows for the model's arguments \[1\]"):
         svi(model, x, y, validation=(x,))
     with pytest.raises(ValueError, match="squeeze"):
-        svi(model, x, y, validation=(x, y[:, None]), anneal_steps=5)
+        svi(model, x, y, validation=(x, y[:, None].repeat(1, 2)), anneal_steps=5)
 
 
 def test_the_default_fit_goes_on_until_it_settles():
