@@ -21,7 +21,7 @@ from ..nn.events import Layer, LayerEvaluated, LayerListener
 
 _BYTES_AHEAD = 200 * 2**20
 _FEATURES_AT_ONCE = 2**20
-_ROWS_AT_ONCE = 1024
+_RESULTS_AT_ONCE = 2**19
 _X = ""
 
 
@@ -106,7 +106,7 @@ class _Call:
 
         # The draws move to the front while a chunk is still in the cache.
         # Anchors solve for the weights at each chunk, which should be long beside their number.
-        chunks = x.split(max(_ROWS_AT_ONCE, 2 * sum(network.widths)), -2)
+        chunks = x.split(max(_RESULTS_AT_ONCE // count, 2 * sum(network.widths)), -2)
         blocks = range(len(network.widths))
         joined = join_rows(map(of_rows, chunks), dict.fromkeys(blocks, -2), x.shape[-2])
         return [one if tasks else one[..., 0] for one in joined.values()]
