@@ -16,12 +16,14 @@ from .._util.heap import join_rows
 from .._util.lockstep import Lockstep
 from ..network.architecture import Setting
 from ..network.bases import HIDDEN_SITES, Weights
+from ..network.chosen import ChosenBasis
 from ..network.network import OUTPUT_SITES, Network
 from ..nn.events import Layer, LayerEvaluated, LayerListener
 
 _BYTES_AHEAD = 200 * 2**20
 _FEATURES_AT_ONCE = 2**20
 _RESULTS_AT_ONCE = 2**19
+_MANY_DRAWS = 64
 _X = ""
 
 
@@ -91,6 +93,18 @@ class _Call:
         first = self._at_one(self.scales, {k: v[0] for k, v in self.tensors.items()})
         x, setting, weights = self._arguments(first)
         architecture, tasks = self.network.architecture, self.network.output_dim
+        is_plain = x.ndim == 2 and not tasks and len(self.network.widths) == 1
+        is_explicit = not isinstance(self.network.basis, ChosenBasis)
+        if is_plain and is_explicit and len(outputs["output_weight"]) >= _MANY_DRAWS:
+            matrix = torch.cat([outputs[site] for site in OUTPUT_SITES if site in outputs], 1).to(x)
+            result, rows = (
+                x.new_empty(len(matrix), len(x)),
+                _FEATURES_AT_ONCE // 4 // len(matrix.T) + 1,
+            )
+            for some, part in zip(x.split(rows), result.split(rows, 1), strict=True):
+                # Straight into place, which spares a transposed copy of every value.
+                torch.mm(matrix, self.network.features(some, setting, weights).T, out=part)
+            return [result]
         for site, weight in outputs.items():
             if (root := architecture.task_root) is not None:
                 weight = weight @ root.T.to(weight)
