@@ -2,13 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
 
 from .._util.warnings import PosteriorWarning, warn
-from ..io.posterior import Fit
 from .posterior import Posterior, caveats_of
-from .record import Draws, Recorder
 
 logger = logging.getLogger("pyro_gpprior")
 
@@ -35,32 +31,6 @@ def kept(finish: Callable[[], Posterior], *fallbacks: Callable[[], Posterior]) -
         error.posterior = posterior  # type: ignore[union-attr]
         error.add_note(f"The fit is kept as this error's .posterior. {remark}")
         raise
-
-
-def recorded(
-    recorder: Recorder,
-    samples: Draws,
-    count: int,
-    method: str,
-    params: Draws,
-    quiet: bool,
-    review: Callable[[Fit], Fit],
-    **facts: Any,
-) -> Posterior:
-    """The posterior of a sampler's draws, as :func:`kept`.
-
-    ``review`` checks the finished fit and adds its caveats. ``facts`` are further fields of it.
-    """
-
-    def finish() -> Posterior:
-        fit = replace(recorder.fit(samples, count, method, params, quiet), **facts)
-        return Posterior(recorder.model, review(fit), recorder.data)
-
-    def salvage() -> Posterior:
-        fit = replace(recorder.salvaged(samples, count, method, params), **facts)
-        return Posterior(recorder.model, fit, recorder.data)
-
-    return kept(finish, salvage)
 
 
 def _first_that_works(fallbacks: tuple[Callable[[], Posterior], ...]) -> Posterior | None:

@@ -70,19 +70,6 @@ class Network:
         results = self._by_columns(x, setting, weights)
         return results if self.output_dim else [result.squeeze(-1) for result in results]
 
-    def across_draws(self, x: Tensor, setting: Setting, weights: Weights) -> list[Tensor]:
-        """:meth:`components` for output weights that have a first axis of draws, as its result."""
-        count, tasks = len(weights["output_weight"]), self.output_dim or 1
-        columns = {s: w if self.output_dim else w[..., None] for s, w in weights.items()}
-        if self.architecture.task_root is not None:
-            mixing = self.architecture.task_root.T
-            columns = {site: weight @ mixing.to(weight) for site, weight in columns.items()}
-        # As columns of one matrix, all the draws share each solve and each product.
-        columns = {site: w.to(x).movedim(0, -2).flatten(-2) for site, w in columns.items()}
-        results = self._by_columns(x, setting, columns)
-        results = [result.unflatten(-1, (count, tasks)).movedim(-2, 0) for result in results]
-        return [(one if self.output_dim else one.squeeze(-1)).contiguous() for one in results]
-
     def features(self, x: Tensor, setting: Setting, weights: Weights) -> Tensor:
         """The function is this matrix times the output weights followed by the output biases."""
         xp = backend_of(x)

@@ -362,16 +362,15 @@ def test_a_layer_in_the_noise_matches_elliptical_slice_sampling():
         with pyro.plate("data", len(x)):
             pyro.sample("y", dist.Normal(f(x), (level + g(x)).exp()), obs=y)
 
-    # With the mean integrated out, the chains move only the intercept and the log noise.
+    # With the mean integrated out, the chains move only the log noise. Its level follows exactly.
     def log_likelihood(v):
-        noise = torch.diag_embed((2 * (v[:, :1] + v[:, 1:])).exp())
-        return dist.MultivariateNormal(0 * y, covariance + noise).log_prob(y)
+        return dist.MultivariateNormal(0 * y, covariance + (2 * v).exp().diag_embed()).log_prob(y)
 
-    covariance, root = (
-        gram(rbf(1.5), x),
-        torch.linalg.cholesky(gram(rbf(3.0), x) + 1e-8 * torch.eye(60)),
-    )
-    chains = elliptical_slice(torch.block_diag(torch.ones(1, 1), root), log_likelihood, 150, 16, 80)
+    covariance, prior = gram(rbf(1.5), x), 1 + gram(rbf(3.0), x) + 1e-8 * torch.eye(60)
+    total = elliptical_slice(torch.linalg.cholesky(prior), log_likelihood, 150, 16, 80)
+    shares = torch.linalg.solve(prior, torch.ones_like(x))
+    level = (total @ shares + (1 - shares.sum()).sqrt() * torch.randn(len(total)))[:, None]
+    chains = torch.cat([level, total - level], 1)
     posterior = svi(model, x, y)
     draws = torch.cat([posterior.samples["level"][:, None], values(posterior, x, name="g")], 1)
     assert_matches(draws, chains.mean(0), chains.std(0), 100)

@@ -123,7 +123,7 @@ def test_the_default_guide_keeps_the_fitted_parameters_too(rbf_prior):
 @pytest.mark.slow
 @pytest.mark.parametrize("form", [marginal, regression])
 def test_the_hyperparameters_agree_with_quadrature(matern_prior, form):
-    f = layer(matern_prior, 32, lengthscale=LENGTHSCALE)
+    f = layer(matern_prior, 128, lengthscale=LENGTHSCALE)  # A narrower one's evidence ripples.
     logs = torch.linspace(-1.5, 1.5, 40).double(), torch.linspace(-3.2, -1.2, 40).double()
     densities, noise = [], logs[1].exp()
     for log in logs[0]:

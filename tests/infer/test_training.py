@@ -274,3 +274,12 @@ def test_the_default_fit_goes_on_until_it_settles():
     with warnings.catch_warnings(action="error"):
         posterior = svi(model, torch.full((3,), 25.0), num_samples=1)
     assert len(posterior.losses) > 600 and posterior.params["level"] == pytest.approx(25, abs=0.01)
+
+
+def test_an_error_during_training_carries_the_fit_so_far(rbf_prior, data):
+    def fail():
+        raise OSError("The model's own fault.")
+
+    with pytest.raises(OSError) as caught:
+        svi(acting_at(5, fail, regression(GPPriorBNN(rbf_prior, 4))), *data, num_samples=3)
+    assert len(caught.value.posterior.losses) == 4

@@ -1,6 +1,7 @@
 """A fit by stochastic gradients on a guide: the plan, its training and its result."""
 
 import logging
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -73,6 +74,11 @@ def fit_stochastically(
             trainer.run(options.file, options.quiet)
         except NotFinite as error:
             error.posterior = posterior() if trainer.losses else None
+            raise
+        except Exception as error:
+            if trainer.losses:
+                with suppress(Exception):
+                    error.posterior = result.salvaged(options.num_samples, trainer)  # type: ignore[attr-defined]
             raise
         return posterior()
 
