@@ -27,7 +27,7 @@ from .problem import Problem, can_be_split
 from .rows import Rows
 
 _STREAM = 2**23
-_ROWS_FOR_A_START = 4096
+ROWS_FOR_A_START = 4096
 # With fewer, too few can be held out to tell whether learning helped.
 _FEWEST_ROWS_TO_LEARN = 1000
 
@@ -38,7 +38,7 @@ def wide_start(model: Model, rows: Rows, beta: float) -> dict[str, Tensor] | Non
     On minibatches the weights settle on the lengthscales that they start with, and then hold them.
     """
     with seeded(0, _STREAM), warnings.catch_warnings(action="ignore"):
-        program = Program.start(model, rows.sample(_ROWS_FOR_A_START))
+        program = Program.start(model, rows.sample(ROWS_FOR_A_START))
         likelihood = Likelihood.of(program, beta, is_all_wide=True)
         if likelihood is None or len(likelihood.density.start) > MOST_VALUES:
             return None

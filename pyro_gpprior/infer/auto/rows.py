@@ -25,12 +25,19 @@ class Rows:
     members: Tensor
 
     @classmethod
-    def of(cls, data: Arguments, row_args: Sequence[Key] | None, ranks: Ranks, seed: int) -> "Rows":
-        """In a random order."""
+    def of(
+        cls,
+        data: Arguments,
+        row_args: Sequence[Key] | None,
+        ranks: Ranks,
+        seed: int,
+        most: int | None = None,
+    ) -> "Rows":
+        """In a random order. With ``most``, it serves only a :meth:`sample` of up to that many."""
         keys = data.row_keys(row_args) if data.tensors else []
         count = len(data.values[keys[0]]) if keys else 0
         total = sum(ranks.gather(count))
-        order = Shuffle(max(count, 1), (seed,))(torch.arange(count).numpy())
+        order = Shuffle(max(count, 1), (seed,))(torch.arange(min(count, most or count)).numpy())
         ranks = replace(ranks, share=count / total if total else 1.0)
         return cls(data, keys, ranks, total, torch.from_numpy(order))
 

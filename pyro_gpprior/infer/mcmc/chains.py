@@ -114,19 +114,17 @@ class Chains:
             curvatures = np.zeros((2, len(scales)))
             for part in (potential.position.slices[name] for name in potential.hierarchical):
                 # With random signs, what one entry does to another's slope averages out.
-                alone = scales[part] * rng.choice([-1, 1], len(scales[part]))
-                for curvature, direction in zip(
-                    curvatures, (alone, scales[part].mean()), strict=True
-                ):
+                own = scales[part]
+                directions = own * rng.choice([-1, 1], len(own)), own.mean()
+                for curvature, direction in zip(curvatures, directions, strict=True):
                     step = np.zeros_like(scales)
                     step[part] = 0.3 * direction
                     up, down = at(point.position + step), at(point.position - step)
                     curvature[part] = (up.slope - down.slope)[part] / (2 * step[part])
             rows.append([point.position, point.slope, *curvatures])
+        points = torch.tensor(np.array(rows))
         with _MODEL_LOCK, seeded(int(rng.integers(2**31))):
-            found = self.compiled.mapped(
-                potential.landmarks, torch.tensor(np.array(rows)), reference
-            )
+            found = self.compiled.mapped(potential.landmarks, points, reference)
         return potential.recentre(found).numpy()
 
 

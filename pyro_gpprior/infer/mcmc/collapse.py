@@ -41,7 +41,8 @@ class Collapse:
     @classmethod
     def find(cls, program: Program, free: Values) -> "Collapse | None":
         """Proved from the model's graph, at the coordinates ``free``."""
-        for name, site in program.run.where(is_observation).items():
+        observed = program.run.where(is_observation) if program.summary.evaluated else {}
+        for name, site in observed.items():
             fn, value = without_events(site["fn"]), site["value"]
             is_plain = type(fn) in (Normal, pyro.distributions.Normal) and is_whole(site)
             if (
@@ -88,7 +89,9 @@ class Collapse:
                 layers, used, size = [*layers, layer], used + reached, columns
         zeros = {key: torch.zeros_like(one) for key, one in results.items() if key[0] in layers}
         found = cls(site, OutputWeights(run, layers), zeros, used)
-        return found if layers and found._has_true_slopes(program, free) else None
+        # With no other latent there would be nothing to sample, and whitening is exact then.
+        is_useful = 0 < size < program.summary.num_latents
+        return found if is_useful and found._has_true_slopes(program, free) else None
 
     @torch.enable_grad()
     def _has_true_slopes(self, program: Program, free: Values) -> bool:

@@ -87,7 +87,7 @@ class Compiled:
             try:
                 graph = _traced(function, rows[0].clone(), given)
                 results, holds = graph.mapped(rows, given)
-                if holds:
+                if holds and not any(result.isnan().any() for result in results):
                     return results
             except (Disagreement, RuntimeError):  # The loop is only slower.
                 pass

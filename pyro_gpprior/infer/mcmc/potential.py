@@ -1,8 +1,9 @@
 """A model's negative log density as a function of one flat, unconstrained vector."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import accumulate
+from typing import Any
 
 import torch
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
@@ -12,9 +13,8 @@ from torch.distributions import biject_to
 from ...network.bases import HIDDEN_SITES
 from ...network.network import OUTPUT_SITES
 from ...nn.tags import is_weight
-from ...program.sites import Run, Site, is_unconstrained
+from ...program.sites import Run, Site
 from ...program.summary import Program
-from ..laplace.mode import find_mode
 from .centring import Centring, location_and_scale
 from .collapse import Collapse, results_of
 from .coordinates import Constrain, Flat, Replace, Score, Values
@@ -32,47 +32,32 @@ class Potential:
     """
 
     def __init__(self, program: Program) -> None:
-        self.program, self.model, self.data, run = program, program.model, program.data, program.run
-        free = {name: _unconstrained(site) for name, site in run.latents.items()}
-        self.hierarchical = self._hierarchical(free, run)
-        collapse = Collapse.find(program, free) if run.layers.evaluated else None
-        if collapse and collapse.weights.size == program.summary.num_latents:
-            collapse = None  # It would leave nothing to sample, and whitening is exact then.
-        self.collapse = collapse
-        if collapse:
-            free = {name: one for name, one in free.items() if name not in collapse.weights.sites}
+        self.program, run = program, program.run
+        free = _coordinates(run)
+        self.hierarchical = _hierarchical(program, free)
+        self.collapse = Collapse.find(program, free)
+        if self.collapse:
+            free = {k: v for k, v in free.items() if k not in self.collapse.weights.sites}
+            # The other layers are whitened where these fit the data.
+            drawn, _ = self.collapse.draw(self._score(free, {}))
             starts = {name: site["value"] for name, site in run.latents.items()}
-            starts |= collapse.draw(self._score(free, {}))[0]
-            program = Program.start(
-                self.model, self.data, {k: v.detach() for k, v in starts.items()}
-            )
-        # The smallest of the model's own sites come first, and share a dense metric.
-        own = sorted(
-            (k for k in free if not is_weight(run.sites[k])), key=lambda k: free[k].numel()
-        )
-        sizes = accumulate((free[name].numel() for name in own), initial=0)
-        self.num_dense = max(size for size in sizes if size <= _MOST_DENSE)
-        self.position = Flat({name: free[name] for name in own} | free)
+            starts |= {name: value.detach() for name, value in drawn.items()}
+            program = Program.start(program.model, program.data, starts)
 
-        layers, gone = program.summary.layers, collapse.weights.slices if collapse else {}
-        frozen = [k for k in program.summary.evaluated if layers[k].is_frozen and k not in gone]
-        mode = find_mode(program, frozen)
-        effects = [k for k in own if free[k].numel() > 1 and is_unconstrained(run.sites[k])]
-        self.whitening = mode and Whitening(
-            program, mode, len(free) > len(mode.weights.sites), effects
-        )
-        reference = {(k, part): 0 * free[k] for k in self.hierarchical for part in Centring._fields}
-        self.result_keys = []
-        if mode and self.follows:
-            with torch.no_grad():
-                starts = {name: _unconstrained(site) for name, site in program.run.latents.items()}
-                results = results_of(Score(starts).run(self.program))
-            self.result_keys = [key for key in results if key[0] in mode.weights.slices]
-            reference |= {key: one for key, one in results.items() if key[0] in gone}
-            reference |= zip(self.result_keys, mode.function_values, strict=True)
-        self.reference = Flat(reference)
-        self.held_keys = [key for key in reference if key[1] not in Centring._fields]
+        # The smallest of the model's own sites come first, and share a dense metric.
+        own = {name: v.numel() for name, v in free.items() if not is_weight(run.sites[name])}
+        self.position = Flat({name: free[name] for name in sorted(own, key=own.__getitem__)} | free)
+        sizes = accumulate(sorted(own.values()), initial=0)
+        self.num_dense = max(size for size in sizes if size <= _MOST_DENSE)
         self.exchangeable = _exchangeable(run, self.position)
+
+        collapsed = self.collapse.weights.slices.keys() if self.collapse else set()
+        self.whitening = Whitening.find(program, collapsed, own)
+        results = self._first_results(program) if self.follows else {}
+        self.result_keys = list(results)
+        self.whitened_keys = [key for key in results if key[0] not in collapsed]
+        centrings = {(k, part): 0 * free[k] for k in self.hierarchical for part in Centring._fields}
+        self.reference = Flat(results | centrings)
 
     @property
     def follows(self) -> bool:
@@ -92,15 +77,13 @@ class Potential:
         """Near the priors' medians, or else anywhere in the priors. Weights are always drawn."""
 
         def initial_value(site: Site) -> Tensor:
-            return (
-                init_to_median(site) if is_central and not is_weight(site) else site["fn"].sample()
-            )
+            is_drawn = is_weight(site) or not is_central
+            return site["fn"].sample() if is_drawn else init_to_median(site)
 
-        run = Run.of(InitMessenger(initial_value)(self.model), self.data)
-        free = {name: _unconstrained(run.sites[name]) for name in self.position.templates}
-        position = self.position.join(
-            free | {k: torch.randn_like(free[k]) for k in self.hierarchical}
-        )
+        run = Run.of(InitMessenger(initial_value)(self.program.model), self.program.data)
+        free = _coordinates(run)
+        free |= {name: torch.randn_like(free[name]) for name in self.hierarchical}
+        position = self.position.join(free)
         return position + 0.1 * torch.randn_like(position)
 
     @torch.enable_grad()
@@ -130,12 +113,10 @@ class Potential:
         score, _, others = self._evaluate(_as_trial(position), reference)
         found = self.collapse.draw(score)[1] if self.collapse and self.follows else {}
         if self.whitening and self.follows:
-            results = [results_of(score)[key] for key in self.result_keys]
-            found |= zip(self.result_keys, self.whitening.moved(results, others, -1), strict=True)
-        parts, marks = (
-            [self.position.split(row) for row in slopes],
-            [found[k] for k in self.held_keys],
-        )
+            results = [results_of(score)[key] for key in self.whitened_keys]
+            found |= zip(self.whitened_keys, self.whitening.moved(results, others, -1), strict=True)
+        parts = [self.position.split(row) for row in slopes]
+        marks = [found[key] for key in self.result_keys]
         for name, centring in score.centrings.items():
             fn, own = location_and_scale(score.sites[name]), torch.stack([p[name] for p in parts])
             marks.append(centring.measured(fn, score.free[name], own))
@@ -143,8 +124,8 @@ class Potential:
 
     def recentre(self, landmarks: Sequence[Tensor]) -> Tensor:
         """One reference from the landmarks of some draws."""
-        results, sites = landmarks[: len(self.held_keys)], landmarks[len(self.held_keys) :]
-        found = {key: one.mean(0) for key, one in zip(self.held_keys, results, strict=True)}
+        results, sites = landmarks[: len(self.result_keys)], landmarks[len(self.result_keys) :]
+        found = {key: one.mean(0) for key, one in zip(self.result_keys, results, strict=True)}
         for name, one in zip(self.hierarchical, sites, strict=True):
             found |= {(name, k): v for k, v in Centring.fitted(one)._asdict().items()}
         return self.reference.join(found)
@@ -168,9 +149,9 @@ class Potential:
             others = Score(free | unused, centrings, given).run(self.program).unconstrained
         if not whitening.follows:
             return self._score(free | whitening.fixed(white, others), centrings), 0.0, others
-        at = whitening.moved([given[key] for key in self.result_keys], others)
+        at = whitening.moved([given[key] for key in self.whitened_keys], others)
         held = Replace({key: given[key] for key in (self.collapse.zeros if self.collapse else ())})
-        model = Constrain({**others, **unused})(held(self.model))
+        model = Constrain({**others, **unused})(held(self.program.model))
         weights, log_det = whitening.anew(white, model, at)
         return self._score({**free, **weights}, centrings), log_det, others
 
@@ -181,26 +162,30 @@ class Potential:
             free = {**free, **collapse.free}
             return Score(free, centrings, collapse.leaves(), collapse.special).run(self.program)
 
-    @torch.enable_grad()
-    def _hierarchical(self, free: Values, run: Run) -> list[str]:
-        """The sites whose scale is inferred, and which do not depend on a layer."""
+    @torch.no_grad()
+    def _first_results(self, program: Program) -> dict[Any, Tensor]:
+        """Of the whitened layers at their mode, and of the collapsed ones at the start."""
+        assert self.whitening is not None
+        results = results_of(Score(_coordinates(program.run)).run(program))
+        whitened = [key for key in results if key[0] in self.whitening.weights.slices]
+        held = {key: results[key] for key in (self.collapse.zeros if self.collapse else ())}
+        return held | dict(zip(whitened, self.whitening.mode.function_values, strict=True))
 
-        def moved_by(test: Callable[[Site], bool], parts: Sequence[str]) -> set[str]:
-            leaves = {k: v.clone().requires_grad_(test(run.sites[k])) for k, v in free.items()}
-            sites = Score(leaves).run(self.program).sites
-            fns = {name: location_and_scale(sites[name]) for name in candidates}
-            return {
-                k
-                for k, fn in fns.items()
-                if fn and any(getattr(fn, p).requires_grad for p in parts)
-            }
 
-        candidates = [
-            k for k, s in run.latents.items() if location_and_scale(s) and not is_weight(s)
-        ]
-        found = moved_by(lambda _: True, ["scale"]) if candidates else set()
-        found -= moved_by(is_weight, ["loc", "scale"]) if found else set()
-        return [name for name in candidates if name in found]
+@torch.enable_grad()
+def _hierarchical(program: Program, free: Values) -> list[str]:
+    """The sites whose scale is inferred, and which do not depend on a layer."""
+    latents = program.run.latents
+
+    def moved(by: Collection[str], parts: Sequence[str]) -> set[str]:
+        leaves = {name: value.clone().requires_grad_(name in by) for name, value in free.items()}
+        sites = Score(leaves).run(program).sites
+        fns = ((name, location_and_scale(sites[name])) for name in latents.keys() & sites)
+        return {k for k, fn in fns if fn and any(getattr(fn, p).requires_grad for p in parts)}
+
+    found = moved(latents, ["scale"])
+    found -= moved(program.run.where(is_weight), ["loc", "scale"]) if found else set()
+    return [name for name, site in latents.items() if name in found and not is_weight(site)]
 
 
 def _exchangeable(run: Run, position: Flat) -> list[slice]:
@@ -218,5 +203,6 @@ def _as_trial(position: Tensor) -> Tensor:
     return position.detach().requires_grad_()
 
 
-def _unconstrained(site: Site) -> Tensor:
-    return biject_to(site["fn"].support).inv(site["value"]).detach()
+def _coordinates(run: Run) -> dict[str, Tensor]:
+    sites = run.latents.items()
+    return {k: biject_to(site["fn"].support).inv(site["value"]).detach() for k, site in sites}

@@ -3,16 +3,17 @@
 That is only a change of variables, so it alters the speed and never the posterior.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ...program.arguments import Model
+from ...program.sites import is_unconstrained
 from ...program.summary import Program
 from ..laplace.intercepts import Intercepts
 from ..laplace.linearised import Linearisation
-from ..laplace.mode import Mode, added
+from ..laplace.mode import Mode, added, find_mode
 from .coordinates import Values
 
 # In multiplications a step: where a lengthscale is sampled, and where it only saves some steps.
@@ -41,6 +42,18 @@ class Whitening:
             # In the eigenbasis, a diagonal metric can still correct for another noise level.
             eigenvalues, vectors = torch.linalg.eigh(mode.likelihood.precision)
             self.basis = vectors * (1 + eigenvalues.clamp_min(0)).rsqrt()
+
+    @classmethod
+    def find(
+        cls, program: Program, skipped: Collection[str], own: Mapping[str, int]
+    ) -> "Whitening | None":
+        """Of the layers not ``skipped``. ``own`` has the size of each latent that is no weight."""
+        layers, sites = program.summary.layers, program.run.sites
+        frozen = [k for k in program.summary.evaluated if layers[k].is_frozen and k not in skipped]
+        if (mode := find_mode(program, frozen)) is None:
+            return None
+        effects = [name for name, size in own.items() if size > 1 and is_unconstrained(sites[name])]
+        return cls(program, mode, bool(own), effects)
 
     def fixed(self, white: Tensor, others: Values) -> dict[str, Tensor]:
         centre = self.mode.vector + self.intercepts.shift(others)

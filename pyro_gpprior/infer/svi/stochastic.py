@@ -16,7 +16,7 @@ from ...program.parameters import CollectLeaves, give_own_memory, leaf_of, resto
 from ...program.scales import warn_if_off_scale
 from ...program.sites import Run, is_subsampled
 from ...program.summary import Program
-from ..auto.given import wide_start, with_learned_layers
+from ..auto.given import ROWS_FOR_A_START, wide_start, with_learned_layers
 from ..auto.rows import Rows
 from ..posterior import Posterior
 from ..record import Recorder
@@ -92,7 +92,8 @@ def _plan(model: Model, program: Program, feed: Feed, options: Options) -> Plan:
         )
     learns = any(layer.learns_inputs for layer in program.summary.layers.values())
     if guide is None and learns and feed.is_split and feed.batches is not None:
-        rows = Rows.of(feed.batches.data, feed.batches.keys, options.ranks, options.seed)
+        data, keys = feed.batches.data, feed.batches.keys
+        rows = Rows.of(data, keys, options.ranks, options.seed, most=ROWS_FOR_A_START)
         if (starts := wide_start(model, rows, beta)) is not None:
             program = Program.start(program.model, program.data, starts)
     resumed = guide_of(file.saved) if file and file.saved else None
