@@ -262,7 +262,7 @@ def test_bad_validation_rows_raise_before_the_first_step(rbf_prior, data):
         svi(model, x, y, validation=x)
     with pytest.raises(ValueError, match=r"no held-out rows for the model's arguments \[1\]"):
         svi(model, x, y, validation=(x,))
-    with pytest.raises(ValueError, match="squeeze"):
+    with pytest.raises(ValueError, match="squeeze"), pytest.warns(UserWarning, match="broadcast"):
         svi(model, x, y, validation=(x, y[:, None].repeat(1, 2)), anneal_steps=5)
 
 
