@@ -183,7 +183,7 @@ def test_a_learned_layer_serves_classes():
 
     y, new = dist.Categorical(logits=logits(x)).sample(), points(2000, 3, 2).float()
     posterior, truth = (
-        svi(model, x, y, num_steps=300, num_samples=300),
+        svi(model, x, y, num_steps=500, num_samples=100),
         dist.Categorical(logits=logits(new)),
     )
     target = truth.sample()
