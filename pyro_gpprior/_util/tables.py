@@ -39,7 +39,7 @@ def columns_of(value: Any, is_numeric: bool) -> list[Column]:
     """Categories and units matter only in a table that reaches the model as it is."""
     names = names_of(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "mM":
-        return [Column(unit=value.dtype.name)]
+        return [_numpy_coding(value)]
     columns = [] if is_numeric else [_coding(column) for column in _series(value)]
     columns = columns or [Column() for _ in names]
     for column, name in zip(columns, names, strict=False):
@@ -66,15 +66,17 @@ def matched(value: Any, columns: Sequence[Column], what: str) -> Any:
             InputWarning,
         )
     if isinstance(value, np.ndarray) and value.dtype.kind in "mM" and "unit" in columns[0]:
-        with suppress(TypeError):
-            if np.array_equal(cast := value.astype(columns[0]["unit"]), value, equal_nan=True):
-                return cast
-        _warn_of_dates(what, Column(unit=value.dtype.name), columns[0])
+        if (cast := _in_unit(value, columns[0])) is not None:
+            return cast
+        _warn_of_dates(what, _numpy_coding(value), columns[0])
     if not any(column.keys() - {"name"} for column in columns):
         return value
     by_name = dict(zip(names, columns, strict=False))
     for series, column in zip(_series(value), columns, strict=False):
-        recoded = _recoded(series, by_name.get(str(series.name), column), what)
+        column = by_name.get(str(series.name), column)
+        if isinstance(_wrapped(value), nw.Series) and (moved := _moved(series, column)) is not None:
+            return moved
+        recoded = _recoded(series, column, what)
         if recoded is not series and isinstance(table := _wrapped(value), nw.DataFrame):
             value = table.with_columns(recoded).to_native()
         elif recoded is not series:
@@ -82,8 +84,26 @@ def matched(value: Any, columns: Sequence[Column], what: str) -> Any:
     return value
 
 
+def index_of(value: Any) -> Any:
+    return value.index if is_pandas_series(value) or is_pandas_dataframe(value) else None
+
+
+def warn_if_labels_moved(index: Any, fitted: Sequence[str], what: str) -> None:
+    """Reordering it would spoil a call whose codes were changed to suit, so this only warns."""
+    own = list(map(str, index)) if fitted else []
+    is_same_table = set(own) <= set(fitted) or set(fitted) <= set(own)
+    moved = next(((a, b) for a, b in zip(own, fitted, strict=False) if a != b), None)
+    if is_same_table and moved:
+        warn(
+            f"{what} has {moved[0]!r} in its index where the fit's had {moved[1]!r}, but its "
+            "entries are read by position. Give it the fit's order, as with .loc[fitted.index], "
+            "or pass an array.",
+            InputWarning,
+        )
+
+
 def warn_if_indexes_differ(values: Mapping[Any, Any]) -> None:
-    tables = {k: v for k, v in values.items() if is_pandas_series(v) or is_pandas_dataframe(v)}
+    tables = {k: v for k, v in values.items() if index_of(v) is not None}
     for (first, a), (second, b) in combinations(tables.items(), 2):
         if len(a) == len(b) and not a.index.equals(b.index):
             warn(
@@ -128,6 +148,32 @@ def _coding(series: Any) -> Column:
     return Column()
 
 
+def _numpy_coding(dates: np.ndarray) -> Column:
+    return Column(unit=dates.dtype.name.partition("[")[2].removesuffix("]") or "generic")
+
+
+def _in_unit(dates: np.ndarray, column: Column) -> np.ndarray | None:
+    """``None`` if that would round them, or give them a zone."""
+    with suppress(TypeError):
+        cast = dates.astype(f"{dates.dtype.kind}8[{column['unit']}]")
+        if "zone" not in column and np.array_equal(cast, dates, equal_nan=True):
+            return cast
+    return None
+
+
+def _moved(series: Any, column: Column) -> Any:
+    """Dates in a library that has the fit's unit, if their own lacks it."""
+    own, unit = _coding(series), column.get("unit")
+    if "unit" not in own or "zone" in own or unit in (None, own["unit"], "ms", "us", "ns"):
+        return None
+    is_polars = series.implementation.is_polars()
+    if unit == ("D" if is_polars else "s") or (cast := _in_unit(series.to_numpy(), column)) is None:
+        return None
+    if unit == "s":
+        return nw.new_series(series.name, cast, backend="pandas").to_native()
+    return cast
+
+
 def _recoded(series: Any, column: Column, what: str) -> Any:
     own = _coding(series)
     if "categories" in own and "categories" in column:
@@ -140,8 +186,12 @@ def _recoded(series: Any, column: Column, what: str) -> Any:
         with suppress(ValueError):  # Narwhals lacks some of NumPy's units.
             unit: Any = column["unit"]
             is_span = isinstance(series.dtype, nw.Duration)
-            cast = series.cast(nw.Duration(unit) if is_span else nw.Datetime(unit, times[1][1]))
-            if (cast.cast(series.dtype) == series).filter(~series.is_null()).all():
+            if unit == "D" and not is_span and series.implementation.is_polars():
+                cast = series.cast(nw.Date())
+            else:
+                cast = series.cast(nw.Duration(unit) if is_span else nw.Datetime(unit, times[1][1]))
+            is_exact = (cast.cast(series.dtype) == series).filter(~series.is_null()).all()
+            if is_exact and _coding(cast)["unit"] == unit:
                 return cast
     _warn_of_dates(what, own, column)
     return series

@@ -60,6 +60,10 @@ class Fit:
     # The arguments that a prediction may leave out and get, and those that it should pass itself.
     options: dict[int | str, Any] = field(default_factory=dict)
     needed: list[int | str] = field(default_factory=list)
+    # The targets, masks and weights that are optional, but whose default is not None.
+    unneeded: list[int | str] = field(default_factory=list)
+    # As in ``columns``, the index of each pandas table whose entries are not the rows.
+    indexes: dict[int | str, dict[str, list[str]]] = field(default_factory=dict)
     # For each of the model's modules, what it holds besides the params.
     modules: dict[str, dict[str, Tensor]] = field(default_factory=dict)
 
@@ -108,6 +112,8 @@ class _Version2(_Version1, kw_only=True):
     )
     options: list[tuple[int | str, Any]] = msgspec.field(default_factory=list)
     needed: list[int | str] = msgspec.field(default_factory=list)
+    unneeded: list[int | str] = msgspec.field(default_factory=list)
+    indexes: list[tuple[int | str, dict[str, list[str]]]] = msgspec.field(default_factory=list)
     complex: list[str] = msgspec.field(default_factory=list)
 
 
@@ -129,7 +135,8 @@ def write(path: PathLike, fit: Fit) -> None:
         tensors |= {f"{group}/{name}": value for name, value in description[group].items()}
         description[group] = list(description[group])
     newer = _packed_options(fit, tensors)
-    newer["columns"] = list(fit.columns.items())
+    newer |= {"columns": list(fit.columns.items()), "indexes": list(fit.indexes.items())}
+    newer["unneeded"] = fit.unneeded
     for group in _NESTED_GROUPS:
         newer[group] = {owner: list(own) for owner, own in getattr(fit, group).items()}
         for index, own in enumerate(getattr(fit, group).values()):
@@ -150,7 +157,7 @@ def read(path: PathLike, device: torch.device | str) -> Fit:
         tensors |= {name: torch.view_as_complex(tensors[name]) for name in keys.pop("complex", ())}
         keys |= {g: {name: tensors.pop(f"{g}/{name}") for name in keys[g]} for g in _GROUPS}
         keys |= {"skeleton": description["skeleton"], "losses": tensors.pop("losses", None)}
-        keys["columns"] = dict(description.get("columns", ()))
+        keys |= {name: dict(description.get(name, ())) for name in ("columns", "indexes")}
         tensors = {name: value.to(device) for name, value in tensors.items()}
         for group in _NESTED_GROUPS:
             keys[group] = {

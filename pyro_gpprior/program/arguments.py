@@ -15,7 +15,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from .._util.checks import check_list, exceeds_float32, from_array
-from .._util.tables import Column, columns_of, matched, warn_if_indexes_differ
+from .._util.tables import Column, columns_of, index_of, matched, warn_if_indexes_differ
 from .._util.warnings import InputWarning, warn
 from ..io import container
 from .conform import conformed
@@ -26,6 +26,10 @@ Key = int | str
 Labels = dict[str, list[Column]]
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
+_FLOATS_AS_INDICES = (
+    rf"used as indices|{-(2**63)}|index out of range in self|argument #1 'indices'|one_hot"
+    r"|Class values must|(?i:expected (a long|dtype).*index)"
+)
 # PyTorch's messages for what goes wrong with frames and arrays, and what to do about each.
 _HINTS = {
     r"invalid data type 'str'|too many indices for tensor": (
@@ -52,6 +56,10 @@ class Arguments:
     # The labels of the tables that they were, and the integers that reach down to -1.
     columns: Mapping[Key, Labels] = field(default_factory=dict)
     gaps: frozenset[Key] = frozenset()
+    # The arrays of whole numbers that a missing one has made floats.
+    nulls: frozenset[Key] = frozenset()
+    # By its path, the index of each pandas table.
+    indexes: Mapping[Key, dict[str, Any]] = field(default_factory=dict)
 
     @staticmethod
     def by_key(args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> dict[Key, Any]:
@@ -84,6 +92,8 @@ class Arguments:
         """With other values, which are read as those that they replace."""
         warn_if_indexes_differ(given)
         values, columns, gaps = dict(self.values), dict(self.columns), set(self.gaps)
+        nulls = set(self.nulls - given.keys())
+        indexes = {key: indexes_in(raw) for key, raw in given.items() if key not in values}
         for key, raw in given.items():
             what = f"The model's argument {key!r}"
             raw = _matched(raw, columns[key], what) if key in columns else raw
@@ -95,16 +105,29 @@ class Arguments:
                     value = conformed(value, values[key], what)
                 if value.dtype in _INDEX_DTYPES and value.numel() and value.min() == -1:
                     gaps.add(key)
+                if not isinstance(raw, Tensor | np.memmap) and _has_null_codes(value):
+                    nulls.add(key)
             values[key] = value
-        return Arguments(values, columns, frozenset(gaps))
+        indexes.update(self.indexes)
+        return Arguments(values, columns, frozenset(gaps), frozenset(nulls), indexes)
 
     def as_double(self) -> "Arguments":
         floats = {k: v.double() for k, v in self.tensors.items() if v.is_floating_point()}
         return dataclasses.replace(self, values={**self.values, **floats})
 
     def call(self, function: Model) -> Any:
-        with CastObservations():
-            return function(*self.args, **self.kwargs)
+        try:
+            with CastObservations():
+                return function(*self.args, **self.kwargs)
+        except (IndexError, RuntimeError) as error:
+            if not self.nulls or not re.search(_FLOATS_AS_INDICES, str(error)):
+                raise
+            keys = " or ".join(repr(key) for key in self.values if key in self.nulls)
+            raise ValueError(
+                f"The model's argument {keys} has missing values (null or NaN), so its whole "
+                "numbers are floats and cannot index. Drop those rows, or give them a code of "
+                "their own, and pass integers."
+            ) from error
 
     @property
     def args(self) -> list[Any]:
@@ -138,7 +161,7 @@ class Arguments:
 
     def take(self, keys: Sequence[Key], rows: Tensor | slice) -> "Arguments":
         values = {k: v[rows] if k in keys else v for k, v in self.values.items()}
-        return Arguments(values, self.columns, self.gaps)
+        return dataclasses.replace(self, values=values)
 
     @property
     def inputs(self) -> Tensor:
@@ -224,6 +247,19 @@ def _labels(value: Any, is_numeric: bool = False, path: str = "") -> Labels:
         parts = (_labels(item, False, f"{path}[{key!r}]") for key, item in _items(value))
         return {place: columns for part in parts for place, columns in part.items()}
     return {path: columns} if (columns := columns_of(value, is_numeric)) else {}
+
+
+def indexes_in(value: Any, path: str = "") -> dict[str, Any]:
+    if type(value) in (dict, list, tuple):
+        parts = (indexes_in(item, f"{path}[{key!r}]") for key, item in _items(value))
+        return {place: index for part in parts for place, index in part.items()}
+    return {} if (index := index_of(value)) is None else {path: index}
+
+
+def _has_null_codes(value: Tensor) -> bool:
+    if not value.is_floating_point() or not (missing := value.isnan()).any():
+        return False
+    return bool((missing.any(0) & (missing | (value == value.round())).all(0)).any())
 
 
 def _matched(value: Any, labels: Labels, what: str, path: str = "") -> Any:

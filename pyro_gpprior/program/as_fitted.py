@@ -8,15 +8,17 @@ from typing import Any
 
 from .._util.pyro_compat import validation
 from .._util.random import seeded
+from .._util.tables import warn_if_labels_moved
 from .._util.warnings import InputWarning, warn
 from ..io.posterior import Fit
 from ..network.chosen import Chosen
 from ..nn.events import LayerListener, ZeroResults
-from .arguments import Arguments, Key, Model
+from .arguments import Arguments, Key, Model, indexes_in
 from .codes import WatchCodes
 from .left_out import Signature, is_target, left_out, options_and_data
 from .modules import LendStates, States, settled
 from .replay import Replay
+from .sites import is_observation
 from .summary import Program
 
 
@@ -35,8 +37,21 @@ def remember(fit: Fit, model: Model, program: Program, data: Arguments) -> Fit:
         if modules := states(0, ZeroResults() if bases else None):
             is_whole = len(program.data.inputs) == len(data.inputs)
             modules = settled(states(0), states(fit.num_draws - 1), is_whole)
-    options, needed = options_and_data(model, program, fit.held)
-    return replace(fit, columns=dict(data.columns), options=options, needed=needed, modules=modules)
+    options, needed, unneeded = options_and_data(model, program, fit.held)
+    fit = replace(fit, columns=dict(data.columns), indexes=_lookups(program, data))
+    return replace(fit, options=options, needed=needed, unneeded=unneeded, modules=modules)
+
+
+def _lookups(program: Program, data: Arguments) -> dict[Key, dict[str, list[str]]]:
+    """The indexes of the tables that are not as long as any rows, which may come in any order."""
+    sites = program.run.where(is_observation).values()
+    rows = {max(getattr(site["value"], "shape", ()), default=1) for site in sites}
+    rows = rows - {len(program.data.inputs)} | {len(data.inputs)}
+    found = {
+        key: {path: list(map(str, index)) for path, index in own.items() if len(index) not in rows}
+        for key, own in data.indexes.items()
+    }
+    return {key: own for key, own in found.items() if own}
 
 
 def arguments_as_fitted(
@@ -53,6 +68,10 @@ def arguments_as_fitted(
     columns = {keys.get(signature.name(key), key): own for key, own in fit.columns.items()}
     fitted = replace(Arguments.from_skeleton(skeleton, "cpu"), columns=columns)
     data = Arguments.of(args, kwargs, like=fitted)
+    for key, own in fit.indexes.items():
+        now = keys.get(signature.name(key), key)
+        for path, index in indexes_in(given.get(now)).items():
+            warn_if_labels_moved(index, own.get(path, []), f"The model's argument {now!r}{path}")
     return replace(data, values={**data.values, **left_out(fit, signature, data)})
 
 
@@ -60,6 +79,7 @@ def arguments_as_fitted(
 def model_as_fitted(fit: Fit, model: Model) -> Iterator[Model]:
     """With its modules as the fit left them. Afterwards they are as they were before."""
     signature, complaints, last = Signature(model), set[str](), dict[Key, Any]()
+    unseen: list[tuple[WatchCodes, Arguments]] = []
     whole = {
         signature.name(key)
         for key, entry in fit.skeleton
@@ -75,10 +95,15 @@ def model_as_fitted(fit: Fit, model: Model) -> Iterator[Model]:
         with lender, watch if watch.is_needed else nullcontext():
             result = model(*args, **kwargs)
         complaints.update(watch.complaints)
+        if watch.is_out_of_sight and not unseen:
+            unseen.append((watch, Arguments(Arguments.by_key(args, kwargs))))
         return result
 
     with ExitStack() as undo:
         lender = LendStates(model, fit.modules, undo)
         yield watched
+        for watch, data in unseen:
+            watch.probe(lender(model), data)
+            complaints.update(watch.complaints)
     for complaint in sorted(complaints | lender.complaints(fit.params)):
         warn(complaint, InputWarning)

@@ -1,16 +1,24 @@
 """The arguments that a fit had and a prediction leaves out, where the model has other defaults."""
 
+import copy
+import dataclasses
 import inspect
-from collections.abc import Mapping, Sized
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sized
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
+from pyro.distributions import MaskedDistribution
+from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor, nn
+from torch.distributions import Independent
 
 from .._util.warnings import InputWarning, warn
 from ..io.posterior import Fit
 from .arguments import Arguments, Key, Model, nested_values
-from .sites import is_observation
+from .sites import Site, is_observation
 from .summary import Program
 
 _REQUIRED = inspect.Parameter.empty
@@ -42,10 +50,11 @@ class Signature:
 
 def options_and_data(
     model: Model, program: Program, held: list[str]
-) -> tuple[dict[Key, Any], list[Key]]:
+) -> tuple[dict[Key, Any], list[Key], list[Key]]:
     """The arguments that hold for any rows, and the optional ones that have one entry a row.
 
-    The targets, their masks and their weights are neither, since a prediction has none.
+    The targets, their masks and their weights are neither, since a prediction has none. The third
+    result lists those of them that a default of ``None`` does not already mark.
     """
     sites, data = program.run.where(is_observation), program.data
     observed = {k: torch.as_tensor(site["value"]) for k, site in sites.items() if k not in held}
@@ -58,15 +67,52 @@ def options_and_data(
         if _has_rows(value, lengths) or any(value is one for one in observed.values()):
             rows[key] = value
         else:
-            options[key] = value.clone() if type(value) is Tensor else value
-    targets = set[Key]()
+            options[key] = _snapshot(value)
+    targets, is_unknown = set[Key](), False
     for name, one in observed.items():
         # Where the model computes what it observes, only a name can tell from which argument.
         named = [key for key in data.values if signature.name(key) in (name, "y")]
-        targets.update([key for key, v in data.values.items() if _holds(v, one)] or named or rows)
-    for one in (site[part] for site in sites.values() for part in ("mask", "scale")):
+        targets.update(found := [k for k, v in data.values.items() if _holds(v, one)] or named)
+        is_unknown |= not found
+    for one in (part for site in sites.values() for part in _masks_and_scale(site)):
         targets.update(k for k, v in rows.items() if isinstance(one, Tensor) and _holds(v, one))
-    return options, [key for key in rows if key not in targets]
+    unneeded = [key for key in rows if key in targets and signature.default(key) is not None]
+    return options, [key for key in rows if key not in targets and not is_unknown], unneeded
+
+
+def _snapshot(value: Any) -> Any:
+    """Data is copied, so that later edits leave the fit alone. Modules and functions are not."""
+    if type(value) is Tensor:
+        return value.clone()
+    if isinstance(value, tuple):
+        items = map(_snapshot, value)
+        return getattr(value, "_make", tuple)(items)
+    if isinstance(value, np.ndarray | set) or hasattr(value, "to_numpy"):
+        return copy.deepcopy(value)
+    is_record = isinstance(value, SimpleNamespace | Namespace) or (
+        dataclasses.is_dataclass(value) and hasattr(value, "__dict__") and not callable(value)
+    )
+    if is_record or isinstance(value, dict | list):
+        value = copy.copy(value)
+        own: Any = vars(value) if is_record else value
+        for key in range(len(own)) if isinstance(own, list) else list(own):
+            if (item := _snapshot(own[key])) is not own[key]:
+                own[key] = item
+    return value
+
+
+def _masks_and_scale(site: Site) -> Iterator[Any]:
+    """An argument may mark either the rows to keep or those to skip."""
+    masks, fn = [site["mask"]], site["fn"]
+    while isinstance(fn, Independent | ExpandedDistribution | MaskedDistribution):
+        if isinstance(fn, MaskedDistribution):  # Its mask is private, but shows as zeros.
+            kept = torch.atleast_1d(fn.log_prob(site["value"]) != 0)
+            masks += [kept, kept.unsqueeze(-1).flatten(1).any(1)]
+        fn = fn.base_dist
+    for mask in masks:
+        if isinstance(mask, Tensor):  # As booleans, all numbers but zero would be alike.
+            yield from (mask.float(), mask.logical_not().float())
+    yield site["scale"]
 
 
 def is_target(fit: Fit, signature: Signature, key: Key) -> bool:
@@ -82,7 +128,8 @@ def left_out(fit: Fit, signature: Signature, given: Arguments) -> dict[Key, Any]
     is_unclear = any(isinstance(k, int) for k in passed - {key for key, _ in fit.skeleton})
     for key, _ in fit.skeleton:
         name, default, value = signature.name(key), signature.default(key), fit.options.get(key)
-        if name in passed or (type(default) in (int, float) and _is_number(value, default)):
+        is_default = type(default) in (int, float) and _is_number(value, default)
+        if name in passed or is_default or key in fit.unneeded:
             continue
         is_next = name == len(given.args) + len(values)
         has_place = is_next or (isinstance(name, str) and not is_unclear)
