@@ -29,7 +29,7 @@ class WatchCodes(TorchFunctionMode):
         super().__init__()
         self.complaints: set[str] = set()
         # A list of another length than the rows is an option, such as the columns [0, -1].
-        sized = (v for v in values.values() if isinstance(v, list) or getattr(v, "shape", ()))
+        sized = (v for v in values.values() if isinstance(v, list) or getattr(v, "shape", None))
         self.rows = next((len(v) if isinstance(v, list) else v.shape[0] for v in sized), 0)
         self.with_gaps = [k for k, v in values.items() if _may_have_gaps(v) or self._is_gap(v)]
         # Whether a -1 is where PyTorch does not see what it indexes.
