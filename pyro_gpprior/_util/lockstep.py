@@ -24,12 +24,20 @@ class Lockstep(TorchFunctionMode):
     def __init__(self, position: Tensor) -> None:
         super().__init__()
         self._position, self._is_outside, self.largest = position, False, _SMALL
+        self.error: Exception | None = None
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if self._is_outside:
             return func(*args, **kwargs or {})
+        try:
+            return self._call(func, args, kwargs)
+        except (RuntimeError, IndexError) as error:
+            self.error = error
+            raise
+
+    def _call(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
         if func is Tensor.__bool__:
             return self._agreed(args[0])
         if func is Tensor.new and isinstance(args[-1], torch.Size):
@@ -110,7 +118,10 @@ def in_lockstep(
 
     def one(position: Tensor, own: dict[str, Tensor]) -> Any:
         with Lockstep(position) as lockstep:
-            return function(own, lockstep)
+            result = function(own, lockstep)
+        if lockstep.error:  # The code caught it, for all the draws, though one may have caused it.
+            raise lockstep.error
+        return result
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", _FROM_VMAP)

@@ -6,6 +6,7 @@ takes seconds where this takes a tenth of one.
 """
 
 import hashlib
+import os
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -30,7 +31,16 @@ _LIKE = {
 # They read memory as it is laid out, which a graph does not keep.
 _BY_LAYOUT = {"as_strided", "unfold"}
 _RESHAPES = {"view", "_unsafe_view"}
-_READS_IN_PYTHON = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__}
+_READS_IN_PYTHON = {
+    Tensor.numpy,
+    Tensor.tolist,
+    Tensor.__array__,
+    Tensor.__dlpack__,
+    Tensor.__float__,
+}
+# They read the tensors in a list where no mode sees it.
+_FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _OWN_FRAMES = str(Path(torch.__file__).parent), str(Path(__file__).parent)
 
 
@@ -109,8 +119,16 @@ class _Recorder(TorchDispatchMode):
         operands = self._operands(args), {k: self._operands(v) for k, v in kwargs.items()}
         if op._schema.is_mutable:
             return self._in_place(op, args, kwargs, operands)
-        result = op(*args, **kwargs)
-        if name == "_local_scalar_dense":
+        try:
+            result = op(*args, **kwargs)
+        except Exception:
+            self.refusal = "catches an error that depends on a latent"
+            raise
+        if name == "_linalg_check_errors":
+            # The model may catch the error. The package's own factors show a failure as NaN.
+            if not _caller()[0].startswith(_PACKAGE):
+                self.guard(args[0])
+        elif name == "_local_scalar_dense":
             self.guard(args[0])
         elif name == "equal":
             self._guard_equality(args[0], args[1], result)
@@ -270,7 +288,12 @@ class _PythonReads(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _READS_IN_PYTHON and self.recorder.depends(args[0]):
+        read = args[:1] if func in _READS_IN_PYTHON else ()
+        if func in _FROM_LISTS:
+            read = _tensors_in(
+                a for a in (*args, *(kwargs or {}).values()) if not torch.is_tensor(a)
+            )
+        if any(map(self.recorder.depends, read)):
             file, line = _caller()
             self.recorder.refusal = f"takes a value out of PyTorch ({Path(file).name}, line {line})"
         return func(*args, **(kwargs or {}))
@@ -310,8 +333,13 @@ def _types(op: Any) -> list[str]:
 
 
 def _tensors_in(items: Any) -> list[Tensor]:
-    nested = (item if isinstance(item, list | tuple) else [item] for item in items)
-    return [one for item in nested for one in item if isinstance(one, Tensor)]
+    found = []
+    for item in items:
+        if isinstance(item, list | tuple):
+            found += _tensors_in(item)
+        elif isinstance(item, Tensor):
+            found.append(item)
+    return found
 
 
 def _key(item: Any) -> Any:

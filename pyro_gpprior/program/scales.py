@@ -56,6 +56,7 @@ def _warn_of_missing_codes(program: Program) -> None:
         quiet = warnings.catch_warnings(action="ignore")
         with seeded(0), quiet, suppress(ValueError, RuntimeError), watch:
             Run.of(program.model, data)
+        watch.probe(program.model, data)
     for complaint in watch.complaints:
         warn(complaint, InputWarning)
 

@@ -133,9 +133,18 @@ def test_work_on_the_data_alone_is_done_once():
     assert not any("exp" in str(node.op) or "inv" in str(node.op) for node in graph.nodes)
 
 
+def if_it_factors(z):
+    try:
+        torch.linalg.cholesky(z.diag())
+    except torch.linalg.LinAlgError:
+        return 0 * z
+    return z
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        if_it_factors,
         lambda z: z.exp() if z[0] > 0 else z,
         lambda z: z * max(z[0].item(), 0),
         lambda z: z[z > 0].sum(),
@@ -152,6 +161,11 @@ def test_what_a_graph_cannot_repeat_is_refused():
     count = torch.zeros(())
     with pytest.raises(Untraceable, match="out of PyTorch"):
         trace(lambda z: [torch.tensor(np.exp(z.numpy()))], HERE.clone())
+    for make in (torch.tensor, torch.as_tensor, torch.Tensor, HERE.new_tensor):
+        with pytest.raises(Untraceable, match="out of PyTorch"):
+            trace(lambda z, make=make: [make([[z[0], z[1]], [1.0, 0.0]])], HERE.clone())
+    with pytest.raises(Untraceable, match="catches an error"):
+        trace(lambda z: [if_it_factors(z)], -SHARES)
     with pytest.raises(Untraceable, match="outlives"):
         trace(lambda z: [z + count.add_(1)], HERE.clone())
 

@@ -127,7 +127,7 @@ def test_svi_is_eager_wherever_a_graph_would_differ(monkeypatch, kind):
         calls = itertools.count()
         functions = {
             "numpy": lambda z: z * np.random.random(),
-            "counter": lambda z: z * next(calls) / 10,
+            "counter": lambda z: z * (next(calls) > 45),
             "branch": lambda z: z if z > 0 else -z * z,
         }
         model = with_factor(functions[kind])
@@ -135,4 +135,4 @@ def test_svi_is_eager_wherever_a_graph_would_differ(monkeypatch, kind):
 
     eager, compiled, count = eager_and_compiled(monkeypatch, fit)
     assert count < 30 if kind == "branch" else count == 0
-    assert kind == "counter" or torch.allclose(eager, compiled, atol=1e-4)
+    assert torch.allclose(eager, compiled, atol=1e-4)

@@ -179,3 +179,19 @@ def test_draws_beyond_the_memory_are_refused_before_any_is_made(rbf_prior, data,
         with pytest.raises(ValueError, match=r"predict_moments.*num_samples=1\d "):
             posterior.predict(x, batch_size=size)
     assert posterior.predict_moments(x)["y"][0].shape == x.shape
+
+
+def test_an_error_that_the_model_catches_concerns_only_the_draws_that_cause_it():
+    def model(y):
+        level = pyro.sample("level", dist.Normal(0.0, 1.0))
+        try:
+            root = torch.linalg.cholesky((1.5 + level).view(1, 1))[0, 0]
+        except torch.linalg.LinAlgError:
+            root = torch.tensor(-1.0)
+        pyro.deterministic("root", root)
+        pyro.sample("y", dist.Normal(level, 10.0), obs=y)
+
+    posterior = svi(model, torch.tensor(0.0), num_samples=200, num_steps=300)
+    wanted = (1.5 + posterior.samples["level"]).sqrt().nan_to_num(-1.0)
+    assert 0 < (wanted < 0).sum() < 30
+    torch.testing.assert_close(posterior.predict(None)["root"], wanted)

@@ -23,7 +23,7 @@ from .gaussian import Term, draw_weights, log_evidence
 # In multiplications a step. Whitening serves as well as this while the features stay the same.
 _MOST_WORK, _MOST_WORK_FOR_FIXED_FEATURES = 3e10, 3e7
 # What these read of a latent is a check, and never changes the model.
-_LIBRARIES = str(Path(pyro.__file__).parent), str(Path(__file__).parents[2])
+_LIBRARIES = Path(pyro.__file__).parent, Path(__file__).parents[2]
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,9 @@ class Collapse:
             results = results_of(Score(free).run(program))
         everything, given = OutputWeights(run, program.summary.evaluated), {**free, **results}
         graph = _graph_of_mean(program, site, given, everything.sites)
-        is_own = (not guard.file.startswith(_LIBRARIES) for guard in graph.guards)
+        is_own = (
+            not any(map(Path(guard.file).is_relative_to, _LIBRARIES)) for guard in graph.guards
+        )
         if any(is_own) or any(node.is_random for node in graph.nodes):
             return None
         inputs, (mean, *others) = dict(zip(given, graph.inputs, strict=True)), graph.outputs

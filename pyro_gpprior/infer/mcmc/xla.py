@@ -72,7 +72,12 @@ class XlaEngine(Engine):
         # One array each way: every further one costs as much as a small model's leapfrog step.
         vectors = start.position, start.slope, momentum, reference, metric.dense.ravel()
         packed = np.concatenate([*vectors, metric.diagonal, [start.energy, *scalars]])
-        with jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False):
+        with (
+            jax.enable_x64(True),
+            jax.disable_jit(False),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+        ):
             result = np.asarray(self.compiled(packed, self.constants))
         position, slope, *ends = result[:-_NUM_SCALARS].reshape(4, -1)
         potential, energy, count, accepted, is_divergent = result[-_NUM_SCALARS:].tolist()

@@ -18,6 +18,7 @@ from ..._util.random import seeded
 from ...compiler.graph import Graph
 from ...compiler.tracing import trace
 from ...program.arguments import Arguments, CastObservations, Model
+from ...program.python_state import python_state
 from ...program.sites import log_density
 from .conditional import AdaptiveGuide, ConditionalLaplace
 from .plan import Plan
@@ -34,6 +35,7 @@ class CompiledElbo:
     """Gives way to the eager step for good as soon as it cannot stand for it."""
 
     def __init__(self, plan: Plan, model: Model, guide: Model, num_particles: int) -> None:
+        self.roots = plan.program.data.values, model, guide
         self.model, self.guide, self.num_particles = model, guide, num_particles
         self.batch, own, summary = plan.program.data, plan.guide, plan.program.summary
         self.adaptive = own if isinstance(own, ConditionalLaplace) else None
@@ -57,7 +59,12 @@ class CompiledElbo:
                 return self._adopted(outputs)
             rewind()
             return eagerly()
+        before = python_state(*self.roots)
         loss, leaves = eagerly()
+        if python_state(*self.roots) != before:
+            logger.info("The step is not compiled, as the model counts or logs its runs.")
+            self.is_usable = False
+            return loss, leaves
         rewind()
         wanted = [torch.tensor(loss), *(self.adaptive.pending if self.adaptive else ())]
         pending = wanted[1:]
