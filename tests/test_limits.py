@@ -74,3 +74,19 @@ def test_the_manual_states_every_limit():
     page = (Path(__file__).parents[1] / "docs" / "limits.md").read_text(encoding="utf-8")
     stated = set(re.findall(r"\| ([\d,]+) \|", page))
     assert {f"{v.most:,}" for v in vars(limits).values() if isinstance(v, limits.Limit)} <= stated
+
+
+def test_svi_refuses_an_oversized_latent_without_drawing_it():
+    drawn = []
+
+    class Undrawn(dist.Normal):
+        def rsample(self, sample_shape=()):
+            drawn.append(self)
+            raise MemoryError
+
+    def model(y):
+        pyro.sample("z", Undrawn(torch.zeros(()).expand(2**15, 2**14), 1.0, validate_args=False))
+
+    with pytest.raises(ValueError, match="size of the site 'z'"):
+        svi(model, torch.ones(3))
+    assert not drawn

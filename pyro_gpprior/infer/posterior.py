@@ -386,7 +386,8 @@ class Posterior:
 
     def _noise_seed(self, seed: int | None, data: Arguments, cover: Cover) -> int | None:
         """Passing the targets, which are redrawn anyway, changes nothing."""
-        targets = {k for k, v in data.tensors.items() if v.data_ptr() in cover.targets}
+        dense = {k: v for k, v in data.tensors.items() if v.layout == torch.strided}
+        targets = {k for k, v in dense.items() if v.data_ptr() in cover.targets}
         inputs = {key: value for key, value in data.values.items() if key not in targets}
         first = {name: value[0] for name, value in self._fit.samples.items()}
         positions = [value for key, value in inputs.items() if isinstance(key, int)]
@@ -450,12 +451,17 @@ class _CheckedReader:
             self._say(f"{message} ignore the data. Fit the model again.", PosteriorWarning)
         known = {*fit.samples, *fit.predicted}
         new = [name for name, site in run.latents.items() if name not in known and _is_random(site)]
-        if new and run.layers.used.keys() <= fit.fingerprints.keys():  # Or that check has spoken.
-            self._say(
-                f"The posterior has no draws of {new}, so they are drawn from their prior and "
-                "ignore the data. Unless that is meant, use the fit's model and arguments.",
-                InputWarning,
-            )
+        unfitted = [name for name in run.params if name not in fit.params]
+        for names, lack in (
+            (new, f"draws of {new}, so they are drawn from their prior"),
+            (unfitted, f"values of the parameters {unfitted}, so they keep their starting values"),
+        ):
+            if names and run.layers.used.keys() <= fit.fingerprints.keys():  # Or that check spoke.
+                self._say(
+                    f"The posterior has no {lack} and ignore the data. Unless that is meant, use "
+                    "the fit's model and arguments.",
+                    InputWarning,
+                )
         for complaint in domain_complaints(run):
             self._say(complaint, PriorWarning)
         return self.read(run)

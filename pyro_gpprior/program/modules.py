@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
+import pyro
 import torch
 from pyro.nn import PyroModule
 from pyro.poutine.messenger import Messenger
@@ -25,9 +26,9 @@ _BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
 
 class LendStates(Messenger):
-    """Gives each module that ``model`` calls its ``states``, until ``undo`` closes.
+    """Gives each module that ``model`` calls or registers its ``states``, until ``undo`` closes.
 
-    A module may be anywhere, so it is found when it is called. Its name is its class, the name
+    A module may be anywhere, so it is found when that happens. Its name is its class, the name
     that Pyro knows it by, its place among others like it, and its path within that module.
     """
 
@@ -41,16 +42,20 @@ class LendStates(Messenger):
         self.own: dict[str, dict[str, Tensor]] = {}
         self.batches: dict[str, list[Tensor]] = {}
         self._plain: dict[nn.Parameter, tuple[str, str]] = {}
+        self._called: set[nn.Module] = set()
 
     def __enter__(self) -> Any:
-        if isinstance(owner := getattr(self.model, "__self__", None), nn.Module):
-            self._meet(owner)
         self._thread = threading.get_ident()
+        if isinstance(owner := getattr(self.model, "__self__", None), nn.Module):
+            self._on_call(owner, ())
+        # It sends the handlers no message about buffers or frozen parameters.
+        self._register, pyro.module = pyro.module, self._on_register  # type: ignore[assignment]
         self._hook = register_module_forward_pre_hook(self._on_call)
         return super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:
         self._hook.remove()
+        pyro.module = self._register
         super().__exit__(*exception)
 
     def found(self, fitted: Mapping[str, Tensor]) -> States:
@@ -98,19 +103,29 @@ class LendStates(Messenger):
             for unit in layer.network.architecture.units:
                 self.names |= dict.fromkeys(unit.activation.modules())
 
+    def _on_register(self, name: str, nn_module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        self._register(name, nn_module, *args, **kwargs)
+        if threading.get_ident() == self._thread:
+            self._meet(nn_module, name)
+        return nn_module
+
     def _on_call(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         if threading.get_ident() != self._thread:
             return
         self._meet(module)
+        for child in () if module in self._called else module.modules():
+            self._called.add(child)
+            if _reads_its_rows(child) and (name := self.names.get(child)):
+                self.batches.setdefault(name, [])  # Within compiled code, its calls go unseen.
         if inputs and _reads_its_rows(module) and (name := self.names[module]):
             rows = inputs[0].detach().transpose(0, 1).flatten(1)
             moments = torch.stack([rows.mean(1), rows.var(1, correction=0)])
             self.batches[name] = [*self.batches.get(name, [])[-8:], moments]
 
-    def _meet(self, root: nn.Module) -> None:
+    def _meet(self, root: nn.Module, known: str = "") -> None:
         if root in self.names:
             return
-        known = next((self.params[p] for p in root.parameters() if p in self.params), "")
+        known = next((self.params[p] for p in root.parameters() if p in self.params), known)
         known = site_name(root) if isinstance(root, PyroModule) else known.partition("$$$")[0]
         label, stored = f"{type(root).__name__}({known.replace('#', '')})", root.state_dict()
         for path, module in root.named_modules():
@@ -136,8 +151,6 @@ class LendStates(Messenger):
         for key, value in lent.items():
             self.undo.callback(setattr, module, key, before := getattr(module, key))
             setattr(module, key, (value if before is None else value.to(before)).clone())
-        if _reads_its_rows(module):  # Within compiled code, its calls go unseen.
-            self.batches[name] = []
         for key, parameter in module.named_parameters(recurse=False):
             is_own = isinstance(parameter, nn.Parameter) and not isinstance(module, PyroModule)
             if is_own and _is_plain(parameter):

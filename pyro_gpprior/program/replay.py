@@ -287,7 +287,7 @@ def join_draws(blocks: Iterable[Values], count: int) -> Values:
 
 def _targets(run: Run) -> set[int]:
     found = (site.get(_TARGET) for site in run.sites.values())
-    return {value.data_ptr() for value in found if isinstance(value, Tensor)}
+    return {v.data_ptr() for v in found if isinstance(v, Tensor) and v.layout == torch.strided}
 
 
 def _kept_values(run: Run) -> int:

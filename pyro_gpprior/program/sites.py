@@ -79,12 +79,25 @@ def init_for_networks(site: Site | None = None) -> Any:
     """Hidden units start as a draw from the prior, since at its median they would all be alike."""
     if site is None:
         return init_for_networks
-    size = site["fn"].shape().numel()
-    remedy = "Lower the width, or the sizes of the plates around it."
-    limits.MATRIX.check(size, f"The size of the site {site['name']!r}", remedy)
+    size = _checked_size(site)
     if is_weight(site):
         return site["fn"].sample() * (1.0 if role_of(site) is Role.HIDDEN_WEIGHTS else 0.1)
     return init_to_median(site, num_samples=min(101, max(3, _VALUES_FOR_A_MEDIAN // max(size, 1))))
+
+
+def _checked_size(site: Site) -> int:
+    size = site["fn"].shape().numel()
+    remedy = "Lower the width, or the sizes of the plates around it."
+    limits.MATRIX.check(size, f"The size of the site {site['name']!r}", remedy)
+    return size
+
+
+class LimitLatents(Messenger):
+    """For a trial run that draws from the prior, before ``Run.at_start`` has checked the sizes."""
+
+    def _pyro_sample(self, msg: Site) -> None:
+        if is_latent(msg) and msg["value"] is None and isinstance(msg["fn"], Distribution):
+            _checked_size(msg)
 
 
 @dataclass(frozen=True)

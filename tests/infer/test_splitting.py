@@ -83,3 +83,57 @@ def test_minibatches_refuse_to_fit_a_model_that_couples_its_rows(feature):
 def test_minibatches_accept_what_is_meant_to_act_on_a_batch(module):
     x, model = torch.linspace(0, 1, 40), through(lambda x: module(x[:, None])[:, 0])
     assert len(svi(model, x, x, batch_size=10, **QUICK).losses) == 1
+
+
+def lagged(x):
+    return torch.cat([torch.zeros(365), x])[: len(x)]
+
+
+@pytest.mark.parametrize(
+    ("feature", "rows", "size"),
+    [(lambda x: x / x.abs().max(), 600, 100), (lagged, 600, 100), (lagged, 40_000, 300)],
+)
+def test_batches_refuse_a_coupling_that_a_few_rows_hide(feature, rows, size):
+    x = torch.linspace(-2, 2, rows)
+    posterior = svi(through(feature), x[:20], x[:20], **QUICK)
+    with pytest.raises(ValueError, match="couples its rows"):
+        posterior.predict(x, batch_size=size)
+
+
+def test_batches_refuse_a_maximum_that_changes_far_into_the_rows():
+    x = torch.ones(40_000).index_fill(0, torch.tensor(33_333), 2.0)
+    posterior = svi(through(lambda x: x / x.max()), x[:20], x[:20], **QUICK)
+    with pytest.raises(ValueError, match="couples its rows"):
+        posterior.predict(x, batch_size=10_000)
+
+
+def test_the_comparison_of_batches_spares_the_memory():
+    lengths = []
+
+    def costly(x):
+        lengths.append(len(x))
+        return x.diag().sum(0)
+
+    x = torch.linspace(0, 1, 5000)
+    posterior = svi(through(costly), x[:20], x[:20], **QUICK)
+    assert posterior.predict(x, batch_size=500)["y"].shape == (3, 5000)
+    assert max(lengths) < 5000
+
+
+def test_a_parameter_without_a_value_is_named():
+    def model(x, y=None, name="level"):
+        through(lambda x: x + (pyro.param(name, torch.zeros(())) if name else 0))(x, y)
+
+    posterior = svi(model, x := torch.ones(6), x, **QUICK)
+    with pytest.warns(InputWarning, match=r"no values of the parameters \['offset'\]"):
+        posterior.predict(x, None, "offset")
+    posterior.predict(x, None, "")  # One that goes unused gets no warning.
+
+
+def test_an_argument_may_be_sparse():
+    def model(x, matrix, y=None):
+        through(lambda x: pyro.deterministic("sum", x + matrix.sum()))(x, y)
+
+    posterior = svi(model, x := torch.ones(6), matrix := torch.eye(3).to_sparse(), x, **QUICK)
+    for size in None, 4:
+        assert posterior.predict(x, matrix, batch_size=size)["sum"].unique().tolist() == [4]
