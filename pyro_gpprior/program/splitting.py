@@ -68,7 +68,8 @@ class _Largest(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and result.layout == torch.strided and not result._is_view():
+        is_dense = isinstance(result, Tensor) and result.layout == torch.strided
+        if is_dense and 0 not in result.stride():  # An expanded one takes no memory.
             self.nbytes = max(self.nbytes, result.nbytes)
         return result
 
