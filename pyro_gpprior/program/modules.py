@@ -49,7 +49,7 @@ class LendStates(Messenger):
         if isinstance(owner := getattr(self.model, "__self__", None), nn.Module):
             self._on_call(owner, ())
         # It sends the handlers no message about buffers or frozen parameters.
-        self._register, pyro.module = pyro.module, self._on_register  # type: ignore[assignment]
+        self._register, pyro.module = pyro.module, self._on_register
         self._hook = register_module_forward_pre_hook(self._on_call)
         return super().__enter__()
 
