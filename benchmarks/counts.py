@@ -5,6 +5,7 @@ The time runs from the model's definition to its draws. It includes importing JA
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -25,6 +26,7 @@ FROZEN = {"width": 64, "freeze_hidden": True}
 
 def ours(source, **layer):
     sys.path.insert(0, source)
+    os.environ["PYTHONPATH"] = source  # For the chains' processes.
     from pyro_gpprior import GPPriorBNN, run_nuts, transfer_prior
 
     kernel, x, y = ScaleKernel(RBFKernel()), *torch.tensor(np.array([X, COUNTS])).float()

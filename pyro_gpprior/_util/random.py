@@ -13,6 +13,8 @@ from torch import Tensor
 from .checks import check_count
 
 _MOST_ROWS_HASHED = 2**16
+# Those of SplitMix64, as signed integers.
+_GAMMA, _MIXERS = -0x61C8864680B583EB, (-0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15)
 
 
 @contextmanager
@@ -69,6 +71,23 @@ def _hash(value: Any) -> bytes:
 
 def fresh_seed() -> int:
     return int(torch.randint(2**31, ()))
+
+
+def keyed_normal(seed: Tensor, keys: Tensor, size: int) -> Tensor:
+    """``(*seed.shape, keys, size)`` standard normals, each decided by its seed, key and place.
+
+    PyTorch's generators cannot jump to a key. This hashes a counter, to 16 bits a value.
+    """
+    streams = _mixed(_mixed(seed.clone())[..., None] + _GAMMA * keys)
+    bits = _mixed(streams[..., None] + _GAMMA * torch.arange(-(-size // 4), device=keys.device))
+    uniform = bits.view(torch.int16)[..., :size].float().add_(0.5).div_(2**15)
+    return uniform.erfinv_().mul_(2**0.5)
+
+
+def _mixed(bits: Tensor) -> Tensor:
+    for shift, factor in zip((30, 27, 31), (*_MIXERS, 1), strict=True):
+        bits.bitwise_xor_((bits >> shift).bitwise_and_(2 ** (64 - shift) - 1)).mul_(factor)
+    return bits
 
 
 def sobol_uniform(count: int, dim: int, seed: int) -> Tensor:

@@ -13,6 +13,7 @@ from .._util.random import seeded
 from ..distributions import MarginalNormal
 from ..io.posterior import Fit
 from ..network.chosen import Chosen
+from ..network.groups import fresh_seeds
 from ..network.network import OUTPUT_SITES
 from ..nn.events import Layer
 from ..nn.tags import is_weight, role_of, site_of
@@ -84,12 +85,19 @@ class Recorder:
         """What can be said without running the model."""
         run, samples, bases = self.program.run, dict(samples), dict(self.bases)
         for name, layer in ((name, run.layers.used[name]) for name in self.bases):
-            if (site := _weight_site(layer)) in samples:
+            if layer.num_groups:  # Its seed stands for the prior networks' weights.
+                bases[name] = replace(bases[name], is_complete=True)
+            elif (site := _weight_site(layer)) in samples:
                 bases[name], samples[site] = bases[name].complete(layer.network, samples[site])
+        seeds = {}
+        for layer in run.layers.used.values():
+            if layer.num_groups and (weight := samples.get(_weight_site(layer))) is not None:
+                batch = weight.shape[: -len(layer.shapes["output_weight"])]
+                seeds[layer.seed_name] = fresh_seeds(batch, weight.device)
         held = [name for name, site in run.where(is_observation).items() if role_of(site)]
         local = [name for name in self.program.row_latents if name in samples]
         return Fit(
-            samples=samples,
+            samples=samples | seeds,
             params=params,
             tracked={},
             method=method,
@@ -98,7 +106,7 @@ class Recorder:
             held=held,
             fingerprints={name: layer.fingerprint() for name, layer in run.layers.used.items()},
             marginalised=[event.layer.name for event in run.layers.marginalised],
-            weight_sites=[name for name in samples if name in run.where(is_weight)],
+            weight_sites=[name for name in samples if name in run.where(is_weight)] + list(seeds),
             local_latents=local,
             inputs_digest=self.data.inputs_digest() if local else None,
             row_args=None if self.row_args is None else list(self.row_args),

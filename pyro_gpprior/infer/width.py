@@ -39,6 +39,8 @@ class _Rows:
     values: Tensor
     residuals: Tensor
     precision: Tensor
+    # Which pairs of rows share a function.
+    together: Tensor | float
 
 
 def too_narrow(model: Model, fit: Fit, data: Arguments, *, is_settled: bool) -> dict[str, str]:
@@ -100,10 +102,15 @@ def _linearised(model: Model, fit: Fit, data: Arguments) -> dict[str, _Rows]:
         precision, x = curvature.clamp_min(usual / 4), event.x.detach().double()
         is_fixed = all(other.x.equal(event.x) for other, _ in draws)
         if usual > 0 and is_fixed and x.shape[-2] > _LEAST_GAIN:
-            kept = torch.randperm(len(values))[:_MOST_ROWS]
+            kept = torch.randperm(len(values))
+            if groups := event.groups:  # Whole groups.
+                ranks = torch.randperm(groups.count)[groups.index.cpu()[kept]]
+                kept = kept[ranks.argsort(stable=True)]
+            kept = kept[:_MOST_ROWS]
+            together = groups.same(kept) if groups else 1.0
             parts = values + slope / precision, mean_slope / precision, precision
             x = x.reshape(-1, *x.shape[-2:])[0]
-            result[name] = _Rows(event, x[kept], *(part[kept] for part in parts))
+            result[name] = _Rows(event, x[kept], *(part[kept] for part in parts), together)  # type: ignore[call-arg]
     return result
 
 
@@ -165,7 +172,7 @@ def _evidence(rows: _Rows, kernel: Tensor | None, values: Tensor, shares: Tensor
     root = rows.precision.sqrt()
     spectrum, white = torch.zeros_like(root), root * values
     if kernel is not None:
-        kernel = kernel.reshape(-1, len(root), len(root))[0]
+        kernel = kernel.reshape(-1, len(root), len(root))[0] * rows.together
         if (tasks := rows.event.layer.network.architecture.task_root) is not None:
             kernel = kernel * tasks[0].square().sum()
         spectrum, axes = torch.linalg.eigh(root[:, None] * kernel * root)

@@ -116,12 +116,12 @@ def reading(path: PathLike) -> Iterator[tuple[Prior, dict[str, Tensor]]]:
 def fingerprint(
     network: Network,
     tensors: Mapping[str, Tensor],
-    layout: tuple[Sequence[int] | str, int | None, int],
+    layout: Sequence[Sequence[int] | str | int | None],
     is_frozen: bool,
     varied: Sequence[str],
     fixed: Mapping[str, Tensor],
 ) -> str:
-    """How posteriors and checkpoints know a layer. ``layout`` is its widths, outputs and seed."""
+    """How saved files know a layer. ``layout`` is its widths, outputs, seed and any groups."""
     layer = {"layer": layout, "frozen": is_frozen, "varied": sorted(varied)}
     values = {f"fixed/{name}": value.float() for name, value in fixed.items()}
     return container.digest(msgspec.to_builtins(network) | layer, {**tensors, **values})

@@ -29,6 +29,8 @@ class Basis(ABC):
     def __init__(self, architecture: Architecture, widths: tuple[int, ...], seed: int = 0) -> None:
         self.architecture, self.widths, self.seed = architecture, widths, seed
         self.shapes: dict[str, tuple[int, ...]] = {}
+        # Of each block's features, the first ones, whose weights the data can inform.
+        self.fitted = widths
 
     @abstractmethod
     def blocks(

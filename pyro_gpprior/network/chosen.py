@@ -7,6 +7,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .anchors import AnchoredBlock
 from .architecture import Architecture, Setting
@@ -96,17 +97,13 @@ class ChosenBasis(Basis):
         ]
         widths = tuple(p.size + extra for p, extra in zip(self.parts, self.extras, strict=True))
         super().__init__(architecture, widths)
-        self.held = chosen.held
+        self.held, self.fitted = chosen.held, tuple(part.size for part in self.parts)
 
     def blocks(
         self, x: Tensor, setting: Setting, weights: Weights
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        if any(self.extras):
-            identities = [torch.eye(width).to(x) for width in self.widths]
-            features = self.functions(setting, weights, identities)(x)
-        else:
-            features = [part.features(x, setting).to(x.dtype) for part in self.parts]
-        return ((one, x.new_ones(1, 1)) for one in features)
+        features = (_features(*pair, x, setting) for pair in zip(self.parts, self.priors))  # noqa: B905
+        return ((one.to(x.dtype), x.new_ones(1, 1)) for one in features)
 
     def functions(
         self, setting: Setting, weights: Weights, outputs: Sequence[Tensor]
@@ -151,6 +148,16 @@ class _FinitePart:
 def described(bases: Mapping[str, Chosen]) -> str:
     """To follow the name of a method."""
     return "".join(f", with {basis.description} for {name!r}" for name, basis in bases.items())
+
+
+def _features(part: Part, prior: _FinitePart | None, x: Tensor, setting: Setting) -> Tensor:
+    """With a prior network, they are the functions that have one weight of one each."""
+    if prior is None:
+        return part.features(x, setting)
+    identity = torch.eye(part.size, part.size + prior.size).to(x)
+    return part.function(
+        setting, identity, lambda rows: pad(prior.features(rows, setting), (part.size, 0))
+    )(x)
 
 
 def _by_chunks(function: Function, rows: int, x: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -42,7 +42,8 @@ class WeightPosterior(ABC):
 
     def __add__(self, other: "WeightPosterior") -> "Quadratic":
         a, b = self.quadratic(), other.quadratic()
-        return Quadratic(a.precision + b.precision, a.shift + b.shift, a.constant + b.constant)
+        sums = a.precision + b.precision, a.shift + b.shift, a.constant + b.constant
+        return a.like(*sums)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,22 +61,54 @@ class Quadratic(WeightPosterior):
         identity = torch.eye(self.shift.shape[-1], dtype=self.shift.dtype, device=self.shift.device)
         return torch.linalg.cholesky_ex(self.precision + identity).L
 
+    def like(self, precision: Tensor, shift: Tensor, constant: Tensor | float = 0.0) -> "Quadratic":
+        """Another of this one's structure."""
+        return replace(self, precision=precision, shift=shift, constant=constant)
+
     @cached_property
     def mean(self) -> Tensor:
-        return torch.cholesky_solve(self.shift[..., None], self.root)[..., 0]
+        return self.solve(self.shift[..., None])[..., 0]
+
+    def trace(self) -> Tensor:
+        return self.precision.trace()
+
+    def times(self, vector: Tensor) -> Tensor:
+        """:math:`P v`."""
+        return self.precision @ vector
+
+    def solve(self, vectors: Tensor) -> Tensor:
+        """:math:`(I + P)^{-1} V`, for ``(..., weights, n)``."""
+        return torch.cholesky_solve(vectors, self.root)
+
+    def nats(self, step: Tensor) -> Tensor:
+        """What the log density loses by a step from the mean."""
+        return step @ (step + self.times(step)) / 2
+
+    def deviations(self, white: Tensor) -> Tensor:
+        r""":math:`L^{-\top} \epsilon`: steps from the mean, for columns of white noise."""
+        return torch.linalg.solve_triangular(self.root.mT, white, upper=True)
 
     def deviation(self, white: Tensor) -> Tensor:
-        r""":math:`L^{-\top} \epsilon`: a draw's step from the mean, for standard normal noise."""
-        return torch.linalg.solve_triangular(self.root.mT, white[..., None], upper=True)[..., 0]
+        return self.deviations(white[..., None])[..., 0]
+
+    def root_diagonal(self) -> Tensor:
+        return self.root.diagonal(dim1=-2, dim2=-1)
 
     def half_log_det(self) -> Tensor:
-        return self.root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        return self.root_diagonal().log().sum(-1)
+
+    def is_proper(self) -> bool:
+        return bool(self.root_diagonal().min() > 0)
+
+    def growth(self, precision: Tensor) -> float:
+        """The Frobenius norm of another ``precision``, where this posterior's is the identity."""
+        half = torch.linalg.solve_triangular(self.root, precision, upper=False)
+        return torch.linalg.solve_triangular(self.root, half.T, upper=False).norm().item()
 
     def sample(self, count: int) -> Tensor:
         # As columns, the draws share one solve.
         white = self.mean.new_empty(*self.mean.shape, count).normal_()
-        steps = torch.linalg.solve_triangular(self.root.mT, white, upper=True)
-        return self.mean + steps.movedim(-1, 0)
+        return self.mean + self.deviations(white).movedim(-1, 0)
 
     def log_evidence(self) -> Tensor:
         return self.constant + (self.shift * self.mean).sum(-1) / 2 - self.half_log_det()
@@ -90,7 +123,7 @@ class Quadratic(WeightPosterior):
 
     def tempered(self, beta: float) -> "Quadratic":
         """With the likelihood to the power ``1 / beta``."""
-        return Quadratic(self.precision / beta, self.shift / beta, self.constant / beta)
+        return self.like(self.precision / beta, self.shift / beta, self.constant / beta)
 
 
 class LinearGaussian(WeightPosterior):

@@ -8,10 +8,11 @@ from typing import Any, Literal
 from torch import Tensor
 
 from .._util.checks import as_rows, check_count, check_matrix_size
-from .._util.limits import check_network
+from .._util.limits import MATRIX, check_network
 from ..io.prior import fingerprint
 from ..network.bases import Basis, SampledBasis
 from ..network.frozen import FrozenBasis
+from ..network.groups import grouped_shapes
 from ..network.network import Network, split_width
 from ..prior.codec import encode_network
 from ..prior.learned import LearnedPrior, Width, architecture_of
@@ -32,6 +33,7 @@ class Design:
     output_dim: int | None
     freeze_hidden: bool | None
     seed: int
+    num_groups: int | None = None
 
     def __post_init__(self) -> None:
         prior, output_dim, freeze_hidden = self.prior, self.output_dim, self.freeze_hidden
@@ -64,6 +66,11 @@ class Design:
             DEFAULT_WIDTH if self.is_auto else self.width, len(self.architecture.blocks)
         )
         check_network(sum(self.widths), self.architecture.input_dim, self.output_dim or 1)
+        if self.num_groups is not None:
+            self.num_groups = check_count(self.num_groups, "num_groups")
+            size = self.num_groups * sum(self.widths) * (self.output_dim or 1)
+            remedy = "Number the groups from 0 without gaps, or fit fewer at a time."
+            MATRIX.check(size, "num_groups times the width and outputs", remedy)
         self.seed = check_count(self.seed, "seed", minimum=0)
         self._networks: dict[type[Basis], Network] = {}
 
@@ -75,6 +82,10 @@ class Design:
             self._networks[basis] = Network(features, self.output_dim)
         return self._networks[basis]
 
+    def shapes(self, network: Network) -> dict[str, tuple[int, ...]]:
+        """Of the weights' sites."""
+        return grouped_shapes(network, self.num_groups)
+
     def covariance(self, x1: Any, x2: Any, hyperparameters: Mapping[str, Any]) -> Tensor:
         architecture = self.architecture
         setting = architecture.setting(architecture.single_values(hyperparameters))
@@ -85,7 +96,7 @@ class Design:
         return architecture.across_tasks(source.covariance(a, b, setting)).to(x1.dtype)
 
     def check_own_weights(self, weights: Mapping[str, Tensor]) -> None:
-        shape, given = self.network().shapes["output_weight"], weights.get("output_weight")
+        shape, given = self.shapes(self.network())["output_weight"], weights.get("output_weight")
         if given is not None and given.shape[-len(shape) :] != shape:
             raise ValueError(
                 f"These draws of {self.name!r} belong to the basis that a runner chose for "
@@ -93,6 +104,11 @@ class Design:
             )
 
     def check_marginal(self, plates: Plates, is_masked: bool) -> None:
+        if self.num_groups is not None:
+            raise ValueError(
+                "marginal does not take groups. Observe Normal(f(x, group=index), noise) in a "
+                "plate over the rows: run_svi and run_nuts integrate its weights out themselves."
+            )
         if plates.row_plate is not None:
             raise ValueError(
                 f"marginal couples all the rows, so it cannot be used inside the plate "
@@ -112,14 +128,16 @@ class Design:
 
     def fingerprint(self, varied: Sequence[str], fixed: Mapping[str, Tensor]) -> str:
         """Changes with anything that changes which function a draw of the sites stands for."""
-        layout = AUTO if self.is_auto else self.widths, self.output_dim, self.seed
+        layout: Any = AUTO if self.is_auto else self.widths, self.output_dim, self.seed
+        layout += (self.num_groups,) if self.num_groups else ()
         is_frozen = bool(self.freeze_hidden)
         return fingerprint(*encode_network(self.architecture), layout, is_frozen, varied, fixed)
 
     def __str__(self) -> str:
         width: Any = self.widths[0] if len(self.widths) == 1 else list(self.widths)
         width = repr(AUTO) if self.is_auto else width
-        return f"{self.prior!r}, width={width}, freeze_hidden={self.freeze_hidden}"
+        groups = f", num_groups={self.num_groups}" if self.num_groups else ""
+        return f"{self.prior!r}, width={width}{groups}, freeze_hidden={self.freeze_hidden}"
 
 
 def repeated_site(site: str) -> RuntimeError:

@@ -13,7 +13,9 @@ from torch import Tensor
 from ..network.architecture import Setting
 from ..network.bases import Basis, Weights
 from ..network.coverage import Coverage
+from ..network.groups import SEED, Groups, components, grouped_shapes
 from ..network.network import Network
+from .tags import site_of
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,17 @@ class Layer:
     samples_inputs: bool
     # Whether its width is "auto".
     is_auto: bool = False
+    num_groups: int | None = None
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the weights' sites."""
+        return grouped_shapes(self.network, self.num_groups)
+
+    @property
+    def seed_name(self) -> str:
+        """That of a grouped layer's seed among a posterior's draws. It has no site."""
+        return site_of(self.name, SEED)
 
     @property
     def is_frozen(self) -> bool:
@@ -54,10 +67,12 @@ class LayerEvaluated:
     setting: Setting
     weights: Weights
     is_split: bool
+    groups: Groups | None = None
 
     @cached_property
     def parts(self) -> Sequence[Tensor]:
-        return self.joined(self.layer.network.components(self.x, self.setting, self.weights))
+        arguments = self.x, self.setting, self.weights
+        return self.joined(components(self.layer.network, self.groups, *arguments))
 
     @property
     def coverage(self) -> Coverage:
@@ -67,7 +82,7 @@ class LayerEvaluated:
         return components if self.is_split else [sum(components[1:], components[0])]
 
     def features(self, network: Network | None = None) -> Sequence[Tensor]:
-        """For each part, the matrix that takes the output weights and biases to it.
+        """For each part, the matrix that takes the output weights and biases of a group to it.
 
         Those of another ``network`` with no hidden weights, if one is given, are in float64.
         """
@@ -96,6 +111,12 @@ def announce(event: Layer | LayerEvaluated | LayerMarginalised) -> bool:
 def features_of(call: LayerEvaluated) -> Tensor:
     """For a marginal, whose call has no output weights. A handler may give them instead."""
     return call.layer.network.features(call.x, call.setting, call.weights)
+
+
+@effectful(type="gpprior_seed")
+def held_seed(name: str) -> Tensor | None:
+    """A handler that replays a posterior's draw gives its seed of that name."""
+    return None
 
 
 @effectful(type="gpprior_basis")
@@ -158,9 +179,10 @@ class ZeroResults(LayerListener):
     def on_evaluated(self, event: LayerEvaluated) -> None:
         network, x = event.layer.network, event.x
         if not (x.requires_grad and torch.is_grad_enabled()):  # Or the model wants a derivative.
-            event_shape = network.shapes["output_weight"]
+            event_shape = event.layer.shapes["output_weight"]
             groups = event.weights["output_weight"].shape[: -len(event_shape)]
             batch = torch.broadcast_shapes(groups, x.shape[:-2])
-            zeros = [x.new_zeros(*batch, x.shape[-2], *event_shape[1:]) for _ in network.widths]
+            outputs = network.shapes["output_weight"][1:]
+            zeros = [x.new_zeros(*batch, x.shape[-2], *outputs) for _ in network.widths]
             event.parts = event.joined(zeros)
         super().on_evaluated(event)

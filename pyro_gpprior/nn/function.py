@@ -10,8 +10,10 @@ from .._util.checks import as_rows, as_tensor
 from ..network.architecture import Setting
 from ..network.bases import Weights
 from ..network.coverage import Coverage
+from ..network.groups import SEED, Groups, fresh_seeds
 from ..network.network import Network
 from .events import Layer, LayerEvaluated, announce, features_of
+from .group_index import read_groups
 from .plates import Plates
 
 
@@ -21,13 +23,13 @@ class SampledFunction:
     def __init__(self, draw: "Draw") -> None:
         self._draw = draw
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Any, *, group: Any = None) -> Any:
         """``(..., rows)``, or ``(..., rows, output_dim)``."""
-        return self._draw.value(self._draw.inputs(x))
+        return self._draw.value(x := self._draw.inputs(x), self._draw.groups(group, x))
 
-    def components(self, x: Any) -> tuple[Any, ...]:
+    def components(self, x: Any, *, group: Any = None) -> tuple[Any, ...]:
         """The terms that sum to the function, in the order of ``prior.report.blocks``."""
-        return self._draw.components(self._draw.inputs(x))
+        return self._draw.components(x := self._draw.inputs(x), self._draw.groups(group, x))
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Draw:
     setting: Setting
     weights: Weights
     plates: Plates
+    num_groups: int | None
     rows_are_checked: bool = field(default=False, init=False)
 
     def inputs(self, x: Any) -> Any:
@@ -52,10 +55,14 @@ class Draw:
             self.rows_are_checked = True
         return x
 
-    def value(self, x: Any) -> Any:
-        return self.network.evaluate(x, self.setting, self.weights)
+    def groups(self, group: Any, x: Any) -> Any:
+        return read_groups(group, self.num_groups, x)
 
-    def components(self, x: Any) -> tuple[Any, ...]:
+    def value(self, x: Any, groups: Any = None) -> Any:
+        first, *others = self.components(x, groups)
+        return sum(others, first)
+
+    def components(self, x: Any, groups: Any = None) -> tuple[Any, ...]:
         return tuple(self.network.components(x, self.setting, self.weights))
 
     def features(self, x: Any) -> Any:
@@ -73,11 +80,21 @@ class AnnouncedDraw(Draw):
         x = super().inputs(x)
         return x.to(torch.promote_types(x.dtype, self.dtype))
 
-    def value(self, x: Tensor) -> Tensor:
-        return self._announced(x, is_split=False)[0]
+    def groups(self, group: Any, x: Tensor) -> Groups | None:
+        groups = read_groups(group, self.num_groups, x)
+        if groups and SEED not in self.weights and groups.needs_seed(self.network):
+            weight = self.weights["output_weight"]
+            if weight.requires_grad and torch.is_grad_enabled():
+                groups.check_fitted(self.layer.name)
+            batch = weight.shape[: -len(self.layer.shapes["output_weight"])]
+            self.weights = {**self.weights, SEED: fresh_seeds(batch, weight.device)}
+        return groups
 
-    def components(self, x: Tensor) -> tuple[Tensor, ...]:
-        return self._announced(x, is_split=True)
+    def value(self, x: Tensor, groups: Groups | None = None) -> Tensor:
+        return self._announced(x, groups, is_split=False)[0]
+
+    def components(self, x: Tensor, groups: Groups | None = None) -> tuple[Tensor, ...]:
+        return self._announced(x, groups, is_split=True)
 
     def features(self, x: Tensor) -> Tensor:
         return features_of(LayerEvaluated(self.layer, x, self.setting, self.weights, False))
@@ -85,6 +102,7 @@ class AnnouncedDraw(Draw):
     def coverage(self, x: Tensor) -> Coverage:
         return Coverage(self.network.architecture, self.setting.values, x)
 
-    def _announced(self, x: Tensor, *, is_split: bool) -> tuple[Tensor, ...]:
-        announce(event := LayerEvaluated(self.layer, x, self.setting, self.weights, is_split))
+    def _announced(self, x: Tensor, groups: Groups | None, *, is_split: bool) -> tuple[Tensor, ...]:
+        event = LayerEvaluated(self.layer, x, self.setting, self.weights, is_split, groups)
+        announce(event)
         return tuple(event.parts)

@@ -17,13 +17,14 @@ from .._util.warnings import PosteriorWarning, warn
 from ..distributions import MarginalNormal
 from ..network.bases import HIDDEN_SITES
 from ..network.frozen import FrozenBasis
+from ..network.groups import SEED
 from ..network.learned import LearnedBasis
 from ..network.network import OUTPUT_SITES, Network
 from ..prior.learned import LearnedPrior, Width
 from . import hyperparameters as forms
 from .auto import runners_network
 from .design import DEFAULT_WIDTH, Design, repeated_site
-from .events import Layer, LayerMarginalised, announce, requested_basis
+from .events import Layer, LayerMarginalised, announce, held_seed, requested_basis
 from .function import AnnouncedDraw, SampledFunction
 from .plates import Plates
 from .tags import Role, Tag, Tagging, traced_name
@@ -53,6 +54,9 @@ class GPPriorBNN(PyroModule):
             function linear in its weights. ``False`` samples it. ``None`` samples it too, but lets
             :func:`~pyro_gpprior.run_svi` freeze it when it chooses the guide.
         seed: Chooses the frozen draw.
+        num_groups: The number of groups, which have a function each and share the hyperparameters
+            and hidden units. Each call then takes ``group=``, and the output weights and biases
+            get a first axis for the groups.
         **hyperparameters: Any of ``prior.hyperparameters``, as a number or tensor (fixed), a
             distribution (sampled) or a ``PyroParam`` (optimised).
 
@@ -76,14 +80,15 @@ class GPPriorBNN(PyroModule):
         output_dim: int | None = None,
         freeze_hidden: bool | None = None,
         seed: int = 0,
+        num_groups: int | None = None,
         **hyperparameters: Any,
     ) -> None:
-        design = Design(prior, width, name, output_dim, freeze_hidden, seed)
+        design = Design(prior, width, name, output_dim, freeze_hidden, seed, num_groups)
         super().__init__(name)
         self.prior, self._design = prior, design
         self._architecture = architecture = design.architecture
         self.register_buffer("_zero", torch.zeros(()), persistent=False)
-        self._shapes = design.network().shapes
+        self._shapes = design.shapes(design.network())
         for site in self._shapes:
             setattr(self, site, PyroSample(partial(_weight_prior, site=site)))
         # By attribute, the names that the handlers last gave to its sites.
@@ -97,22 +102,25 @@ class GPPriorBNN(PyroModule):
         for key, value in hyperparameters.items():
             setattr(self, key, value)
 
-    def forward(self, x: Any, **hyperparameters: Any) -> Tensor:
+    def forward(self, x: Any, *, group: Any = None, **hyperparameters: Any) -> Tensor:
         """Draw the weights and return ``(..., rows)``, or ``(..., rows, output_dim)``.
 
-        ``x`` is ``(rows, input_dim)``, or ``(rows,)`` for one input. Keywords give values of
-        hyperparameters that the model computes.
+        ``x`` is ``(rows, input_dim)``, or ``(rows,)`` for one input. With ``num_groups``, ``group``
+        has an integer for each row, in any order; in prediction, one of ``num_groups`` or more is
+        a new group. Other keywords give values of hyperparameters that the model computes.
         """
-        return self.sample_function(**hyperparameters)(x)
+        return self.sample_function(**hyperparameters)(x, group=group)
 
     @pyro_method
     def sample_function(self, **hyperparameters: Any) -> SampledFunction:
         """Draw the weights once, and return a function to call on several sets of inputs."""
         return SampledFunction(self._draw(Plates.current(), hyperparameters, self._weight))
 
-    def components(self, x: Any, **hyperparameters: Any) -> tuple[Tensor, ...]:
+    def components(
+        self, x: Any, *, group: Any = None, **hyperparameters: Any
+    ) -> tuple[Tensor, ...]:
         """Draw the weights and return each block's values, which sum to the function."""
-        return self.sample_function(**hyperparameters).components(x)
+        return self.sample_function(**hyperparameters).components(x, group=group)
 
     @pyro_method
     def marginal(
@@ -202,7 +210,7 @@ class GPPriorBNN(PyroModule):
         basis = requested_basis(site_name(self)) if design.may_freeze else None
         chosen = runners_network(site_name(self), design) if design.is_auto else None
         network = chosen or design.network(basis)
-        self.__dict__["_shapes"] = design.network().shapes | network.shapes
+        self.__dict__["_shapes"] = design.shapes(design.network()) | design.shapes(network)
         values = {key: forms.from_call(architecture, key, v, plates) for key, v in given.items()}
         architecture.warn_if_rescaled_beyond_fit(given)
         for key in self._optimised if self._keeps_own_values else ():
@@ -226,12 +234,15 @@ class GPPriorBNN(PyroModule):
             network = design.network(FrozenBasis if "hidden_weight" in empty else LearnedBasis)
         if design.is_auto and not chosen:
             design.check_own_weights(weights)
-        for site, shape in network.shapes.items():
+        for site, shape in design.shapes(network).items():
             if site in weights:
                 weights[site] = plates.align_draw(site_name(self, site), weights[site], shape)
         announce(layer := self._described(network, drawn, given, design.may_freeze and not basis))
+        if design.num_groups and (seed := held_seed(layer.seed_name)) is not None:
+            weights[SEED] = plates.align_draw(layer.seed_name, seed, ())
         setting = architecture.setting(network.basis.held or values)
-        return AnnouncedDraw(network, setting, weights, plates, layer, self._zero.dtype)
+        dtype = self._zero.dtype
+        return AnnouncedDraw(network, setting, weights, plates, design.num_groups, layer, dtype)
 
     def _described(
         self, network: Network, drawn: Iterable[str], given: Iterable[str], is_open: bool
@@ -242,7 +253,7 @@ class GPPriorBNN(PyroModule):
         samples = not input_scales.isdisjoint((*self._priors, *given))
         learns = samples or not input_scales.isdisjoint(self._optimised)
         name = traced_name(own, sites.get("output_weight", ()))
-        facts = is_open, learns, samples, self._design.is_auto
+        facts = is_open, learns, samples, self._design.is_auto, self._design.num_groups
         return Layer(name, own, network, sites, self._fingerprint, *facts)
 
     def _tagging(self, attribute: str) -> Tagging:

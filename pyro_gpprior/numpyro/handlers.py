@@ -69,6 +69,11 @@ def look_up(name: str, prior: Any) -> tuple[str, Any]:
     return message["name"], message["value"]
 
 
+def random_key() -> Any:
+    """A random key, or ``None`` if the model runs without a seed, as for a sampler's density."""
+    return numpyro.prng_key() if any(isinstance(h, handlers.seed) for h in _PYRO_STACK) else None
+
+
 def is_predicting_from_draws() -> bool:
     """Whether ``Predictive`` has put a value in any site so far: those get no random key."""
     traces = [handler.trace for handler in _PYRO_STACK if isinstance(handler, handlers.trace)]

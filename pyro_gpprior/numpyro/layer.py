@@ -18,9 +18,11 @@ from pyro.nn import PyroParam, PyroSample
 
 from .._util.tables import Column, matched, names_of
 from .._util.warnings import InputWarning, PosteriorWarning, warn
+from ..network.groups import by_block, row_by_row, stacked
 from ..network.network import OUTPUT_SITES, Network
 from ..nn.design import Design
 from ..nn.function import Draw, SampledFunction
+from ..nn.group_index import check_index_shape
 from ..nn.hyperparameters import from_draw
 from ..nn.plates import Plates
 from ..prior.learned import LearnedPrior, Width
@@ -28,6 +30,7 @@ from . import handlers
 from . import hyperparameters as forms
 from .arrays import as_array, stand_in
 from .backend import check_supported
+from .groups import weights_by_row
 from .marginal import MarginalNormal, by_site, with_output_weights
 from .wide import DATA_SITES, ExactNormal, WideLimit, check_size
 
@@ -58,9 +61,10 @@ class GPPriorBNN:
         output_dim: int | None = None,
         freeze_hidden: bool | None = None,
         seed: int = 0,
+        num_groups: int | None = None,
         **hyperparameters: Any,
     ) -> None:
-        self._design = Design(prior, width, name, output_dim, freeze_hidden, seed)
+        self._design = Design(prior, width, name, output_dim, freeze_hidden, seed, num_groups)
         self.prior, self.name = prior, name
         self._network, self._architecture = self._design.network(), self._design.architecture
         for unit in self._architecture.units:
@@ -74,13 +78,14 @@ class GPPriorBNN:
             self._add_hyperparameter(key, value)
         self._architecture.warn_if_rescaled_beyond_fit(hyperparameters)
 
-    def __call__(self, x: Any, **hyperparameters: Any) -> Array:
+    def __call__(self, x: Any, *, group: Any = None, **hyperparameters: Any) -> Array:
         """Draw the weights and return ``(..., rows)``, or ``(..., rows, output_dim)``.
 
-        ``x`` is ``(rows, input_dim)``, or ``(rows,)`` for one input. Keywords give values of
-        hyperparameters that the model computes.
+        ``x`` is ``(rows, input_dim)``, or ``(rows,)`` for one input. With ``num_groups``, ``group``
+        has an integer for each row. Other keywords give values of hyperparameters that the model
+        computes.
         """
-        return self.sample_function(**hyperparameters)(x)
+        return self.sample_function(**hyperparameters)(x, group=group)
 
     def sample_function(self, **hyperparameters: Any) -> SampledFunction:
         """Draw the weights once, and return a function to call on several sets of inputs."""
@@ -92,9 +97,9 @@ class GPPriorBNN:
             self._warn_if_predicting()
         return SampledFunction(draw)
 
-    def components(self, x: Any, **hyperparameters: Any) -> tuple[Array, ...]:
+    def components(self, x: Any, *, group: Any = None, **hyperparameters: Any) -> tuple[Array, ...]:
         """Draw the weights and return each block's values, which sum to the function."""
-        return self.sample_function(**hyperparameters).components(x)
+        return self.sample_function(**hyperparameters).components(x, group=group)
 
     def marginal(
         self, x: Any, noise_scale: Any, loc: Any = 0.0, **hyperparameters: Any
@@ -193,7 +198,7 @@ class GPPriorBNN:
         }
 
     def _look_up(self, site: str) -> tuple[str, Any]:
-        shape = self._network.shapes.get(site, ())
+        shape = self._design.shapes(self._network).get(site, ())
         return handlers.look_up(f"{self.name}.{site}", _standard_normal(shape))
 
     def _warn_if_predicting(self) -> None:
@@ -236,7 +241,7 @@ class GPPriorBNN:
             self._wide.corrections, setting=draw.setting, inputs=inputs, coefficients=coefficients
         )
         return _CorrectedDraw(
-            network, draw.setting, draw.weights, plates, self._columns, corrections
+            network, draw.setting, draw.weights, plates, None, self._columns, corrections
         )
 
     def _draw(
@@ -247,7 +252,7 @@ class GPPriorBNN:
         network: Network | None = None,
     ) -> Draw:
         network = network or self._network
-        architecture, shapes = self._architecture, network.shapes
+        architecture, shapes = self._architecture, self._design.shapes(network)
         with handlers.outside_rows():
             known = self._unsampled(given) | dict(given)
             values: Any = {k: forms.from_call(architecture, k, v, plates) for k, v in known.items()}
@@ -257,7 +262,11 @@ class GPPriorBNN:
                     value = self._sample(key, prior, plates)
                     values[key] = from_draw(architecture, key, value, prior.event_dim)
             weights: Any = {s: self._sample(s, _standard_normal(shapes[s]), plates) for s in sites}
-        return _JaxDraw(network, architecture.setting(values), weights, plates, self._columns)
+        setting, count = architecture.setting(values), self._design.num_groups
+        if count is None:
+            return _JaxDraw(network, setting, weights, plates, None, self._columns)
+        key = handlers.random_key()
+        return _GroupedDraw(network, setting, weights, plates, count, self._columns, self.name, key)
 
     def _sample(self, site: str, prior: dist.Distribution, plates: Plates) -> Array:
         name = f"{self.name}.{site}"
@@ -298,11 +307,27 @@ class _CorrectedDraw(_JaxDraw):
 
     corrections: Callable[[Any], list[Array]]
 
-    def value(self, x: Any) -> Any:
-        return sum(self.components(x))
-
-    def components(self, x: Any) -> tuple[Any, ...]:
+    def components(self, x: Any, groups: Any = None) -> tuple[Any, ...]:
         return tuple(map(jnp.add, super().components(x), self.corrections(x)))
+
+
+@dataclass
+class _GroupedDraw(_JaxDraw):
+    name: str
+    # Decides the weights of new groups, if the model has a seed.
+    key: Array | None
+
+    def groups(self, group: Any, x: Any) -> Any:
+        if not isinstance(group, Tracer):
+            return super().groups(group, x).index.numpy()
+        check_index_shape(group.shape, x.shape[-2])
+        return jnp.broadcast_to(jnp.ravel(group), x.shape[-2])
+
+    def components(self, x: Any, groups: Any = None) -> tuple[Any, ...]:
+        network, weights = self.network, self.weights
+        matrices: Any = weights_by_row(stacked(network, weights), groups, self.name, self.key)
+        features = network.features(x, self.setting, {s: weights[s] for s in network.basis.shapes})
+        return tuple(by_block(network, features, matrices, row_by_row))
 
 
 def _standard_normal(shape: tuple[int, ...]) -> dist.Distribution:

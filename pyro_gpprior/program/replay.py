@@ -88,6 +88,9 @@ class _UseDraw(Messenger):
         super().__init__()
         self.values, self.redraw, self.held = values, redraw, held
 
+    def _pyro_gpprior_seed(self, msg: Site) -> None:
+        msg["value"] = self.values.get(*msg["args"])
+
     def _pyro_sample(self, msg: Site) -> None:
         if msg["name"] in self.values:
             msg["value"] = value = self.values[msg["name"]]

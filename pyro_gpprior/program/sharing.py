@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -17,6 +18,7 @@ from .._util.lockstep import Lockstep
 from ..network.architecture import Setting
 from ..network.bases import HIDDEN_SITES, Weights
 from ..network.chosen import ChosenBasis
+from ..network.groups import SEED, Groups, components
 from ..network.network import OUTPUT_SITES, Network
 from ..nn.events import Layer, LayerEvaluated, LayerListener
 
@@ -25,6 +27,8 @@ _FEATURES_AT_ONCE = 2**20
 _RESULTS_AT_ONCE = 2**19
 _MANY_DRAWS = 64
 _X = ""
+# What draws can differ in and still share their features.
+_OUTPUTS = (*OUTPUT_SITES, SEED)
 
 
 @dataclass(frozen=True)
@@ -34,14 +38,17 @@ class _Call:
     network: Network
     tensors: dict[str, Tensor]
     count: int
+    groups: Groups | None
 
     @classmethod
-    def of(cls, network: Network, tensors: Mapping[str, Tensor], count: int) -> "_Call":
-        shapes = network.shapes | {k: v.shape for k, v in network.architecture.defaults.items()}
+    def of(cls, event: LayerEvaluated, tensors: Mapping[str, Tensor], count: int) -> "_Call":
+        network = event.layer.network
+        shapes = event.layer.shapes | {SEED: ()}
+        shapes |= {k: v.shape for k, v in network.architecture.defaults.items()}
         ranks = {k: v.ndim - (2 if k == _X else len(shapes[k])) for k, v in tensors.items()}
         most = max(ranks.values())
         padded = {k: v[(slice(None), *[None] * (most - ranks[k]))] for k, v in tensors.items()}
-        return cls(network, padded, count)
+        return cls(network, padded, count, event.groups)
 
     @property
     def scales(self) -> set[str]:
@@ -53,12 +60,12 @@ class _Call:
     @property
     def form(self) -> list[Tensor]:
         """What the features depend on, up to those scales."""
-        others = {*self.scales, *OUTPUT_SITES}
+        others = {*self.scales, *_OUTPUTS}
         return [value for name, value in self.tensors.items() if name not in others]
 
     def take(self, start: int, end: int) -> "_Call":
         tensors = {k: v[start:end] if len(v) > 1 else v for k, v in self.tensors.items()}
-        return _Call(self.network, tensors, min(end, self.count) - start)
+        return replace(self, tensors=tensors, count=min(end, self.count) - start)
 
     def edges(self) -> list[int]:
         """Of the stretches of draws that share their features."""
@@ -92,6 +99,8 @@ class _Call:
         """The components for these output weights, on the first draw's features at scale one."""
         first = self._at_one(self.scales, {k: v[0] for k, v in self.tensors.items()})
         x, setting, weights = self._arguments(first)
+        if self.groups:
+            return self.groups.components(self.network, x, setting, {**weights, **outputs})
         architecture, tasks = self.network.architecture, self.network.output_dim
         is_plain = x.ndim == 2 and not tasks and len(self.network.widths) == 1
         is_explicit = not isinstance(self.network.basis, ChosenBasis)
@@ -140,7 +149,8 @@ class _Call:
     ) -> tuple[Tensor, Setting, dict[str, Tensor]]:
         architecture = self.network.architecture
         setting = architecture.setting({name: tensors[name] for name in architecture.defaults})
-        return tensors[_X], setting, {k: v for k, v in tensors.items() if k in self.network.shapes}
+        weights = {k: v for k, v in tensors.items() if k in (*self.network.shapes, SEED)}
+        return tensors[_X], setting, weights
 
 
 @dataclass(frozen=True)
@@ -153,7 +163,9 @@ class _Ahead:
 
     def is_for(self, call: _Call, start: int) -> bool:
         guessed = self.call.take(start, start + call.count)
-        pairs = [(guessed.tensors[k], v) for k, v in call.tensors.items() if k in OUTPUT_SITES]
+        pairs = [(guessed.tensors[k], v) for k, v in call.tensors.items() if k in _OUTPUTS]
+        if guessed.groups and call.groups:
+            pairs.append((guessed.groups.index, call.groups.index))
         pairs += [(a[0], b[0]) for a, b in zip(guessed.form, call.form, strict=True)]
         return all(a.equal(b) for a, b in pairs)
 
@@ -178,7 +190,7 @@ class SharedFeatures:
     def components(self, layer: Layer, index: int, call: _Call, positions: range) -> list[Tensor]:
         edges = call.edges()
         if 4 * (len(edges) - 1) > call.count > 1 and len(edges) > 2 and call.at_once() > 1:
-            return call.broadcast(call.network.components)
+            return call.broadcast(partial(components, call.network, call.groups))
         parts = [
             self._unscaled(layer, index, call.take(a, b), positions[a:b], b == call.count)
             for a, b in pairwise(edges)
@@ -191,7 +203,9 @@ class SharedFeatures:
         mistakes = self.wrong_guesses[layer.name, index]
         if mistakes > 1 or not outputs or not self.samples.keys() >= set(outputs):
             return 0
-        network, sites = layer.network, self.samples.keys() - outputs
+        if layer.num_groups and layer.seed_name not in self.samples:
+            return 0
+        network, sites = layer.network, self.samples.keys() - {*outputs, layer.seed_name}
         if not mistakes:  # After one, the inputs or the hyperparameters follow other latents.
             scales = () if network.basis.held else network.architecture.input_scales
             sites &= set(layer.site_names([*scales, *HIDDEN_SITES]))
@@ -212,21 +226,24 @@ class SharedFeatures:
         self.ahead.pop(key, None)
         network, x = call.network, call.tensors[_X]
         each = call.size() * (network.output_dim or 1) * len(network.widths) * x.element_size()
+        each += 2 * call.tensors["output_weight"][0].nbytes * bool(call.groups)
         most = _BYTES_AHEAD // each // call.count * call.count - call.count
         more = self.sharing(layer, index, last, most) if looks_ahead else 0
         outputs = {}
-        for site in call.tensors.keys() & OUTPUT_SITES:
+        for site in call.tensors.keys() & _OUTPUTS:
             shape = call.tensors[site].shape[1:]
             outputs[site] = own = call.tensors[site].expand(call.count, *shape)
             if more:
-                later = self.samples[layer.sites[site][-1]][self.draws[last + 1 : last + 1 + more]]
+                name = layer.seed_name if site == SEED else layer.sites[site][-1]
+                later = self.samples[name][self.draws[last + 1 : last + 1 + more]]
                 outputs[site] = torch.cat([own, later.reshape(more, *shape)])
-        components = call.unscaled(outputs)
+        unscaled = call.unscaled(outputs)
         if more:  # The model may go on to change its tensors in place.
             seen = {name: value[:1].clone() for name, value in call.tensors.items()} | outputs
-            guess = replace(call, tensors=seen, count=call.count + more)
-            self.ahead[key] = _Ahead(guess, range(first, last + 1 + more), components)
-        return [one[: call.count] for one in components]
+            groups = call.groups and replace(call.groups, index=call.groups.index.clone())
+            guess = replace(call, tensors=seen, count=call.count + more, groups=groups)
+            self.ahead[key] = _Ahead(guess, range(first, last + 1 + more), unscaled)
+        return [one[: call.count] for one in unscaled]
 
 
 class _Listener(LayerListener):
@@ -261,13 +278,13 @@ class _Listener(LayerListener):
     def _compute(
         self, event: LayerEvaluated, function: Callable[[_Call], list[Tensor]]
     ) -> list[Tensor]:
-        network = event.layer.network
-        weights = {site: value for site, value in event.weights.items() if site in network.shapes}
+        sites = *event.layer.network.shapes, SEED
+        weights = {site: value for site, value in event.weights.items() if site in sites}
         named = {_X: event.x, **event.setting.values, **weights}
 
         def of_all(*tensors: Tensor) -> list[Tensor]:
             stacked = dict(zip(named, tensors, strict=True))
-            return function(_Call.of(network, stacked, len(self.positions)))
+            return function(_Call.of(event, stacked, len(self.positions)))
 
         if self.lockstep:
             return self.lockstep.outside(of_all, *named.values())

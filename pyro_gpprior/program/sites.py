@@ -125,7 +125,7 @@ class Run:
             run = cls.of(
                 _RequireStart()(InitMessenger(partial(_initial_value, starts or {}))(model)),
                 arguments,
-                _LimitRows(),
+                _CheckCalls(),
             )
         check_observations(run)
         if not run.where(is_likelihood):
@@ -166,10 +166,11 @@ class Run:
             raise ValueError(f"The latent site {name!r} is discrete. {advice}")
 
 
-class _LimitRows(LayerListener):
-    """A gradient keeps every hidden unit's value at every row."""
-
+class _CheckCalls(LayerListener):
     def on_evaluated(self, event: LayerEvaluated) -> None:
+        if event.groups:
+            event.groups.check_fitted(event.layer.name)
+        # A gradient keeps every hidden unit's value at every row.
         limits.ARRAY.check(
             event.x.shape[:-1].numel() * sum(event.layer.network.widths),
             f"The number of rows in one step times the width of {event.layer.name!r}",

@@ -9,6 +9,7 @@ import torch
 
 from .._util import limits
 from ..network.bases import HIDDEN_SITES
+from ..network.network import OUTPUT_SITES
 from ..nn.events import Layer
 from ..nn.tags import is_weight
 from .arguments import Arguments, Model
@@ -94,7 +95,10 @@ class Program:
         limits.DRAWS.check(count, "The number of draws", remedy)
         # A marginal's output weights are drawn afterwards.
         later = sum(event.features[..., 0, :].numel() for event in self.run.layers.marginalised)
-        size = count * (self.summary.num_latents + later)
+        # The groups of an "auto" layer get only as many weights as there is room for.
+        flexible = [a for a in self.run.layers.used.values() if a.is_auto and a.num_groups]
+        spared = self._count([name for a in flexible for name in a.site_names(OUTPUT_SITES)])
+        size = count * (self.summary.num_latents + later - spared + spared // 32)
         limits.ARRAY.check(size, "The number of draws times that of the latent values", remedy)
 
     def _summarise(self, layer: Layer) -> LayerSummary:

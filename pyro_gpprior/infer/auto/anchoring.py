@@ -3,14 +3,17 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._util import limits
 from ...network.anchors import choose_anchors
 from ...network.architecture import Setting
 from ...network.chosen import Chosen
 from ...network.coverage import Coverage
+from ...network.groups import Groups
 from ...network.network import Network
 from ...network.wide import WideKernel
 from ...nn.design import DEFAULT_WIDTH
@@ -19,9 +22,19 @@ from .density import Pass
 from .solvers import Sites
 
 _MOST_GROUPS_TRIED = 4
+# Of all the groups together: a thousand draws of them take a gigabyte.
+_MOST_GROUPED_WEIGHTS, _FEWEST_WEIGHTS_OF_A_GROUP = 250_000, 8
 
-# For one layer: a run's calls of it, and for each the precision of its rows.
-Calls = list[tuple[Coverage, Tensor]]
+
+class Call(NamedTuple):
+    """One of a layer, with the precision of its rows."""
+
+    inputs: Coverage
+    precision: Tensor
+    groups: Groups | None = None
+
+
+Calls = list[Call]
 
 
 @dataclass(frozen=True)
@@ -44,13 +57,16 @@ class Anchors:
         rows, excess = dict(self.rows), dict(self.excess)
         for name, own in calls.items():
             x, precision = _rows(own)
-            blocks = own[0][0].architecture.blocks
+            blocks, room, share = own[0].inputs.architecture.blocks, most, 1.0
+            if groups := own[0].groups:
+                room = min(most, most_weights_of_a_group(groups.count) // len(blocks) or 1)
+                share = _share_of_a_group(groups)
             found: list[Tensor | None] = [*rows.get(name, [None] * len(blocks))]
-            for setting in _members(own[0][0]):
+            for setting in _members(own[0].inputs):
                 for index, block in enumerate(blocks):
                     kernel = WideKernel(block, setting)
                     found[index], left = choose_anchors(
-                        kernel, x, precision, most, found[index], repeats
+                        kernel, x, precision, room, found[index], repeats * share
                     )
                     excess[name] = max(excess.get(name, 0.0), left)
             rows[name] = [anchors for anchors in found if anchors is not None]
@@ -75,7 +91,9 @@ def calls_of(run: Pass, sites: Sites) -> dict[str, Calls]:
             precision = precision[: result.rows].clamp_min(0).amax(-1)
             precision = precision.clamp_min(precision.mean() / 4)
             event = result.event
-            calls.setdefault(event.layer.name, []).append((event.coverage, precision))
+            calls.setdefault(event.layer.name, []).append(
+                Call(event.coverage, precision, event.groups)
+            )
     return calls
 
 
@@ -84,9 +102,21 @@ def networks_of(bases: Mapping[str, Chosen], layers: Mapping[str, Layer]) -> dic
     return {name: bases[name].network(own.architecture, own.output_dim) for name, own in pairs}
 
 
+def most_weights_of_a_group(count: int) -> int:
+    most = min(_MOST_GROUPED_WEIGHTS / count, (limits.ARROW.most / 8 / count) ** 0.5)
+    return max(int(most), _FEWEST_WEIGHTS_OF_A_GROUP)
+
+
+def _share_of_a_group(groups: Groups) -> float:
+    """Of all the rows, for a typical row's group. A sample may lack some of the groups."""
+    shares = groups.index.bincount() / len(groups.index)
+    return float(shares.square().sum() * shares.count_nonzero() / groups.count)
+
+
 def _rows(calls: Calls) -> tuple[Tensor, Tensor]:
-    inputs = [call.x.detach().double() for call, _ in calls]
-    precisions = [p.expand(x.shape[:-1]).flatten() for x, (_, p) in zip(inputs, calls, strict=True)]
+    inputs = [call.inputs.x.detach().double() for call in calls]
+    pairs = zip(inputs, calls, strict=True)
+    precisions = [call.precision.expand(x.shape[:-1]).flatten() for x, call in pairs]
     return torch.cat([x.flatten(0, -2) for x in inputs]), torch.cat(precisions)
 
 

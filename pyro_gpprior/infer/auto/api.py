@@ -1,4 +1,4 @@
-"""Where ``run_svi`` hands over a model with ``"auto"`` layers."""
+"""Where ``run_svi`` hands over a model with ``"auto"`` or grouped layers."""
 
 import warnings
 from typing import Any
@@ -27,8 +27,8 @@ _WORK_OF_A_STEP = 1e9
 _PROBED_ROWS = 256
 
 
-def has_auto_layer(model: Model, data: Arguments, batch_size: int | None) -> bool:
-    """From a run that stops at the first one. Whatever else goes wrong, the fit will report."""
+def has_wide_layer(model: Model, data: Arguments, batch_size: int | None) -> bool:
+    """One of width ``"auto"``, or with groups. Whatever else goes wrong, the fit will report."""
     trials, most_rows = [data], batch_size or MOST_EXACT_ROWS
     if len(data.inputs) > most_rows and data.tensors:
         trials.insert(0, data.take(data.row_keys(None), slice(min(most_rows, _PROBED_ROWS))))
@@ -36,7 +36,7 @@ def has_auto_layer(model: Model, data: Arguments, batch_size: int | None) -> boo
     with seeded(0), private_param_store(), validation(False), torch.no_grad(), quiet:
         for rows in trials:
             try:
-                Run.of(model, rows, _StopAtAuto())
+                Run.of(model, rows, _StopAtWide())
             except _Found:
                 return True
             except Exception:
@@ -58,6 +58,8 @@ def bases_for_guide(problem: Problem, guide: Any, batch_size: int | None) -> dic
     if isinstance(seen := wrapped_model(guide), WithBases):
         return dict(seen.bases)
     program, is_new = problem.program, isinstance(guide, AutoGuide) and not guide.prototype_trace
+    if not any(layer.is_auto for layer in program.run.layers.used.values()):
+        return {}
     if guide is not None and not is_new:
         sampled = Run.of(guide, program.data).sites
         if any(name in sampled for name in program.run.where(is_weight)):
@@ -82,7 +84,7 @@ class _Found(Exception):
     pass
 
 
-class _StopAtAuto(ZeroResults):
+class _StopAtWide(ZeroResults):
     def on_drawn(self, layer: Layer) -> None:
-        if layer.is_auto:
+        if layer.is_auto or layer.num_groups:
             raise _Found

@@ -19,7 +19,7 @@ from ...program.hierarchy import hierarchical_scales
 from ...program.parameters import leaf_of, restored
 from ...program.sites import Run
 from ...program.summary import Program
-from .anchoring import Anchors
+from .anchoring import Anchors, Call, most_weights_of_a_group
 from .evidence import Likelihood
 from .mixture import proposals
 from .optimise import Search
@@ -113,15 +113,19 @@ def _from_the_prior(program: Program, work: float) -> dict[str, Chosen]:
         pairs = [pair for calls in others for pair in zip(first, calls, strict=False)]
         is_known = first and not program.run.params and not program.summary.is_subsampled
         if not (is_known and all(a.x.equal(b.x) for a, b in pairs)):
-            width = torch.tensor(max(_FROZEN_WIDTH // len(blocks), 130))
-            bases[name] = Chosen([{"width": width} for _ in blocks])
+            width = max(_FROZEN_WIDTH // len(blocks), 130)
+            if layer.num_groups and (room := most_weights_of_a_group(layer.num_groups)) < 256:
+                width = max(room // len(blocks), 2)
+            bases[name] = Chosen([{"width": torch.tensor(width)} for _ in blocks])
             continue
         copies = len(layers) * len(blocks) * (layer.network.output_dim or 1)
         rows = sum(call.x[..., 0].numel() for call in first)
         most, anchors = int(min((work / rows) ** 0.5, _MOST_WEIGHTS) / copies) + 1, Anchors()
+        if layer.num_groups:
+            most = min(most, most_weights_of_a_group(layer.num_groups) // copies + 1)
         for calls in filter(None, (first, *others)):
             with suppress(ValueError, RuntimeError):
-                anchors = anchors.extended({name: [(c, _precision(c)) for c in calls]}, most)
+                anchors = anchors.extended({name: [Call(c, _precision(c)) for c in calls]}, most)
         bases |= anchors.bases()
     return bases
 

@@ -15,6 +15,7 @@ from torch.distributions import biject_to
 from torch.nn.functional import pad
 
 from ..._util.pyro_compat import validation
+from ...network.arrow import Call, blocked_layers
 from ...network.bases import HIDDEN_SITES
 from ...network.frozen import FrozenBasis
 from ...network.network import OUTPUT_SITES, Network
@@ -80,6 +81,10 @@ class Pass(NamedTuple):
         """That of the function values: the most rows of any result, and all their channels."""
         return max(r.rows for r in self.results), sum(r.size for r in self.results)
 
+    @property
+    def calls(self) -> list[Call]:
+        return [(result.event.layer.name, result.event.groups) for result in self.results]
+
     def inputs(self, layer: str) -> Tensor:
         """The rows of all of a layer's calls."""
         events = [result.event for result in self.results if result.part == 0]
@@ -135,6 +140,15 @@ class Density:
     def start(self) -> Tensor:
         parts = [one.detach().flatten().cpu() for one in (*self.latents.values(), *self.leaves)]
         return torch.cat([torch.empty(0, dtype=torch.float64), *parts])
+
+    @cached_property
+    def num_groups(self) -> dict[str, int]:
+        """Of the layers that have any."""
+        return {name: a.num_groups for name, a in self.layers.items() if a.num_groups}
+
+    @cached_property
+    def blocked(self) -> list[str]:
+        return blocked_layers([(e.layer.name, e.groups) for e in self.run.layers.evaluated])
 
     def groups(self, layer: str) -> torch.Size:
         """The batch shape of a layer's weights, without the slot for the rows."""
@@ -258,7 +272,7 @@ class Density:
     def _stand_ins(self) -> dict[str, Tensor]:
         values = {}
         for layer in self.layers.values():
-            for attribute, shape in layer.network.shapes.items():
+            for attribute, shape in layer.shapes.items():
                 for name in layer.site_names([attribute]):
                     is_empty = attribute in HIDDEN_SITES and not layer.is_auto
                     values[name] = self.run.sites[name]["value"].new_zeros(0 if is_empty else shape)
@@ -291,6 +305,8 @@ class _Substitute(LayerListener):
 
     def on_evaluated(self, event: LayerEvaluated) -> None:
         event.layer = self.density.layers[event.layer.name]
+        if event.groups:
+            event.groups.check_fitted(event.layer.name)
         if callable(self.channels):
             event.parts = self.channels(event)
             return

@@ -146,9 +146,11 @@ class AutoFit:
     def climb(self, pilot: Pilot) -> None:
         is_rough = self.problem.is_large or pilot.here.run.shape[0] > MOST_EXACT_ROWS
         pilot.climb(self.options.num_steps, is_rough=is_rough)
-        if not (self.problem.is_large and (anchors := self._anchors_for_all(pilot)).are_enough):
+        if not self.problem.is_large:
             return
-        size = pilot.here.run.shape[1] * pilot.layout(anchors).size ** 2
+        if not ((anchors := self._anchors_for_all(pilot)).are_enough or self.density.num_groups):
+            return
+        size = pilot.here.run.shape[1] * pilot.layout(anchors).columns ** 2
         count = int(min(_MOST_WORK_TO_REFINE / size, _MOST_ROWS_TO_REFINE))
         if count > pilot.here.run.shape[0]:
             pilot.on_more_rows(replace(self.likelihood, data=self.rows.sample(count)), anchors)
@@ -174,8 +176,9 @@ class AutoFit:
     def _groups(self, pilot: Pilot, anchors: Anchors) -> int:
         """How many draws of the hyperparameters can each have a solve, if enough can."""
         values, likelihood = math.prod(pilot.here.run.shape), self.likelihood
-        size = pilot.layout(anchors).size
-        work = 5 * values * size**2 + values * size * _WORK_OF_AN_ENTRY + 5 * _WORK_OF_A_RUN
+        layout = pilot.layout(anchors)
+        entries = values * layout.columns
+        work = 5 * layout.work(values) + entries * _WORK_OF_AN_ENTRY + 5 * _WORK_OF_A_RUN
         # Another likelihood takes far more runs, so it gets more time as well as fewer groups.
         work *= 1 if likelihood.is_gaussian else 2
         count = min(int(_WORK_FOR_GROUPS / work) // 2 * 2, mixture.MOST_GROUPS)
@@ -214,8 +217,9 @@ class AutoFit:
         return self._anchors[1]
 
     def _many_rows(self, pilot: Pilot) -> Draws:
-        if (anchors := self._anchors_for_all(pilot)).are_enough:
-            return self._held(pilot, anchors, [])
+        # A learned layer fits one function, not one a group.
+        if (anchors := self._anchors_for_all(pilot)).are_enough or self.density.num_groups:
+            return self._held(pilot, anchors, _about_anchors(anchors))
         learning = Learning(HeldOut.of(pilot, self.rows))
         learned = learning.finish(self.train(learning))
         is_worse = not learned.is_corrected and learned.log_density < learning.log_density(anchors)

@@ -77,7 +77,9 @@ def _learned(
     for layer in problem.program.run.layers.used.values():
         architecture = layer.network.architecture
         is_learned = all(is_learnable(architecture, block) for block in architecture.blocks)
-        if not (layer.may_freeze and is_learned and min(layer.network.widths) >= 2):
+        if layer.num_groups or not (
+            layer.may_freeze and is_learned and min(layer.network.widths) >= 2
+        ):
             return None
     with warnings.catch_warnings(action="ignore"):  # The first fit has given them.
         likelihood = problem.likelihood(options.beta, is_all_wide=True)

@@ -9,15 +9,17 @@ from torch import Tensor
 
 from ...network.weights import Quadratic
 from ...program.arguments import Arguments
+from ...program.replay import join_draws
 from ..record import LARGEST_TRACE
 from ..svi.ranks import Ranks
 from .evidence import Likelihood
 from .mixture import latent_root
 from .pilot import Pilot, columns_of
 from .rows import Rows
-from .solvers import Layout, Moments, Sites, WeightSolver
+from .solvers import Layout, Moments, Sites
 
 CHUNK = 2048
+_WEIGHTS_AT_ONCE = 2**22
 _MOST_NEWTON_STEPS = 8
 # In nats.
 _SETTLED = 1.0
@@ -40,19 +42,19 @@ class Held:
     def at(cls, pilot: Pilot, layout: Layout) -> "Held":
         """From the pilot's own rows."""
         likelihood, theta, here = pilot.likelihood, pilot.search.theta, pilot.here
-        solver = WeightSolver(layout, likelihood.density(theta, likelihood.data))
+        solver = layout.solver(likelihood.density(theta, likelihood.data))
         weights, spread = solver.quadratic(here.sites), here.moments.covariance
-        if (excess := weights.precision.trace() / LARGEST_TRACE) > 1:  # As on constant targets.
+        if (excess := weights.trace() / LARGEST_TRACE) > 1:  # As on constant targets.
             weights = solver.quadratic(_loosened(here.sites, excess))
             spread = solver.moments(weights.mean, weights).covariance
-        if not weights.root.diagonal().min() > 0:
+        if not weights.is_proper():
             weights = solver.quadratic(here.sites.without_saddles(here.moments.mean))
         moments = Moments(solver.values(weights.mean), spread)
         slope = likelihood.expect(theta, moments).slope
         pull = solver.pulled_back(
             slope_changes(likelihood, theta, moments, slope, pilot.search.strides)
         )
-        return cls(theta, weights.mean, weights, torch.cholesky_solve(pull, weights.root))
+        return cls(theta, weights.mean, weights, weights.solve(pull))
 
     def draw(
         self,
@@ -67,9 +69,13 @@ class Held:
         size, steps = density.num_latents, self.theta.new_zeros(count, len(self.theta))
         steps[:, :size] = torch.randn_like(steps[:, :size]) @ latent_root(covariance, size).T
         steps *= is_free
-        noise = self.weights.sample(count) - self.weights.mean
-        weights = self.mean + noise + steps.to(noise) @ self.drift.T
-        return density.constrained(self.theta + steps, likelihood.data) | layout.sites(weights)
+
+        def weights(some: Tensor) -> dict[str, Tensor]:
+            noise = self.weights.sample(len(some)) - self.weights.mean
+            return layout.sites(self.mean + noise + some.to(noise) @ self.drift.T)
+
+        sites = join_draws(map(weights, steps.split(_WEIGHTS_AT_ONCE // layout.size + 1)), count)
+        return density.constrained(self.theta + steps, likelihood.data) | sites
 
 
 @dataclass(frozen=True)
@@ -95,7 +101,9 @@ class Sweep:
         """Over a ``share`` of many rows, whose posterior is narrower than the pilot's."""
         covariance = pilot.here.moments.covariance
         spread = covariance.mean(0) * min(1, len(covariance) / rows.total) / 2
-        chunks = partial(rows.chunks, CHUNK, share)
+        # Each chunk has a block for every group, which its own rows must outweigh.
+        size = max(CHUNK, 4 * layout.arrow.count) if layout.arrow else CHUNK
+        chunks = partial(rows.chunks, size, share)
         return cls(
             pilot.likelihood,
             layout,
@@ -114,7 +122,7 @@ class Sweep:
             mean = weights.mean
         rate = 1.0
         for _ in range(0 if stays or self.likelihood.is_gaussian else _MOST_NEWTON_STEPS):
-            if ((weights.mean - mean) @ weights.root).square().sum() < 2 * _SETTLED:
+            if weights.nats(weights.mean - mean) < _SETTLED:
                 mean = weights.mean
                 break
             found = self._pass(trial := mean.lerp(weights.mean, rate))
@@ -122,15 +130,14 @@ class Sweep:
                 mean, (value, weights, pull) = trial, found
             else:
                 rate /= 3
-        return Held(self.theta, mean, weights, torch.cholesky_solve(pull, weights.root))
+        return Held(self.theta, mean, weights, weights.solve(pull))
 
     @torch.no_grad()
     def _pass(self, weights: Tensor) -> tuple[float, Quadratic, Tensor]:
-        size, theta = self.layout.size, self.theta
-        totals = [weights.new_zeros(s) for s in ((), (size, size), (size,), (size, len(theta)))]
+        theta, totals = self.theta, list[Tensor]()
         for chunk in self.chunks():
             likelihood = replace(self.likelihood, data=chunk)
-            solver = WeightSolver(self.layout, likelihood.density(theta, chunk))
+            solver = self.layout.solver(likelihood.density(theta, chunk))
             mean = solver.values(weights)
             moments = Moments(mean, self.spread.expand(len(mean), -1, -1))
             expected = likelihood.expect(theta, moments)
@@ -139,12 +146,13 @@ class Sweep:
                 slope_changes(likelihood, theta, moments, expected.slope, self.strides)
             )
             parts = weights.new_tensor(expected.value), own.precision, own.shift, pull
+            totals = totals or [torch.zeros_like(part, dtype=weights.dtype) for part in parts]
             for total, part in zip(totals, parts, strict=True):
                 total += part
         for total in totals:
             total *= self.repeats / self.ranks.share
         value, precision, shift, pull = self.ranks.mean(totals)
-        return float(value - weights @ weights / 2), Quadratic(precision, shift), pull
+        return float(value - weights @ weights / 2), own.like(precision, shift), pull
 
 
 def _loosened(sites: Sites, factor: Tensor) -> Sites:

@@ -1,7 +1,6 @@
 """Draws in groups: each shares a draw of the hyperparameters, and has the weights' Gaussian."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -44,7 +43,7 @@ def latent_root(covariance: Tensor, size: int) -> Tensor:
 
 def groups(pilot: Pilot, layout: Layout, count: int) -> list[Group]:
     is_small = pilot.likelihood.density.num_latents <= _FEW_VALUES
-    evidence, found = Evidence(pilot.likelihood, partial(WeightSolver, layout), pilot.here), []
+    evidence, found = Evidence(pilot.likelihood, layout.solver, pilot.here), []
     for theta, log_q in zip(*proposals(pilot, count, _WIDENING if is_small else 1), strict=True):
         pilot.search.bar.update()
         if (fit := evidence(theta, with_gradient=False)) and isinstance(fit.solver, WeightSolver):

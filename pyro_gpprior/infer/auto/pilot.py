@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..._util import limits
 from ...network.wide import WideKernel
 from ...nn.tags import Role, role_of
 from ...program.sites import is_unconstrained
-from .anchoring import Anchors, calls_of, networks_of
+from .anchoring import Anchors, calls_of, most_weights_of_a_group, networks_of
 from .density import Density, Pass
 from .evidence import Evidence, Fitted, Likelihood
 from .optimise import Search
-from .solvers import KernelSolver, Layout, Solver, WeightSolver
+from .solvers import KernelSolver, Layout, Solver
 
 # The values, which are rows times channels, in a cell at first and in the largest one.
 _FIRST_CELL, _LARGEST_CELL = 256, 2500
@@ -92,7 +93,7 @@ class Pilot:
     def on_more_rows(self, likelihood: Likelihood, anchors: Anchors) -> None:
         """With few anchors, the search can go on with far more rows."""
         evidence, search = (
-            Evidence(likelihood, partial(WeightSolver, self.layout(anchors))),
+            Evidence(likelihood, self.layout(anchors).solver),
             self.search,
         )
         if here := evidence(search.theta):
@@ -129,12 +130,20 @@ class Pilot:
         """For each block, if a Gram matrix of the features may take this many multiplications."""
         rows, channels = self.here.run.shape
         copies = sum(map(self.copies, self.likelihood.density.layers))
-        return max(int(math.sqrt(work / (rows * channels)) / copies), 1)
+        most = math.sqrt(work / (rows * channels))
+        if blocked := (density := self.likelihood.density).blocked:
+            count = density.num_groups[blocked[0]]
+            # A group's block has at most as many rows as columns, and its draws must fit too.
+            own = min(most, most_weights_of_a_group(count) * len(blocked))
+            most = min(most, (work / count / own) ** 0.5, limits.ARROW.most / 4 / count / own)
+        return max(int(most / copies), 1)
 
     def copies(self, layer: str) -> int:
-        """The functions that share its features: one for each group and output."""
+        """The functions that share its features, and are solved for together."""
         density = self.likelihood.density
-        return density.groups(layer).numel() * (density.layers[layer].network.output_dim or 1)
+        crossed = 1 if layer in density.blocked else density.num_groups.get(layer, 1)
+        outputs = density.layers[layer].network.output_dim or 1
+        return crossed * density.groups(layer).numel() * outputs
 
     def _measure(self, work: float) -> None:
         search, density = self.search, self.likelihood.density
@@ -155,10 +164,10 @@ class Pilot:
             if anchors is not None and needed.count <= 1.1 * anchors.count:
                 break
             layout = self.layout(anchors := needed)
-            if not self._go_on(partial(WeightSolver, layout), steps):
+            if not self._go_on(layout.solver, steps):
                 return None
         self.is_whole = True
-        return 8.0 * values * layout.size**2
+        return 8 * layout.work(values)
 
     def _in_larger_cells(self, steps: int) -> float:
         cells = _cells(self.here.run, _LARGEST_CELL)
@@ -252,6 +261,10 @@ def _cells(run: Pass, most_values: int) -> list[Tensor]:
     kernels = [WideKernel(b, event.setting) for b in event.layer.network.architecture.blocks]
     parts = [kernel.coordinates(event.x.double()) for kernel in kernels]
     z = torch.cat([part.reshape(-1, *part.shape[-2:])[0] for part in parts], -1)
+    grouped = [r.event.groups for r in run.results if r.event.groups and r.rows == rows]
+    if grouped:  # A group stays in one cell for as long as it can.
+        index = max(grouped, key=lambda groups: groups.count).index
+        z = torch.column_stack([z, index * (1 + z.abs().max()) * rows])
 
     def split(members: Tensor, count: int) -> list[Tensor]:
         if count == 1:

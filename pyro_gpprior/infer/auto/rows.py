@@ -41,6 +41,12 @@ class Rows:
         ranks = replace(ranks, share=count / total if total else 1.0)
         return cls(data, keys, ranks, total, torch.from_numpy(order))
 
+    def in_runs(self, runs: Tensor) -> "Rows":
+        """Members with the same entry of ``runs`` follow each other, to be sampled together."""
+        labels, inverse = runs.unique(return_inverse=True)
+        shuffled = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+        return replace(self, members=self.members[shuffled[inverse].argsort(stable=True)])
+
     def sample(self, count: int) -> Arguments:
         """About this many of all the ranks' rows, the same on each."""
         own = self.members[: math.ceil(count * self.ranks.share)] if count < self.total else None

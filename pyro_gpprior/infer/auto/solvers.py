@@ -1,5 +1,6 @@
 """The Gaussian posterior of the channels, given a Gaussian stand-in for each row's likelihood."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...network.arrow import Arrow
 from ...network.bases import HIDDEN_SITES
+from ...network.groups import grouped_shapes
 from ...network.network import OUTPUT_SITES, Network
 from ...network.weights import Quadratic
 from ...network.wide import WideKernel
@@ -111,7 +114,7 @@ class KernelSolver(Solver):
 
 
 class Layout:
-    """The layers' output weights as one vector: by layer, group, output and then feature."""
+    """The layers' output weights as one vector: by layer, group, plate, output and then feature."""
 
     def __init__(self, density: Density, networks: Mapping[str, Network]) -> None:
         self.density, self.size = density, 0
@@ -120,14 +123,29 @@ class Layout:
         }
         self.shapes: dict[str, tuple[int, int, int]] = {}
         self.starts: dict[str, int] = {}
+        sizes = {}
         for name, network in self.networks.items():
             columns = sum(network.widths) + sum(network.biased)
             self.shapes[name] = density.groups(name).numel(), network.output_dim or 1, columns
             self.starts[name] = self.size
-            self.size += torch.Size(self.shapes[name]).numel()
+            sizes[name] = density.num_groups.get(name, 1), math.prod(self.shapes[name])
+            self.size += math.prod(sizes[name])
+        self.arrow = Arrow(sizes, density.blocked) if density.num_groups else None
+
+    def solver(self, run: Pass) -> "WeightSolver":
+        return GroupSolver(self, run) if self.arrow else WeightSolver(self, run)
+
+    def work(self, values: int) -> float:
+        """The multiplications of a Gram matrix."""
+        return self.arrow.work(values) if self.arrow else float(values * self.size**2)
+
+    @property
+    def columns(self) -> int:
+        """The weights that one row can depend on."""
+        return self.arrow.columns if self.arrow else self.size
 
     def channels(self, run: Pass) -> list[tuple[Tensor, slice]]:
-        """Each channel's features, ``(rows, columns)``, and where its weights are."""
+        """Each channel's features, ``(rows, columns)``, and where its first group's weights are."""
         found, features = [], []
         for result in run.results:
             name = result.event.layer.name
@@ -149,11 +167,14 @@ class Layout:
         weights = {}
         for name, network in self.networks.items():
             shape, start = self.shapes[name], self.starts[name]
-            own = vectors[..., start : start + torch.Size(shape).numel()].unflatten(-1, shape).mT
+            count = self.density.num_groups.get(name)
+            own = vectors[..., start : start + (count or 1) * math.prod(shape)]
+            own = own.unflatten(-1, (-1, *shape)).transpose(-4, -3).mT
             parts = own.split([sum(network.widths), sum(network.biased)], -2)
             batch = *vectors.shape[:-1], *self.density.groups(name)
+            shapes = grouped_shapes(network, count)
             weights[name] = {
-                attribute: part.reshape(*batch, *network.shapes[attribute])
+                attribute: part.reshape(*batch, *shapes[attribute])
                 for attribute, part in zip(OUTPUT_SITES, parts, strict=True)
                 if attribute in network.shapes
             }
@@ -166,7 +187,8 @@ class Layout:
             layer = self.density.layers[name]
             for attribute, value in weights.items():
                 site = self.density.weight_site(name, attribute)
-                shape = *site["fn"].batch_shape, *self.networks[name].shapes[attribute]
+                event = value.shape[1 + len(self.density.groups(name)) :]
+                shape = *site["fn"].batch_shape, *event
                 value = value.reshape(len(draws), *shape).to(site["value"].dtype)
                 values[site["name"]] = value.contiguous()
             for hidden in layer.site_names(() if layer.is_auto else HIDDEN_SITES):
@@ -204,7 +226,7 @@ class WeightSolver(Solver):
     @torch.no_grad()
     def solve(self, sites: Sites) -> Moments:
         self.sites, self.posterior = sites, self.quadratic(sites)
-        if not self.posterior.root.diagonal().min() > 0:
+        if not self.posterior.is_proper():
             raise torch.linalg.LinAlgError("The weights' precision is not positive definite.")
         mean, covariance, _ = self.moments(weights := self.posterior.mean, self.posterior)
         kl = (weights @ weights - (sites.precision * covariance).sum()) / 2
@@ -234,6 +256,44 @@ class WeightSolver(Solver):
     def _pairs(self) -> Iterator[tuple[int, int, tuple[Tensor, slice], tuple[Tensor, slice]]]:
         numbered = list(enumerate(self.channels))
         return ((a, b, left, right) for a, left in numbered for b, right in numbered)
+
+
+class GroupSolver(WeightSolver):
+    """Where layers have groups. It is linear in those too."""
+
+    def __init__(self, layout: Layout, run: Pass) -> None:
+        assert layout.arrow is not None
+        arrow, count, columns = layout.arrow, run.shape[0], []
+        results = (result for result in run.results for _ in range(result.size))
+        for (matrix, own), result in zip(layout.channels(run), results, strict=True):
+            name = result.event.layer.name
+            before = own.start - layout.starts[name]
+            after = math.prod(layout.shapes[name]) - before - matrix.shape[1]
+            features = pad(matrix[: result.rows], (before, after))
+            columns.append(padded(arrow.placed(name, features, result.event.groups), count))
+        self.rows = arrow.rows(torch.stack(columns, 1), run.calls)
+
+    def values(self, weights: Tensor) -> Tensor:
+        return self.rows.values(weights)
+
+    def pulled_back(self, slopes: Tensor) -> Tensor:
+        return self.rows.pulled_back(slopes.double())
+
+    @torch.no_grad()
+    def quadratic(self, sites: Sites) -> Quadratic:
+        return self.rows.quadratic(*sites)
+
+    def moments(self, weights: Tensor, posterior: Quadratic) -> Moments:
+        self.white = white = self.rows.whitened(posterior)
+        return Moments(self.values(weights), torch.einsum("rak,rbk->rab", white, white))
+
+    def surrogate(self) -> Tensor:
+        (precision, shift), posterior, rows = self.sites, self.posterior, self.rows
+        with torch.no_grad():
+            misfit = shift - times(precision, self.values(posterior.mean))
+            spread = rows.unwhitened(posterior, torch.einsum("rab,rbk->rak", precision, self.white))
+            slope = misfit[..., None] * rows.weights(posterior.mean) - spread
+        return (slope * rows.design).sum().cpu()
 
 
 def times(matrices: Tensor, vectors: Tensor) -> Tensor:
@@ -292,6 +352,8 @@ def _kernels(density: Density, result: Result, rows: Tensor) -> list[Tensor]:
         if event.is_split:
             features = features[..., frozen.column_blocks() == result.part]
         kernel = features @ features.mT
+    if event.groups:
+        kernel = kernel * event.groups.same(rows.clamp_max(result.rows - 1))
     if rows.max() >= result.rows:
         kernel = kernel * torch.outer(*[(rows < result.rows).to(kernel)] * 2)
     if not result.batch:

@@ -3,12 +3,16 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from pyro import poutine
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..._util import limits
+from ...network.arrow import Arrow, GroupedRows, blocked_layers
+from ...network.groups import Groups
 from ...network.network import OUTPUT_SITES
 from ...network.weights import Quadratic
 from ...nn.events import LayerEvaluated, LayerListener
@@ -26,7 +30,7 @@ class OutputWeights:
     def __init__(self, run: Run, layers: Sequence[str]) -> None:
         self.sites: dict[str, Site] = {}
         self.slices, self._layers = {}, {}
-        self.size = 0
+        self.size, self._num_groups = 0, dict[str, int]()
         for layer in layers:
             names = run.layers.used[layer].site_names(OUTPUT_SITES)
             if not names or not run.latents.keys() >= set(names):
@@ -37,14 +41,31 @@ class OutputWeights:
             self._layers[layer] = sites
             self.sites |= sites
             self.size += count
+            if num_groups := run.layers.used[layer].num_groups:
+                self._num_groups[layer] = num_groups
+        self.arrow = self._arrow(run) if self._num_groups else None
+
+    @property
+    def columns(self) -> int:
+        """The weights that one row can depend on."""
+        return self.arrow.columns if self.arrow else self.size
+
+    def work(self, values: int) -> float:
+        """The multiplications of a Gram matrix."""
+        return self.arrow.work(values) if self.arrow else float(values * self.size**2)
+
+    @property
+    def is_affordable(self) -> bool:
+        return not self.arrow or self.arrow.entries <= limits.ARROW.most
 
     def unflatten(self, vector: Tensor) -> dict[str, Tensor]:
-        """Each layer's part is laid out as ``(group, column of its features, output)``."""
+        """Each layer's part is laid out as ``(group, plate, column of its features, output)``."""
         values = {}
         for layer, sites in self._layers.items():
-            columns = [site["fn"].event_shape[0] for site in sites.values()]
-            groups = self.groups(layer).numel()
-            parts = vector[self.slices[layer]].view(groups, sum(columns), -1).split(columns, 1)
+            count, plates = self._num_groups.get(layer), self.groups(layer).numel()
+            columns = [site["fn"].event_shape[bool(count)] for site in sites.values()]
+            own = vector[self.slices[layer]].view(count or 1, plates, sum(columns), -1)
+            parts = (own.transpose(0, 1) if count else own).split(columns, 2)
             for (name, site), part in zip(sites.items(), parts, strict=True):
                 values[name] = part.reshape(site["value"].shape).to(site["value"].dtype)
         return values
@@ -53,6 +74,12 @@ class OutputWeights:
         """The batch shape of a layer's weights, without the slot for the rows."""
         return next(iter(self._layers[layer].values()))["fn"].batch_shape[:-1]
 
+    def _arrow(self, run: Run) -> Arrow:
+        counts = {layer: self._num_groups.get(layer, 1) for layer in self.slices}
+        sizes = {k: (counts[k], (v.stop - v.start) // counts[k]) for k, v in self.slices.items()}
+        calls = [(e.layer.name, e.groups) for e in run.layers.evaluated if e.layer.name in sizes]
+        return Arrow(sizes, blocked_layers(calls))
+
 
 @dataclass(frozen=True)
 class Channels:
@@ -60,16 +87,20 @@ class Channels:
 
     layer: str
     leaf: Tensor
-    # (channels, rows, the layer's weights)
+    # (channels, rows, the weights of the row's group)
     design: Tensor
     has_outputs: bool
+    groups: Groups | None
 
     def split(self, value: Tensor) -> Tensor:
         return (value.mT if self.has_outputs else value).reshape(self.design.shape[:2])
 
     def values(self, weights: Tensor) -> Tensor:
         """The result that the layer's output weights would give, in its own shape."""
-        return self.join(self.design.detach() @ weights)
+        if self.groups is None:
+            return self.join(self.design.detach() @ weights)
+        by_row = weights.view(self.groups.count, -1)[self.groups.index]
+        return self.join((self.design.detach() * by_row).sum(-1))
 
     def join(self, channels: Tensor) -> Tensor:
         if self.has_outputs:
@@ -115,11 +146,12 @@ class Linearisation:
 
         With ``others``, each row's slope and curvature are the mean over all of these points.
         """
-        rows: list[Sequence[Tensor]] = []
+        rows: list[Sequence[Any]] = []
         for group in self._groups():
             terms = zip(*(near._by_row(group) for near in (self, *others)), strict=True)
             means = (sum(t[1:], t[0]) / len(t) if others else t[0] for t in terms)
-            rows.append((self._design(group), *means))
+            design = self._grouped(group) if self.weights.arrow else self._design(group)
+            rows.append((design, *means))
         # Averaged, one row's upward curvature is mostly cancelled by others', so try keeping it.
         if others and (whole := _quadratic(rows, torch.positive)).is_well_defined():
             return whole
@@ -146,10 +178,13 @@ class Linearisation:
         """For each result, a step of one sd in every direction of each row's joint posterior."""
         steps: dict[int, Tensor] = {}
         for group in self._groups():
-            design = self._design(group).transpose(0, 1)
-            white = torch.linalg.solve_triangular(
-                posterior.root.T, design.flatten(0, 1), upper=True, left=False
-            ).view_as(design)
+            if self.weights.arrow:
+                white = self._grouped(group).whitened(posterior)
+            else:
+                design = self._design(group).transpose(0, 1)
+                white = torch.linalg.solve_triangular(
+                    posterior.root.T, design.flatten(0, 1), upper=True, left=False
+                ).view_as(design)
             variances, axes = torch.linalg.eigh(white @ white.mT)
             # Fixed signs, which differ by row so that the products of two steps average out.
             signs = 2 * torch.randint(2, variances.shape, generator=torch.Generator()) - 1
@@ -205,6 +240,14 @@ class Linearisation:
             designs.append(pad(result.design, padding) if any(padding) else result.design)
         return torch.cat(designs)
 
+    def _grouped(self, group: Sequence[int]) -> GroupedRows:
+        arrow, results = self.weights.arrow, [self.results[index] for index in group]
+        assert arrow is not None
+        design = torch.cat([arrow.placed(r.layer, r.design, r.groups) for r in results])
+        return arrow.rows(
+            design.transpose(0, 1).contiguous(), [(r.layer, r.groups) for r in results]
+        )
+
 
 class _Substitute(LayerListener):
     def __init__(self, weights: OutputWeights, at: Sequence[Tensor] | None) -> None:
@@ -222,7 +265,9 @@ class _Substitute(LayerListener):
             leaves.append(value.clone() if is_moving else value.detach().requires_grad_())
             design = self._design(event, features.double())
             has_outputs = event.layer.network.output_dim is not None
-            self.results.append(Channels(event.layer.name, leaves[-1], design, has_outputs))
+            self.results.append(
+                Channels(event.layer.name, leaves[-1], design, has_outputs, event.groups)
+            )
         event.parts = leaves
 
     def _design(self, event: LayerEvaluated, features: Tensor) -> Tensor:
@@ -240,9 +285,13 @@ class _Substitute(LayerListener):
         return design.reshape(len(features) * outputs, rows, -1)
 
 
-def _quadratic(rows: Sequence[Sequence[Tensor]], project: Callable[[Tensor], Tensor]) -> Quadratic:
-    parts = []
+def _quadratic(rows: Sequence[Sequence[Any]], project: Callable[[Tensor], Tensor]) -> Quadratic:
+    parts: list[Quadratic] = []
     for design, at, slope, curvature in rows:
+        if isinstance(design, GroupedRows):
+            curvature = project(curvature)
+            parts.append(design.quadratic(curvature, slope.T + (curvature * at.T[:, None]).sum(-1)))
+            continue
         weighted = torch.einsum("nab,bnk->ank", project(curvature), design).flatten(0, 1)
         design = design.flatten(0, 1)
         shift = design.T @ slope.flatten() + weighted.T @ at.flatten()

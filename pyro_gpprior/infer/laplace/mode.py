@@ -66,8 +66,8 @@ def find_mode(
     model, data, run = program.model, program.data, program.run
     weights = OutputWeights(run, [name for name in layers if name not in feeding])
     events = [e for e in run.layers.evaluated if e.layer.name in weights.slices]
-    work = sum(part.numel() for event in events for part in event.parts) * weights.size**2
-    if not 0 < weights.size <= _MOST_WEIGHTS or work > _MOST_WORK:
+    work = weights.work(sum(part.numel() for event in events for part in event.parts))
+    if not (0 < weights.columns <= _MOST_WEIGHTS and weights.is_affordable) or work > _MOST_WORK:
         return None
     if any(e.coverage.x.requires_grad and e.parts[0].requires_grad for e in events):
         return None  # The model has turned gradients on itself.

@@ -1,6 +1,6 @@
 """Layers in the mean of Gaussian rows, whose output weights the sampler never has to see."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,14 @@ from torch.distributions import Normal
 from ...compiler.affine import dependants
 from ...compiler.graph import Graph
 from ...compiler.tracing import trace
+from ...network.weights import Quadratic
+from ...nn.events import LayerEvaluated
 from ...program.sites import Site, is_observation
 from ...program.summary import Program
 from ..laplace.linearised import OutputWeights
 from .centring import is_whole, without_events
 from .coordinates import Score, Values
-from .gaussian import Term, draw_weights, log_evidence
+from .gaussian import Term, draw_weights, grouped_posterior, log_evidence
 
 # In multiplications a step. Whitening serves as well as this while the features stay the same.
 _MOST_WORK, _MOST_WORK_FOR_FIXED_FEATURES = 3e10, 3e7
@@ -76,9 +78,11 @@ class Collapse:
             reached = [key for key in own if mean in dependants(graph, [inputs[key]])]
             moving = dependants(graph, [inputs[key] for key in (*used, *own)])
             directly = dependants(graph, [inputs[name] for name in weights.sites])
-            facts, columns = program.summary.layers[layer], size + weights.size
+            facts, together = program.summary.layers[layer], OutputWeights(run, [*layers, layer])
+            columns = together.size
+            work = together.work(rows) if together.arrow else rows * columns * min(rows, columns)
             is_fixed = facts.is_frozen and not facts.learns_inputs
-            most = _MOST_WORK_FOR_FIXED_FEATURES if is_fixed else _MOST_WORK
+            most = _MOST_WORK_FOR_FIXED_FEATURES if is_fixed and not together.arrow else _MOST_WORK
             if (
                 reached
                 and moving[mean]
@@ -86,7 +90,8 @@ class Collapse:
                 and directly.keys().isdisjoint(graph.outputs)
                 and all(results[key].shape == (rows,) for key in reached)
                 and all(map(_is_standard_vector, weights.sites.values()))
-                and rows * columns * min(rows, columns) <= most
+                and together.is_affordable
+                and work <= most
             ):
                 layers, used, size = [*layers, layer], used + reached, columns
         zeros = {key: torch.zeros_like(one) for key, one in results.items() if key[0] in layers}
@@ -125,23 +130,47 @@ class Collapse:
 
     def draw(self, score: Score) -> tuple[dict[str, Tensor], dict[Any, Tensor]]:
         """The weights, given all else in a finished run, and the results that they give."""
-        vector = draw_weights(*self._system(score.sites[self.site], score))
+        site = score.sites[self.site]
+        if self.weights.arrow:
+            posterior = self._grouped(site, score)
+            vector = posterior.mean + posterior.deviation(torch.randn_like(posterior.mean))
+        else:
+            vector = draw_weights(*self._system(site, score))
         results = {}
         for key, zero in self.zeros.items():
             event, part = score.turns[key]
-            features = event.features()[part].double()
-            results[key] = (features @ vector[self.weights.slices[key[0]]]).to(zero)
+            features, own = event.features()[part].double(), vector[self.weights.slices[key[0]]]
+            if groups := event.groups:
+                results[key] = (features * own.view(groups.count, -1)[groups.index]).sum(1).to(zero)
+            else:
+                results[key] = (features @ own).to(zero)
         return self.weights.unflatten(vector), results
 
     def _log_density(self, site: Site, score: Score) -> Tensor:
+        if self.weights.arrow:
+            return self._grouped(site, score).log_evidence()
         return log_evidence(*self._system(site, score))
 
+    def _slopes(self, site: Site, score: Score) -> Iterator[tuple[LayerEvaluated, int, Tensor]]:
+        """Of the mean by each used result, which is a part of a call."""
+        loc, leaves = without_events(site["fn"]).loc, [score.results[key] for key in self.used]
+        slopes = torch.autograd.grad(loc.sum(), leaves, create_graph=True)
+        return ((*score.turns[key], one) for key, one in zip(self.used, slopes, strict=True))
+
+    def _grouped(self, site: Site, score: Score) -> Quadratic:
+        fn, arrow, calls, parts = without_events(site["fn"]), self.weights.arrow, [], []
+        assert arrow is not None
+        for event, part, slope in self._slopes(site, score):
+            features = (event.features()[part] * slope[:, None]).double()
+            calls.append((event.layer.name, event.groups))
+            parts.append(arrow.placed(event.layer.name, features, event.groups))
+        rows = arrow.rows(sum(parts[1:], parts[0])[:, None], calls)
+        return grouped_posterior(rows, fn.scale, site["value"].double() - fn.loc)
+
     def _system(self, site: Site, score: Score) -> tuple[list[Term], Tensor, Tensor]:
-        fn, leaves = without_events(site["fn"]), [score.results[key] for key in self.used]
-        slopes = torch.autograd.grad(fn.loc.sum(), leaves, create_graph=True)
-        terms: dict[str, Term] = {}
-        for key, slope in zip(self.used, slopes, strict=True):
-            (event, part), name = score.turns[key], key[0]
+        fn, terms = without_events(site["fn"]), dict[str, Term]()
+        for event, part, slope in self._slopes(site, score):
+            name = event.layer.name
             features = event.features()[part] * slope[:, None]
             x = None if event.is_split or name in terms else event.x
             features = features + terms[name].features if name in terms else features
@@ -169,7 +198,7 @@ def _graph_of_mean(program: Program, site: str, given: Values, weights: Collecti
 
 def _is_standard_vector(site: Site) -> bool:
     """A handler can give a layer's weights another prior."""
-    fn, is_one = without_events(site["fn"]), site["value"].ndim == 1 and is_whole(site)
+    fn, is_one = without_events(site["fn"]), not site["fn"].batch_shape and is_whole(site)
     return is_one and isinstance(fn, Normal) and not (fn.loc.any() or (fn.scale - 1).any())
 
 

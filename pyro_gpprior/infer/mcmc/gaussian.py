@@ -10,9 +10,10 @@ from torch import Tensor
 from ..._util.tracing import is_tracing
 from ...network.anchors import AnchoredBlock
 from ...network.architecture import Setting
+from ...network.arrow import GroupedRows
 from ...network.chosen import ChosenBasis
 from ...network.network import Network
-from ...network.weights import LinearGaussian, LogEvidence, check_signal
+from ...network.weights import LinearGaussian, LogEvidence, Quadratic, check_signal
 from ...network.wide import WideKernel
 
 # The kernel's own matrix takes one factor. Features take two, and several solves and products.
@@ -69,6 +70,14 @@ def draw_weights(terms: Sequence[Term], noise: Tensor, residual: Tensor) -> Tens
     like: dict[str, Any] = {"dtype": torch.float64, "device": noise.device}
     white, prior = (torch.randn(size, 1, **like) for size in system.design.shape)
     return (prior + system.fit(system.residual - system.design @ prior - white)[0])[:, 0]
+
+
+def grouped_posterior(rows: GroupedRows, noise: Tensor, residual: Tensor) -> Quadratic:
+    precision = noise.double() ** -2
+    found = rows.quadratic(precision[:, None, None], (precision * residual)[:, None])
+    check_signal(_MARGIN * found.trace())
+    constant = ((precision / math.tau).log() - precision * residual.square()).sum() / 2
+    return found.like(found.precision, found.shift, constant)
 
 
 def _by_spectrum(features: Tensor, noise: Tensor, residual: Tensor) -> Tensor:

@@ -35,10 +35,13 @@ class Whitening:
         self.intercepts = Intercepts(program, mode, 1.0, effects)
         values, size = sum(result.leaf.numel() for result in mode.results), mode.weights.size
         self.by_rows, smaller = values < size, min(values, size)
+        work = float(values * size * smaller)
+        if arrow := mode.weights.arrow:
+            self.by_rows, smaller, work = False, arrow.columns, arrow.work(values)
         moves = any(program.summary.layers[name].learns_inputs for name in mode.weights.slices)
         most = _MOST_WORK if moves else _MOST_WORK_FOR_FIXED_FEATURES
-        self.follows = has_others and values * size * smaller <= most and smaller <= _LARGEST_FACTOR
-        if not self.follows:
+        self.follows = has_others and work <= most and smaller <= _LARGEST_FACTOR
+        if not self.follows and not arrow:
             # In the eigenbasis, a diagonal metric can still correct for another noise level.
             eigenvalues, vectors = torch.linalg.eigh(mode.likelihood.precision)
             self.basis = vectors * (1 + eigenvalues.clamp_min(0)).rsqrt()
@@ -57,7 +60,8 @@ class Whitening:
 
     def fixed(self, white: Tensor, others: Values) -> dict[str, Tensor]:
         centre = self.mode.vector + self.intercepts.shift(others)
-        return self.weights.unflatten(centre + self.basis @ white)
+        step = self.mode.likelihood.deviation(white) if self.weights.arrow else self.basis @ white
+        return self.weights.unflatten(centre + step)
 
     def moved(self, values: Sequence[Tensor], others: Values, sign: int = 1) -> list[Tensor]:
         """Function values, as they would be at these unconstrained latents, not the mode's."""

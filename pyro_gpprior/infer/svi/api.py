@@ -16,7 +16,7 @@ from ...network.chosen import Chosen
 from ...nn.auto import WithBases
 from ...program.arguments import Key, Model
 from ...program.sites import LimitLatents
-from ..auto.api import bases_for_guide, fit_in_wide_limit, has_auto_layer
+from ..auto.api import bases_for_guide, fit_in_wide_limit, has_wide_layer
 from ..auto.problem import Problem
 from ..auto.rows import Rows
 from ..posterior import Posterior
@@ -138,7 +138,7 @@ def _fit(
     with seeded(seed, stream=1):  # The ranks draw unequally here, and must not later.
         data, batches = read_rows(args, kwargs, size, row_args, ranks)
         is_loaded = isinstance(batches, LoaderBatches)
-        if is_auto := has_auto_layer(LimitLatents()(model), data, size):
+        if is_auto := has_wide_layer(LimitLatents()(model), data, size):
             whole = batches.whole() if isinstance(batches, LoaderBatches) else data
     if is_auto:
         problem = Problem.of(model, Rows.of(whole, row_args, ranks, seed))

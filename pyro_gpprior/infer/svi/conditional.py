@@ -63,7 +63,8 @@ class AdaptiveGuide(nn.Module, ABC):
         return checkpoint.Laplace(self._likelihood.precision, self._likelihood.shift, [])
 
     def load(self, state: checkpoint.Laplace) -> None:
-        self._centre_on(Quadratic(state.precision.to(self._mean), state.shift.to(self._mean)))
+        parts = state.precision.to(self._mean), state.shift.to(self._mean)
+        self._centre_on(self._likelihood.like(*parts))
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         if get_plates():
@@ -122,10 +123,10 @@ class AdaptiveGuide(nn.Module, ABC):
                 step = posterior.deviation(torch.randn_like(mean))
                 ends = about(mean + step), about(mean - step)
                 drop = centre.log_density - (ends[0].log_density + ends[1].log_density) / 2
-                misfits.append((drop - step @ here.precision @ step / 2).abs() / self._beta)
+                misfits.append((drop - step @ here.times(step) / 2).abs() / self._beta)
         # At a mode, a further Newton step goes nowhere.
-        further = (here.tempered(self._beta).mean - mean) @ posterior.root
-        is_settled = not self.is_at_mode or further @ further / 2 < LARGEST_MISFIT
+        further = posterior.nats(here.tempered(self._beta).mean - mean)
+        is_settled = not self.is_at_mode or further < LARGEST_MISFIT
         if not (suits := bool(is_settled and torch.stack(misfits).median() < LARGEST_MISFIT)):
             warn(
                 "The Laplace approximation of the output weights suits this model poorly, so the "
@@ -229,7 +230,7 @@ class RunningConditionalLaplace(AdaptiveGuide):
         rate, old = 1 / (min(step + 2, _MEMORY) + steps_past_half), self._likelihood
         rate = self._safe_rate(rate, pending[0])
         self._centre_on(
-            Quadratic(old.precision.lerp(pending[0], rate), old.shift.lerp(pending[1], rate))
+            old.like(old.precision.lerp(pending[0], rate), old.shift.lerp(pending[1], rate))
         )
 
     def _safe_rate(self, rate: float, precision: Tensor) -> float:
@@ -254,17 +255,15 @@ class RunningConditionalVariational(RunningConditionalLaplace):
 
     def conditional(self, others: Values, batch: Arguments | None) -> Quadratic:
         moved, base = self._intercepts.shift(self._intercepts.unconstrain(others)), self._posterior
-        posterior = Quadratic(base.precision, base.shift + base.precision @ moved)
+        posterior = base.like(base.precision, base.shift + base.times(moved))
         if batch is not None:
             mean = posterior.mean.detach()
             step = base.deviation(torch.randn_like(mean))
             own = self._of_batch(others, batch, [mean + step, mean - step])
-            self.pending = [own.precision, own.shift - own.precision @ moved.detach()]
+            self.pending = [own.precision, own.shift - own.times(moved.detach())]
         return posterior
 
     def _safe_rate(self, rate: float, precision: Tensor) -> float:
         """A row far outside the noise has a vast curvature, which would take long to forget."""
-        root = self._posterior.root
-        half = torch.linalg.solve_triangular(root, precision / self._beta, upper=False)
-        growth = torch.linalg.solve_triangular(root, half.T, upper=False).norm().item()
+        growth = self._posterior.growth(precision / self._beta)
         return rate / max(1.0, rate * growth / _MOST_GROWTH)
