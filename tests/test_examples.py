@@ -35,3 +35,10 @@ def test_plots_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run("docs/plots.md")
     assert (tmp_path / "widths.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_groups_page():
+    names = run("docs/groups.md")
+    assert_finds_the_noise(names["posterior"].samples["noise"], names["y"] - names["truth"])
+    assert names["known"].mean() < names["unknown"].mean() / 2

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .checks import check_count
 
-_MOST_ROWS_HASHED = 2**16
+_MOST_ROWS_HASHED, _HASHED_AT_ONCE = 2**16, 2**17
 # Those of SplitMix64, as signed integers.
 _GAMMA, _MIXERS = -0x61C8864680B583EB, (-0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15)
 
@@ -79,15 +79,23 @@ def keyed_normal(seed: Tensor, keys: Tensor, size: int) -> Tensor:
     PyTorch's generators cannot jump to a key. This hashes a counter, to 16 bits a value.
     """
     streams = _mixed(_mixed(seed.clone())[..., None] + _GAMMA * keys)
-    bits = _mixed(streams[..., None] + _GAMMA * torch.arange(-(-size // 4), device=keys.device))
-    uniform = bits.view(torch.int16)[..., :size].float().add_(0.5).div_(2**15)
-    return uniform.erfinv_().mul_(2**0.5)
+    counters = _GAMMA * torch.arange(-(-size // 4), device=keys.device)
+    result = keys.new_empty(*streams.shape, size, dtype=torch.float32)
+    step = _HASHED_AT_ONCE // size + 1
+    parts = streams.view(-1, 1).split(step), result.view(-1, size).split(step)
+    for some, part in zip(*parts, strict=True):
+        part.copy_(_mixed(some + counters).view(torch.int16)[:, :size])
+        part.add_(0.5).div_(2**15).erfinv_().mul_(2**0.5)
+    return result
 
 
 def _mixed(bits: Tensor) -> Tensor:
-    for shift, factor in zip((30, 27, 31), (*_MIXERS, 1), strict=True):
-        bits.bitwise_xor_((bits >> shift).bitwise_and_(2 ** (64 - shift) - 1)).mul_(factor)
-    return bits
+    def folded(shift: int) -> Tensor:
+        return bits.bitwise_xor_((bits >> shift).bitwise_and_(2 ** (64 - shift) - 1))
+
+    folded(30).mul_(_MIXERS[0])
+    folded(27).mul_(_MIXERS[1])
+    return folded(31)
 
 
 def sobol_uniform(count: int, dim: int, seed: int) -> Tensor:

@@ -21,7 +21,7 @@ from ...nn.events import Layer
 from .density import Pass
 from .solvers import Sites
 
-_MOST_GROUPS_TRIED = 4
+_MOST_GROUPS_TRIED, _FEW_LEVELS = 4, 32
 # Of all the groups together: a thousand draws of them take a gigabyte.
 _MOST_GROUPED_WEIGHTS, _FEWEST_WEIGHTS_OF_A_GROUP = 250_000, 8
 
@@ -69,7 +69,7 @@ class Anchors:
                         kernel, x, precision, room, found[index], repeats * share
                     )
                     excess[name] = max(excess.get(name, 0.0), left)
-            rows[name] = [anchors for anchors in found if anchors is not None]
+            rows[name] = [_or_all(anchors, x, room) for anchors in found if anchors is not None]
         return Anchors(rows, excess)
 
     def bases(self) -> dict[str, Chosen]:
@@ -105,6 +105,14 @@ def networks_of(bases: Mapping[str, Chosen], layers: Mapping[str, Layer]) -> dic
 def most_weights_of_a_group(count: int) -> int:
     most = min(_MOST_GROUPED_WEIGHTS / count, (limits.ARROW.most / 8 / count) ** 0.5)
     return max(int(most), _FEWEST_WEIGHTS_OF_A_GROUP)
+
+
+def _or_all(anchors: Tensor, x: Tensor, most: int) -> Tensor:
+    """Rows on a few levels, as of visits or doses, are all taken: that suits any lengthscale."""
+    if len(anchors) > _FEW_LEVELS or len(x) < 4 * len(anchors):
+        return anchors
+    levels = torch.cat([anchors, x]).unique(dim=0)
+    return levels if len(levels) <= min(1.5 * len(anchors), most) else anchors
 
 
 def _share_of_a_group(groups: Groups) -> float:

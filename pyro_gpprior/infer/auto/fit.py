@@ -52,6 +52,10 @@ _MOST_ANCHORS_ON_MANY_ROWS, _MOST_ROWS_TO_REFINE = 2048, 40_000
 _WORK_FOR_GROUPS, _WORK_OF_A_RUN, _WORK_OF_AN_ENTRY = 2.5e10, 3e7, 5000
 _MOST_WORK_TO_SALVAGE = 1e10
 _AT_THE_MODE = "a Gaussian at the hyperparameters' mode"
+_WITHOUT_SPREAD = (
+    "The latents that shape a layer's inputs, or the kernel of a layer of a given width, are held "
+    'at their mode, so their draws have no spread. To infer them, use the width "auto" or run_nuts.'
+)
 _SPARE_DRAWS = 8
 _BATCH_SIZE = 512
 
@@ -204,9 +208,9 @@ class AutoFit:
             )
             held = sweep.solve(held.mean)
         samples = self._draw(held, layout, pilot.search.spread)
-        return Draws(
-            samples, _held_bases(pilot, anchors), theta, faults + verdict.about_left_out_rows(pilot)
-        )
+        faults = faults + verdict.about_left_out_rows(pilot)
+        caveats = [_WITHOUT_SPREAD] * (not self._is_free(theta)[: self.density.num_latents].all())
+        return Draws(samples, _held_bases(pilot, anchors), theta, faults, caveats)
 
     def _anchors_for_all(self, pilot: Pilot) -> Anchors:
         if self._anchors is None or not self._anchors[0].equal(pilot.search.theta):
@@ -261,8 +265,11 @@ class AutoFit:
         return Draws(samples, learned.bases, held.theta, faults)
 
     def _draw(self, held: Held, layout: Layout, covariance: Tensor) -> dict[str, Tensor]:
-        is_free = ~feature_columns(self.likelihood, held.theta, but_held=True)
-        return held.draw(self.likelihood, layout, covariance, self.options.num_samples, is_free)
+        count, is_free = self.options.num_samples, self._is_free(held.theta)
+        return held.draw(self.likelihood, layout, covariance, count, is_free)
+
+    def _is_free(self, theta: Tensor) -> Tensor:
+        return ~feature_columns(self.likelihood, theta, but_held=True)
 
     def complaints(self, fit: Fit) -> list[str]:
         """About the layers of a given width, which were frozen."""

@@ -107,8 +107,11 @@ class KernelSolver(Solver):
         for kernels, (root, inverse, alpha) in zip(self.kernels, self.solved, strict=True):
             for channel, kernel in enumerate(kernels):
                 r, a = root[..., channel], alpha[:, channel]
-                slope = (inverse * r[:, :, None, None]).mul_(r)
-                slope = slope.sum((1, 3)) if len(kernels) > 1 else slope.view_as(kernel)
+                if len(kernels) == 1:
+                    slope = (inverse.view_as(kernel) * r).mul_(r.T)
+                else:  # PyTorch is slow to sum over short axes.
+                    half = (r[:, None] @ inverse.flatten(2)).view(len(r), *r.shape)
+                    slope = (r[:, None] @ half.permute(1, 2, 0))[:, 0]
                 terms.append(torch.dot(slope.addr_(a, a, alpha=-1).flatten(), kernel.flatten()))
         return torch.stack(terms).sum().cpu() / -2
 
