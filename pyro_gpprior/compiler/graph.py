@@ -157,8 +157,9 @@ def _cholesky_or_nan(matrix: Tensor, *, upper: bool = False, check_errors: bool 
 
 _STAND_INS: dict[str, Callable[..., Any]] = {
     "linalg_cholesky_ex": _cholesky_or_nan,
-    # Under vmap, the operator itself prints a warning about its second result.
+    # Under vmap, these operators print warnings about resized results.
     "log_sigmoid_forward": lambda x: (torch.nn.functional.logsigmoid(x), (-x.abs()).exp()),
+    "log_sigmoid_backward": lambda grad, x, buffer: grad * torch.sigmoid(-x),
 }
 # These take the operator's own arguments as methods, at a third of the cost of a call.
 _METHODS = {
