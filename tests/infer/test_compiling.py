@@ -14,7 +14,18 @@ from pyro.infer.autoguide import AutoNormal
 
 from pyro_gpprior import GPPriorBNN
 from pyro_gpprior.infer.svi.compiled import CompiledElbo
-from tests.helpers import assert_matches, normal_mean, nuts, rbf, regression, svi, transfer
+from tests.helpers import (
+    assert_matches,
+    cached_transfer,
+    marginal,
+    normal_mean,
+    nuts,
+    points,
+    rbf,
+    regression,
+    svi,
+    transfer,
+)
 
 Y = torch.tensor([0.5, 1.5, 1.0])
 SHORT = {"num_samples": 20, "warmup_steps": 20}
@@ -136,3 +147,11 @@ def test_svi_is_eager_wherever_a_graph_would_differ(monkeypatch, kind):
     eager, compiled, count = eager_and_compiled(monkeypatch, fit)
     assert count < 30 if kind == "branch" else count == 0
     assert torch.allclose(eager, compiled, atol=1e-4)
+
+
+def test_a_fixed_kernel_with_nearly_an_anchor_a_row_stays_compiled():
+    x = points(128, 4, 2)
+    f = GPPriorBNN(cached_transfer(rbf(3.0), (-2, 2), input_dim=4), "auto")
+    y = x[:, 0] + 0.4 * torch.randn(128)
+    posterior = nuts(marginal(f, None), x, y, num_chains=1, warmup_steps=20, num_samples=8)
+    assert "flat torch graph" in posterior.method

@@ -54,9 +54,16 @@ def log_evidence(terms: Sequence[Term], noise: Tensor, residual: Tensor) -> Tens
     """In the form that costs least at each step, for ``(rows,)`` of noise and residuals."""
     features = torch.cat([term.features for term in terms], -1) if terms[1:] else terms[0].features
     (rows, columns), is_even = features.shape, noise.stride(0) == 0
+    # Anchors miss a little of the kernel, so a graph and the model must make this choice alike.
+    by_kernel = any(term.has_kernel for term in terms) and rows <= _ROWS_AN_ANCHOR * columns
     if is_tracing() and is_even and not features.requires_grad:
-        return _by_spectrum(features.double(), noise[0].double(), residual)
-    if any(term.has_kernel for term in terms) and rows <= _ROWS_AN_ANCHOR * columns:
+        if by_kernel:
+            values, axes = torch.linalg.eigh(sum(term.covariance() for term in terms))
+        else:
+            axes, roots, _ = torch.linalg.svd(features.double(), full_matrices=False)
+            values = roots.square()
+        return _by_spectrum(axes, values.clamp_min(0), noise[0].double(), residual)
+    if by_kernel:
         covariances = [term.covariance() for term in terms]
         total = sum(covariances, torch.diag_embed(noise.double().square()))
         check_signal(_MARGIN * (total.diagonal() / noise.double().square()).sum())
@@ -80,11 +87,10 @@ def grouped_posterior(rows: GroupedRows, noise: Tensor, residual: Tensor) -> Qua
     return found.like(found.precision, found.shift, constant)
 
 
-def _by_spectrum(features: Tensor, noise: Tensor, residual: Tensor) -> Tensor:
+def _by_spectrum(axes: Tensor, values: Tensor, noise: Tensor, residual: Tensor) -> Tensor:
     """A graph holds the decomposition of fixed features as a constant, so a step needs none."""
-    axes, values, _ = torch.linalg.svd(features, full_matrices=False)
-    check_signal(_MARGIN * values.square().sum() / noise.square())
-    along, variances = residual @ axes, values.square() + noise.square()
+    check_signal(_MARGIN * values.sum() / noise.square())
+    along, variances = residual @ axes, values + noise.square()
     total = (along.square() / variances + variances.log()).sum()
     if spare := len(residual) - len(values):
         total = (
