@@ -56,8 +56,21 @@ PRIORS = {
 }
 
 
+def categories():
+    index = gk.IndexKernel(3, rank=2, active_dims=[1])
+    return index + index * gk.MaternKernel(active_dims=[0])
+
+
+NEWER_PRIORS = {"categories": (categories, {})}
+
+
 def prior_named(name):
-    return LearnedPrior.load(FILES / "v1" / f"prior_{name}.safetensors")
+    folder = "v2" if name in NEWER_PRIORS else "v1"
+    return LearnedPrior.load(FILES / folder / f"prior_{name}.safetensors")
+
+
+def coded(x, name):
+    return torch.stack([x[:, 0], torch.arange(len(x)) % 3], 1) if name == "categories" else x
 
 
 def layer(prior, width=6, **options):
@@ -181,14 +194,15 @@ CHECKPOINTS = {
 }
 
 
-def prior_values(prior):
-    changed = {name: 1.1 * value for name, value in prior.hyperparameters.items()}
+def prior_values(name):
+    prior, new = prior_named(name), coded(NEW, name)
+    changed = {key: 1.1 * value for key, value in prior.hyperparameters.items()}
     weights = torch.linspace(-1, 1, prior.weight_dist(12).event_shape[0], dtype=torch.float64)
-    frozen = GPPriorBNN(prior, 25, seed=1, **FROZEN)
+    frozen = GPPriorBNN(prior, 171 if name in NEWER_PRIORS else 25, seed=1, **FROZEN)
     return {
-        "covariance": prior.covariance(NEW, **changed),
-        "function": prior.evaluate(NEW, weights, width=12, **changed),
-        "frozen covariance": frozen.covariance(NEW, **changed),
+        "covariance": prior.covariance(new, **changed),
+        "function": prior.evaluate(new, weights, width=12, **changed),
+        "frozen covariance": frozen.covariance(new, **changed),
         "kl": torch.tensor(prior.report.kl(0.1)),
     }
 
@@ -206,10 +220,10 @@ def checkpointed(name, path):
 
 
 def write_prior(name, path):
-    target, options = PRIORS[name]
+    target, options = (PRIORS | NEWER_PRIORS)[name]
     quick = {"num_steps": 5, "num_points": 8, "num_restarts": 0}
-    pyro_gpprior.transfer_prior(target(), X, **quick, **options, **QUIET).save(path)
-    return prior_values(LearnedPrior.load(path))
+    pyro_gpprior.transfer_prior(target(), coded(X, name), **quick, **options, **QUIET).save(path)
+    return prior_values(name)
 
 
 def write_posterior(name, path):
@@ -248,7 +262,10 @@ if __name__ == "__main__":
             ("posterior", POSTERIORS, write_posterior),
             ("checkpoint", CHECKPOINTS, write_checkpoint),
         ],
-        "v2": [("posterior", NEWER_POSTERIORS, write_posterior)],
+        "v2": [
+            ("prior", NEWER_PRIORS, write_prior),
+            ("posterior", NEWER_POSTERIORS, write_posterior),
+        ],
     }[folder.name]:
         for name in names:
             if not (path := folder / f"{kind}_{name}.safetensors").exists():

@@ -28,9 +28,9 @@ def assert_recorded(file, found):
     torch.testing.assert_close(found, wanted, rtol=1e-6, atol=1e-7)
 
 
-@pytest.mark.parametrize("name", stored.PRIORS)
+@pytest.mark.parametrize("name", stored.PRIORS | stored.NEWER_PRIORS)
 def test_priors(name):
-    assert_recorded(f"prior_{name}", stored.prior_values(stored.prior_named(name)))
+    assert_recorded(f"prior_{name}", stored.prior_values(name))
 
 
 @pytest.mark.parametrize("name", sorted(stored.POSTERIORS.keys() - MIGRATED))

@@ -1,5 +1,6 @@
 """Exact GP computations: a kernel's matrix, and the posterior that the demo compares with."""
 
+import warnings
 from collections.abc import Callable
 
 import gpytorch
@@ -11,7 +12,8 @@ Covariance = Callable[[Tensor, Tensor], Tensor]
 
 def dense_matrix(covariance: Covariance, x: Tensor) -> Tensor:
     # Given equal inputs, GPyTorch multiplies kernels through low-rank roots, which is inexact.
-    with gpytorch.settings.lazily_evaluate_kernels(False):
+    with gpytorch.settings.lazily_evaluate_kernels(False), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse invariant checks")  # From its IndexKernel.
         matrix = covariance(x, torch.cat([x, x[:1]])).to_dense()
     return matrix[..., : matrix.shape[-2]].detach().double()
 

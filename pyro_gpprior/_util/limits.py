@@ -17,6 +17,7 @@ MATRIX, ARRAY = Limit(2**28), Limit(2**31)
 
 INPUTS = Limit(21_201)  # The most dimensions of PyTorch's Sobol points.
 BLOCKS, FACTORS, TASKS, CONDITIONS = Limit(64), Limit(12), Limit(512), Limit(4)
+CATEGORIES = Limit(4096)
 POINTS, FUNCTIONS = Limit(4096), Limit(2**20)
 WIDTH = Limit(2**22)
 DRAWS, CHAINS, PARTICLES = Limit(10**7), Limit(1024), Limit(2**16)

@@ -1,4 +1,4 @@
-"""Version 1 of the prior's file. docs/formats.md describes each key and tensor."""
+"""Versions 1 and 2 of the prior's file. docs/formats.md describes each key and tensor."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from .._util import limits
 from . import container
 from .container import PathLike, Record, require
 
-# No tensor bounds these two. Both are far above what a transfer makes.
+_SINCE_VERSION_2 = {"categories", "tasks", "pyro_circle", "pyro_cosine"}
 
 
 class Reference(Record):
@@ -30,6 +30,7 @@ class Factor(Record):
     spread: tuple[float, ...]
     roles: dict[str, Reference]
     reach: Annotated[float, Meta(gt=0)] | None
+    counts: tuple[Annotated[int, Meta(ge=0, le=limits.CATEGORIES.most)], ...] = ()
 
 
 class Block(Record):
@@ -84,13 +85,14 @@ class Prior(Network, kw_only=True):
 
 
 def write(path: PathLike, prior: Prior, tensors: Mapping[str, Tensor]) -> None:
-    container.write(path, "prior", 1, msgspec.to_builtins(prior), tensors)
+    is_newer = any(f.kind in _SINCE_VERSION_2 for block in prior.blocks for f in block.factors)
+    container.write(path, "prior", 1 + is_newer, msgspec.to_builtins(prior), tensors)
 
 
 @contextmanager
 def reading(path: PathLike) -> Iterator[tuple[Prior, dict[str, Tensor]]]:
     """A description whose parts agree, and the tensors. A failure in the block blames the file."""
-    with container.reading(path, "prior", 1) as (_, description, tensors):
+    with container.reading(path, "prior", 2) as (_, description, tensors):
         prior = msgspec.convert(description, Prior)
         factors, report = [f for block in prior.blocks for f in block.factors], prior.report
         require(0 < len(factors) <= limits.SAVED_FACTORS.most, f"it has {len(factors)} factors")

@@ -17,7 +17,7 @@ _JITTER, _SAFE_JITTER = 1e-11, 1e-8
 # What the anchors may miss, over the noise's variance: in any row, and in all for each anchor.
 # The posterior mean is then off by about a fiftieth of its standard deviation.
 _MOST_IN_A_ROW, _MOST_AN_ANCHOR = 0.03, 0.01
-_CANDIDATES = 192
+_CANDIDATES, _ROWS_A_CODE = 192, 64
 _MOST_ENTRIES_KEPT = 2**23
 
 
@@ -101,6 +101,8 @@ def choose_anchors(
     """
     if start is not None and len(start) > len(x) / 2 and torch.equal(start, x.unique(dim=0)):
         return start, 0.0
+    if repeats > 1:
+        x, precision = _with_rare_codes(kernel.block, x, precision)
     variance = kernel.variance(x)
     largest = variance.max().clamp_min(torch.finfo(x.dtype).tiny ** 0.5)
     precision = precision.clamp_min(1 / largest)
@@ -134,6 +136,19 @@ def choose_anchors(
             root, across, upper=False
         )
         left, anchors = left - new.square().sum(0), torch.cat([anchors, x[rows[kept]]])
+
+
+def _with_rare_codes(block: Block, x: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
+    """A category that a sample has few rows of, or none, may be anywhere in the other rows."""
+    for column, count in block.codes.items():
+        wanted = min(_ROWS_A_CODE, len(x) // count + 1)
+        lacking = (wanted - x[:, column].round().long().bincount(minlength=count)).clamp_min(0)
+        codes = torch.repeat_interleave(lacking)
+        rows = torch.randint(len(x), codes.shape, generator=torch.Generator().manual_seed(0))
+        copies = x[rows]
+        copies[:, column] = codes
+        x, precision = torch.cat([x, copies]), torch.cat([precision, precision[rows]])
+    return x, precision
 
 
 def _root(kernel: WideKernel, z: Tensor) -> Tensor:

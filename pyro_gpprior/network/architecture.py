@@ -52,6 +52,18 @@ class Architecture:
         return {r.name for f in self.factors for k, r in f.roles.items() if k in f.map.divisors}
 
     @cached_property
+    def signed(self) -> set[str]:
+        """The hyperparameters that may be negative."""
+        names = {r.name for f in self.factors for k, r in f.roles.items() if k in f.map.signed}
+        return names.union(self.hypernetwork.ranges if self.hypernetwork else ())
+
+    @cached_property
+    def codes(self) -> dict[int, int]:
+        """For each column of codes, the number that every block takes."""
+        pairs = [pair for block in self.blocks for pair in block.codes.items()]
+        return dict(sorted(pairs, reverse=True))
+
+    @cached_property
     def input_scales(self) -> set[str]:
         """The hyperparameters that can change the features' form. The rest only scale blocks."""
         names = {reference.name for factor in self.factors for reference in factor.roles.values()}
@@ -156,7 +168,7 @@ class Architecture:
 
     def _check_value(self, name: str, value: Tensor) -> None:
         valid = value.isfinite()
-        if not self.is_conditioned_on(name):
+        if name not in self.signed:
             # A zero variance is sound: it switches a block off.
             valid = valid & (value > 0 if name in self.divisors else value >= 0)
         if not valid.all():

@@ -80,6 +80,10 @@ class Backend:
         if flags.any():
             warn(message, category)
 
+    def refuse_if(self, flags: Tensor, values: Tensor, message: str) -> None:
+        if flags.any():
+            raise ValueError(f"Got {values[flags][0].item():g}. {message}")
+
 
 _TORCH = Backend()
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from .._util.warnings import InputWarning, PriorWarning, warn
 from .backend import backend_of
 from .expectation import unit_covariance
-from .maps import InputMap
+from .maps import Categories, InputMap, Tasks
 from .units import Points, Unit
 
 Values = Mapping[str, Tensor]
@@ -58,17 +58,29 @@ class Factor:
         return self.map.name
 
     @property
+    def counts(self) -> tuple[int, ...]:
+        """What the map was built with."""
+        return astuple(self.map)
+
+    @property
     def size(self) -> int:
         """The number of hidden weights in each unit."""
         return self.map.size(len(self.columns))
 
-    def points(self, x: Tensor, values: Values) -> Points:
-        xp = backend_of(x)
+    def inputs(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Its columns, as they are and as the map takes them."""
         if self.columns != tuple(range(x.shape[-1])):
             x = x[..., self.columns]
-        raw, x = x, xp.standardise(x, self.centre, self.spread)
-        given = {role: reference.read(values, x) for role, reference in self.roles.items()}
-        points = self.map.points(x, partial(self._rescaled, raw, x), **given)
+        if isinstance(self.map, Categories):
+            self.map.check(x - self.centre[0], self.columns[0])
+        return x, backend_of(x).standardise(x, self.centre, self.spread)
+
+    def given(self, values: Values, like: Tensor) -> dict[str, Tensor]:
+        return {role: reference.read(values, like) for role, reference in self.roles.items()}
+
+    def points(self, x: Tensor, values: Values) -> Points:
+        xp, (raw, x) = backend_of(x), self.inputs(x)
+        points = self.map.points(x, partial(self._rescaled, raw, x), **self.given(values, x))
         if self.reach is not None:
             span = xp.amax(points.z, -2) - xp.amin(points.z, -2)
             xp.warn_if(
@@ -116,6 +128,15 @@ class Block:
     @property
     def label(self) -> str:
         return " * ".join(factor.label for factor in self.factors)
+
+    @property
+    def has_tasks(self) -> bool:
+        return any(isinstance(factor.map, Tasks) for factor in self.factors)
+
+    @property
+    def codes(self) -> dict[int, int]:
+        """For each column of codes, their number."""
+        return {f.columns[0]: f.map.count for f in self.factors if isinstance(f.map, Categories)}
 
     def amplitude(self, values: Values, like: Tensor) -> Tensor:
         xp = backend_of(like)

@@ -21,6 +21,7 @@ from .quadrature import radial_quadrature
 from .units import Unit
 
 _MOST_COMBINATIONS = 10**6
+_FEWEST_A_TASK = 8
 
 
 class FrozenBasis(Basis):
@@ -58,15 +59,21 @@ class FrozenBlock:
         count = width // 2 if self.spectral else width
         self.bias_sizes = [block.num_biases(factor, units) for factor in self.direct]
         direct_dim = sum(f.size for f in self.direct) + sum(self.bias_sizes)
-        if not changes_shape and self._is_radial_in_a_plane():
-            self.terms, normal, self.importance = self._lay_out_spectrum(units, count, seed)
+        copies = self._copies(count)
+        if not changes_shape and self._is_radial_in_a_plane(units, copies):
+            self.terms, normal, self.importance = self._lay_out_spectrum(
+                units, count // copies, seed
+            )
         elif self.spectral:
             self.terms, normal, self.importance = self._draw_spectrum(
-                units, count, direct_dim, seed
+                units, count // copies, direct_dim, seed
             )
         else:
             normal = sobol_normal(count, direct_dim, seed)
         self.normal = normal.T.contiguous()
+        if copies > 1:
+            self._repeat_for_tasks(copies, count)
+            return
         # A linear unit needs only unit variance. Signs have it, without the heavy tails that
         # products of Gaussians have, and Sobol points make them all but orthogonal.
         factors = (*self.spectral, *self.direct)
@@ -74,6 +81,8 @@ class FrozenBlock:
         for factor, part in zip(factors, parts, strict=True):
             if type(units[factor.unit].activation) is nn.Identity:
                 part.copy_(torch.where(part < 0, -1.0, 1.0))
+        if block.has_tasks and not self.folded and count >= len(parts[0]):
+            parts[0].copy_(_orthogonal(len(parts[0]), count, count))
 
     def hidden(self, x: Tensor, setting: Setting) -> tuple[Tensor, Tensor]:
         xp, (values, units), count = backend_of(x), setting, len(self.block.factors)
@@ -117,8 +126,26 @@ class FrozenBlock:
             return join([variance, constant]), join([frequency, 0 * constant])
         return variance, frequency
 
-    def _is_radial_in_a_plane(self) -> bool:
-        if self.folded or not self.spectral:
+    def _copies(self, count: int) -> int:
+        """Of each frequency: one for each weight of a factor of tasks, if that leaves enough."""
+        if not (self.spectral and self.block.has_tasks and len(self.direct) == 1):
+            return 1
+        return size if count >= _FEWEST_A_TASK * (size := self.direct[0].size) else 1
+
+    def _repeat_for_tasks(self, copies: int, count: int) -> None:
+        drawn = len(self.importance)
+        source = torch.arange(count) // copies
+        is_used, source = source < drawn, source % drawn
+        self.terms = tuple(term[source] for term in self.terms)
+        self.importance = self.importance[source] * is_used
+        frequencies = self.normal[: sum(f.size for f in self.spectral), source]
+        bias = frequencies.new_zeros(1, count)
+        self.normal = torch.cat([frequencies, _orthogonal(copies, count, copies), bias])
+
+    def _is_radial_in_a_plane(self, units: Sequence[Unit], copies: int) -> bool:
+        if len(self.spectral) != 1:
+            return False
+        if self.folded and (copies == 1 or units[self.spectral[0].unit].has_bias):
             return False
         return not self.spectral[0].map.has_phase and self.spectral[0].size <= 2
 
@@ -165,6 +192,12 @@ class FrozenBlock:
             draw[:, :dim] *= spread
             normal.append(draw)
         return torch.unravel_index(chosen, shape), torch.cat(normal), torch.cat(importance)
+
+
+def _orthogonal(rows: int, count: int, period: int) -> Tensor:
+    """Weights that make the covariance between tasks exact over each ``period`` of units."""
+    turns = torch.arange(rows).outer(torch.arange(count)).double() / period
+    return 2**0.5 * torch.cos(math.tau * turns - math.pi / 4)
 
 
 def _is_spectral(unit: Unit) -> bool:

@@ -1,6 +1,7 @@
 """A hidden layer that was learned from many rows, and that knows where those rows were."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch.nn.functional import pad
 
 from .architecture import Architecture, Setting
 from .bases import Basis, Weights
-from .blocks import Block
+from .blocks import Block, product
+from .maps import Tasks
 from .neighbours import LocalProcess, Neighbours, unexplained
 from .wide import WideKernel
 
@@ -18,9 +20,17 @@ _ROWS_AT_ONCE = 1024
 
 
 def is_learnable(architecture: Architecture, block: Block) -> bool:
-    """Whether the block's kernel has a spectrum that is centred on zero."""
-    units = ((architecture.units[factor.unit], factor.map) for factor in block.factors)
-    return all(u.is_periodic and u.is_global and not kind.has_phase for u, kind in units)
+    """Whether the block's kernel has a spectrum that is centred on zero.
+
+    A factor of tasks may multiply it: its coordinates give each task its own phases.
+    """
+    units = [(architecture.units[f.unit], f.map) for f in block.factors]
+    found = [
+        unit.is_periodic and unit.is_global and not kind.has_phase
+        for unit, kind in units
+        if not isinstance(kind, Tasks)
+    ]
+    return bool(found) and all(found)
 
 
 class LearnedBlock:
@@ -52,8 +62,11 @@ class LearnedBlock:
         kernel = WideKernel(self.block, setting)
 
         def function(x: Tensor) -> Tensor:
-            z, scaled = kernel.coordinates(x), weight.to(x) * self._gain(kernel, x)
-            value = waves(z, self.state["frequencies"].to(x), scaled)
+            z, frequencies = kernel.coordinates(x), self.state["frequencies"].to(x)
+            if self.block.has_tasks:
+                value = waves(z, frequencies, weight.to(x)) * self._gain(kernel, x)
+            else:
+                value = waves(z, frequencies, weight.to(x) * self._gain(kernel, x))
             if prior is None:
                 return value
             kept, offset, spread = (one.to(x)[..., None] for one in self.departure(x, setting))
@@ -73,7 +86,7 @@ class LearnedBlock:
         if "_neighbours" not in vars(self):
             self._neighbours = Neighbours(kernel.coordinates(state["rows"]), state["metric"])
         near = self._neighbours.of(z := kernel.coordinates(x))
-        rows, variance = state["rows"][near].double(), kernel.variance(x)
+        rows, variance = state["rows"][near].double(), kernel.variance(x).clamp_min(1e-300)
         left = unexplained(kernel, x, rows, state["noise"])
         away = ((left - state["usual"]) / (1 - state["usual"])).clamp(0, 1)
         edge = x.clamp(state["low"], state["high"])
@@ -91,9 +104,10 @@ class LearnedBlock:
         return torch.stack([kept, offset, (away + extra).clamp_min(1e-16).sqrt()])
 
     def _gain(self, kernel: WideKernel, x: Tensor) -> Tensor:
-        if "_variance" not in vars(
-            self
-        ):  # The hyperparameters are held, and the kernel stationary.
+        if self.block.has_tasks:
+            return (_variances(kernel, x).detach() / (self.size // 2)).sqrt()
+        # The hyperparameters are held, and the kernel stationary.
+        if "_variance" not in vars(self):
             point = x.detach().reshape(-1, x.shape[-1])[:1]
             self._variance = kernel(point, point).detach()
         return (self._variance.to(x) / (self.size // 2)).sqrt()
@@ -107,23 +121,23 @@ class LearnedBasis(Basis):
 
     def __init__(self, architecture: Architecture, widths: tuple[int, ...], seed: int = 0) -> None:
         super().__init__(architecture, widths)
-        self._sizes = [
-            sum(factor.size for factor in block.factors) for block in architecture.blocks
-        ]
-        self._shares = [size * width for size, width in zip(self._sizes, widths, strict=True)]
+        sizes = [sum(factor.size for factor in block.factors) for block in architecture.blocks]
+        self._shares = [size * width for size, width in zip(sizes, widths, strict=True)]
         self.shapes = {"hidden_weight": (sum(self._shares),)}
 
     def blocks(
         self, x: Tensor, setting: Setting, weights: Weights
     ) -> Iterator[tuple[Tensor, Tensor]]:
         shares = weights["hidden_weight"].split(self._shares, -1)
-        for block, width, size, share in zip(
-            self.architecture.blocks, self.widths, self._sizes, shares, strict=True
-        ):
-            kernel, count, point = WideKernel(block, setting), width // 2, x[..., :1, :]
-            angles = kernel.coordinates(x) @ share[..., : size * count].unflatten(-1, (size, count))
+        for block, width, share in zip(self.architecture.blocks, self.widths, shares, strict=True):
+            kernel, count = WideKernel(block, setting), width // 2
+            size = (z := kernel.coordinates(x)).shape[-1]
+            angles = z @ share[..., : size * count].unflatten(-1, (size, count))
             units = torch.cat([angles.cos(), angles.sin(), 0 * angles[..., : width % 2]], -1)
-            yield units, (kernel(point, point) / count).sqrt()
+            if block.has_tasks:
+                yield units * _variances(kernel, x).sqrt(), x.new_full((1, 1), count**-0.5)
+            else:
+                yield units, (kernel(*[x[..., :1, :]] * 2) / count).sqrt()
 
     def packed(self, frequencies: Sequence[Tensor]) -> Tensor:
         pairs = zip(frequencies, self._shares, strict=True)
@@ -134,6 +148,15 @@ class LearnedBasis(Basis):
         parts = weight.movedim(axis, -1).split([width // 2 * 2 for width in self.widths], -1)
         whole = [pad(part, (0, width % 2)) for part, width in zip(parts, self.widths, strict=True)]
         return torch.cat(whole, -1).movedim(-1, axis).contiguous()
+
+
+def _variances(kernel: WideKernel, x: Tensor) -> Tensor:
+    """``(..., rows, 1)``, for a block whose other factors are stationary."""
+    block, setting = kernel
+    tasks = [f for f in block.factors if isinstance(f.map, Tasks)]
+    others = replace(block, factors=tuple(f for f in block.factors if f not in tasks))
+    parts = [f.points(x, setting.values).z.square().sum(-1, keepdim=True) for f in tasks]
+    return product([WideKernel(others, setting)(*[x[..., :1, :]] * 2), *parts])
 
 
 def waves(z: Tensor, frequencies: Tensor, weight: Tensor) -> Tensor:

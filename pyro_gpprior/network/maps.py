@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from .._util.random import sobol_normal
 from .activations import Periodic
 from .backend import backend_of
 from .units import Points, Unit
@@ -16,6 +17,10 @@ from .units import Points, Unit
 Rescaled = Callable[[Tensor | float], Tensor]
 
 MAPS: dict[str, "InputMap"] = {}
+
+# Centring and float32 may leave a code this far from whole.
+_ROUNDING_OF_A_CODE = 1e-3
+_MOST_COORDINATES = 24
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,9 @@ class InputMap:
     hyperparameters: ClassVar[tuple[str, ...]]
     # Those that divide, and so cannot be zero.
     divisors: ClassVar[tuple[str, ...]] = ()
-    # Those that set a wave's length.
+    # Those that set a wave's length, and those that may be negative.
     periods: ClassVar[tuple[str, ...]] = ()
+    signed: ClassVar[tuple[str, ...]] = ()
     # Whether the kernel ignores a shift of its inputs, which are then centred.
     is_stationary: ClassVar[bool] = True
     # Whether z is the inputs in lengthscales; whether it is bounded; whether there is a phase.
@@ -52,6 +58,10 @@ class InputMap:
     def exact_unit(self) -> Unit | None:
         """A unit that is right by construction, or ``None`` if one must be fitted."""
         return None
+
+    def coordinates(self, z: Tensor) -> Tensor:
+        """In which rows that are near each other are strongly correlated."""
+        return z
 
 
 class Scaled(InputMap):
@@ -136,6 +146,81 @@ class Polynomial(Linear):
 
     def size(self, columns: int) -> int:
         return columns + 1
+
+
+@dataclass(frozen=True)
+class Tasks(InputMap):
+    r""":math:`z = (x F, x \sqrt{v})`: the kernel :math:`x (F F^\top + \mathrm{diag}\, v) x'^\top`.
+
+    :math:`F` is ``(count, rank)``, and a row of :math:`x` marks one of ``count`` tasks.
+    """
+
+    name, is_stationary = "tasks", False
+    hyperparameters, signed = ("covar_factor", "var"), ("covar_factor",)
+
+    count: int = 1
+    rank: int = 1
+
+    def points(self, x: Tensor, rescaled: Rescaled, covar_factor: Any, var: Any) -> Points:
+        xp = backend_of(x)
+        return Points(xp.join_columns([x @ covar_factor[..., 0, :], x * xp.sqrt(var)]))
+
+    def size(self, columns: int) -> int:
+        return self.rank + self.count
+
+    def exact_unit(self) -> Unit:
+        return Linear().exact_unit()
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"covar_factor": (self.count, self.rank), "var": (self.count,)}
+
+    def coordinates(self, z: Tensor) -> Tensor:
+        """On the unit sphere, where distance measures correlation. A projection keeps them few."""
+        xp = backend_of(z)
+        z = z * xp.rsqrt(xp.clip((z**2).sum(-1)[..., None], xp.finfo(z.dtype).tiny))
+        if z.shape[-1] <= _MOST_COORDINATES:
+            return z
+        return (
+            z @ xp.cast(sobol_normal(z.shape[-1], _MOST_COORDINATES, 0), z) / _MOST_COORDINATES**0.5
+        )
+
+
+class Categories(Tasks):
+    """The same for one column of codes, from 0 to ``count - 1``."""
+
+    name = "categories"
+
+    def points(self, x: Tensor, rescaled: Rescaled, covar_factor: Any, var: Any) -> Points:
+        return super().points(self._marks(x), rescaled, covar_factor, var)
+
+    def covariance(self, x1: Tensor, x2: Tensor, covar_factor: Any, var: Any) -> Tensor:
+        """What the points' products give, without a sum over the categories for each pair."""
+        xp, a, b = backend_of(x1), self._marks(x1), self._marks(x2)
+        shared = (a @ covar_factor[..., 0, :]) @ (b @ covar_factor[..., 0, :]).mT
+        return shared + (a @ var.mT) * (xp.round(x1) == xp.round(x2).mT)
+
+    def size(self, columns: int) -> int:
+        if columns > 1:
+            raise ValueError(
+                f"IndexKernel reads one column of codes, but is given {columns} columns. Use "
+                "active_dims to give it one, and add or multiply such kernels for several."
+            )
+        return super().size(columns)
+
+    def check(self, x: Tensor, column: int) -> None:
+        is_wrong = ~(abs(x - x.round().clip(0, self.count - 1)) < _ROUNDING_OF_A_CODE)
+        backend_of(x).refuse_if(
+            is_wrong,
+            x,
+            f"Column {column} goes to an IndexKernel with num_tasks={self.count}, so it must "
+            f"hold whole numbers from 0 to {self.count - 1}. Do not scale that column, and count "
+            "any new or missing category in num_tasks.",
+        )
+
+    def _marks(self, x: Tensor) -> Tensor:
+        xp = backend_of(x)
+        return xp.cast(xp.round(x) == xp.cast(torch.arange(self.count), x), x)
 
 
 def _wave() -> Unit:

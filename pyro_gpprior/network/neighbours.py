@@ -62,4 +62,4 @@ def unexplained(kernel: WideKernel, x: Tensor, neighbours: Tensor, noise: Tensor
     jitter = (noise + 1e-8 * variance.detach().max()) * torch.eye(near.shape[1]).to(x)
     across = kernel(near, x[:, None])
     solved = torch.linalg.solve(kernel(near, near) + jitter, across)
-    return 1 - (across * solved).sum((1, 2)) / variance
+    return 1 - (across * solved).sum((1, 2)) / variance.clamp_min(1e-300)

@@ -14,6 +14,7 @@ from .._util.random import sobol_normal
 from .architecture import Setting
 from .backend import backend_of
 from .blocks import Block, product
+from .maps import Categories
 from .matern import matern, smoothness
 from .units import Points, Unit
 
@@ -33,6 +34,10 @@ class WideKernel(NamedTuple):
         """``(..., rows1, rows2)`` for inputs ``(..., rows, input_dim)``."""
         values, parts = self.setting.values, []
         for factor in self.block.factors:
+            if isinstance(factor.map, Categories):
+                first, second = (factor.inputs(x)[1] for x in (x1, x2))
+                parts.append(factor.map.covariance(first, second, **factor.given(values, first)))
+                continue
             unit, a = self.setting.units[factor.unit], factor.points(x1, values)
             b = a if x2 is x1 else factor.points(x2, values)
             if nu := smoothness(factor, unit):
@@ -50,7 +55,7 @@ class WideKernel(NamedTuple):
 
     def coordinates(self, x: Tensor) -> Tensor:
         """``(..., rows, size)``, in which rows that are near each other are strongly correlated."""
-        points = [factor.points(x, self.setting.values).z for factor in self.block.factors]
+        points = [f.map.coordinates(f.points(x, self.setting.values).z) for f in self.block.factors]
         return backend_of(x).join_columns(points)
 
 

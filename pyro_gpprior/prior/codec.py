@@ -14,7 +14,7 @@ from ..io.container import WrongArgument, require
 from ..network.architecture import Architecture
 from ..network.blocks import Block, Factor, Reference, Values
 from ..network.hypernetwork import Hypernetwork, Layers
-from ..network.maps import MAPS
+from ..network.maps import MAPS, Categories, Tasks
 from ..network.units import SCALES, Unit
 from . import registry
 from .report import Report, decode_report, encode_report
@@ -58,7 +58,8 @@ def decode(
     def factor(f: saved.Factor) -> Factor:
         require(f.kind in MAPS, f"Unknown kind of factor {f.kind!r}. Upgrade pyro_gpprior")
         roles = {role: reference(one) for role, one in f.roles.items()}
-        return Factor(MAPS[f.kind], f.label, f.unit, f.columns, f.centre, f.spread, roles, f.reach)
+        kind = type(MAPS[f.kind])(*f.counts)
+        return Factor(kind, f.label, f.unit, f.columns, f.centre, f.spread, roles, f.reach)
 
     units = [_unit(u, _under(f"units/{i}", tensors), user) for i, u in enumerate(prior.units)]
     defaults = {name: tensors[f"hyperparameters/{name}"] for name in prior.hyperparameters}
@@ -133,9 +134,15 @@ def _check_blocks(architecture: Architecture) -> None:
 def _check_factor(factor: Factor, values: Values, unit: Unit) -> None:
     count = len(factor.columns)
     x = torch.tensor([factor.centre, factor.spread], dtype=torch.float64).sum(0, keepdim=True)
+    if isinstance(kind := factor.map, Tasks):
+        fits = {k: values[role.name].shape for k, role in factor.roles.items()} == kind.shapes
+        fits &= all(role.is_vector and not role.index for role in factor.roles.values())
+        fits &= count == (1 if isinstance(kind, Categories) else kind.count)
+        x = 0 * x
+    else:
+        fits = all(value.shape in ((1, 1), x.shape) for value in factor.given(values, x).values())
     require(
-        all(role.read(values, x).shape in ((1, 1), x.shape) for role in factor.roles.values())
-        and len(unit.values["hidden_weight"]) in (1, factor.size),
+        fits and len(unit.values["hidden_weight"]) in (1, factor.size),
         f"the hyperparameters or scales of {factor.label} do not fit its {count} column(s)",
     )
     points = dataclasses.replace(factor, columns=tuple(range(count))).points(x, values)

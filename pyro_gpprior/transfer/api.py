@@ -124,6 +124,12 @@ def transfer_prior(
         to_fit, to_score = read_domain(domain, input_dim, implied_dim, measure_on).split()
         if method != "auto" or moment_penalty:
             check_size(options, to_fit.input_dim)
+        if isinstance(example, Kernel):
+            read = read_kernel(example, to_fit)
+        else:
+            count = num_functions if method == "auto" and not moment_penalty else None
+            read = read_draws(target, to_fit, count or _DRAWS_FOR_A_COVARIANCE)
+        to_fit, to_score = to_fit.with_codes(read.codes), to_score.with_codes(read.codes)
         fitter = Fitter(to_fit, options)
         if family is not None:
             architecture, cases = fit_conditioned(family, fitter), []
@@ -131,11 +137,6 @@ def transfer_prior(
                 values = architecture.single_values(family.values(position))
                 cases.append((family.target(position, to_score), architecture.setting(values)))
         else:
-            if isinstance(target, Kernel):
-                read = read_kernel(target, to_fit)
-            else:
-                count = num_functions if method == "auto" and not moment_penalty else None
-                read = read_draws(target, to_fit, count or _DRAWS_FOR_A_COVARIANCE)
             architecture = fitter.fit(read)
             cases = [(read, architecture.setting({}))]
         report = score(architecture, cases, to_score, options.progress.losses)

@@ -87,11 +87,17 @@ def fit_conditioned(family: KernelFamily, fitter: Fitter) -> Architecture:
 
     driven = {}
     for name, value in middle.hyperparameters.items():
-        changes = torch.stack([t.hyperparameters[name] / value for t in targets]).log()
-        if changes.isinf().any():
-            raise ValueError(f"The kernel's {name} reaches zero. Narrow the condition_on ranges.")
+        ratios = torch.stack([t.hyperparameters[name] / value for t in targets])
+        if (changes := ratios.log()).isinf().any() or (ratios < 0).any():
+            raise ValueError(
+                f"The kernel's {name} reaches zero. Narrow the condition_on ranges, and seed "
+                "anything that target initialises at random."
+            )
         if changes.nan_to_num().abs().max() > 1e-6:
-            driven[name] = value, _regress(positions, changes.reshape(len(targets), -1))
+            driven[name] = (
+                value,
+                _regress(positions, changes.nan_to_num().reshape(len(targets), -1)),
+            )
 
     factors = {f.unit: f for f in architecture.factors}
     units, shaped = list(architecture.units), {}

@@ -1,6 +1,7 @@
 """Where the prior must hold, and the measurement sets drawn from there."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from .._util.checks import as_rows, as_tensor, check_count, check_finite
 from .._util.limits import INPUTS
 from .._util.random import fresh_seed, sobol_uniform
+from ..network.maps import Categories
 
 SHARE_OF_ROWS = {"mix": 0.7, "rows": 1.0, "bounds": 0.0}
 _ROWS_KEPT = 20_000
@@ -22,6 +24,8 @@ class Domain:
     high: Tensor
     rows: Tensor | None = None
     share_of_rows: float = 0.0
+    # The columns that hold codes.
+    coded: tuple[int, ...] = ()
 
     @property
     def input_dim(self) -> int:
@@ -35,6 +39,21 @@ class Domain:
     @property
     def extent(self) -> Tensor:
         return torch.where(self.high > self.low, self.high - self.low, 1.0)
+
+    def with_codes(self, codes: Mapping[int, Categories]) -> "Domain":
+        """Such a column spans all its codes, whatever bounds were given for it."""
+        low, high = self.low.clone(), self.high.clone()
+        for column, kind in codes.items():
+            if self.rows is not None:
+                ends = torch.stack([self.low, self.high])
+                kind.check(torch.cat([ends, self.rows])[:, column], column)
+            low[column], high[column] = 0, kind.count - 1
+        return dataclasses.replace(self, low=low, high=high, coded=tuple(codes))
+
+    def shifted(self, x: Tensor, extents: float) -> Tensor:
+        shift = extents * self.extent
+        shift[list(self.coded)] = 0
+        return x + shift
 
     def split(self) -> tuple["Domain", "Domain"]:
         """One domain to fit on and one to score on, with no row in both when there are enough."""
@@ -51,7 +70,7 @@ class Domain:
         if self.share_of_rows == 1 or len(rows) == count:
             return rows
         uniform = sobol_uniform(count - len(rows), self.input_dim, fresh_seed())
-        return torch.cat([rows, self.low + (self.high - self.low) * uniform])
+        return self._whole(torch.cat([rows, self.low + (self.high - self.low) * uniform]))
 
     def sample_with_neighbours(self, count: int, *, scale_is_known: bool = True) -> Tensor:
         """As :meth:`sample`, with the close pairs that many dimensions or a short scale need."""
@@ -62,6 +81,10 @@ class Domain:
         third = len(x) // 3
         pull = torch.exp((-4 if scale_is_known else -10) * torch.rand(third, 1, dtype=x.dtype))
         x[:third] = torch.lerp(x[third : 2 * third], x[:third], pull)
+        return self._whole(x)
+
+    def _whole(self, x: Tensor) -> Tensor:
+        x[:, list(self.coded)] = x[:, list(self.coded)].round()
         return x
 
 

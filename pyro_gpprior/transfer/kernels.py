@@ -14,7 +14,7 @@ from gpytorch import kernels as gk
 from torch import Tensor, nn
 
 from .._util.exact_gp import dense_matrix
-from .._util.limits import BLOCKS, FACTORS, TASKS
+from .._util.limits import BLOCKS, CATEGORIES, FACTORS, TASKS
 from .._util.users_kernels import KernelFailed, blamed, set_past_constraint, working_copy
 from .._util.warnings import PriorWarning, warn
 from ..network import maps
@@ -49,6 +49,7 @@ KINDS: dict[type, Kind] = {
     gk.CosineKernel: Kind("Cosine", maps.Cosine()),
     gk.LinearKernel: Kind("Linear", maps.Linear()),
     gk.PolynomialKernel: Kind("Polynomial", maps.Polynomial(), shape="power"),
+    gk.IndexKernel: Kind("Index", maps.Categories()),
 }
 KINDS |= {
     gk.keops.RBFKernel: KINDS[gk.RBFKernel],
@@ -110,7 +111,7 @@ class _Reader:
             unique = name if totals[name] == 1 else f"{name}_{seen[name]}"
             seen[name] += 1
             self.values[unique] = value = _read_value(part, name)
-            self._references[part, name] = Reference(unique, is_vector=value.ndim == 1)
+            self._references[part, name] = Reference(unique, is_vector=value.ndim > 0)
 
     def read(
         self, kernel: Any, columns: Columns, *, selects: bool = True, outermost: bool = False
@@ -132,10 +133,10 @@ class _Reader:
             tasks = kernel.task_covar_module.covar_matrix.to_dense()
             self.task_root = matrix_root(tasks).contiguous()  # As a loaded one is, to the last bit.
             return self.read(kernel.data_covar_module, columns, selects=False)
-        if isinstance(kernel, gk.IndexKernel):
+        if isinstance(kernel, gk.IndexKernel) and kind is not gk.IndexKernel:
             raise ValueError(
-                "IndexKernel takes task numbers, and a network takes continuous inputs. Use "
-                "MultitaskKernel(kernel, num_tasks), and pick each row's task from the outputs."
+                f"{kind.__name__} is a subclass of IndexKernel, and may compute anything. Pass an "
+                "IndexKernel whose covar_factor and var give the same matrix."
             )
         if kind is gk.ConstantKernel:
             return [Term((roles["constant"],))]
@@ -158,6 +159,10 @@ class _Reader:
         if (kind := KINDS.get(type(kernel))) is None:
             unknown = partial(leaf, type(kernel).__name__, maps.Scaled(), cross=cross)
             return self._unknown(kernel, columns, unknown)
+        if isinstance(kind.map, maps.Tasks):
+            count, rank = self.values[roles["covar_factor"].name].shape
+            CATEGORIES.check(count, "The number of categories", "Use the layer's num_groups.")
+            kind = kind._replace(map=type(kind.map)(count, rank))
         kind.map.size(len(columns))
         shape = {kind.shape: float(getattr(kernel, kind.shape))} if kind.shape else {}
         if "alpha" in shape:
@@ -229,8 +234,10 @@ def _rescalings(kernel: Any) -> tuple[str, ...]:
 def _read_value(kernel: Any, name: str) -> Tensor:
     value = getattr(kernel, name).detach().clone()
     is_valid = value > 0 if name in ("lengthscale", "period_length", "alpha") else value >= 0
-    if not (value.isfinite() & is_valid).all():
+    if not (value.isfinite() & (is_valid | (name == "covar_factor"))).all():
         raise ValueError(f"The kernel's {name} must be positive and finite, got {value.tolist()}.")
+    if name in maps.Tasks.hyperparameters:
+        return value
     if name.startswith("mixture"):
         return value if name == "mixture_weights" else value.squeeze(-2)
     return value.reshape(() if value.numel() == 1 else -1)

@@ -103,7 +103,7 @@ def _shifted_error(
     try:
         errors = [
             relative_error(target.term_covariance(term, at), block.covariance(at, at, *setting))
-            for at in (x + shift * domain.extent for shift in _SHIFTS)
+            for at in (domain.shifted(x, shift) for shift in _SHIFTS)
             for target, setting in cases
             for term, block in zip(target.terms, architecture.blocks, strict=True)
         ]

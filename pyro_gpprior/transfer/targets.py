@@ -11,7 +11,7 @@ from torch import Tensor
 from .._util.checks import as_tensor, check_finite
 from .._util.warnings import PriorWarning, warn
 from ..network.blocks import Reference, Values
-from ..network.maps import InputMap, Scaled
+from ..network.maps import Categories, InputMap, Scaled
 from ..network.units import Unit
 from .domain import Domain
 from .profiles import Profile
@@ -80,6 +80,12 @@ class Target:
     @property
     def leaves(self) -> list[Leaf]:
         return list(dict.fromkeys(leaf for term in self.terms for leaf in term.leaves))
+
+    @property
+    def codes(self) -> dict[int, Categories]:
+        """By column of codes, the kernel on it that takes the fewest."""
+        found = [(f.columns[0], f.map) for f in self.leaves if isinstance(f.map, Categories)]
+        return dict(sorted(found, key=lambda pair: -pair[1].count))
 
     @property
     def sampler(self) -> Sampler | None:
