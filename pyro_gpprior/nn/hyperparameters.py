@@ -47,7 +47,7 @@ def as_one_event(architecture: Architecture, name: str, prior: Any, is_positive:
         prior = prior.expand(event)
     elif [n for n in shape if n != 1] != [n for n in event if n != 1]:
         raise architecture.shape_error(name, shape)
-    if not architecture.is_conditioned_on(name) and not is_positive:
+    if name not in architecture.signed and not is_positive:
         raise ValueError(
             f"{name} must be positive, but its distribution has support {prior.support}. "
             "Use one such as LogNormal or Gamma."
@@ -63,7 +63,7 @@ def as_param(architecture: Architecture, name: str, param: PyroParam) -> PyroPar
         value = value.to(torch.get_default_dtype())
     constraint = param.constraint
     if constraint is constraints.real:
-        constraint = constraints.positive
+        constraint = constraint if name in architecture.signed else constraints.positive
         if architecture.hypernetwork is not None and architecture.is_conditioned_on(name):
             constraint = constraints.interval(*architecture.hypernetwork.ranges[name])
     if not constraint.check(value).all():

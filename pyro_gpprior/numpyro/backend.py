@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from ..network.backend import Backend, backend_of
 from ..prior.registry import BY_NAME, class_name
-from .arrays import as_array, warn_if
+from .arrays import anywhere, as_array, warn_if
 
 # Of sin(2 pi t) for |t| <= 1/4, where eleven terms reach float64 and seven float32.
 _SINE_SERIES = [(-1) ** k * math.tau ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(11)]
@@ -105,6 +106,13 @@ class JaxBackend(Backend):
 
     def by_chunks(self, function: Any, x: Any, per_row: int, count: int) -> Any:
         return function(x)
+
+    def refuse_if(self, flags: Any, values: Any, message: str) -> None:
+        if not isinstance(flags, Tracer):
+            return super().refuse_if(flags, values, message)
+        # Compiled code raises when it meets the case.
+        refuse = partial(jax.debug.callback, partial(super().refuse_if, message=message))
+        jax.lax.cond(anywhere(flags), refuse, lambda *_: None, flags, jax.lax.stop_gradient(values))
 
     def is_trial(self, value: Any) -> bool:
         return isinstance(value, Tracer)  # Inference runs the model once before it traces it.

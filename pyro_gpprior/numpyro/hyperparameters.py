@@ -29,6 +29,8 @@ def as_param(architecture: Architecture, name: str, param: PyroParam) -> tuple[A
     base = base_constraint(constraint)
     if base is torch.distributions.constraints.simplex:
         return start, constraints.simplex
+    if base is torch.distributions.constraints.real and name in architecture.signed:
+        return start, constraints.real
     if not hasattr(base, "lower_bound"):
         raise ValueError(
             f"The constraint {constraint} of {name} has no lower bound. Use positive, "

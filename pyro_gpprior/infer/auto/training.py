@@ -79,7 +79,11 @@ class Learner:
         self.events = {result.event.layer.name: result.event for result in pilot.here.run.results}
         self.leaves: dict[str, Tensor] = {}
         self.strides: dict[str, Tensor] = {}
-        self.anchors = pilot.anchors(_ANCHORS_FOR_OTHER_BLOCKS).rows
+        # Each category needs an anchor for its level and one for a slope, in the sample or not.
+        layers = density.layers.values()
+        codes = sum(n for layer in layers for n in layer.network.architecture.codes.values())
+        repeats = rows.total / pilot.here.run.shape[0] if codes else 1.0
+        self.anchors = pilot.anchors(_ANCHORS_FOR_OTHER_BLOCKS + 2 * codes, (), repeats).rows
         copies = sum(pilot.copies(name) * len(blocks) for name, blocks in self.anchors.items())
         for name in self.anchors:
             each = max(recipe.frequencies // copies, _FEWEST_FREQUENCIES)
