@@ -22,6 +22,7 @@ from ._util.users_kernels import blamed, working_copy
 from .infer.posterior import Posterior
 from .nn.layer import GPPriorBNN
 from .prior.learned import LearnedPrior, Width
+from .transfer.pyro_kernels import from_pyro
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -382,7 +383,7 @@ def _gaussian_band(moments: Any, name: str, rows: int, prob: float) -> Tensor:
 
 def _matrices(prior: LearnedPrior | GPPriorBNN, kernel: Kernel, x: Tensor) -> tuple[Tensor, Tensor]:
     """The network's covariance and the kernel's."""
-    own, kernel = prior.covariance(x), working_copy(kernel)
+    own, kernel = prior.covariance(x), working_copy(from_pyro(kernel))
     with blamed(kernel):
         target = dense_matrix(kernel, x)
     if not own.shape == target.shape == (len(x), len(x)):

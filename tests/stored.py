@@ -17,6 +17,7 @@ import pyro.distributions as dist
 import safetensors.torch
 import torch
 from pyro.contrib.autoname import scope
+from pyro.contrib.gp import kernels as pk
 from pyro.infer.autoguide import AutoNormal
 from pyro.nn import PyroParam
 
@@ -61,7 +62,11 @@ def categories():
     return index + index * gk.MaternKernel(active_dims=[0])
 
 
-NEWER_PRIORS = {"categories": (categories, {})}
+def pyros():
+    return pk.Sum(pk.Product(pk.Periodic(2), pk.Cosine(1)), pk.Coregionalize(2, rank=1))
+
+
+NEWER_PRIORS = {"categories": (categories, {}), "pyros": (pyros, {})}
 
 
 def prior_named(name):

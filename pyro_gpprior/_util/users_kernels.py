@@ -3,28 +3,20 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 from gpytorch import kernels as gk
 from gpytorch.constraints import Positive
 from torch import Tensor
 
-_OTHER_LIBRARIES = ("pyro.contrib.gp.", "sklearn.gaussian_process.", "gpytorch.models.")
-_SQUARED = "PeriodicKernel(), whose lengthscale is the square of this one's"
-# By the name of Pyro's or scikit-learn's class.
-_EQUIVALENTS = {
-    "RBF": "RBFKernel()",
-    "Matern": "MaternKernel(nu)",
-    "Exponential": "MaternKernel(nu=0.5)",
-    "Matern32": "MaternKernel(nu=1.5)",
-    "Matern52": "MaternKernel(nu=2.5)",
-    "RationalQuadratic": "RQKernel()",
-    "Periodic": _SQUARED,
-    "ExpSineSquared": _SQUARED,
-    "Cosine": "CosineKernel(), whose period_length is pi times this one's lengthscale",
-    "Linear": "LinearKernel()",
-    "DotProduct": "LinearKernel() + ConstantKernel()",
-    "Polynomial": "PolynomialKernel(power)",
+from .sklearn_kernels import equivalent
+
+_OTHER_LIBRARIES = {
+    "pyro.contrib.gp.kernels.": "Pass it to transfer_prior, and any distributions to the layer.",
+    "pyro.contrib.gp.": "Pass the model's kernel.",
+    "sklearn.gaussian_process.": "Pass the model's kernel_ to see its equivalent.",
+    "gpytorch.models.": "Pass the model's covar_module.",
 }
 
 
@@ -34,15 +26,11 @@ class KernelFailed(ValueError):
 
 def refuse_other_libraries(value: Any) -> None:
     """Their kernels and models are callable, and so look like a function that draws."""
-    kinds = [kind for kind in type(value).__mro__ if kind.__module__.startswith(_OTHER_LIBRARIES)]
-    if not kinds:
-        return
-    equivalent = _EQUIVALENTS.get(kinds[0].__name__, "sums and products, or a model's covar_module")
-    raise TypeError(
-        f"{kinds[0].__module__}.{kinds[0].__name__} is not a GPyTorch kernel. From "
-        f"gpytorch.kernels, pass {equivalent}. Set values as attributes, and a variance as the "
-        "outputscale of a ScaleKernel."
-    )
+    for kind, (module, advice) in product(type(value).__mro__, _OTHER_LIBRARIES.items()):
+        if kind.__module__.startswith(module):
+            if kind.__module__ == "sklearn.gaussian_process.kernels":
+                advice = equivalent(value)
+            raise TypeError(f"{kind.__module__}.{kind.__name__} is not a GPyTorch kernel. {advice}")
 
 
 def working_copy(kernel: Any) -> gk.Kernel:

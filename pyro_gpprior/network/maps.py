@@ -89,6 +89,16 @@ class Circle(InputMap):
         return 2 * columns
 
 
+class PyroCircle(Circle):
+    r"""Pyro's, which divides by :math:`\ell` itself."""
+
+    name, periods = "pyro_circle", ("period",)
+    hyperparameters = divisors = ("lengthscale", "period")
+
+    def points(self, x: Tensor, rescaled: Rescaled, lengthscale: Any, period: Any) -> Points:  # type: ignore[override]
+        return super().points(x, rescaled, lengthscale**2, period)
+
+
 class Spectral(InputMap):
     r""":math:`z = 2 \pi \sigma x` and :math:`m = 2 \pi \mu x`: one term of a spectral mixture."""
 
@@ -121,6 +131,16 @@ class Cosine(InputMap):
 
     def exact_unit(self) -> Unit:
         return _wave()
+
+
+class PyroCosine(Cosine):
+    r"""Pyro's, :math:`\cos((x - x') / \ell)`."""
+
+    name = "pyro_cosine"
+    hyperparameters = divisors = periods = ("lengthscale",)
+
+    def points(self, x: Tensor, rescaled: Rescaled, lengthscale: Any) -> Points:  # type: ignore[override]
+        return super().points(x, rescaled, math.pi * lengthscale)
 
 
 class Linear(InputMap):

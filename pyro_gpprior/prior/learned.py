@@ -59,7 +59,7 @@ class LearnedPrior:
 
     @property
     def hyperparameters(self) -> Mapping[str, Tensor]:
-        """The values read from the kernel, under GPyTorch's names and in its units."""
+        """The values read from the kernel, under its library's names and in its units."""
         return _read_only(self._architecture.defaults)
 
     @property

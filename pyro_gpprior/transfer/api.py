@@ -21,6 +21,7 @@ from .domain import SHARE_OF_ROWS, read_domain
 from .fitting import Fitter
 from .kernels import implied_input_dim, read_kernel
 from .optimise import Options, Progress
+from .pyro_kernels import from_pyro
 from .sampled import check_size
 from .scoring import score, warn_if_poor
 from .targets import read_draws
@@ -55,9 +56,10 @@ def transfer_prior(
     poor fit warns.
 
     Args:
-        target: A GPyTorch kernel; or ``target(x, num_samples)``, which returns function draws of
-            shape ``(num_samples, rows)`` for ``x`` of shape ``(rows, input_dim)``; or, with
-            ``condition_on``, a function from those hyperparameters to a kernel.
+        target: A kernel of GPyTorch or ``pyro.contrib.gp``; or ``target(x, num_samples)``, which
+            returns function draws of shape ``(num_samples, rows)`` for ``x`` of shape
+            ``(rows, input_dim)``; or, with ``condition_on``, a function from those
+            hyperparameters to a kernel.
         domain: Rows of inputs, or a tuple ``(low, high)`` of numbers or per-column sequences, in
             the inputs' own units.
         input_dim: The number of columns, where neither the domain nor the kernel shows it.
@@ -88,10 +90,10 @@ def transfer_prior(
     >>> prior.report.relative_error < 0.005
     True
     """
-    refuse_other_libraries(target)
+    refuse_other_libraries(target := from_pyro(target))
     if isinstance(target, type) or not callable(target):
         raise TypeError(
-            "target must be a GPyTorch kernel, such as RBFKernel(), or a function "
+            "target must be a GPyTorch or Pyro kernel, such as RBFKernel(), or a function "
             f"target(x, num_samples); got {target!r}."
         )
     check_choice(measure_on, "measure_on", SHARE_OF_ROWS)

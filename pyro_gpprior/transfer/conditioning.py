@@ -25,6 +25,7 @@ from .free import covariance_objective
 from .kernels import read_kernel
 from .optimise import Objective, Options, Progress, minimise
 from .profiles import along_first_axis
+from .pyro_kernels import from_pyro
 from .targets import Target
 
 _ANCHORS_FOR_ONE = 13
@@ -55,7 +56,7 @@ class KernelFamily:
                 f"target failed for {self.values(position)} with {error!r}. Keep each range of "
                 "condition_on strictly inside the kernel's constraints."
             ) from error
-        refuse_other_libraries(kernel)
+        refuse_other_libraries(kernel := from_pyro(kernel))
         if not isinstance(kernel, Kernel):
             raise TypeError(f"target must return a GPyTorch kernel, got {type(kernel).__name__}.")
         return kernel

@@ -1,10 +1,10 @@
-"""Read a GPyTorch kernel as a sum of products of leaves."""
+"""Read a kernel as a sum of products of leaves."""
 
 import copy
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from ..network.blocks import Reference
 from ..network.units import Unit
 from . import profiles
 from .domain import Domain
+from .pyro_kernels import PyroPart
 from .targets import Leaf, Target, Term, matrix_root
 
 Columns = tuple[int, ...]
@@ -31,16 +32,21 @@ class Kind(NamedTuple):
     """How to read one class of kernel. ``shape`` names an attribute of it that no map can absorb.
 
     ``profile`` is the kernel by distance after the map, and takes that attribute first. Without
-    one, the map's exact unit serves.
+    one, the map's exact unit serves. ``aliases`` has its own names for the map's hyperparameters.
     """
 
     label: str
     map: maps.InputMap
     profile: Callable[..., Tensor] | None = None
     shape: str | None = None
+    aliases: Mapping[str, str] = {}
+
+    @property
+    def names(self) -> dict[str, str]:
+        return {role: self.aliases.get(role, role) for role in self.map.hyperparameters}
 
 
-KINDS: dict[type, Kind] = {
+KINDS: dict[type | str, Kind] = {
     gk.RBFKernel: Kind("RBF", maps.Scaled(), profiles.gaussian),
     gk.MaternKernel: Kind("Matern", maps.Scaled(), profiles.matern, "nu"),
     profiles.AnyMaternKernel: Kind("Matern", maps.Scaled(), profiles.matern, "nu"),
@@ -55,13 +61,24 @@ KINDS |= {
     gk.keops.RBFKernel: KINDS[gk.RBFKernel],
     gk.keops.MaternKernel: KINDS[gk.MaternKernel],
     gk.keops.PeriodicKernel: KINDS[gk.PeriodicKernel],
+    # Pyro's, by name.
+    "RBF": KINDS[gk.RBFKernel],
+    **dict.fromkeys(("Exponential", "Matern32", "Matern52"), KINDS[gk.MaternKernel]),
+    "RationalQuadratic": KINDS[gk.RQKernel]._replace(shape="scale_mixture"),
+    "Periodic": Kind("Periodic", maps.PyroCircle(), profiles.gaussian),
+    "Cosine": Kind("Cosine", maps.PyroCosine()),
+    "Linear": KINDS[gk.LinearKernel],
+    "Polynomial": Kind("Polynomial", maps.Polynomial(), None, "degree", {"offset": "bias"}),
+    "Coregionalize": Kind("Coregionalize", maps.Tasks(), aliases={"var": "diagonal"}),
 }
 # The hyperparameters of the kernels that scale or expand into others.
-_STRUCTURAL: dict[type, tuple[str, ...]] = {
+_STRUCTURAL: dict[type | str, tuple[str, ...]] = {
     gk.ScaleKernel: ("outputscale",),
     gk.ConstantKernel: ("constant",),
+    "Constant": ("variance",),
     gk.SpectralMixtureKernel: ("mixture_weights", "mixture_means", "mixture_scales"),
 }
+_NEVER_ZERO = ("lengthscale", "period_length", "period", "alpha", "scale_mixture")
 
 
 def implied_input_dim(kernel: gk.Kernel) -> int:
@@ -89,6 +106,13 @@ def read_kernel(kernel: gk.Kernel, domain: Domain) -> Target:
             )
     reader = _Reader(kernel, domain)
     terms = reader.read(kernel, tuple(range(domain.input_dim)), outermost=True)
+    if sampled := reader.sampled():
+        warn(
+            f"The kernel samples {', '.join(sampled)}, but a prior holds one value of each: its "
+            "median, or its guide's after kernel.set_mode('guide'). To sample one, give the layer "
+            "its distribution: GPPriorBNN(prior, lengthscale=dist.LogNormal(0.0, 1.0)).",
+            PriorWarning,
+        )
     if not any(name.startswith("outputscale") for name in reader.values):
         reader.values["outputscale"] = torch.ones((), dtype=torch.float64)
         terms = _product([[Term((Reference("outputscale"),))], terms])
@@ -105,13 +129,19 @@ class _Reader:
         self.task_root: Tensor | None = None
         self.values: dict[str, Tensor] = {}
         self._references: dict[tuple[gk.Kernel, str], Reference] = {}
-        found = [(part, name) for part in _depth_first(kernel) for name in _rescalings(part)]
+        self._parts = _depth_first(kernel)
+        found = [(part, name) for part in self._parts for name in _rescalings(part)]
         totals, seen = Counter(name for _, name in found), Counter[str]()
         for part, name in found:
             unique = name if totals[name] == 1 else f"{name}_{seen[name]}"
             seen[name] += 1
             self.values[unique] = value = _read_value(part, name)
             self._references[part, name] = Reference(unique, is_vector=value.ndim > 0)
+
+    def sampled(self) -> list[str]:
+        """The hyperparameters that are a ``PyroSample``, by their names in the prior."""
+        pairs = [(p, name) for p in self._parts if isinstance(p, PyroPart) for name in p.sampled]
+        return [self._references.get(pair, Reference(pair[1])).name for pair in pairs]
 
     def read(
         self, kernel: Any, columns: Columns, *, selects: bool = True, outermost: bool = False
@@ -138,8 +168,8 @@ class _Reader:
                 f"{kind.__name__} is a subclass of IndexKernel, and may compute anything. Pass an "
                 "IndexKernel whose covar_factor and var give the same matrix."
             )
-        if kind is gk.ConstantKernel:
-            return [Term((roles["constant"],))]
+        if _key(kernel) in (gk.ConstantKernel, "Constant"):
+            return [Term(tuple(roles.values()))]
         if kernel.ard_num_dims not in (None, len(columns)):
             raise ValueError(
                 f"{kind.__name__} has ard_num_dims={kernel.ard_num_dims}, but reads {len(columns)} "
@@ -155,23 +185,24 @@ class _Reader:
         def covariance(x: Tensor) -> Tensor:
             return cross(x[:, columns], x[:, columns])
 
-        leaf = partial(Leaf, columns=columns, covariance=covariance, roles=roles)
-        if (kind := KINDS.get(type(kernel))) is None:
-            unknown = partial(leaf, type(kernel).__name__, maps.Scaled(), cross=cross)
+        leaf = partial(Leaf, columns=columns, covariance=covariance)
+        if (kind := KINDS.get(_key(kernel))) is None:
+            unknown = partial(leaf, type(kernel).__name__, maps.Scaled(), roles=roles, cross=cross)
             return self._unknown(kernel, columns, unknown)
         if isinstance(kind.map, maps.Tasks):
             count, rank = self.values[roles["covar_factor"].name].shape
             CATEGORIES.check(count, "The number of categories", "Use the layer's num_groups.")
             kind = kind._replace(map=type(kind.map)(count, rank))
         kind.map.size(len(columns))
-        shape = {kind.shape: float(getattr(kernel, kind.shape))} if kind.shape else {}
-        if "alpha" in shape:
-            _read_value(kernel, "alpha")
-        if (power := shape.get("power", 1)) != int(power) or power < 1:
-            raise ValueError(f"The power must be a positive integer, got {kernel.power}.")
+        shape = {kind.shape: float(_attribute(kernel, kind.shape))} if kind.shape else {}
+        if kind.shape in _NEVER_ZERO:
+            _read_value(kernel, kind.shape)
+        if (power := shape.get("power", shape.get("degree", 1))) != int(power) or power < 1:
+            raise ValueError(f"The power must be a positive integer, got {power:g}.")
         return leaf(
             kind.label + "".join(f"({name}={value:g})" for name, value in shape.items()),
             kind.map,
+            roles={role: roles[name] for role, name in kind.names.items()},
             exact=kind.map.exact_unit(),
             power=int(power),
             profile=kind.profile and partial(kind.profile, *shape.values()),
@@ -197,6 +228,14 @@ class _Reader:
         return leaf(profile=profile, spread=spread)
 
 
+def _key(kernel: gk.Kernel) -> type | str:
+    return kernel.name if isinstance(kernel, PyroPart) else type(kernel)
+
+
+def _attribute(kernel: gk.Kernel, name: str) -> Any:
+    return kernel.values[name] if isinstance(kernel, PyroPart) else getattr(kernel, name)
+
+
 def _children(kernel: Any) -> list[gk.Kernel]:
     if type(kernel) in (gk.AdditiveKernel, gk.ProductKernel):
         return list(kernel.kernels)
@@ -213,10 +252,10 @@ def _depth_first(kernel: gk.Kernel) -> list[gk.Kernel]:
 
 def _rescalings(kernel: Any) -> tuple[str, ...]:
     """The hyperparameters that rescale the kernel's inputs or output exactly."""
-    if type(kernel) in KINDS:
-        return KINDS[type(kernel)].map.hyperparameters
-    if type(kernel) in _STRUCTURAL:
-        return _STRUCTURAL[type(kernel)]
+    if (key := _key(kernel)) in KINDS:
+        return tuple(KINDS[key].names.values())
+    if key in _STRUCTURAL:
+        return _STRUCTURAL[key]
     if not kernel.has_lengthscale:
         return ()
     # An unknown kernel keeps its lengthscale if that divides the differences of its inputs.
@@ -232,11 +271,11 @@ def _rescalings(kernel: Any) -> tuple[str, ...]:
 
 
 def _read_value(kernel: Any, name: str) -> Tensor:
-    value = getattr(kernel, name).detach().clone()
-    is_valid = value > 0 if name in ("lengthscale", "period_length", "alpha") else value >= 0
+    value = _attribute(kernel, name).detach().clone()
+    is_valid = value > 0 if name in _NEVER_ZERO else value >= 0
     if not (value.isfinite() & (is_valid | (name == "covar_factor"))).all():
         raise ValueError(f"The kernel's {name} must be positive and finite, got {value.tolist()}.")
-    if name in maps.Tasks.hyperparameters:
+    if name in ("covar_factor", "var", "diagonal"):
         return value
     if name.startswith("mixture"):
         return value if name == "mixture_weights" else value.squeeze(-2)
@@ -249,8 +288,8 @@ def _select(kernel: gk.Kernel, columns: Columns) -> Columns:
     active = kernel.active_dims.reshape(-1).tolist()
     if not active or min(active) < 0 or max(active) >= len(columns):
         raise ValueError(
-            f"{type(kernel).__name__} has active_dims={active}, but is given {len(columns)} "
-            "column(s). Pass a domain with every column, or set input_dim."
+            f"{getattr(kernel, 'name', type(kernel).__name__)} has active_dims={active}, but is given {len(columns)} "
+            "column(s), counted from 0. Pass a domain with every column, or set input_dim."
         )
     return tuple(columns[index] for index in active)
 

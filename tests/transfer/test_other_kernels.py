@@ -1,6 +1,5 @@
-"""GPyTorch's wrappers and constraints, and other libraries' kernels."""
+"""GPyTorch's wrappers and constraints, and scikit-learn's kernels."""
 
-import pyro.contrib.gp as pyro_gp
 import pyro.distributions as dist
 import pytest
 import torch
@@ -11,6 +10,7 @@ from sklearn.gaussian_process import kernels as sk
 
 from pyro_gpprior import plots
 from pyro_gpprior.distributions import HierarchicalGP
+from pyro_gpprior.transfer.profiles import AnyMaternKernel
 from tests.helpers import assert_covariance, error, gram, points, rbf, transfer, with_values
 
 X = torch.linspace(-1, 1, 9, dtype=torch.float64)[:, None]
@@ -88,26 +88,34 @@ def test_a_range_outside_a_constraint_is_named():
 
 
 @pytest.mark.parametrize(
-    ("kernel", "equivalent"),
+    ("kernel", "columns"),
     [
-        (pyro_gp.kernels.Matern32(1), r"MaternKernel\(nu=1.5\)"),
-        (sk.RationalQuadratic(), "RQKernel"),
-        (2 * sk.RBF(), "sums and products"),
+        (2 * sk.RBF([0.5, 2.0]) + sk.WhiteKernel(0.04), 2),
+        ((sk.Matern(0.7, nu=2.5) + 0.3) * sk.RationalQuadratic(1.3, 2.0) * 1.5, 2),
+        (sk.Matern(0.7, nu=3.2) + sk.Matern(2.0, nu=float("inf")), 1),
+        (sk.ExpSineSquared(1.5, 0.7) ** 2 + sk.DotProduct(0.5) ** 3 + sk.DotProduct(0), 1),
     ],
 )
-def test_another_librarys_kernel_is_refused_with_its_equivalent(rbf_prior, kernel, equivalent):
+def test_a_scikit_learn_kernel_is_refused_with_code_that_gives_its_matrix(kernel, columns):
+    with pytest.raises(TypeError, match="not a GPyTorch kernel") as caught:
+        transfer(kernel, (-1, 1))
+    _, code, *notes = str(caught.value).split("\n")
+    x, written = points(9, columns), eval(code, vars(gk) | {"torch": torch})
+    for part in written.modules():
+        part.__class__ = AnyMaternKernel if getattr(part, "nu", 0) == 3.2 else type(part)
+    assert error(gram(written.double(), x), torch.tensor(kernel(x.numpy(), x.numpy()))) < 1e-5
+    assert ("a noise of sd 0.2" in "".join(notes)) == ("White" in repr(kernel))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "advice"),
+    [(sk.RBF(), "RBFKernel"), (sk.PairwiseKernel(), "no equivalent"), (sk.WhiteKernel(), "noise")],
+)
+def test_every_way_in_refuses_a_scikit_learn_kernel(rbf_prior, kernel, advice):
     for use in (
-        lambda: transfer(kernel, (-1, 1)),
         lambda: transfer(lambda a: kernel, (-1, 1), condition_on={"a": (1, 2)}),
         lambda: HierarchicalGP(kernel),
         lambda: plots.covariance(rbf_prior, kernel, X),
     ):
-        with pytest.raises(TypeError, match=f"not a GPyTorch kernel.*{equivalent}"):
+        with pytest.raises(TypeError, match=f"(?s)not a GPyTorch kernel.*{advice}"):
             use()
-
-
-def test_the_periodic_kernels_are_related_as_the_refusal_says():
-    ours = gram(with_values(gk.PeriodicKernel(), lengthscale=1.5**2, period_length=0.7), X)
-    pyros = pyro_gp.kernels.Periodic(1, *torch.tensor([1.0, 1.5, 0.7]).double())(X)
-    for theirs in (torch.tensor(sk.ExpSineSquared(1.5, 0.7)(X.numpy())), pyros.detach()):
-        assert error(theirs, ours) < 1e-5
