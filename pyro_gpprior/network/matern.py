@@ -19,7 +19,7 @@ from .units import Unit
 _POLYNOMIALS = {0.5: (1.0,), 1.5: (1.0, 1.0), 2.5: (1 / 3, 1.0, 1.0)}
 # The same for the slope by the squared distance, where that is finite.
 _SLOPES = {1.5: (-1.5,), 2.5: (-5 / 6, -5 / 6)}
-_CHUNK = 2**15
+_CHUNK, _TINY = 2**15, 1e-14
 _BY_LABEL = {f"Matern(nu={nu})": nu for nu in _POLYNOMIALS}
 
 
@@ -33,7 +33,11 @@ def matern(nu: float, squared_distance: Tensor) -> Tensor:
     is_large = isinstance(squared_distance, Tensor) and squared_distance.numel() > _CHUNK
     if is_large and nu in _SLOPES and squared_distance.is_cpu and not is_tracing():
         return _Matern.apply(squared_distance, nu)
-    return _plain(nu, squared_distance)
+    value = _plain(nu, squared_distance)
+    if nu in _SLOPES and getattr(squared_distance, "requires_grad", False) and not is_tracing():
+        # The root hides the slope at zero, which is the kernel's curvature there.
+        return value.where(squared_distance > _TINY, 1 + _SLOPES[nu][-1] * squared_distance)
+    return value
 
 
 def _plain(nu: float, squared_distance: Tensor) -> Tensor:
