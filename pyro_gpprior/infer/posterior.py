@@ -4,7 +4,7 @@ import contextlib
 import copy
 import pickle
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -41,6 +41,7 @@ from ..program.scales import domain_complaints
 from ..program.sites import Run, Site, check_observations, has_density, is_observation
 from ..program.splitting import Reader
 from . import diagnostics
+from .function import PosteriorFunction, layer_function
 from .record import is_output
 from .reductions import log_mean_exp, mean_and_sd
 
@@ -175,6 +176,17 @@ class Posterior:
         options = num_samples, batch_size, seed, disable_progbar
         return self._reduced(data, read, log_mean_exp, *options, redraw=False)[""]
 
+    def function(
+        self, name: str, *, num_samples: int | None = None, seed: int | None = 0
+    ) -> PosteriorFunction:
+        """Fixed draws of the layer ``name``, as a differentiable ``x -> (draws, rows)``.
+
+        ``x`` is the layer's own input. The draws are those of :meth:`predict` with these options.
+        """
+        fit, checked = self._fit, partial(_CheckedReader, self._fit, is_whole=True)
+        indices = self._indices(self._count(num_samples), seed)
+        return layer_function(fit, self._model, self._data, self._replaying, checked, name, indices)
+
     def summary(
         self, *, weights: bool = False, disable_progbar: bool = False
     ) -> "pandas.DataFrame":
@@ -299,6 +311,10 @@ class Posterior:
         if run.latents.keys() & self._fit.predicted and not run.where(is_observation):
             raise ValueError(f"{method} needs the targets too, as in {method}(x, y).")
 
+    def _count(self, num_samples: int | None) -> int:
+        fit = self._fit
+        return fit.num_draws if num_samples is None else check_count(num_samples, "num_samples")
+
     def _indices(self, count: int, seed: int | None) -> list[int]:
         """One draw from each of ``count`` equal stretches."""
         edges = torch.arange(count + 1) * self._fit.num_draws // count
@@ -334,6 +350,19 @@ class Posterior:
 
         return read
 
+    @contextlib.contextmanager
+    def _replaying(
+        self, data: Arguments, redraw: bool = False, without: Collection[str] = ()
+    ) -> Iterator[Replay]:
+        fit, bases = self._fit, dict(self._bases)
+        samples = {name: value for name, value in fit.samples.items() if name not in without}
+        if fit.local_latents and data.inputs_digest() != fit.inputs_digest:
+            samples = {k: v for k, v in samples.items() if k not in fit.local_latents}
+        for name in bases.keys() & fit.marginalised if without else ():
+            bases[name] = replace(bases[name], is_complete=False)  # As it was in the fit.
+        with private_param_store(), torch.no_grad(), model_as_fitted(fit, self._model) as model:
+            yield Replay(model, samples, fit.params, redraw, fit.held, bases)
+
     def _reduced(
         self,
         data: Arguments,
@@ -348,24 +377,16 @@ class Posterior:
         without: Collection[str] = (),
     ) -> Values:
         """``reduce`` takes what ``read`` gives, for some draws at a time, and their number."""
-        fit = self._fit
-        count = fit.num_draws if num_samples is None else check_count(num_samples, "num_samples")
-        samples = {name: value for name, value in fit.samples.items() if name not in without}
-        if fit.local_latents and data.inputs_digest() != fit.inputs_digest:
-            samples = {k: v for k, v in samples.items() if k not in fit.local_latents}
-            if len(data.inputs) in fit.samples[fit.local_latents[0]].shape[1:]:
-                warn(
-                    f"These are not the training inputs, so {fit.local_latents}, which have "
-                    "one value for each training row, are drawn from their prior.",
-                    InputWarning,
-                )
-        elif fit.local_latents:
+        fit, count = self._fit, self._count(num_samples)
+        if fit.local_latents and data.inputs_digest() == fit.inputs_digest:
             batch_size = None  # The draws of those latents cover all the rows at once.
-        bases = dict(self._bases)
-        for name in bases.keys() & fit.marginalised if without else ():
-            bases[name] = replace(bases[name], is_complete=False)  # As it was in the fit.
-        with private_param_store(), torch.no_grad(), model_as_fitted(fit, self._model) as model:
-            replay = Replay(model, samples, fit.params, redraw, fit.held, bases)
+        elif fit.local_latents and len(data.inputs) in fit.samples[fit.local_latents[0]].shape[1:]:
+            warn(
+                f"These are not the training inputs, so {fit.local_latents}, which have "
+                "one value for each training row, are drawn from their prior.",
+                InputWarning,
+            )
+        with self._replaying(data, redraw, without) as replay:
             checked = _CheckedReader(fit, read, is_whole=not without)
             if batch_size is None:
                 cover = replay.by_plate(data, read)
