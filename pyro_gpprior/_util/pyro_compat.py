@@ -51,6 +51,11 @@ def enumerated_sizes() -> dict[int, int]:
     return sizes
 
 
+def mask_of(fn: Any) -> Tensor | bool:
+    """That of a distribution's own ``.mask()``."""
+    return getattr(fn, "_mask", True)
+
+
 def is_conditioned() -> bool:
     return any(isinstance(h, ConditionMessenger) and h.data for h in runtime._PYRO_STACK)
 

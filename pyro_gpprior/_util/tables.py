@@ -31,6 +31,10 @@ def names_of(value: Any) -> list[str]:
     return table.columns if isinstance(table, nw.DataFrame) else []
 
 
+def columns_by_name(value: Any) -> dict[str, Any]:
+    return dict(zip(names_of(value), (one.to_native() for one in _series(value)), strict=False))
+
+
 def date_columns(value: Any) -> list[str]:
     return [str(column.name) for column in _series(value) if column.dtype.is_temporal()]
 

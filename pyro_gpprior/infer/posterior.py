@@ -439,6 +439,20 @@ class Posterior:
         }
 
 
+def mean_over_draws(
+    posterior: Posterior,
+    read: Reader,
+    args: Sequence[Any],
+    model_kwargs: Keywords,
+    num_samples: int | None,
+    seed: int | None,
+) -> tuple[Values, int]:
+    """Of what ``read`` gives, with the targets left as they are; and the number of draws."""
+    data = posterior._arguments(args, model_kwargs)
+    moments = posterior._reduced(data, read, mean_and_sd, num_samples, None, seed, redraw=False)
+    return {name: mean for name, (mean, _) in moments.items()}, posterior._count(num_samples)
+
+
 def caveats_of(posterior: Posterior) -> list[str]:
     return posterior._fit.caveats
 
