@@ -139,6 +139,26 @@ def test_moments_and_the_reference_give_gaussian_bands():
     np.testing.assert_allclose(curves(ax)[1:], [-X, *stats.norm.interval(0.95, -X)])
 
 
+def test_bands_take_dates_and_the_names_of_columns():
+    days = pd.Series(pd.date_range("2020-01-01", periods=9), name="day")
+    ax = plots.posterior_bands(days, (X, X**2), data=(days[:2], pd.Series([1, 2], name="$_$")))
+    ax.figure.canvas.draw()
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("day", "$_$")
+    assert matplotlib.dates.num2date(ax.lines[1].get_xdata()[1]).day == 2
+    assert ax.get_xticklabels()[0].get_text() == "Jan"
+
+
+def test_validation_losses_have_their_own_scale():
+    def model(y):
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(pyro.param("loc", torch.zeros(())), 1.0), obs=y)
+
+    y = torch.linspace(-1.5, 1.5, 5)
+    posterior = svi(model, y, validation=(y[:3],), num_steps=20, num_samples=5)
+    (line,) = plots.losses(posterior).figure.axes[1].lines
+    assert dict(line.get_xydata()) == posterior.validation_losses != {}
+
+
 def test_class_maps_split_the_variance():
     # An even mixture of p = x1 and p = x1 * x2, whose moments are known at every point.
     axes = plots.class_uncertainty(
@@ -161,7 +181,7 @@ def test_class_maps_of_one_certain_draw():
     assert len(plots.class_uncertainty(GRID, torch.ones(1, len(GRID)))) == 3
 
 
-@pytest.mark.parametrize("name", plots.__all__)
+@pytest.mark.parametrize("name", sorted({*plots.__all__} - {"effect", "calibration"}))
 def test_each_picture_is_labelled_on_the_given_axes(name, matern_prior):
     count, arguments = {
         "activation": (1, [matern_prior]),

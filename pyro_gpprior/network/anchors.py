@@ -34,6 +34,8 @@ class AnchoredBlock:
         # A line or a plane has a quadrature, which needs far fewer units than a random draw.
         is_small = sum(factor.size for factor in block.factors) <= 2
         self.prior_width = min(max(16 * self.size, 256), 2048) if is_small else 2048
+        if block.has_tasks and len(block.factors) == 1:
+            self.prior_width = block.factors[0].size  # That is exact.
 
     def features(self, x: Tensor, setting: Setting) -> Tensor:
         kernel, z = WideKernel(self.block, setting), self.anchors.to(x.device)

@@ -95,7 +95,7 @@ class PyroCircle(Circle):
     name, periods = "pyro_circle", ("period",)
     hyperparameters = divisors = ("lengthscale", "period")
 
-    def points(self, x: Tensor, rescaled: Rescaled, lengthscale: Any, period: Any) -> Points:  # type: ignore[override]
+    def points(self, x: Tensor, rescaled: Rescaled, lengthscale: Any, period: Any) -> Points:
         return super().points(x, rescaled, lengthscale**2, period)
 
 
@@ -139,7 +139,7 @@ class PyroCosine(Cosine):
     name = "pyro_cosine"
     hyperparameters = divisors = periods = ("lengthscale",)
 
-    def points(self, x: Tensor, rescaled: Rescaled, lengthscale: Any) -> Points:  # type: ignore[override]
+    def points(self, x: Tensor, rescaled: Rescaled, lengthscale: Any) -> Points:
         return super().points(x, rescaled, math.pi * lengthscale)
 
 

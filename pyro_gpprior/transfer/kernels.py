@@ -287,8 +287,9 @@ def _select(kernel: gk.Kernel, columns: Columns) -> Columns:
         return columns
     active = kernel.active_dims.reshape(-1).tolist()
     if not active or min(active) < 0 or max(active) >= len(columns):
+        name = kernel.name if isinstance(kernel, PyroPart) else type(kernel).__name__
         raise ValueError(
-            f"{getattr(kernel, 'name', type(kernel).__name__)} has active_dims={active}, but is given {len(columns)} "
+            f"{name} has active_dims={active}, but is given {len(columns)} "
             "column(s), counted from 0. Pass a domain with every column, or set input_dim."
         )
     return tuple(columns[index] for index in active)

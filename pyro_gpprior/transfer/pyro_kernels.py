@@ -46,7 +46,9 @@ class PyroPart(gk.Kernel):
         self.name, values = kind.__name__, {name: _value(source, name) for name in names}
         options = {"degree": source.degree} if self.name == "Polynomial" else {}
         self.plain = kind(len(source.active_dims), **values, **options).double()
-        self.values = {_RENAMED.get(name, name): value for name, value in values.items()}
+        self.values: dict[str, Any] = {
+            _RENAMED.get(name, name): value for name, value in values.items()
+        }
         self.values |= options | ({"nu": _NU[self.name]} if self.name in _NU else {})
         self.sampled = [_RENAMED.get(name, name) for name in names if _is_sampled(source, name)]
 

@@ -76,7 +76,7 @@ def test_sums_and_products_share_values_take_numbers_and_fit_as_the_exact_gp():
     assert error(f.covariance(x), wanted) < 0.002
     posterior = svi(marginal(f), x[:15], y, num_samples=300)
     assert_matches(values(posterior, x[15:]), *gp_posterior(wanted, y), 300)
-    with pytest.raises(ValueError, match="Unknown hyperparameter 'period_length'.* period,"):
+    with pytest.raises(ValueError, match=r"Unknown hyperparameter 'period_length'.* period,"):
         GPPriorBNN(prior, period_length=2.5)
 
 
