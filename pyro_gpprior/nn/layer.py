@@ -1,6 +1,7 @@
 """``GPPriorBNN``."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -234,15 +235,18 @@ class GPPriorBNN(PyroModule):
             network = design.network(FrozenBasis if "hidden_weight" in empty else LearnedBasis)
         if design.is_auto and not chosen:
             design.check_own_weights(weights)
-        for site, shape in design.shapes(network).items():
-            if site in weights:
-                weights[site] = plates.align_draw(site_name(self, site), weights[site], shape)
-        announce(layer := self._described(network, drawn, given, design.may_freeze and not basis))
+        layer = self._described(network, drawn, given, design.may_freeze and not basis)
         if design.num_groups and (seed := held_seed(layer.seed_name)) is not None:
             weights[SEED] = plates.align_draw(layer.seed_name, seed, ())
+            count = weights["output_weight"].shape[-len(layer.shapes["output_weight"])]
+            layer = replace(layer, num_groups=count)  # An update may have fitted further groups.
+        for site, shape in layer.shapes.items():
+            if site in weights:
+                weights[site] = plates.align_draw(site_name(self, site), weights[site], shape)
+        announce(layer)
         setting = architecture.setting(network.basis.held or values)
         dtype = self._zero.dtype
-        return AnnouncedDraw(network, setting, weights, plates, design.num_groups, layer, dtype)
+        return AnnouncedDraw(network, setting, weights, plates, layer.num_groups, layer, dtype)
 
     def _described(
         self, network: Network, drawn: Iterable[str], given: Iterable[str], is_open: bool
