@@ -84,6 +84,18 @@ def matched(value: Any, columns: Sequence[Column], what: str) -> Any:
     return value
 
 
+def stacked(first: Any, second: Any) -> Any:
+    """The rows of two frames, or of two series."""
+    a, b = _wrapped(first), _wrapped(second)
+    try:
+        if isinstance(a, nw.Series):
+            frames = [one.alias("rows").to_frame() for one in (a, b)]
+            return nw.concat(frames)["rows"].alias(a.name).to_native()
+        return nw.concat([a, b]).to_native()
+    except Exception as error:  # Each library fails in its own way.
+        raise ValueError("These tables do not join.") from error
+
+
 def index_of(value: Any) -> Any:
     return value.index if is_pandas_series(value) or is_pandas_dataframe(value) else None
 

@@ -50,9 +50,7 @@ class Recorder:
     @torch.no_grad()
     def fit(self, samples: Draws, count: int, method: str, params: Draws, quiet: bool) -> Fit:
         fit = self._bare(self._with_weights(samples, count, params, quiet), count, method, params)
-        replay = self._replay(fit)
-        shown = replay.by_plate(self.shown, _tracked, TRACKED_ROWS)
-        tracked = of_each_draw(replay, shown, count, _tracked, "Function values", quiet)
+        tracked = tracked_values(self._replay(fit), self.shown, count, quiet)
         return self._described(replace(fit, tracked=tracked))
 
     @torch.no_grad()
@@ -133,6 +131,11 @@ def prepare(program: Program) -> None:
                 "its function under that name. Rename the site."
             )
     _ = program.row_latents
+
+
+def tracked_values(replay: Replay, shown: Arguments, count: int, quiet: bool) -> Draws:
+    cover = replay.by_plate(shown, _tracked, TRACKED_ROWS)
+    return of_each_draw(replay, cover, count, _tracked, "Function values", quiet)
 
 
 def of_each_draw(
