@@ -17,7 +17,9 @@ from .._util.warnings import PriorWarning, warn
 from ..io.posterior import Fit
 from ..network.coverage import Coverage
 from ..network.draws import Draws
+from ..network.groups import SEED
 from ..nn.events import LayerEvaluated, LayerListener, ZeroResults
+from ..nn.group_index import read_groups
 from ..program.arguments import Arguments, Model
 from ..program.as_fitted import arguments_as_fitted
 from ..program.replay import Cover, Replay, Values, join_draws
@@ -37,16 +39,21 @@ class PosteriorFunction:
     def __init__(self, name: str, draws: Draws, read_table: Callable[[Any], Any]) -> None:
         self._name, self._draws, self._read_table = name, draws, read_table
 
-    def __call__(self, x: Any) -> Tensor:
+    def __call__(self, x: Any, *, group: Any = None) -> Tensor:
         """``(draws, rows)``, with any plates of groups before the rows, and outputs after them."""
         draws, network = self._draws, self._draws.network
         weight = draws.tensors["output_weight"]
         x = self._rows(x if isinstance(x, Tensor) else self._read_table(x))
         dtype, x = torch.promote_types(x.dtype, weight.dtype), x.to(weight.device, torch.float64)
+        if groups := read_groups(group, draws.num_groups, x):
+            order = groups.index.argsort(stable=True)  # A group's weights then serve one stretch.
+            index = groups.index[:, None].to(x).expand(*x.shape[:-1], 1)
+            x = torch.cat([x, index], -1)[..., order, :]
         function: Callable[[Tensor], Tensor] = draws
         for _ in range(x.ndim - 2 - len(draws.batch)):
             function = torch.vmap(function, out_dims=1)
         value = function(x[(None,) * (len(draws.batch) + 2 - x.ndim)]).to(dtype)
+        value = value[..., order.argsort(), :] if groups else value
         return value if network.output_dim else value[..., 0]
 
     def __repr__(self) -> str:
@@ -86,7 +93,7 @@ def layer_function(
     with _up_to(until, replaying, data) as replay:
         until.skips_others = not _needs_other_layers(until, replay, data)
         tensors = replay.reduced(Cover.whole(data), indices, checked(until.read), join_draws)
-    draws = Draws(until.event.layer.network, tensors)
+    draws = Draws(until.event.layer.network, until.event.layer.num_groups, tensors)
 
     def read_table(x: Any) -> Any:
         """One that the layer cannot read, as with dates, is the model's to turn into numbers."""
@@ -130,7 +137,7 @@ class _Until(ZeroResults):
 
     def read(self, run: Run) -> Values:
         event = self.event
-        weights = {site: event.weights[site] for site in event.layer.network.shapes}
+        weights = {k: v for k, v in event.weights.items() if k in (*event.layer.shapes, SEED)}
         return {**event.setting.values, **weights}
 
     def _pyro_gpprior(self, msg: dict[str, Any]) -> None:

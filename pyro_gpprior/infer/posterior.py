@@ -17,7 +17,7 @@ from .._util.checks import check_count, check_list
 from .._util.display import html_table
 from .._util.heap import total_memory
 from .._util.progress import progress
-from .._util.pyro_compat import private_param_store
+from .._util.pyro_compat import private_param_store, validation
 from .._util.random import seed_for, seeded
 from .._util.warnings import (
     GPPriorWarning,
@@ -35,6 +35,7 @@ from ..nn.events import LayerListener
 from ..nn.tags import is_weight
 from ..program.arguments import Arguments, Key, Model
 from ..program.as_fitted import arguments_as_fitted, model_as_fitted
+from ..program.left_out import Signature
 from ..program.likelihood import left_out_draws, pointwise_log_likelihood
 from ..program.replay import Cover, Replay, Values, function_values, join_draws
 from ..program.scales import domain_complaints
@@ -42,8 +43,10 @@ from ..program.sites import Run, Site, check_observations, has_density, is_obser
 from ..program.splitting import Reader
 from . import diagnostics
 from .function import PosteriorFunction, layer_function
-from .record import is_output
+from .record import is_output, tracked_values
 from .reductions import log_mean_exp, mean_and_sd
+from .update.api import check_are_the_rows, updated
+from .update.seen import Seen
 
 if TYPE_CHECKING:
     import pandas
@@ -51,6 +54,7 @@ if TYPE_CHECKING:
 _MOST_POINTWISE_VALUES = 50_000_000
 # Each draw takes a factorisation, which at width "auto" is cubic in the rows.
 _MOST_ROWS_LEFT_OUT_EXACTLY = 500
+_MOST_ROWS_TRACKED_WHOLE = 4000
 _PREDICTION_STREAM = 2**16
 _MOST_OF_THE_MEMORY = 0.8
 # Up to these sizes, loading runs the model.
@@ -77,9 +81,15 @@ class Posterior:
     """
 
     def __init__(
-        self, model: Model, fit: Fit, data: Arguments | None = None, guide: Any = None
+        self,
+        model: Model,
+        fit: Fit,
+        data: Arguments | None = None,
+        guide: Any = None,
+        seen: Seen | None = None,
     ) -> None:
         self._model, self._fit, self._data, self._guide = model, fit, data, guide
+        self._seen = seen or Seen([data] if data else [])
         self._bases = {name: Chosen.from_tensors(own) for name, own in fit.bases.items()}
 
     @property
@@ -185,7 +195,35 @@ class Posterior:
         """
         fit, checked = self._fit, partial(_CheckedReader, self._fit, is_whole=True)
         indices = self._indices(self._count(num_samples), seed)
-        return layer_function(fit, self._model, self._data, self._replaying, checked, name, indices)
+        data = next(iter(self._seen.batches), self._data)
+        return layer_function(fit, self._model, data, self._replaying, checked, name, indices)
+
+    @torch.inference_mode(False)
+    def update(
+        self, *args: Any, model_kwargs: Keywords = None, disable_progbar: bool = False
+    ) -> "Posterior":
+        """A new posterior that has also seen these rows. Pass their targets too.
+
+        The functions move, and so do latents with Normal priors that the mean is linear in. Every
+        other latent and parameter is held. The noise must be Gaussian.
+
+        Raises:
+            ValueError: The result would not be that of a fit at the same hyperparameters.
+        """
+        fit, data = self._fit, self._arguments(args, model_kwargs)
+
+        def check(run: Run) -> Values:
+            self._check_targets(run, "update")
+            return _CheckedReader(fit, lambda _: {}, is_whole=True)(run)
+
+        first = {name: value[0] for name, value in fit.samples.items()}
+        seed = seed_for(0, first, data.values)
+        with self._replaying(data) as replay, seeded(seed), validation(False):
+            signature = Signature(self._model)
+            fit, seen = updated(fit, self._seen, replay, signature, data, check, disable_progbar)
+        return type(self)(
+            self._model, fit, None if seen.batches[1:] else seen.batches[0], None, seen
+        )
 
     def summary(
         self, *, weights: bool = False, disable_progbar: bool = False
@@ -195,6 +233,7 @@ class Posterior:
         A large site takes one row, with its average statistics and its worst diagnostics.
         Anything that makes the draws untrustworthy gets a warning with the remedy.
         """
+        self._track(disable_progbar)
         table = diagnostics.summarise(self._diagnosed(weights=False), self._fit, disable_progbar)
         diagnostics.warn_about_sampling(table, self._fit)
         if weights:
@@ -216,7 +255,7 @@ class Posterior:
         Under ``marginal`` each row's log-likelihood and predictive draws are given the other rows,
         so ``p_loo`` counts only the other latents, and not the function.
         """
-        fit = self._fit
+        fit = self._track(disable_progbar)
         groups = {"posterior": self._diagnosed(weights), "sample_stats": fit.statistics}
         data = self._arguments(args, model_kwargs) if args or model_kwargs else self._data
         observed: dict[str, Tensor] = {}
@@ -235,13 +274,21 @@ class Posterior:
 
     def save(self, path: PathLike) -> None:
         """Write the draws, parameters, diagnostics and each layer's fingerprint, without pickle."""
-        saved.write(path, self._fit)
+        saved.write(path, self._track(quiet=True))
 
     @classmethod
     def load(
-        cls, path: PathLike, model: Model, *, device: torch.device | str = "cpu"
+        cls,
+        path: PathLike,
+        model: Model,
+        *args: Any,
+        model_kwargs: Keywords = None,
+        device: torch.device | str = "cpu",
     ) -> "Posterior":
-        """Read a saved posterior for ``model``, whose layers must be as they were in the fit."""
+        """Read a saved posterior for ``model``, whose layers must be as they were in the fit.
+
+        A file holds no training data. To :meth:`update` it, pass all that it has seen as ``args``.
+        """
         if not callable(model):
             raise TypeError(f"model must be the Pyro model of the fit, got {type(model).__name__}.")
         fit, layers = saved.read(path, device), LayerListener()
@@ -257,26 +304,31 @@ class Posterior:
             ):
                 Run.of(fitted, zeros, layers)
         _check_layers(fit, layers)
-        return cls(model, fit)
+        if not args and not model_kwargs:
+            return cls(model, fit)
+        check_are_the_rows(fit, data := arguments_as_fitted(fit, model, args, model_kwargs))
+        return cls(model, fit, data)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A guide, or an argument of the model, that cannot be pickled is left out."""
-        fit, data, guide = self._fit, self._data, self._guide
+        fit, data, guide, seen = self._fit, self._data, self._guide, self._seen
         # With a model that needs another pickler, that one will take these too.
         if _can_pickle(self._model):
             lost = [key for key, value in fit.options.items() if not _can_pickle(value)]
             options = {key: value for key, value in fit.options.items() if key not in lost}
             fit = replace(fit, options=options, needed=[*fit.needed, *lost])
-            if data and not all(torch.is_tensor(v) or _can_pickle(v) for v in data.values.values()):
-                data = None
+            values = (v for one in (data, *seen.batches) if one for v in one.values.values())
+            if not all(torch.is_tensor(value) or _can_pickle(value) for value in values):
+                fit, data, seen = replace(fit, tracked=self._track(True).tracked), None, Seen()
             guide = guide if _can_pickle(guide) else None
-        return type(self), (self._model, fit, data, guide)
+        return type(self), (self._model, fit, data, guide, seen)
 
     def __copy__(self) -> "Posterior":
-        return type(self)(self._model, self._fit, self._data, self._guide)
+        return type(self)(self._model, self._fit, self._data, self._guide, self._seen)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Posterior":
-        return type(self)(*copy.deepcopy((self._model, self._fit, self._data, self._guide), memo))
+        own = self._model, self._fit, self._data, self._guide, self._seen
+        return type(self)(*copy.deepcopy(own, memo))
 
     def __repr__(self) -> str:
         fit = self._fit
@@ -300,6 +352,17 @@ class Posterior:
 
     def _arguments(self, args: Sequence[Any], model_kwargs: Keywords) -> Arguments:
         return arguments_as_fitted(self._fit, self._model, args, model_kwargs)
+
+    def _track(self, quiet: bool) -> Fit:
+        """An update leaves its function values, which cost far more, until they are wanted."""
+        if self._fit.rows and not self._fit.tracked and self._seen.batches:
+            data = self._seen.batches[0]
+            if (step := len(data.inputs) // _MOST_ROWS_TRACKED_WHOLE) and self._fit.row_args:
+                data = data.take(self._row_args(data), slice(None, None, step + 1))
+            with self._replaying(data) as replay, seeded(0):
+                tracked = tracked_values(replay, data, self._fit.num_draws, quiet)
+            self._fit = replace(self._fit, tracked=tracked)
+        return self._fit
 
     def _diagnosed(self, weights: bool) -> dict[str, Tensor]:
         hidden = [] if weights else self._fit.weight_sites
@@ -441,6 +504,13 @@ class Posterior:
 
 def caveats_of(posterior: Posterior) -> list[str]:
     return posterior._fit.caveats
+
+
+def with_objective(posterior: Posterior, beta: float, *, is_sharded: bool) -> Posterior:
+    """An update must weigh its rows as the fit did, and needs those of all the ranks."""
+    posterior._fit = replace(posterior._fit, beta=beta)
+    posterior._seen = Seen() if is_sharded else posterior._seen
+    return posterior
 
 
 def _can_pickle(value: Any) -> bool:

@@ -66,6 +66,9 @@ class Fit:
     indexes: dict[int | str, dict[str, list[str]]] = field(default_factory=dict)
     # For each of the model's modules, what it holds besides the params.
     modules: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    # The weight of run_svi's KL term and, after an update, the number of rows in all.
+    beta: float = 1.0
+    rows: int = 0
 
 
 class _TensorArgument(Record):
@@ -115,6 +118,8 @@ class _Version2(_Version1, kw_only=True):
     unneeded: list[int | str] = msgspec.field(default_factory=list)
     indexes: list[tuple[int | str, dict[str, list[str]]]] = msgspec.field(default_factory=list)
     complex: list[str] = msgspec.field(default_factory=list)
+    beta: Annotated[float, Meta(ge=0)] = 1.0
+    rows: Annotated[int, Meta(ge=0)] = 0
 
 
 _VERSIONS = {1: _Version1, 2: _Version2}
@@ -136,7 +141,7 @@ def write(path: PathLike, fit: Fit) -> None:
         description[group] = list(description[group])
     newer = _packed_options(fit, tensors)
     newer |= {"columns": list(fit.columns.items()), "indexes": list(fit.indexes.items())}
-    newer["unneeded"] = fit.unneeded
+    newer |= {"unneeded": fit.unneeded, "rows": fit.rows}
     for group in _NESTED_GROUPS:
         newer[group] = {owner: list(own) for owner, own in getattr(fit, group).items()}
         for index, own in enumerate(getattr(fit, group).values()):
@@ -144,6 +149,7 @@ def write(path: PathLike, fit: Fit) -> None:
     newer["complex"] = [name for name, value in tensors.items() if value.is_complex()]
     tensors |= {name: torch.view_as_real(tensors[name].resolve_conj()) for name in newer["complex"]}
     newer = {key: value for key, value in newer.items() if value}
+    newer |= {} if fit.beta == 1 else {"beta": fit.beta}
     is_exact = fit.losses is None and not fit.statistics
     version = 2 if newer or is_exact or fit.weight_sites != _named_like_weights(fit) else 1
     if version > 1:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 from scipy.linalg.lapack import dpstrf
 from torch import Tensor
+from torch.nn.functional import pad
 
+from .._util.limits import MATRIX
 from .._util.tracing import is_tracing
 from .architecture import Setting
 from .blocks import Block
@@ -17,6 +19,8 @@ _JITTER, _SAFE_JITTER = 1e-11, 1e-8
 # What the anchors may miss, over the noise's variance: in any row, and in all for each anchor.
 # The posterior mean is then off by about a fiftieth of its standard deviation.
 _MOST_IN_A_ROW, _MOST_AN_ANCHOR = 0.03, 0.01
+# An update can afford to miss less.
+_MOST_IN_A_NEW_ROW = 1e-3
 _CANDIDATES = 192
 _MOST_ENTRIES_KEPT = 2**23
 
@@ -61,6 +65,49 @@ class AnchoredBlock:
             return value if prior is None else value + prior(x)
 
         return function
+
+    def extended(
+        self, x: Tensor, setting: Setting, precision: Tensor, rows: float, most: float
+    ) -> tuple["AnchoredBlock", float]:
+        """With anchors for ``x`` too, and the most that a row misses, over its noise's variance.
+
+        The old features stay as they are, so their weights keep their meaning. ``precision`` is
+        ``(settings, len(x))``, and the function has seen ``rows`` in all.
+        """
+        block, worst, size = self, 0.0, _CANDIDATES // 4 if len(precision) > 1 else _CANDIDATES
+        for some, own in zip(x.split(size), precision.split(size, -1), strict=True):
+            allowed = min(_MOST_IN_A_NEW_ROW, _MOST_AN_ANCHOR * block.size / rows)
+            block, missed = block._bordered(
+                WideKernel(self.block, setting), some, own, allowed, most
+            )
+            worst = max(worst, missed)
+        return block, worst
+
+    def _bordered(
+        self, kernel: WideKernel, x: Tensor, precision: Tensor, allowed: float, most: float
+    ) -> tuple["AnchoredBlock", float]:
+        root = self._root(kernel, z := self.anchors.to(x.device))
+        known, gram = self.features(x, kernel.setting), kernel(x, x)
+        largest = torch.maximum(gram.amax((-2, -1)), root[..., 0, 0].square())
+        jitter, kept = _JITTER * largest[..., None], []
+        left = first = gram - known @ known.mT + jitter[..., None] * torch.eye(len(x)).to(x)
+        while True:
+            missed = (precision * (left.diagonal(dim1=-2, dim2=-1) - 8 * jitter)).amax(0)
+            if not missed.max() > allowed or self.size + len(kept) >= most:
+                break
+            kept.append(row := int(missed.argmax()))
+            column = left[..., row] / left[..., row, row, None].maximum(jitter).sqrt()
+            left = left - column[..., None] * column[..., None, :]
+        if not kept:
+            return self, float(missed.max())
+        MATRIX.check((self.size + len(kept)) ** 2, "The anchors' covariance", "Fit the rows again.")
+        block = AnchoredBlock(self.block, torch.cat([z, x[kept]]))
+        corner, failed = torch.linalg.cholesky_ex(first[..., kept, :][..., kept])
+        if not failed.any():
+            bordered = pad(root, (0, len(kept), 0, len(kept)))
+            bordered[..., self.size :, :] = torch.cat([known[..., kept, :], corner], -1)
+            block._factor((block.anchors, *kernel.setting.values.values()), lambda: bordered)
+        return block, float(missed.max())
 
     def _root(self, kernel: WideKernel, z: Tensor) -> Tensor:
         return self._factor((z, *kernel.setting.values.values()), lambda: _root(kernel, z))

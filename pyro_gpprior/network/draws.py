@@ -1,26 +1,35 @@
 """Fixed draws of a network, with all that does not depend on the inputs solved once."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property, partial
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._util.heap import join_rows
 from .architecture import Setting
+from .bases import Weights
 from .derivatives import Derivative, Function, by_rows
+from .groups import SEED, Groups, grouped_shapes
 from .network import OUTPUT_SITES, Network
 
-_FEATURES_AT_ONCE = 2**20
+_FEATURES_AT_ONCE, _DRAWS_OF_GROUPS = 2**20, 64
 
 
 class Draws:
-    """``tensors`` has each hyperparameter and weight as ``(draws, *batch, ...)``."""
+    """``tensors`` has each hyperparameter and weight as ``(draws, *batch, ...)``.
 
-    def __init__(self, network: Network, tensors: Mapping[str, Tensor]) -> None:
-        self.network = network
-        shapes = network.shapes | {k: v.shape for k, v in network.architecture.defaults.items()}
+    With ``num_groups``, the inputs have a last column that holds each row's group.
+    """
+
+    def __init__(
+        self, network: Network, num_groups: int | None, tensors: Mapping[str, Tensor]
+    ) -> None:
+        self.network, self.num_groups = network, num_groups
+        shapes = grouped_shapes(network, num_groups) | {SEED: ()}
+        shapes |= {name: value.shape for name, value in network.architecture.defaults.items()}
         batches = {k: v.shape[1 : v.ndim - len(shapes[k])] for k, v in tensors.items()}
         self.batch = torch.broadcast_shapes(*batches.values())
         self.count = len(tensors["output_weight"])
@@ -50,44 +59,59 @@ class Draws:
         width = sum(self.network.widths)
         each = self.batch.numel() * width
         pieces, start = [], 0
-        most = max(1, 2 * _FEATURES_AT_ONCE // (each * min(width, 256)))
+        most = 1 if self.num_groups else max(1, 2 * _FEATURES_AT_ONCE // (each * min(width, 256)))
         for sets, size in self._stretches(most):
             end = start + sets * size
             own = {k: v[start:end].unflatten(0, (sets, size)) for k, v in self.tensors.items()}
             rows = max(1, _FEATURES_AT_ONCE // (sets * (each + self.batch.numel() * size)))
-            pieces.append((self._piece(own), rows))
+            pieces += self._grouped(own) if self.num_groups else [(self._piece(own), rows)]
             start = end
         return pieces
 
     def _stretches(self, most: int) -> Iterator[tuple[int, int]]:
         """Up to ``most`` sets of draws in a row, and the number in each that share features."""
-        is_new = torch.zeros(self.count, dtype=torch.bool)
-        for name in self.tensors.keys() - self._scales - set(OUTPUT_SITES):
-            flat = self.tensors[name].reshape(self.count, -1)
-            is_new[1:] |= (flat[1:] != flat[:-1]).any(1).cpu()
-        for size, alike in groupby(is_new.cumsum(0).bincount().tolist()):
+        form = (v for k, v in self.tensors.items() if k not in (*self._scales, *OUTPUT_SITES, SEED))
+        for size, alike in groupby(stretches(form, self.count).tolist()):
             count = len(list(alike))
             yield from ((min(most, count - start), size) for start in range(0, count, most))
+
+    def _shared(self, tensors: Mapping[str, Tensor]) -> tuple[Setting, Weights, list[Tensor]]:
+        """Each set's setting at scale one and its hidden weights, and each draw's blocks' gains."""
+        architecture, sets = self.network.architecture, len(tensors["output_weight"])
+        like = tensors["output_weight"].new_zeros((), dtype=torch.float64)
+        form = {k: (v[:, 0] if sets > 1 else v[0, 0]) for k, v in tensors.items()}
+        values, units = architecture.setting({k: form[k] for k in architecture.defaults})
+        setting = Setting({**values, **{k: torch.ones_like(form[k]) for k in self._scales}}, units)
+        scales = {
+            k: tensors[k] if k in self._scales else torch.ones_like(v) for k, v in values.items()
+        }
+        hidden = {site: form[site].to(like) for site in self.network.basis.shapes}
+        return setting, hidden, [block.amplitude(scales, like) for block in architecture.blocks]
+
+    def _grouped(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[Function, int]]:
+        """For one set. Each row may bring the weights of a group of its own."""
+        network, size = self.network, tensors["output_weight"].shape[1]
+        for start in range(0, size, _DRAWS_OF_GROUPS):
+            own = {k: v[:, start : start + _DRAWS_OF_GROUPS] for k, v in tensors.items()}
+            setting, hidden, gains = self._shared(own)
+            weights = {**{k: v[0] for k, v in own.items()}, **hidden}
+            each = min(size, _DRAWS_OF_GROUPS) * self.batch.numel() * sum(network.widths)
+            piece = partial(_in_groups, network, self.num_groups, setting, weights, gains)
+            yield piece, max(1, 16 * _FEATURES_AT_ONCE // each)
 
     def _piece(self, tensors: Mapping[str, Tensor]) -> Function:
         """For ``(sets, size, ...)`` tensors. A set's draws are the columns of one product."""
         network, architecture = self.network, self.network.architecture
         sets, size = tensors["output_weight"].shape[:2]
-        like = tensors["output_weight"].new_zeros((), dtype=torch.float64)
-        form = {k: (v[:, 0] if sets > 1 else v[0, 0]) for k, v in tensors.items()}
-        values, units = architecture.setting({k: form[k] for k in architecture.defaults})
-        setting = Setting({**values, **{k: torch.ones_like(form[k]) for k in self._scales}}, units)
-        scales = {k: v if k in self._scales else torch.ones_like(v) for k, v in tensors.items()}
-        gains = [block.amplitude(scales, like) for block in architecture.blocks]
+        setting, hidden, gains = self._shared(tensors)
 
         def columns(site: str, sizes: list[int]) -> list[Tensor]:
-            weight = tensors[site].double() if network.output_dim else tensors[site][..., None]
+            weight = (tensors[site] if network.output_dim else tensors[site][..., None]).double()
             if architecture.task_root is not None:
-                weight = weight @ architecture.task_root.T.to(like)
+                weight = weight @ architecture.task_root.T.to(weight)
             parts = (w * gain for w, gain in zip(weight.split(sizes, -2), gains, strict=True))
-            return [part.to(like).movedim(1, -2).flatten(-2).squeeze(0) for part in parts]
+            return [part.movedim(1, -2).flatten(-2).squeeze(0) for part in parts]
 
-        hidden = {site: form[site].to(like) for site in network.basis.shapes}
         outputs = columns("output_weight", list(network.widths))
         functions = network.basis.functions(setting, hidden, outputs)
         biases = (
@@ -102,3 +126,24 @@ class Draws:
             return value.movedim(-2, 1).flatten(0, 1)
 
         return piece
+
+
+def stretches(tensors: Iterable[Tensor], count: int) -> Tensor:
+    """The lengths of the runs of draws in which all these ``(count, ...)`` stay the same."""
+    is_new = torch.zeros(count, dtype=torch.bool)
+    for flat in (value.reshape(count, -1) for value in tensors if value.numel()):
+        is_new[1:] |= (flat[1:] != flat[:-1]).any(1).cpu()
+    return is_new.cumsum(0).bincount()
+
+
+def _in_groups(
+    network: Network, count: Any, setting: Setting, weights: Weights, gains: list[Tensor], x: Tensor
+) -> Tensor:
+    groups = Groups(x.flatten(0, -2)[: x.shape[-2], -1].long(), count)
+    parts = groups.components(network, x[..., :-1], setting, weights)
+    parts = parts if network.output_dim else [part[..., None] for part in parts]
+    return (
+        torch.stack([part * gain for part, gain in zip(parts, gains, strict=True)])
+        .sum(0)
+        .view(parts[0].shape)
+    )

@@ -14,7 +14,7 @@ from pyro.contrib.autoname import scope
 from pyro.nn import PyroParam
 
 from pyro_gpprior import GPPriorBNN, InputWarning, Posterior
-from tests import helpers, stored
+from tests import helpers
 from tests.helpers import NOISE, cached_transfer, marginal, matern, points, rbf, regression, scaled
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_gpprior.PosteriorWarning")

@@ -17,6 +17,8 @@ from ..._util.random import reseed
 from ..._util.warnings import PosteriorWarning, warn
 from ...io.posterior import Fit
 from ...network.chosen import Chosen, described
+from ...network.covariance import Covariance
+from ...network.weights import Quadratic
 from ...program.arguments import Arguments
 from ...program.identity import fit_seed
 from ...program.parameters import OneOfTheDraws, whole_value
@@ -28,6 +30,7 @@ from ..svi.options import Options
 from ..svi.ranks import Ranks
 from ..svi.result import held_out_losses
 from ..svi.training import NotFinite
+from ..update.seen import Seen, Solved
 from ..width import too_narrow
 from . import mixture, verdict
 from .anchoring import Anchors
@@ -64,6 +67,7 @@ class Draws:
     # What to warn of now, and what only a summary need say.
     faults: list[str]
     caveats: list[str] = dataclasses.field(default_factory=list)
+    solved: Solved | None = None
 
 
 class AutoFit:
@@ -171,7 +175,9 @@ class AutoFit:
         samples = mixture.draw(groups, layout, self.options.num_samples)
         faults += verdict.about_left_out_rows(pilot)
         ratios = torch.tensor([group.log_ratio for group in groups])
-        return Draws(samples, anchors.bases(), theta, faults, verdict.about_ratios(ratios))
+        used = [group.weights for group, _ in mixture.resampled(groups, self.options.num_samples)]
+        solved = _solved(used, layout)
+        return Draws(samples, anchors.bases(), theta, faults, verdict.about_ratios(ratios), solved)
 
     def _groups(self, pilot: Pilot, anchors: Anchors) -> int:
         """How many draws of the hyperparameters can each have a solve, if enough can."""
@@ -204,9 +210,8 @@ class AutoFit:
             )
             held = sweep.solve(held.mean)
         samples = self._draw(held, layout, pilot.search.spread)
-        return Draws(
-            samples, _held_bases(pilot, anchors), theta, faults + verdict.about_left_out_rows(pilot)
-        )
+        bases, solved = _held_bases(pilot, anchors), _solved([held.weights], layout)
+        return Draws(samples, bases, theta, faults + verdict.about_left_out_rows(pilot), [], solved)
 
     def _anchors_for_all(self, pilot: Pilot) -> Anchors:
         if self._anchors is None or not self._anchors[0].equal(pilot.search.theta):
@@ -302,7 +307,7 @@ class AutoFit:
             fit = replace(fit, validation_losses=[(len(self.losses), float(score))])
         for message in faults:
             warn(message, PosteriorWarning)
-        return self._posterior(fit)
+        return self._posterior(fit, draws.solved)
 
     def _params(self) -> dict[str, Tensor]:
         problem = self.problem
@@ -320,9 +325,9 @@ class AutoFit:
         row_args = self.rows.keys if problem.is_large else None
         return Recorder(problem.model, problem.program, self._data, shown, row_args, draws.bases)
 
-    def _posterior(self, fit: Fit) -> Posterior:
-        fit = replace(fit, losses=torch.tensor(self.losses))
-        return Posterior(self.problem.model, fit, self._data, OneOfTheDraws(fit.samples))
+    def _posterior(self, fit: Fit, solved: Solved | None = None) -> Posterior:
+        fit, seen = replace(fit, losses=torch.tensor(self.losses)), Seen([self._data], solved)
+        return Posterior(self.problem.model, fit, self._data, OneOfTheDraws(fit.samples), seen)
 
     def _reseed(self, stage: int) -> None:
         """A resume skips some stages, which must not change the rest."""
@@ -332,6 +337,14 @@ class AutoFit:
 def _held_bases(pilot: Pilot, anchors: Anchors) -> dict[str, Chosen]:
     events = {result.event.layer.name: result.event for result in pilot.here.run.results}
     return {k: Chosen(v.states, held_values(events[k])) for k, v in anchors.bases().items()}
+
+
+def _solved(weights: list[Quadratic], layout: Layout) -> Solved | None:
+    """What spares an update the fit's rows."""
+    if layout.arrow:
+        return None
+    roots = torch.stack([one.root for one in weights]) if weights[1:] else weights[0].root[None]
+    return Solved(Covariance.of(roots), layout.networks)
 
 
 def _about_anchors(anchors: Anchors) -> list[str]:

@@ -61,11 +61,16 @@ def importance(log_ratios: Tensor) -> Tensor:
     return weights
 
 
-def draw(found: Sequence[Group], layout: Layout, count: int) -> dict[str, Tensor]:
-    """By systematic resampling. A group's draws are adjacent, so prediction shares its work."""
+def resampled(found: Sequence[Group], count: int) -> list[tuple[Group, int]]:
+    """The groups that get any of ``count`` draws, and how many."""
     edges = importance(torch.tensor([group.log_ratio for group in found])).cumsum(0) * count
     sizes = (edges * (count / edges[-1]) + 0.5).floor().diff(prepend=edges.new_zeros(1)).long()
-    used = [(group, size) for group, size in zip(found, sizes.tolist(), strict=True) if size]
+    return [(group, size) for group, size in zip(found, sizes.tolist(), strict=True) if size]
+
+
+def draw(found: Sequence[Group], layout: Layout, count: int) -> dict[str, Tensor]:
+    """By systematic resampling. A group's draws are adjacent, so prediction shares its work."""
+    used = resampled(found, count)
     values = {
         name: torch.cat([group.values[name].expand(n, *value.shape) for group, n in used])
         for name, value in found[0].values.items()

@@ -19,7 +19,7 @@ from ...program.sites import LimitLatents
 from ..auto.api import bases_for_guide, fit_in_wide_limit, has_wide_layer
 from ..auto.problem import Problem
 from ..auto.rows import Rows
-from ..posterior import Posterior
+from ..posterior import Posterior, with_objective
 from .batches import LoaderBatches
 from .feed import Feed, read_rows
 from .options import Options
@@ -123,7 +123,8 @@ def run_svi(
     quiet = disable_progbar or ranks.index > 0
     options = Options(**checked, **given, file=file, ranks=ranks, seed=seed, quiet=quiet)
     with seeded(seed), private_param_store(), pyro_compat.validation(), torch.enable_grad():
-        return _fit(model, args, model_kwargs, options, picks_batches)
+        posterior = _fit(model, args, model_kwargs, options, picks_batches)
+    return with_objective(posterior, options.beta, is_sharded=ranks.count > 1)
 
 
 def _fit(

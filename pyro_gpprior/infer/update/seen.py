@@ -1,0 +1,99 @@
+"""The rows that a posterior has seen, and the work that spares an update from reading them."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._util.tables import stacked
+from ..._util.warnings import InputWarning, warn
+from ...network.covariance import Covariance
+from ...network.network import Network
+from ...program.agreement import agree
+from ...program.arguments import Arguments
+from ...program.left_out import Signature
+from .reading import Gaussian, Unsound, observations
+
+
+@dataclass(frozen=True)
+class Solved:
+    """For the sets of draws. The ``networks`` have no prior networks, but keep their factors."""
+
+    covariance: Covariance
+    networks: Mapping[str, Network]
+    # The linear latents that it covers, or None for a fit's, which has not looked for any.
+    linear: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class Seen:
+    """``batches`` are the model's arguments: one set of them, unless their rows do not join."""
+
+    batches: Sequence[Arguments] = ()
+    solved: Solved | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Seen, (self.batches,)
+
+
+def joined(old: Gaussian, new: Gaussian, signature: Signature) -> list[Arguments]:
+    """As one batch, if the arguments allow. Raises if the model then treats the rows otherwise."""
+    before, after = (_by_row(one) for one in (old, new))
+    together = None
+    with suppress(ValueError, TypeError, KeyError, IndexError, RuntimeError):
+        named = {signature.name(key): value for key, value in new.data.values.items()}
+        values = {
+            key: _joined(value, named.pop(signature.name(key)), old.shape[0], new.shape[0])
+            for key, value in old.data.values.items()
+        }
+        both = Gaussian(old.replay, replace(old.data, values=values))
+        together = _by_row(both) if not named and both.size == old.size + new.size else None
+    if together is None or not together.keys() == before.keys() == after.keys():
+        return [old.data, _owned(new.data)]
+    repeats = new.size >= old.size > 2
+    for key, value in together.items():
+        axes = [axis for axis, size in enumerate(before[key].shape) if size != value.shape[axis]]
+        apart = torch.cat([before[key], after[key]], axes[0]) if axes else after[key]
+        if not agree(value, apart):
+            raise Unsound(
+                f"{key[0]!r} differs when they are run with the earlier rows. The model couples "
+                "its rows, as a mean or a lag does",
+                "Do that work outside the model, or fit all the rows again.",
+            )
+        if repeats and axes:
+            first = after[key].narrow(axes[0], 0, before[key].shape[axes[0]])
+            repeats = first.equal(before[key])
+    if repeats:
+        message = "These rows begin with all the earlier ones, which now count twice."
+        warn(f"{message} Pass only the new rows to update.", InputWarning)
+    return [both.data]
+
+
+def _by_row(model: Gaussian) -> dict[tuple[str, int], Tensor]:
+    found = {name: list(own) for name, own in observations(model.example).items()}
+    for event in model.example.layers.evaluated:
+        found.setdefault(event.layer.name, []).extend([event.x, *event.setting.values.values()])
+    return {(name, i): value.double() for name, own in found.items() for i, value in enumerate(own)}
+
+
+def _joined(a: Any, b: Any, old_rows: int, new_rows: int) -> Any:
+    """Raises for values that differ, unless they hold the rows."""
+    if type(a) is dict:
+        return {key: _joined(a[key], b[key], old_rows, new_rows) for key in a | b}
+    sizes = zip(getattr(a, "shape", ()), getattr(b, "shape", ()), strict=True)
+    for axis in (axis for axis, pair in enumerate(sizes) if pair == (old_rows, new_rows)):
+        if isinstance(a, Tensor):
+            return torch.cat([a, b], axis)
+        return np.concatenate([a, b], axis) if isinstance(a, np.ndarray) else stacked(a, b)
+    if a is not b and not (a.equal(b) if isinstance(a, Tensor) else a == b):
+        raise ValueError("An option has changed.")
+    return a
+
+
+def _owned(data: Arguments) -> Arguments:
+    """A loop may fill the same tensors with its next rows."""
+    return replace(data, values={**data.values, **{k: v.clone() for k, v in data.tensors.items()}})
