@@ -80,9 +80,28 @@ class Backend:
         if flags.any():
             warn(message, category)
 
-    def refuse_if(self, flags: Tensor, values: Tensor, message: str) -> None:
-        if flags.any():
-            raise ValueError(f"Got {values[flags][0].item():g}. {message}")
+    def refuse(self, wrong: Tensor, message: str) -> None:
+        """Raises with the first entry that is not zero."""
+        if not isinstance(wrong, Tensor):
+            return _Refusal.forward(wrong, message)
+        _Refusal.apply(wrong.detach(), message)
+
+
+class _Refusal(torch.autograd.Function):
+    """Under ``vmap``, only such a function can read values."""
+
+    @staticmethod
+    def forward(wrong: Tensor, message: str) -> None:
+        if (wrong != 0).any():
+            raise ValueError(f"Got {wrong[wrong != 0][0].item():g}. {message}")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: None) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, wrong: Tensor, message: str) -> tuple[None, None]:
+        return _Refusal.apply(wrong, message), None
 
 
 _TORCH = Backend()

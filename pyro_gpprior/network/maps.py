@@ -230,9 +230,8 @@ class Categories(Tasks):
 
     def check(self, x: Tensor, column: int) -> None:
         is_wrong = ~(abs(x - x.round().clip(0, self.count - 1)) < _ROUNDING_OF_A_CODE)
-        backend_of(x).refuse_if(
-            is_wrong,
-            x,
+        backend_of(x).refuse(
+            x * is_wrong,
             f"Column {column} goes to an IndexKernel with num_tasks={self.count}, so it must "
             f"hold whole numbers from 0 to {self.count - 1}. Do not scale that column, and count "
             "any new or missing category in num_tasks.",

@@ -107,12 +107,12 @@ class JaxBackend(Backend):
     def by_chunks(self, function: Any, x: Any, per_row: int, count: int) -> Any:
         return function(x)
 
-    def refuse_if(self, flags: Any, values: Any, message: str) -> None:
-        if not isinstance(flags, Tracer):
-            return super().refuse_if(flags, values, message)
+    def refuse(self, wrong: Any, message: str) -> None:
+        if not isinstance(wrong, Tracer):
+            return super().refuse(wrong, message)
         # Compiled code raises when it meets the case.
-        refuse = partial(jax.debug.callback, partial(super().refuse_if, message=message))
-        jax.lax.cond(anywhere(flags), refuse, lambda *_: None, flags, jax.lax.stop_gradient(values))
+        refuse = partial(jax.debug.callback, partial(super().refuse, message=message))
+        jax.lax.cond(anywhere(wrong != 0), refuse, lambda _: None, jax.lax.stop_gradient(wrong))
 
     def is_trial(self, value: Any) -> bool:
         return isinstance(value, Tracer)  # Inference runs the model once before it traces it.

@@ -276,7 +276,7 @@ def _read_value(kernel: Any, name: str) -> Tensor:
     if not (value.isfinite() & (is_valid | (name == "covar_factor"))).all():
         raise ValueError(f"The kernel's {name} must be positive and finite, got {value.tolist()}.")
     if name in ("covar_factor", "var", "diagonal"):
-        return value
+        return value if value.numel() else value.new_zeros(len(value), 1)  # For a rank of zero.
     if name.startswith("mixture"):
         return value if name == "mixture_weights" else value.squeeze(-2)
     return value.reshape(() if value.numel() == 1 else -1)

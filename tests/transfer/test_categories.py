@@ -135,6 +135,17 @@ def test_a_wrong_code_is_named(code):
             use()
 
 
+def test_a_posteriors_function_checks_codes_under_vmap_and_has_a_slope():
+    x, y, _ = problem_of(kernel := KERNELS["slopes"](), 10)
+    posterior = svi(marginal(GPPriorBNN(prior_of(kernel), "auto")), x, y, num_samples=2)
+    function = posterior.function("bnn")
+    slopes = torch.vmap(torch.func.jacrev(function))(NEW[:, None])[:, :, 0, 0]
+    torch.testing.assert_close(slopes[..., 0].T * NEW[:, 0], function(NEW))
+    assert not slopes[..., 1].any()
+    with pytest.raises(ValueError, match="Got 4"):
+        torch.vmap(function)(NEW[:, None] + 1)
+
+
 def test_what_an_index_kernel_cannot_be_is_refused():
     subclass = type("Mine", (gk.IndexKernel,), {})
     for kernel, cause in (
