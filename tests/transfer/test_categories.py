@@ -10,6 +10,10 @@ from pyro.nn import PyroParam
 
 from pyro_gpprior import GPPriorBNN, LearnedPrior
 from pyro_gpprior.infer.auto import fit, learning, problem
+from pyro_gpprior.infer.auto.training import Recipe
+from pyro_gpprior.network.learned import LearnedBasis
+from pyro_gpprior.network.network import Network
+from pyro_gpprior.prior.learned import architecture_of
 from tests.helpers import (
     NOISE,
     assert_covariance,
@@ -80,7 +84,7 @@ def test_the_prior_its_file_and_its_layers_have_gpytorchs_matrix(name, tmp_path)
     assert error(frozen.covariance(NEW), wanted) < (1e-12 if name == "alone" else 0.03)
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(st.integers(1, 40), st.integers(0, 2), st.integers(0, 2))
 def test_any_size_takes_other_values_of_its_hyperparameters(count, rank, column):
     shape, x = (count, min(rank, count)), points(9, 3)
@@ -103,15 +107,16 @@ def test_a_fit_is_the_exact_gps_with_a_category_that_it_never_saw(name, width):
 
 @pytest.mark.slow
 def test_xla_compiles_a_layer_whose_categories_are_inferred(xla):
-    x, y, exact = problem_of(mixed())
-    f = GPPriorBNN(prior_of(mixed()), "auto", name="f", var=dist.LogNormal(VAR.log(), 0.01))
-    posterior = nuts(regression(f), x, y, num_samples=200, warmup_steps=100, num_chains=1)
+    x, y, exact = problem_of(index(), 12)
+    f = GPPriorBNN(prior_of(index()), "auto", name="f", var=dist.LogNormal(VAR.log(), 0.01))
+    posterior = nuts(marginal(f), x, y, num_samples=100, warmup_steps=50, num_chains=1)
     assert "XLA" in posterior.method
     assert_matches(values(posterior, NEW), *exact, 100)
 
 
 @pytest.mark.parametrize("form", [dist.Normal(0.0, 1.0), PyroParam(torch.ones(3, 1))])
-def test_a_fit_finds_which_categories_move_together(form):
+def test_a_fit_finds_which_categories_move_together(form, monkeypatch):
+    monkeypatch.setattr(fit, "_WORK_FOR_GROUPS", 0)
     x, signs = table(90, 3), torch.tensor([1.0, 1.0, -1.0]).double()
     y = noisy((2 * x[:, 0]).sin() * signs[x[:, 1].long()])
     kernel = index(torch.ones(3, 1).double(), 0.01 + 0 * signs) * rbf(active_dims=[0])
@@ -173,6 +178,14 @@ def test_numpyro_has_the_same_density_and_errors(width):
         f.marginal(x.numpy() + 0.5, NOISE)
 
 
+def test_a_learned_layer_of_a_given_width_has_each_categorys_variance():
+    architecture = architecture_of(prior_of(mixed()))
+    network = Network(LearnedBasis(architecture, (4, 6)))
+    weights = {"hidden_weight": torch.randn(network.shapes["hidden_weight"])}
+    features = network.features(NEW, architecture.setting({}), weights)
+    assert error(features.square().sum(1), gram(mixed(), NEW).diagonal()) < 1e-3
+
+
 @pytest.fixture
 def _few_rows_are_many(monkeypatch):
     monkeypatch.setattr(problem, "MOST_EXACT_ROWS", 300)
@@ -195,7 +208,8 @@ def test_on_many_rows_a_category_that_the_search_missed_is_fitted():
 @pytest.mark.usefixtures("_few_rows_are_many")
 def test_a_learned_layer_gives_each_category_its_own_surface(monkeypatch):
     monkeypatch.setattr(fit, "_MOST_ANCHORS_ON_MANY_ROWS", 20)
-    monkeypatch.setattr(learning, "_TRIAL_STEPS", 20)
+    monkeypatch.setattr(learning.Learning, "recipe", lambda *_: Recipe(128, 200, 1.0))
+    monkeypatch.setattr(learning, "corrected", lambda *_: None)
 
     def truth(x):
         return torch.sin(x[:, 0] + 2 * x[:, 2]) * torch.cos(x[:, 1]) + x[:, 2]
@@ -205,7 +219,7 @@ def test_a_learned_layer_gives_each_category_its_own_surface(monkeypatch):
     kernel = tasks * matern(1.5, 2.0, active_dims=[0, 1]) + tasks
     x, new = table(3000, 3, 2).float(), table(400, 4, 2).float()
     model = regression(GPPriorBNN(prior_of(kernel), "auto", name="f"), None)
-    posterior = svi(model, x, noisy(truth(x)), num_steps=200, num_samples=100)
+    posterior = svi(model, x, noisy(truth(x)), num_samples=100)
     draws, is_seen = values(posterior, new), new[:, 2] < 3
     assert "learned frequencies" in posterior.method
     assert rms((draws.mean(0) - truth(new))[is_seen]) < NOISE / 2

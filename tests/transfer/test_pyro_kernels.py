@@ -50,7 +50,7 @@ LEAVES = {
 
 @pytest.mark.parametrize("name", LEAVES)
 def test_a_kernel_and_its_hyperparameters_mean_what_they_do_in_pyro(name, tmp_path):
-    transfer(LEAVES[name](), X, relative_noise=0.3).save(tmp_path / "prior")
+    transfer(LEAVES[name](), X, relative_noise=0.3, num_steps=25).save(tmp_path / "prior")
     assert not pyro.get_param_store().keys()
     prior, other = LearnedPrior.load(tmp_path / "prior"), LEAVES[name](1.3)
     names = prior.hyperparameters.keys() - {"outputscale"}
