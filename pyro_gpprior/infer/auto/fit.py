@@ -60,6 +60,7 @@ _WITHOUT_SPREAD = (
     'at their mode, so their draws have no spread. To infer them, use the width "auto" or run_nuts.'
 )
 _SPARE_DRAWS = 8
+_FEW_ANCHORS, _FINER = 400, 100
 _BATCH_SIZE = 512
 
 
@@ -172,7 +173,7 @@ class AutoFit:
         anchors, theta = pilot.anchors(most), pilot.search.theta
         faults = _about_anchors(anchors)
         if not (count := self._groups(pilot, anchors)):
-            return self._held(pilot, anchors, faults)
+            return self._held(pilot, self._finer(pilot, anchors, most), faults)
         anchors = pilot.anchors(most, mixture.proposals(pilot, _SPARE_DRAWS, 1.5)[0], start=anchors)
         if len(groups := mixture.groups(pilot, layout := pilot.layout(anchors), count)) < count / 4:
             return self._held(pilot, anchors, faults)
@@ -182,6 +183,12 @@ class AutoFit:
         used = [group.weights for group, _ in mixture.resampled(groups, self.options.num_samples)]
         solved = _solved(used, layout)
         return Draws(samples, anchors.bases(), theta, faults, verdict.about_ratios(ratios), solved)
+
+    def _finer(self, pilot: Pilot, anchors: Anchors, most: int) -> Anchors:
+        """A smooth function extrapolates from faint directions, which a few more anchors catch."""
+        if anchors.count > _FEW_ANCHORS or self.density.num_groups:
+            return anchors
+        return pilot.anchors(min(most, anchors.count * 4 // 3 + 2), repeats=_FINER)
 
     def _groups(self, pilot: Pilot, anchors: Anchors) -> int:
         """How many draws of the hyperparameters can each have a solve, if enough can."""
