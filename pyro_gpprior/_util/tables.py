@@ -31,6 +31,10 @@ def names_of(value: Any) -> list[str]:
     return table.columns if isinstance(table, nw.DataFrame) else []
 
 
+def columns_by_name(value: Any) -> dict[str, Any]:
+    return dict(zip(names_of(value), (one.to_native() for one in _series(value)), strict=False))
+
+
 def date_columns(value: Any) -> list[str]:
     return [str(column.name) for column in _series(value) if column.dtype.is_temporal()]
 
@@ -82,6 +86,18 @@ def matched(value: Any, columns: Sequence[Column], what: str) -> Any:
         elif recoded is not series:
             value = type(value)(recoded.to_native())
     return value
+
+
+def stacked(first: Any, second: Any) -> Any:
+    """The rows of two frames, or of two series."""
+    a, b = _wrapped(first), _wrapped(second)
+    try:
+        if isinstance(a, nw.Series):
+            frames = [one.alias("rows").to_frame() for one in (a, b)]
+            return nw.concat(frames)["rows"].alias(a.name).to_native()
+        return nw.concat([a, b]).to_native()
+    except Exception as error:  # Each library fails in its own way.
+        raise ValueError("These tables do not join.") from error
 
 
 def index_of(value: Any) -> Any:

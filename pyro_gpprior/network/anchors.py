@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 from scipy.linalg.lapack import dpstrf
 from torch import Tensor
+from torch.nn.functional import pad
 
+from .._util.limits import MATRIX
 from .._util.tracing import is_tracing
 from .architecture import Setting
 from .blocks import Block
@@ -17,7 +19,9 @@ _JITTER, _SAFE_JITTER = 1e-11, 1e-8
 # What the anchors may miss, over the noise's variance: in any row, and in all for each anchor.
 # The posterior mean is then off by about a fiftieth of its standard deviation.
 _MOST_IN_A_ROW, _MOST_AN_ANCHOR = 0.03, 0.01
-_CANDIDATES = 192
+_CANDIDATES, _ROWS_A_CODE = 192, 64
+# An update can afford to miss less.
+_MOST_IN_A_NEW_ROW = 1e-3
 _MOST_ENTRIES_KEPT = 2**23
 
 
@@ -34,6 +38,8 @@ class AnchoredBlock:
         # A line or a plane has a quadrature, which needs far fewer units than a random draw.
         is_small = sum(factor.size for factor in block.factors) <= 2
         self.prior_width = min(max(16 * self.size, 256), 2048) if is_small else 2048
+        if block.has_tasks and len(block.factors) == 1:
+            self.prior_width = block.factors[0].size  # That is exact.
 
     def features(self, x: Tensor, setting: Setting) -> Tensor:
         kernel, z = WideKernel(self.block, setting), self.anchors.to(x.device)
@@ -61,6 +67,49 @@ class AnchoredBlock:
             return value if prior is None else value + prior(x)
 
         return function
+
+    def extended(
+        self, x: Tensor, setting: Setting, precision: Tensor, rows: float, most: float
+    ) -> tuple["AnchoredBlock", float]:
+        """With anchors for ``x`` too, and the most that a row misses, over its noise's variance.
+
+        The old features stay as they are, so their weights keep their meaning. ``precision`` is
+        ``(settings, len(x))``, and the function has seen ``rows`` in all.
+        """
+        block, worst, size = self, 0.0, _CANDIDATES // 4 if len(precision) > 1 else _CANDIDATES
+        for some, own in zip(x.split(size), precision.split(size, -1), strict=True):
+            allowed = min(_MOST_IN_A_NEW_ROW, _MOST_AN_ANCHOR * block.size / rows)
+            block, missed = block._bordered(
+                WideKernel(self.block, setting), some, own, allowed, most
+            )
+            worst = max(worst, missed)
+        return block, worst
+
+    def _bordered(
+        self, kernel: WideKernel, x: Tensor, precision: Tensor, allowed: float, most: float
+    ) -> tuple["AnchoredBlock", float]:
+        root = self._root(kernel, z := self.anchors.to(x.device))
+        known, gram = self.features(x, kernel.setting), kernel(x, x)
+        largest = torch.maximum(gram.amax((-2, -1)), root[..., 0, 0].square())
+        jitter, kept = _JITTER * largest[..., None], []
+        left = first = gram - known @ known.mT + jitter[..., None] * torch.eye(len(x)).to(x)
+        while True:
+            missed = (precision * (left.diagonal(dim1=-2, dim2=-1) - 8 * jitter)).amax(0)
+            if not missed.max() > allowed or self.size + len(kept) >= most:
+                break
+            kept.append(row := int(missed.argmax()))
+            column = left[..., row] / left[..., row, row, None].maximum(jitter).sqrt()
+            left = left - column[..., None] * column[..., None, :]
+        if not kept:
+            return self, float(missed.max())
+        MATRIX.check((self.size + len(kept)) ** 2, "The anchors' covariance", "Fit the rows again.")
+        block = AnchoredBlock(self.block, torch.cat([z, x[kept]]))
+        corner, failed = torch.linalg.cholesky_ex(first[..., kept, :][..., kept])
+        if not failed.any():
+            bordered = pad(root, (0, len(kept), 0, len(kept)))
+            bordered[..., self.size :, :] = torch.cat([known[..., kept, :], corner], -1)
+            block._factor((block.anchors, *kernel.setting.values.values()), lambda: bordered)
+        return block, float(missed.max())
 
     def _root(self, kernel: WideKernel, z: Tensor) -> Tensor:
         return self._factor((z, *kernel.setting.values.values()), lambda: _root(kernel, z))
@@ -101,6 +150,8 @@ def choose_anchors(
     """
     if start is not None and len(start) > len(x) / 2 and torch.equal(start, x.unique(dim=0)):
         return start, 0.0
+    if repeats > 1:
+        x, precision = _with_rare_codes(kernel.block, x, precision)
     variance = kernel.variance(x)
     largest = variance.max().clamp_min(torch.finfo(x.dtype).tiny ** 0.5)
     precision = precision.clamp_min(1 / largest)
@@ -134,6 +185,19 @@ def choose_anchors(
             root, across, upper=False
         )
         left, anchors = left - new.square().sum(0), torch.cat([anchors, x[rows[kept]]])
+
+
+def _with_rare_codes(block: Block, x: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
+    """A category that a sample has few rows of, or none, may be anywhere in the other rows."""
+    for column, count in block.codes.items():
+        wanted = min(_ROWS_A_CODE, len(x) // count + 1)
+        lacking = (wanted - x[:, column].round().long().bincount(minlength=count)).clamp_min(0)
+        codes = torch.repeat_interleave(lacking)
+        rows = torch.randint(len(x), codes.shape, generator=torch.Generator().manual_seed(0))
+        copies = x[rows]
+        copies[:, column] = codes
+        x, precision = torch.cat([x, copies]), torch.cat([precision, precision[rows]])
+    return x, precision
 
 
 def _root(kernel: WideKernel, z: Tensor) -> Tensor:

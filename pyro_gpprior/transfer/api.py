@@ -21,6 +21,7 @@ from .domain import SHARE_OF_ROWS, read_domain
 from .fitting import Fitter
 from .kernels import implied_input_dim, read_kernel
 from .optimise import Options, Progress
+from .pyro_kernels import from_pyro
 from .sampled import check_size
 from .scoring import score, warn_if_poor
 from .targets import read_draws
@@ -55,9 +56,10 @@ def transfer_prior(
     poor fit warns.
 
     Args:
-        target: A GPyTorch kernel; or ``target(x, num_samples)``, which returns function draws of
-            shape ``(num_samples, rows)`` for ``x`` of shape ``(rows, input_dim)``; or, with
-            ``condition_on``, a function from those hyperparameters to a kernel.
+        target: A kernel of GPyTorch or ``pyro.contrib.gp``; or ``target(x, num_samples)``, which
+            returns function draws of shape ``(num_samples, rows)`` for ``x`` of shape
+            ``(rows, input_dim)``; or, with ``condition_on``, a function from those
+            hyperparameters to a kernel.
         domain: Rows of inputs, or a tuple ``(low, high)`` of numbers or per-column sequences, in
             the inputs' own units.
         input_dim: The number of columns, where neither the domain nor the kernel shows it.
@@ -88,10 +90,10 @@ def transfer_prior(
     >>> prior.report.relative_error < 0.005
     True
     """
-    refuse_other_libraries(target)
+    refuse_other_libraries(target := from_pyro(target))
     if isinstance(target, type) or not callable(target):
         raise TypeError(
-            "target must be a GPyTorch kernel, such as RBFKernel(), or a function "
+            "target must be a GPyTorch or Pyro kernel, such as RBFKernel(), or a function "
             f"target(x, num_samples); got {target!r}."
         )
     check_choice(measure_on, "measure_on", SHARE_OF_ROWS)
@@ -124,6 +126,12 @@ def transfer_prior(
         to_fit, to_score = read_domain(domain, input_dim, implied_dim, measure_on).split()
         if method != "auto" or moment_penalty:
             check_size(options, to_fit.input_dim)
+        if isinstance(example, Kernel):
+            read = read_kernel(example, to_fit)
+        else:
+            count = num_functions if method == "auto" and not moment_penalty else None
+            read = read_draws(target, to_fit, count or _DRAWS_FOR_A_COVARIANCE)
+        to_fit, to_score = to_fit.with_codes(read.codes), to_score.with_codes(read.codes)
         fitter = Fitter(to_fit, options)
         if family is not None:
             architecture, cases = fit_conditioned(family, fitter), []
@@ -131,11 +139,6 @@ def transfer_prior(
                 values = architecture.single_values(family.values(position))
                 cases.append((family.target(position, to_score), architecture.setting(values)))
         else:
-            if isinstance(target, Kernel):
-                read = read_kernel(target, to_fit)
-            else:
-                count = num_functions if method == "auto" and not moment_penalty else None
-                read = read_draws(target, to_fit, count or _DRAWS_FOR_A_COVARIANCE)
             architecture = fitter.fit(read)
             cases = [(read, architecture.setting({}))]
         report = score(architecture, cases, to_score, options.progress.losses)

@@ -25,6 +25,7 @@ from .free import covariance_objective
 from .kernels import read_kernel
 from .optimise import Objective, Options, Progress, minimise
 from .profiles import along_first_axis
+from .pyro_kernels import from_pyro
 from .targets import Target
 
 _ANCHORS_FOR_ONE = 13
@@ -55,7 +56,7 @@ class KernelFamily:
                 f"target failed for {self.values(position)} with {error!r}. Keep each range of "
                 "condition_on strictly inside the kernel's constraints."
             ) from error
-        refuse_other_libraries(kernel)
+        refuse_other_libraries(kernel := from_pyro(kernel))
         if not isinstance(kernel, Kernel):
             raise TypeError(f"target must return a GPyTorch kernel, got {type(kernel).__name__}.")
         return kernel
@@ -87,11 +88,17 @@ def fit_conditioned(family: KernelFamily, fitter: Fitter) -> Architecture:
 
     driven = {}
     for name, value in middle.hyperparameters.items():
-        changes = torch.stack([t.hyperparameters[name] / value for t in targets]).log()
-        if changes.isinf().any():
-            raise ValueError(f"The kernel's {name} reaches zero. Narrow the condition_on ranges.")
+        ratios = torch.stack([t.hyperparameters[name] / value for t in targets])
+        if (changes := ratios.log()).isinf().any() or (ratios < 0).any():
+            raise ValueError(
+                f"The kernel's {name} reaches zero. Narrow the condition_on ranges, and seed "
+                "anything that target initialises at random."
+            )
         if changes.nan_to_num().abs().max() > 1e-6:
-            driven[name] = value, _regress(positions, changes.reshape(len(targets), -1))
+            driven[name] = (
+                value,
+                _regress(positions, changes.nan_to_num().reshape(len(targets), -1)),
+            )
 
     factors = {f.unit: f for f in architecture.factors}
     units, shaped = list(architecture.units), {}

@@ -17,6 +17,8 @@ from ..._util.random import reseed
 from ..._util.warnings import PosteriorWarning, warn
 from ...io.posterior import Fit
 from ...network.chosen import Chosen, described
+from ...network.covariance import Covariance
+from ...network.weights import Quadratic
 from ...program.arguments import Arguments
 from ...program.identity import fit_seed
 from ...program.parameters import OneOfTheDraws, whole_value
@@ -28,6 +30,7 @@ from ..svi.options import Options
 from ..svi.ranks import Ranks
 from ..svi.result import held_out_losses
 from ..svi.training import NotFinite
+from ..update.seen import Seen, Solved
 from ..width import too_narrow
 from . import mixture, verdict
 from .anchoring import Anchors
@@ -57,6 +60,7 @@ _WITHOUT_SPREAD = (
     'at their mode, so their draws have no spread. To infer them, use the width "auto" or run_nuts.'
 )
 _SPARE_DRAWS = 8
+_FEW_ANCHORS, _FINER = 400, 100
 _BATCH_SIZE = 512
 
 
@@ -68,6 +72,7 @@ class Draws:
     # What to warn of now, and what only a summary need say.
     faults: list[str]
     caveats: list[str] = dataclasses.field(default_factory=list)
+    solved: Solved | None = None
 
 
 class AutoFit:
@@ -168,14 +173,22 @@ class AutoFit:
         anchors, theta = pilot.anchors(most), pilot.search.theta
         faults = _about_anchors(anchors)
         if not (count := self._groups(pilot, anchors)):
-            return self._held(pilot, anchors, faults)
+            return self._held(pilot, self._finer(pilot, anchors, most), faults)
         anchors = pilot.anchors(most, mixture.proposals(pilot, _SPARE_DRAWS, 1.5)[0], start=anchors)
         if len(groups := mixture.groups(pilot, layout := pilot.layout(anchors), count)) < count / 4:
             return self._held(pilot, anchors, faults)
         samples = mixture.draw(groups, layout, self.options.num_samples)
         faults += verdict.about_left_out_rows(pilot)
         ratios = torch.tensor([group.log_ratio for group in groups])
-        return Draws(samples, anchors.bases(), theta, faults, verdict.about_ratios(ratios))
+        used = [group.weights for group, _ in mixture.resampled(groups, self.options.num_samples)]
+        solved = _solved(used, layout)
+        return Draws(samples, anchors.bases(), theta, faults, verdict.about_ratios(ratios), solved)
+
+    def _finer(self, pilot: Pilot, anchors: Anchors, most: int) -> Anchors:
+        """A smooth function extrapolates from faint directions, which a few more anchors catch."""
+        if anchors.count > _FEW_ANCHORS or self.density.num_groups:
+            return anchors
+        return pilot.anchors(min(most, anchors.count * 4 // 3 + 2), repeats=_FINER)
 
     def _groups(self, pilot: Pilot, anchors: Anchors) -> int:
         """How many draws of the hyperparameters can each have a solve, if enough can."""
@@ -210,7 +223,8 @@ class AutoFit:
         samples = self._draw(held, layout, pilot.search.spread)
         faults = faults + verdict.about_left_out_rows(pilot)
         caveats = [_WITHOUT_SPREAD] * (not self._is_free(theta)[: self.density.num_latents].all())
-        return Draws(samples, _held_bases(pilot, anchors), theta, faults, caveats)
+        solved = _solved([held.weights], layout)
+        return Draws(samples, _held_bases(pilot, anchors), theta, faults, caveats, solved)
 
     def _anchors_for_all(self, pilot: Pilot) -> Anchors:
         if self._anchors is None or not self._anchors[0].equal(pilot.search.theta):
@@ -309,7 +323,7 @@ class AutoFit:
             fit = replace(fit, validation_losses=[(len(self.losses), float(score))])
         for message in faults:
             warn(message, PosteriorWarning)
-        return self._posterior(fit)
+        return self._posterior(fit, draws.solved)
 
     def _params(self) -> dict[str, Tensor]:
         problem = self.problem
@@ -327,9 +341,9 @@ class AutoFit:
         row_args = self.rows.keys if problem.is_large else None
         return Recorder(problem.model, problem.program, self._data, shown, row_args, draws.bases)
 
-    def _posterior(self, fit: Fit) -> Posterior:
-        fit = replace(fit, losses=torch.tensor(self.losses))
-        return Posterior(self.problem.model, fit, self._data, OneOfTheDraws(fit.samples))
+    def _posterior(self, fit: Fit, solved: Solved | None = None) -> Posterior:
+        fit, seen = replace(fit, losses=torch.tensor(self.losses)), Seen([self._data], solved)
+        return Posterior(self.problem.model, fit, self._data, OneOfTheDraws(fit.samples), seen)
 
     def _reseed(self, stage: int) -> None:
         """A resume skips some stages, which must not change the rest."""
@@ -339,6 +353,14 @@ class AutoFit:
 def _held_bases(pilot: Pilot, anchors: Anchors) -> dict[str, Chosen]:
     events = {result.event.layer.name: result.event for result in pilot.here.run.results}
     return {k: Chosen(v.states, held_values(events[k])) for k, v in anchors.bases().items()}
+
+
+def _solved(weights: list[Quadratic], layout: Layout) -> Solved | None:
+    """What spares an update the fit's rows."""
+    if layout.arrow:
+        return None
+    roots = torch.stack([one.root for one in weights]) if weights[1:] else weights[0].root[None]
+    return Solved(Covariance.of(roots), layout.networks)
 
 
 def _about_anchors(anchors: Anchors) -> list[str]:
