@@ -30,6 +30,13 @@ def _without_xla(request, monkeypatch):
 
 
 @pytest.fixture
+def few_sets(monkeypatch):
+    """Each draw of the hyperparameters in the wide limit takes a solve."""
+    monkeypatch.setattr("pyro_gpprior.infer.auto.mixture.MOST_GROUPS", 12)
+    monkeypatch.setattr("pyro_gpprior.infer.auto.mixture.FEWEST_GROUPS", 8)
+
+
+@pytest.fixture
 def xla():
     pytest.importorskip("numpyro")
 

@@ -157,7 +157,12 @@ def on_frames(model):
     return pyro_gpprior.run_svi(model, x, Y, X[0], group, num_steps=8, num_samples=3, **QUIET)
 
 
+def tempered_and_updated(model):
+    return svi(model, beta=2.0).update(NEW, Y[::8])
+
+
 NEWER_POSTERIORS = {
+    "updated": (tempered_and_updated, lambda: observed(layer("plain", **FROZEN))),
     "as_fitted": (on_frames, with_a_module_and_options),
     "own_site": (svi, with_a_site_named_like_a_weight),
     "anchors": (nuts, lambda: marginal(layer("algebra", "auto", lengthscale_0=SCALE))),

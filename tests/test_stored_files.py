@@ -107,3 +107,12 @@ def test_writing_a_file_again_changes_no_key_or_tensor(path, tmp_path):
     # A prior's probe is computed when it is saved, and processors round it differently.
     torch.testing.assert_close(old.pop("probe", 0), new.pop("probe", 0), rtol=0, atol=1e-14)
     torch.testing.assert_close(old, new, rtol=0, atol=0)
+
+
+def test_an_updated_posterior_knows_its_rows():
+    path = stored.FILES / "v2" / "posterior_updated.safetensors"
+    model = stored.NEWER_POSTERIORS["updated"][1]()
+    assert_recorded(path.stem, stored.posterior_values(Posterior.load(path, model)))
+    assert header(path)[1]["beta"] == 2
+    with pytest.raises(ValueError, match="has seen 27 rows"):
+        Posterior.load(path, model, stored.X, stored.Y)

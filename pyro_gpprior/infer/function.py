@@ -12,7 +12,7 @@ from torch import Tensor
 from .._util.checks import as_rows, as_tensor, check_finite, from_array
 from .._util.pyro_compat import validation
 from .._util.random import seeded
-from .._util.tables import in_order, matched, names_of
+from .._util.tables import Column, in_order, matched, names_of
 from .._util.warnings import PriorWarning, warn
 from ..io.posterior import Fit
 from ..network.coverage import Coverage
@@ -89,7 +89,7 @@ def layer_function(
 ) -> PosteriorFunction:
     """Only a run of the model shows the layer, and any hyperparameters that it is called with."""
     until = _Until(fit, _traced_name(fit, name))
-    data = data or _stand_in(fit, model, replaying, until)
+    data = data or _stand_in(fit, replaying, until)
     with _up_to(until, replaying, data) as replay:
         until.skips_others = not _needs_other_layers(until, replay, data)
         tensors = replay.reduced(Cover.whole(data), indices, checked(until.read), join_draws)
@@ -182,19 +182,13 @@ def _needs_other_layers(until: _Until, replay: Replay, data: Arguments) -> bool:
     return len(found) < 2 or found[0] != found[1]
 
 
-def _stand_in(fit: Fit, model: Model, replaying: Replaying, until: _Until) -> Arguments:
+def _stand_in(fit: Fit, replaying: Replaying, until: _Until) -> Arguments:
     """Made-up arguments, for a posterior that has none, if the layer is the same for any."""
     found = []
     for seed in range(2):
-        made_up = dict(Arguments.from_skeleton(fit.skeleton, _device(fit)).values)
-        with seeded(seed):
-            for key, value in made_up.items():
-                if isinstance(value, Tensor):
-                    value = value[:_MOST_STAND_IN_ROWS] if value.ndim else value
-                    is_real = value.is_floating_point()
-                    made_up[key] = torch.rand_like(value) if is_real else value.clone()
-        data = Arguments(made_up | fit.options)
         try:
+            with seeded(seed):
+                data = _made_up(fit)
             with warnings.catch_warnings(action="ignore"), _up_to(until, replaying, data) as replay:
                 found.append(_hyperparameters(until, replay, data))
         except Exception as error:
@@ -210,8 +204,33 @@ def _stand_in(fit: Fit, model: Model, replaying: Replaying, until: _Until) -> Ar
     return data
 
 
-def _device(fit: Fit) -> torch.device:
-    return next((value.device for value in fit.samples.values()), torch.device("cpu"))
+def _made_up(fit: Fit) -> Arguments:
+    device = next((value.device for value in fit.samples.values()), "cpu")
+    values = dict(Arguments.from_skeleton(fit.skeleton, device).values)
+    for key, value in values.items():
+        if isinstance(value, Tensor):
+            value = value[:_MOST_STAND_IN_ROWS] if value.ndim else value
+            values[key] = torch.rand_like(value) if value.is_floating_point() else value.clone()
+    rows = len(Arguments(values).inputs) or 2
+    for key, labels in fit.columns.items():
+        if values.get(key) is None and "" in labels:
+            values[key] = _made_up_table(labels[""], rows)
+    return Arguments(values | fit.options)
+
+
+def _made_up_table(columns: Sequence[Column], rows: int) -> Any:
+    import pandas
+
+    table = {}
+    for column in columns:
+        values = pandas.Series(torch.rand(rows).numpy(), name=column.get("name"))
+        if "unit" in column:
+            values = pandas.to_datetime(10**4 * values, unit="D").dt.tz_localize(column.get("zone"))
+        elif column.get("categories"):
+            codes = (0 * values).astype(int)
+            values = pandas.Series(pandas.Categorical.from_codes(codes, column["categories"]))
+        table[column.get("name")] = values
+    return pandas.DataFrame(table) if len(table) > 1 else values
 
 
 def _through_model(fit: Fit, model: Model, replaying: Replaying, until: _Until, x: Any) -> Tensor:

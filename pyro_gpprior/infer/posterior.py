@@ -186,6 +186,7 @@ class Posterior:
         options = num_samples, batch_size, seed, disable_progbar
         return self._reduced(data, read, log_mean_exp, *options, redraw=False)[""]
 
+    @torch.inference_mode(False)
     def function(
         self, name: str, *, num_samples: int | None = None, seed: int | None = 0
     ) -> PosteriorFunction:

@@ -89,7 +89,7 @@ class AnchoredBlock:
         root = self._root(kernel, z := self.anchors.to(x.device))
         known, gram = self.features(x, kernel.setting), kernel(x, x)
         largest = torch.maximum(gram.amax((-2, -1)), root[..., 0, 0].square())
-        jitter, kept = _JITTER * largest[..., None], []
+        jitter, kept = _JITTER * largest[..., None], list[int]()
         left = first = gram - known @ known.mT + jitter[..., None] * torch.eye(len(x)).to(x)
         while True:
             missed = (precision * (left.diagonal(dim1=-2, dim2=-1) - 8 * jitter)).amax(0)

@@ -37,6 +37,7 @@ class Draws:
             name: value[(slice(None), *[None] * (len(self.batch) - len(batches[name])))]
             for name, value in tensors.items()
         }
+        self._pieces = self._solved()
 
     def __call__(self, x: Tensor) -> Tensor:
         """``(draws, *batch, rows, outputs)`` for ``x`` in float64, with as many batch axes."""
@@ -53,12 +54,11 @@ class Draws:
         names = {variance.name for block in architecture.blocks for variance in block.variances}
         return set() if self.network.basis.held else names - architecture.input_scales
 
-    @cached_property
-    def _pieces(self) -> list[tuple[Function, int]]:
+    def _solved(self) -> list[tuple[Function, int]]:
         """Each has some of the draws, and a number of rows that fit the cache."""
         width = sum(self.network.widths)
         each = self.batch.numel() * width
-        pieces, start = [], 0
+        pieces, start = list[tuple[Function, int]](), 0
         most = 1 if self.num_groups else max(1, 2 * _FEATURES_AT_ONCE // (each * min(width, 256)))
         for sets, size in self._stretches(most):
             end = start + sets * size
@@ -82,9 +82,8 @@ class Draws:
         form = {k: (v[:, 0] if sets > 1 else v[0, 0]) for k, v in tensors.items()}
         values, units = architecture.setting({k: form[k] for k in architecture.defaults})
         setting = Setting({**values, **{k: torch.ones_like(form[k]) for k in self._scales}}, units)
-        scales = {
-            k: tensors[k] if k in self._scales else torch.ones_like(v) for k, v in values.items()
-        }
+        scales = {k: torch.ones_like(v) for k, v in architecture.defaults.items()}
+        scales |= {name: tensors[name] for name in self._scales}
         hidden = {site: form[site].to(like) for site in self.network.basis.shapes}
         return setting, hidden, [block.amplitude(scales, like) for block in architecture.blocks]
 
@@ -142,8 +141,5 @@ def _in_groups(
     groups = Groups(x.flatten(0, -2)[: x.shape[-2], -1].long(), count)
     parts = groups.components(network, x[..., :-1], setting, weights)
     parts = parts if network.output_dim else [part[..., None] for part in parts]
-    return (
-        torch.stack([part * gain for part, gain in zip(parts, gains, strict=True)])
-        .sum(0)
-        .view(parts[0].shape)
-    )
+    first, *others = (part * gain for part, gain in zip(parts, gains, strict=True))
+    return sum(others, first).reshape(parts[0].shape)

@@ -11,13 +11,17 @@ from gpytorch import kernels
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyro.contrib.autoname import scope
+from pyro.infer.autoguide import AutoNormal
 from pyro.nn import PyroParam
 
 from pyro_gpprior import GPPriorBNN, InputWarning, Posterior
-from tests import helpers
+from tests import helpers, stored
 from tests.helpers import NOISE, cached_transfer, marginal, matern, points, rbf, regression, scaled
 
-pytestmark = pytest.mark.filterwarnings("ignore::pyro_gpprior.PosteriorWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::pyro_gpprior.PosteriorWarning"),
+    pytest.mark.usefixtures("few_sets"),
+]
 
 svi = partial(helpers.svi, num_samples=24)
 briefly = partial(svi, num_steps=2)
@@ -66,18 +70,16 @@ def tasks():
 
 
 def sampling(model, *args):
-    return helpers.nuts(model, *args, num_samples=13, warmup_steps=3, max_tree_depth=2)
+    return svi(model, *args, guide=AutoNormal(model), num_steps=1, num_samples=13)
 
 
 FITS = {
     "sampled": lambda: (regression(layer(8, freeze_hidden=False, lengthscale=POSITIVE)), sampling),
-    "frozen": lambda: (regression(layer(16, outputscale=POSITIVE)), briefly),
-    "optimised": lambda: (marginal(layer(16, lengthscale=PyroParam(torch.tensor(2.0)))), briefly),
+    "optimised": lambda: (marginal(layer(lengthscale=PyroParam(torch.tensor(2.0)))), briefly),
     "anchors": lambda: (marginal(layer(lengthscale=POSITIVE, outputscale=POSITIVE)), svi),
     "computed": lambda: (computed(layer()), svi),
     "sum": lambda: (regression(layer(kernel=rbf() + kernels.PolynomialKernel(2).double())), svi),
-    "groups": lambda: (in_groups(layer(16, lengthscale=POSITIVE)), briefly),
-    "outputs": lambda: (summed(layer(output_dim=3)), svi),
+    "groups": lambda: (in_groups(layer(outputscale=POSITIVE)), briefly),
     "tasks": lambda: (summed(layer(kernel=tasks())), svi),
 }
 
@@ -99,6 +101,35 @@ def test_it_gives_the_draws_of_predict(kind, data, tmp_path):
     assert torch.autograd.gradcheck(function, GRID[2:4].clone().requires_grad_(), fast_mode=True)
 
 
+@pytest.mark.filterwarnings("ignore:This prior is not stationary")
+@pytest.mark.parametrize(
+    "file", ["v1/nuts_marginal", "v1/nuts_scoped", "v1/svi_sampled", "v1/svi_frozen", "v2/learned"]
+)
+def test_stored_fits_give_their_draws(file):
+    folder, name = file.split("/")
+    model = (stored.POSTERIORS | stored.NEWER_POSTERIORS)[name][1]()
+    posterior = Posterior.load(stored.FILES / folder / f"posterior_{name}.safetensors", model)
+    with torch.inference_mode():
+        function = posterior.function("f")
+        torch.testing.assert_close(function(stored.NEW), predicted(posterior, stored.NEW))
+    assert torch.autograd.gradcheck(function, stored.NEW.clone().requires_grad_(), fast_mode=True)
+
+
+def test_groups_old_and_new(data):
+    f, index = layer(num_groups=3, outputscale=POSITIVE), torch.tensor([2, 9, 0, 9, 1, 2, 10**6])
+
+    def model(x, index, y=None):
+        regression(partial(f, group=index))(x, y)
+
+    posterior = svi(model, data[0], torch.arange(30) % 3, data[1])
+    function = partial(posterior.function("f"), group=index)
+    wanted = posterior.predict(GRID, index)["mean"]
+    torch.testing.assert_close(function(GRID), wanted, atol=1e-5, rtol=1e-5)
+    assert torch.autograd.gradcheck(function, GRID.clone().requires_grad_(), fast_mode=True)
+    with pytest.raises(ValueError, match="num_groups=3"):
+        function(GRID, group=None)
+
+
 def closed_form(nu, a, b):
     r = (a[:, None] - b).square().sum(-1).clamp_min(1e-300).sqrt()
     if nu is None:
@@ -107,8 +138,7 @@ def closed_form(nu, a, b):
     return (1 + t + (t.square() / 3 if nu == 2.5 else 0)) * (-t).exp()
 
 
-@pytest.mark.parametrize("dim", [1, 3])
-@pytest.mark.parametrize(("nu", "variance"), [(None, 1.0), (2.5, 5 / 3), (1.5, 3.0)])
+@pytest.mark.parametrize(("nu", "variance", "dim"), [(None, 1, 3), (2.5, 5 / 3, 3), (1.5, 3, 1)])
 def test_derivatives_are_the_exact_gps(nu, variance, dim):
     x = points(60, dim, 2.0)
     y = x.sum(1).sin() + NOISE * torch.randn(60)

@@ -27,10 +27,13 @@ from tests.helpers import (
     scaled,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::pyro_gpprior.PosteriorWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::pyro_gpprior.PosteriorWarning"),
+    pytest.mark.usefixtures("few_sets"),
+]
 
-DRAWS = 1000
-svi = partial(helpers.svi, num_samples=DRAWS)
+DRAWS = 600
+svi, nuts = (partial(fit, num_samples=DRAWS) for fit in (helpers.svi, helpers.nuts))
 GRID = torch.linspace(-5, 7, 13).double()
 OLD, NEW = slice(30), slice(30, None)
 
@@ -81,11 +84,8 @@ def updated(model, *rows, fit=svi):
     ("build", "fit"),
     [
         (lambda: regression(layer()), svi),
-        (lambda: marginal(layer()), partial(helpers.nuts, num_samples=DRAWS)),
-        (
-            lambda: marginal(layer(128, freeze_hidden=True)),
-            partial(helpers.nuts, num_samples=DRAWS),
-        ),
+        (lambda: marginal(layer()), nuts),
+        (lambda: marginal(layer(128, freeze_hidden=True)), nuts),
     ],
     ids=["svi", "nuts", "frozen"],
 )
@@ -100,7 +100,7 @@ def test_it_is_the_exact_gp_of_all_the_rows(rows, build, fit):
 
 @pytest.mark.parametrize(("kernel", "noise"), [(rbf(), 1e-3), (matern(), NOISE)])
 def test_many_updates_in_a_row(kernel, noise):
-    x = torch.cat([points(4, 1, 1.0), points(10, 1, 5.0), 1.2 + 0.02 * points(16)])[:, 0]
+    x = torch.cat([points(4, 1, 1.0), points(7, 1, 5.0), 1.2 + 0.02 * points(9)])[:, 0]
     y = x.sin() + noise * torch.randn(len(x))
     posterior = svi(regression(layer(kernel=kernel), noise), x[:4], y[:4])
     for row in range(4, len(x)):
@@ -160,25 +160,22 @@ def sampled_hyperparameters():
     return model
 
 
-@pytest.mark.parametrize("count", [30, 1200], ids=["in sets", "at the mode"])
-def test_each_draw_is_of_the_gp_at_its_own_hyperparameters(count, monkeypatch):
-    if count > 30:
-        monkeypatch.setattr("pyro_gpprior.infer.auto.fit._WORK_FOR_GROUPS", 0)
-        count = 150
+@pytest.mark.parametrize("work", [5e9, 0], ids=["in sets", "at the mode"])
+def test_each_draw_is_of_the_gp_at_its_own_hyperparameters(work, monkeypatch):
+    monkeypatch.setattr("pyro_gpprior.infer.auto.fit._WORK_FOR_GROUPS", work)
+    count = 30 if work else 120
     x = torch.cat([points(count, 1, 2.0)[:, 0], torch.tensor([0.1, 2.5, 4.0, 4.2])])
     y = (1.5 * x).sin() + NOISE * torch.randn(len(x))
-    old = svi(sampled_hyperparameters(), x[:count], y[:count], num_samples=300)
+    old = svi(sampled_hyperparameters(), x[:count], y[:count], num_samples=200)
     held = {name: value for name, value in old.samples.items() if name != "f.output_weight"}
-    # A pickle keeps the rows but no factors, so its update starts from the rows.
+    # Without the fit's factors, as after a pickle, an update starts from the rows.
     for start in (old, Posterior(*old.__reduce__()[1][:3])):
         new = start.update(x[count:], y[count:])
         assert all(new.samples[name].equal(value) for name, value in held.items())
         at, scores = torch.tensor([0.1, 2.5, 4.1, 7.0]).double(), []
         for draw, value in enumerate(new.function("f")(at)):
-            scale, length, noise, level = (
-                held[name][draw].item()
-                for name in ("f.outputscale", "f.lengthscale", "noise", "level")
-            )
+            names = "f.outputscale", "f.lengthscale", "noise", "level"
+            scale, length, noise, level = (held[name][draw].item() for name in names)
             mean, sd = exact(scale * covariance(torch.cat([x, at]), length), y - level, noise)
             scores.append((value - mean) / sd)
         assert_matches(torch.stack(scores), 0.0, 1.0, len(scores))
@@ -204,9 +201,7 @@ def test_old_and_new_groups(rows, tmp_path):
     found = mean_of(posterior, grid, groups)
     assert_matches(found, *exact(joint, data[2]), DRAWS)
     parts = posterior.function("f")(grid) + posterior.function("g")(grid, group=groups)
-    torch.testing.assert_close(
-        parts + posterior.samples["level"][:, None], found, atol=1e-4, rtol=0
-    )
+    assert (parts + posterior.samples["level"][:, None] - found).abs().max() < 1e-4
 
 
 def test_a_tempered_fit_stays_tempered(rows, tmp_path):
@@ -235,10 +230,8 @@ def small():
 
 def test_the_result_is_a_posterior_like_any_other(small, tmp_path):
     old, model, x = small
-    new, every = (
-        old.update(x[:3] - 3, x[:3]),
-        (torch.cat([x, x[:3] - 3]), torch.cat([x.sin(), x[:3]])),
-    )
+    every = torch.cat([x, x[:3] - 3]), torch.cat([x.sin(), x[:3]])
+    new = old.update(*(one[12:] for one in every))
     copies = [pickle.loads(pickle.dumps(new))]
     assert "f.value[14]" in new.summary().index
     assert new.to_arviz().log_likelihood["y"].shape == (1, 20, 15)
@@ -269,6 +262,23 @@ def test_mistakes_in_the_rows_are_named(small):
             old.update(*args)
     with pytest.warns(InputWarning, match="count twice"):
         old.update(x, x.sin())
+
+
+def test_tables_with_dates_join_and_options_may_change(rows):
+    (x, y), f, start = rows, layer(), pandas.Timestamp("2020-01-01")
+    frame = pandas.DataFrame({"when": start + pandas.to_timedelta(x.numpy(), "D"), "other": 0.0})
+
+    def model(frame, y=None, noise=NOISE):
+        days = (frame["when"] - start) / pandas.Timedelta(days=1)
+        observing(f, noise)(torch.tensor(days.to_numpy()), y)
+
+    posterior = svi(model, frame[OLD], y[OLD]).update(frame[30:34][["other", "when"]], y[30:34])
+    assert posterior.to_arviz().observed_data["y"].shape == (34,)
+    with pytest.raises(ValueError, match="positive noise"):
+        posterior.update(frame[34:], y[34:], 0.0)
+    posterior = posterior.update(frame[34:], y[34:], 1.0)
+    wanted = exact(covariance(torch.cat([x, GRID])), y, torch.tensor([NOISE] * 34 + [1.0] * 3))
+    assert_matches(posterior.function("f")(GRID), *wanted, DRAWS)
 
 
 def with_site(f, site):

@@ -181,7 +181,7 @@ class AutoFit:
         faults += verdict.about_left_out_rows(pilot)
         ratios = torch.tensor([group.log_ratio for group in groups])
         used = [group.weights for group, _ in mixture.resampled(groups, self.options.num_samples)]
-        solved = _solved(used, layout)
+        solved = self._solved(used, layout)
         return Draws(samples, anchors.bases(), theta, faults, verdict.about_ratios(ratios), solved)
 
     def _finer(self, pilot: Pilot, anchors: Anchors, most: int) -> Anchors:
@@ -223,8 +223,15 @@ class AutoFit:
         samples = self._draw(held, layout, pilot.search.spread)
         faults = faults + verdict.about_left_out_rows(pilot)
         caveats = [_WITHOUT_SPREAD] * (not self._is_free(theta)[: self.density.num_latents].all())
-        solved = _solved([held.weights], layout)
+        solved = self._solved([held.weights], layout)
         return Draws(samples, _held_bases(pilot, anchors), theta, faults, caveats, solved)
+
+    def _solved(self, weights: list[Quadratic], layout: Layout) -> Solved | None:
+        """What spares an update the fit's rows."""
+        if layout.arrow or not self.likelihood.is_gaussian:
+            return None
+        roots = torch.stack([one.root for one in weights]) if weights[1:] else weights[0].root[None]
+        return Solved(Covariance.of(roots), layout.networks)
 
     def _anchors_for_all(self, pilot: Pilot) -> Anchors:
         if self._anchors is None or not self._anchors[0].equal(pilot.search.theta):
@@ -353,14 +360,6 @@ class AutoFit:
 def _held_bases(pilot: Pilot, anchors: Anchors) -> dict[str, Chosen]:
     events = {result.event.layer.name: result.event for result in pilot.here.run.results}
     return {k: Chosen(v.states, held_values(events[k])) for k, v in anchors.bases().items()}
-
-
-def _solved(weights: list[Quadratic], layout: Layout) -> Solved | None:
-    """What spares an update the fit's rows."""
-    if layout.arrow:
-        return None
-    roots = torch.stack([one.root for one in weights]) if weights[1:] else weights[0].root[None]
-    return Solved(Covariance.of(roots), layout.networks)
 
 
 def _about_anchors(anchors: Anchors) -> list[str]:

@@ -22,7 +22,7 @@ from ...program.replay import Replay, Values
 from ...program.sites import Run
 from ..record import LARGEST_TRACE, TRACKED_ROWS
 from .layout import Layout
-from .reading import Gaussian, Mismatch, Sets, Terms, Unsound, sets_of
+from .reading import Gaussian, Mismatch, Sets, Terms, observations, sets_of, unsound
 from .seen import Seen, Solved, joined
 
 _VALUES_AT_ONCE, _MOST_VALUES_KEPT, _ROWS_AT_ONCE = 2**22, 2**25, 128
@@ -48,9 +48,12 @@ def updated(
     old, new = (Gaussian(replay, one, beta=fit.beta) for one in (seen.batches[-1], data))
     check(new.example)
     if unknown := new.example.latents.keys() - fit.samples.keys():
-        raise Unsound(f"the posterior has no draws of {sorted(unknown)}")
+        raise unsound(f"the posterior has no draws of {sorted(unknown)}")
+    for name, (loc, _, weight) in observations(new.example).items():
+        if not ((loc + weight).isfinite() & (weight >= 0)).all():
+            raise ValueError(f"The site {name!r} needs a finite mean and a positive noise.")
     if not new.results:
-        raise Unsound("the model evaluates no layer on them, and all else is held")
+        raise unsound("the model evaluates no layer on them, and all else is held")
     batches = [*seen.batches[:-1], *joined(old, new, signature)]
     first = old if len(seen.batches) == 1 else replace(old, data=batches[0])
     update = _Update(fit, seen.solved, first, new, batches, quiet)
@@ -59,7 +62,7 @@ def updated(
             return update.result(sets)
         except Mismatch as mismatch:
             cause = str(mismatch)
-    raise Unsound(cause)
+    raise unsound(cause)
 
 
 def check_are_the_rows(fit: Fit, data: Arguments) -> None:
@@ -75,16 +78,16 @@ def check_are_the_rows(fit: Fit, data: Arguments) -> None:
 
 def _check_fit(fit: Fit, seen: Seen) -> None:
     if not seen.batches:
-        raise Unsound(
+        raise unsound(
             "it needs the earlier ones, which a posterior lacks if it was loaded, or fitted from a "
             "DataLoader or on several ranks",
             "Give it all of them, as in Posterior.load(path, model, x, y), or pickle a posterior "
             "instead of saving it.",
         )
     if fit.local_latents:
-        raise Unsound(f"the latents {fit.local_latents} have a value for each training row")
+        raise unsound(f"the latents {fit.local_latents} have a value for each training row")
     if not fit.beta:
-        raise Unsound("the fit had beta=0, and so no prior")
+        raise unsound("the fit had beta=0, and so no prior")
 
 
 @dataclass
@@ -121,7 +124,7 @@ class _Update:
         ):
             return [apart]
         if not any(basis.held for basis in self.first.replay.bases.values()):
-            noise = self.new.of_draws(_some(fit.num_draws)).weight.log()
+            noise = self.new.of_draws(self._some(fit.num_draws)).weight.log()
             if (noise.std(0) > _LITTLE).any():
                 return [apart]
         centre = {name: v.double().mean(0, keepdim=True).to(v) for name, v in held.items()}
@@ -131,7 +134,7 @@ class _Update:
         count, old, fit = len(sets.slots), self.layout, self.fit
         known = self.solved.covariance if self.solved else None
         is_known = known and len(known.root) == count and count * self.new.size < _VALUES_AT_ONCE
-        terms = self.new.terms(sets if is_known else sets[_some(count)])
+        terms = self.new.terms(sets if is_known else sets.take(self._some(count)))
         layout, moved = old.grown(terms, self.rows, fit.num_draws), None
         if known and is_known:
             with suppress(torch.linalg.LinAlgError):
@@ -145,17 +148,21 @@ class _Update:
             samples[name] = part.reshape(samples[name].shape).to(samples[name]).clone()
         bases = {name: own.chosen for name, own in layout.layers.items() if own.chosen}
         networks = {name: own.network for name, own in layout.layers.items()}
-        solved = covariance and Solved(covariance, networks, self.new.linear)
-        return self._fit(samples, bases), Seen(self.batches, solved)
+        solved = Solved(covariance, networks, self.new.linear) if covariance else None
+        return self._fit(samples, bases, list(sets.values)), Seen(self.batches, solved)
 
-    def _fit(self, samples: Values, bases: dict[str, Chosen]) -> Fit:
+    def _some(self, count: int) -> Tensor:
+        most = min(count, _SETS_TRIED, _VALUES_AT_ONCE // self.new.size + 2)
+        return torch.linspace(0, count - 1, most).round().long()
+
+    def _fit(self, samples: Values, bases: dict[str, Chosen], held: list[str]) -> Fit:
         method = self.fit.method.partition(_UPDATED)[0]
         method = method.replace(described(self.first.replay.bases), described(bases), 1)
         return replace(
             self.fit,
             samples=samples,
             tracked={},
-            method=f"{method}{_UPDATED} {self.rows:,} rows with the hyperparameters held",
+            method=f"{method}{_UPDATED} {self.rows:,} rows" + f", holding {held}" * bool(held),
             bases={name: basis.tensors() for name, basis in bases.items()},
             rows=self.rows,
         )
@@ -196,7 +203,6 @@ class _Update:
         limits.MATRIX.check(arrow.entries, "The size of the weights' precision", "Fit them again.")
         probes = 1 + self.new.shape[1] + layout.num_linear
         largest = max(max(m.size * probes, m.data.inputs.numel()) for m in self._models)
-        limits.MATRIX.check(largest, "The rows times the linear terms", "Fit them again.")
         at_once = 1 if layout.blocked else _VALUES_AT_ONCE // max(largest, 16 * arrow.entries) + 1
         keeps = not layout.blocked and (count == 1 or count * size**2 <= _MOST_VALUES_KEPT)
         like = self.fit.samples[next(iter(layout.layers.values())).sites[0]]
@@ -204,7 +210,7 @@ class _Update:
         vectors, roots = like.new_empty(self.fit.num_draws, size, dtype=dtype), []
         blocks = _slices(count, at_once)
         for block in progress(blocks, desc="Updating", leave=False, quiet=self.quiet, delay=2):
-            own = sets[block]
+            own = sets.take(block)
             posterior, shifts, priors = self._posterior(own, layout)
             means = posterior.solve(shifts).expand(*shifts.shape[:-1], own.slots.shape[1])
             for some in _slices(own.slots.shape[1], _VALUES_AT_ONCE // means[..., 0].numel() + 1):
@@ -243,7 +249,3 @@ class _Update:
 
 def _slices(count: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
-
-
-def _some(count: int) -> Tensor:
-    return torch.linspace(0, count - 1, min(count, _SETS_TRIED)).round().long()

@@ -23,7 +23,7 @@ from ...nn.events import Layer
 from ...program.replay import Values
 from ..auto.anchoring import most_weights_of_a_group
 from ..auto.density import Result
-from .reading import Gaussian, Terms, Unsound, X
+from .reading import Gaussian, Terms, X, unsound
 
 _LINEAR = "linear latents "
 
@@ -181,7 +181,7 @@ class Layout:
             own = layers[name := channel.result.event.layer.name]
             if (groups := channel.result.event.groups) and groups.has_new:
                 if own.members > 1:
-                    raise Unsound(f"they hold new groups of {name!r}, which is in a plate")
+                    raise unsound(f"they hold new groups of {name!r}, which is in a plate")
                 own = replace(own, groups=max(own.groups, int(groups.index.max()) + 1))
             layers[name] = own.anchored(channel, rows)
         layout = replace(self, layers=layers)
@@ -213,7 +213,7 @@ class Layout:
             design += arrow.placed(name, features, groups)
             if groups and name in self.blocked:
                 if (slopes.any(0) & (index >= 0) & (index != groups.index)).any():
-                    raise Unsound(f"unlike the fit's rows, some have two groups in {self.blocked}")
+                    raise unsound(f"unlike the fit's rows, some have two groups in {self.blocked}")
                 index = groups.index.where(slopes.any(0), index)
         return design, index.clamp_min(0)
 
@@ -235,21 +235,20 @@ def _channels(terms: Terms) -> Iterator[_Channel]:
 def _of_member(value: Tensor, member: tuple[int, ...], rank: int) -> Tensor:
     """From ``(sets, *plates, ...)``. If the sets agree it has no axis for them, to share work."""
     sizes = value.shape[1 : value.ndim - rank]
-    value = value[
-        :, *(i % n for i, n in zip(member[len(member) - len(sizes) :], sizes, strict=True))
-    ]
+    for index, size in zip(member[len(member) - len(sizes) :], sizes, strict=True):
+        value = value[:, index % size]
     return value[0] if value.equal(value[:1].expand_as(value)) else value
 
 
 def _check_is_linear(layer: Layer, chosen: Chosen | None, samples: Mapping[str, Tensor]) -> None:
     name = repr(layer.name)
     if not layer.is_frozen:
-        raise Unsound(
+        raise unsound(
             f"the hidden layer of {name} was sampled or learned, and would have to move too",
             'Give it the width "auto" or freeze_hidden=True, or fit all the rows again.',
         )
     if chosen and any("frequencies" in state for state in chosen.states):
-        raise Unsound(f"{name} has a learned hidden layer, which would have to move too")
+        raise unsound(f"{name} has a learned hidden layer, which would have to move too")
     sites = [layer.sites.get(site, ()) for site in layer.network.shapes]
     if not all(len(names) == 1 and names[0] in samples for names in sites):
-        raise Unsound(f"the output weights of {name} are fixed or reparameterised")
+        raise unsound(f"the output weights of {name} are fixed or reparameterised")

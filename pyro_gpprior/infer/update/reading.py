@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.distributions import Independent, Normal
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ..._util import limits
 from ..._util.lockstep import in_lockstep
 from ...network.draws import stretches
 from ...nn.events import LayerEvaluated, LayerListener
@@ -32,12 +33,15 @@ X = ""
 _LARGE = 2.0**24
 # For fewer runs, vmap costs more than it saves.
 _FEWEST_AT_ONCE = 5
-_REFIT = "Fit all the rows again."
 
 
-class Unsound(ValueError):
-    def __init__(self, cause: str, remedy: str = _REFIT) -> None:
-        super().__init__(f"update cannot take these rows: {cause}. {remedy}")
+def unsound(cause: str, remedy: str = "Fit all the rows again.") -> ValueError:
+    return ValueError(f"update cannot take these rows: {cause}. {remedy}")
+
+
+def check_size(size: int, what: str) -> None:
+    """An update holds several copies of it."""
+    limits.Limit(limits.MATRIX.most // 4).check(size, what, "Fit all the rows again.")
 
 
 class Mismatch(Exception):
@@ -81,7 +85,7 @@ class Sets(NamedTuple):
     slots: Tensor
     filled: Tensor
 
-    def __getitem__(self, index: Any) -> "Sets":  # type: ignore[override]
+    def take(self, index: Tensor | slice) -> "Sets":
         values = {name: value[index] for name, value in self.values.items()}
         return Sets(values, self.slots[index], self.filled[index])
 
@@ -198,6 +202,7 @@ class Gaussian:
     ) -> Reading:
         """As ``(count, levels, ...)``."""
         (rows, channels), total = self.shape, count * len(levels)
+        check_size(total * self.size, "The observations times the draws and linear terms")
         ramp = 1 + torch.arange(rows)[:, None] * numbers_rows
         given = {name: value.repeat_interleave(len(levels), 0) for name, value in values.items()}
         given[X] = levels.repeat(count, 1)
@@ -246,9 +251,9 @@ def observations(run: Run) -> dict[str, Sequence[Tensor]]:
     for name, site in run.where(is_observation).items():
         if (fn := _normal(site)) is None:
             kind = type([*_unwrapped(site)][-1]).__name__
-            raise Unsound(f"it needs Gaussian noise, and the site {name!r} is {kind}")
+            raise unsound(f"it needs Gaussian noise, and the site {name!r} is {kind}")
         if is_subsampled(site):
-            raise Unsound("the model subsamples its own rows", "Write pyro.plate(name, len(x)).")
+            raise unsound("the model subsamples its own rows", "Write pyro.plate(name, len(x)).")
         value = torch.as_tensor(site["value"]).to(fn.loc.device)
         share = torch.as_tensor(site["scale"]) * (True if site["mask"] is None else site["mask"])
         if any(isinstance(one, dist.MaskedDistribution) for one in _unwrapped(site)):
@@ -269,7 +274,7 @@ class _Channels(LayerListener):
     def on_evaluated(self, event: LayerEvaluated) -> None:
         layer, x, parts = event.layer, event.x, []
         if x.requires_grad and torch.is_grad_enabled():
-            raise Unsound(f"the model takes a derivative of {layer.name!r}")
+            raise unsound(f"the model takes a derivative of {layer.name!r}")
         plates = event.weights["output_weight"].shape[: -len(layer.shapes["output_weight"])]
         for part in range(len(layer.network.widths) if event.is_split else 1):
             start = sum(result.size for result in self.results)

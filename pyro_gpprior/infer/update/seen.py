@@ -16,7 +16,7 @@ from ...network.network import Network
 from ...program.agreement import agree
 from ...program.arguments import Arguments
 from ...program.left_out import Signature
-from .reading import Gaussian, Unsound, observations
+from .reading import Gaussian, observations, unsound
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def joined(old: Gaussian, new: Gaussian, signature: Signature) -> list[Arguments
         axes = [axis for axis, size in enumerate(before[key].shape) if size != value.shape[axis]]
         apart = torch.cat([before[key], after[key]], axes[0]) if axes else after[key]
         if not agree(value, apart):
-            raise Unsound(
+            raise unsound(
                 f"{key[0]!r} differs when they are run with the earlier rows. The model couples "
                 "its rows, as a mean or a lag does",
                 "Do that work outside the model, or fit all the rows again.",
