@@ -42,3 +42,10 @@ def test_groups_page():
     names = run("docs/groups.md")
     assert_finds_the_noise(names["posterior"].samples["noise"], names["y"] - names["truth"])
     assert names["known"].mean() < names["unknown"].mean() / 2
+
+
+@pytest.mark.slow
+def test_functions_page():
+    names = run("docs/functions.md")
+    # The experiment peaks at 0.748.
+    assert abs(names["best"] - 0.748) < 0.15 and names["slopes"].std() < 0.5

@@ -15,6 +15,7 @@ from .._util.random import seeded
 from .._util.tables import Column, in_order, matched, names_of
 from .._util.warnings import PriorWarning, warn
 from ..io.posterior import Fit
+from ..network.cosine_sum import is_transformed
 from ..network.coverage import Coverage
 from ..network.draws import Draws
 from ..network.groups import SEED
@@ -71,7 +72,7 @@ class PosteriorFunction:
                 f"x has shape {tuple(x.shape)}, but the plates of {self._name!r} have shape "
                 f"{tuple(batch)}. Pass one set of rows for all the groups, or one for each."
             )
-        if not torch._C._are_functorch_transforms_active():
+        if not is_transformed(x):
             check_finite(x, "x")
             if misfit := Coverage(architecture, {}, x.detach()).off_domain():
                 warn(f"The inputs of {self._name!r} {misfit}", PriorWarning)

@@ -23,7 +23,7 @@ def cosine_sum(u: Tensor, amplitude: Tensor, frequency: Tensor, phase: Tensor) -
     """
     coefficients = (amplitude, frequency, phase)
     trainable = torch.is_grad_enabled() and any(c.requires_grad for c in coefficients)
-    if trainable or _is_transformed(u) or any(c.ndim > 1 for c in coefficients):
+    if trainable or is_transformed(u) or any(c.ndim > 1 for c in coefficients):
         padded = [c.to(u) if c.ndim == 1 else c.to(u)[..., None, None, :] for c in coefficients]
         terms = zip(*(c.unbind(-1) for c in padded), strict=True)
         return sum((c * torch.cos(o * u - t) for c, o, t in terms), u.new_zeros(()))
@@ -33,10 +33,10 @@ def cosine_sum(u: Tensor, amplitude: Tensor, frequency: Tensor, phase: Tensor) -
 
 
 def cos_and_sin(u: Tensor) -> tuple[Tensor, Tensor]:
-    return (u.cos(), u.sin()) if _is_transformed(u) else _CosAndSin.apply(u)
+    return (u.cos(), u.sin()) if is_transformed(u) else _CosAndSin.apply(u)
 
 
-def _is_transformed(u: Tensor) -> bool:
+def is_transformed(u: Tensor) -> bool:
     """Forward-mode derivatives and ``torch.func`` cannot follow the fast path."""
     has_tangent = torch.autograd.forward_ad.unpack_dual(u).tangent is not None
     return has_tangent or torch._C._are_functorch_transforms_active()
