@@ -136,19 +136,26 @@ class Gaussian:
 
     def terms(self, sets: Sets) -> Terms:
         """Raises :class:`Mismatch` unless they explain a plain run of the last draw."""
-        (rows, channels), count = self.shape, sum(self.sizes)
-        # No value at all; each channel and linear value alone; each channel as its rows' numbers.
+        channels, count = self.shape[1], sum(self.sizes)
+        # No value at all, and then each channel and linear value alone.
         levels = _LARGE * torch.eye(channels + count + 1, dtype=torch.float64)[:, 1:]
         found = self._read_all(sets.values, len(sets.slots), levels)
         residual = found.residual
         slopes = (residual[:, :1] - residual[:, 1:]) / _LARGE
-        last = {name: value[-1:] for name, value in sets.values.items()}
-        numbered = self._read_all(last, 1, levels[1 : 1 + channels], numbers_rows=True).residual[0]
-        ratios = (residual[-1, 0] - numbered) / _LARGE / slopes[-1, :channels]
-        index = (ratios - 1).nan_to_num(0, 0, 0).round().clamp(0, rows - 1).long()
         at_zero = tree_map(lambda value: value[:, 0], found)
+        own = tree_map(lambda value: value[-1], at_zero)
+        draw, (values, linear) = int(sets.slots[-1, -1]), self._at_random()
+        zero = self._read(draw, 0 * values, 0 * linear) if sets.values else own
+        _check_the_rest(own, zero, other := self._read(draw, values, linear))
+        for index in self._rows_read(sets, own.residual, slopes[-1, :channels]):
+            read = values.to(slopes).T.gather(1, index), linear.to(slopes)[:, None] + 0 * index[:1]
+            parts = slopes[-1] * torch.cat(read)
+            if _agree(zero, other, parts.sum(0), parts.abs().sum(0)):
+                break
+        else:
+            raise Mismatch("the mean is not linear in the layers' values, one row at a time")
         terms = Terms(self.results, at_zero, slopes, index, at_zero.residual[:, None])
-        if self._check(terms, int(sets.slots[-1, -1])):
+        if not _agree(zero, own, 0.0, 1 / own.weight):  # Each draw has an offset of its own.
             residuals = self.of_draws(sets.slots.flatten()).residual
             terms = terms._replace(residuals=residuals.unflatten(0, sets.slots.shape))
         from_priors = at_zero.priors[:, None, 0] @ slopes[:, channels:]
@@ -161,27 +168,16 @@ class Gaussian:
         nothing = torch.zeros(1, self.shape[1] + sum(self.sizes), dtype=torch.float64)
         return tree_map(lambda value: value[:, 0], self._read_all(values, len(draws), nothing))
 
-    def _check(self, terms: Terms, draw: int) -> bool:
-        """Whether the draw has an offset of its own."""
-        channels, linear = self._at_random()
-        zero, other = self._read(draw, 0 * channels, 0 * linear), self._read(draw, channels, linear)
-        if not _same(zero.weight, other.weight):
-            raise Mismatch("the noise depends on a layer")
-        if not _same(zero.calls, other.calls):
-            raise Mismatch("a layer's inputs or hyperparameters depend on another layer")
-        if not _same(zero[-2:], other[-2:]):
-            raise Mismatch("a factor, or a latent's prior, depends on a layer")
-        rows = terms.rows
-        values = torch.cat(
-            [channels.to(zero.loc).T.gather(1, rows), linear.to(zero.loc)[:, None] + 0 * rows[:1]]
-        )
-        parts = terms.slopes[-1] * values
-        if not _agree(zero, other, parts.sum(0), parts.abs().sum(0)):
-            raise Mismatch("the mean is not linear in the layers' values, one row at a time")
-        own = tree_map(lambda value: value[-1], terms.at_zero)
-        if not _same((zero.calls, zero.priors), (own.calls, own.priors)):
-            raise Mismatch("a layer's inputs or hyperparameters are random")
-        return not _agree(zero, own, 0.0, 1 / own.weight)
+    def _rows_read(self, sets: Sets, at_zero: Tensor, slopes: Tensor) -> Iterator[Tensor]:
+        """First a guess, and then what the last set shows if each row holds its own number."""
+        rows, channels = self.shape
+        if rows == self.size:
+            yield torch.arange(rows, device=slopes.device).expand(channels, -1)
+        last = {name: value[-1:] for name, value in sets.values.items()}
+        levels = _LARGE * torch.eye(channels, channels + sum(self.sizes), dtype=torch.float64)
+        numbered = self._read_all(last, 1, levels, numbers_rows=True).residual[0]
+        ratios = (at_zero - numbered) / _LARGE / slopes
+        yield (ratios - 1).nan_to_num(0, 0, 0).round().clamp(0, rows - 1).long()
 
     def _is_linear_in_the_last(self) -> bool:
         channels, linear = self._at_random()
@@ -193,8 +189,9 @@ class Gaussian:
         return bool(is_linear) and _same(zero[2:], alone[2:]) and _same(rest[2:], both[2:])
 
     def _at_random(self) -> tuple[Tensor, Tensor]:
-        """Negative, since the large probes are positive."""
-        channels, linear = (torch.rand(shape).double() for shape in (self.shape, sum(self.sizes)))
+        """Negative, since the large probes are positive. No two rows are nearly equal."""
+        rows, linear = self.shape[0], torch.rand(sum(self.sizes)).double()
+        channels = (torch.randperm(rows)[:, None] + torch.rand(self.shape).double() / 2) / rows
         return -0.5 - 2 * channels, -0.5 - 2 * linear
 
     def _read_all(
@@ -304,6 +301,18 @@ def _normal(site: Site) -> Normal | None:
 def _prior(site: Site) -> Tensor:
     fn = [*_unwrapped(site)][-1]
     return torch.stack([one.expand(site["value"].shape).flatten() for one in (fn.loc, fn.scale)])
+
+
+def _check_the_rest(of_set: Reading, zero: Reading, other: Reading) -> None:
+    """All but the mean must be the same for a draw's set, and for any values of its layers."""
+    if not _same(zero.weight, other.weight):
+        raise Mismatch("the noise depends on a layer")
+    if not _same(zero.calls, other.calls):
+        raise Mismatch("a layer's inputs or hyperparameters depend on another layer")
+    if not _same(zero[-2:], other[-2:]):
+        raise Mismatch("a factor, or a latent's prior, depends on a layer")
+    if not _same((zero.calls, zero.priors), (of_set.calls, of_set.priors)):
+        raise Mismatch("a layer's inputs or hyperparameters are random")
 
 
 def _same(a: Any, b: Any) -> bool:
