@@ -104,7 +104,7 @@ class AnchoredBlock:
         block = AnchoredBlock(self.block, torch.cat([z, x[kept]]))
         corner, failed = torch.linalg.cholesky_ex(first[..., kept, :][..., kept])
         if not failed.any():
-            bordered = pad(root, (0, len(kept), 0, len(kept)))
+            bordered = pad(root.mT, (0, len(kept), 0, len(kept))).mT  # A factor lies by columns.
             bordered[..., self.size :, :] = torch.cat([known[..., kept, :], corner], -1)
             block._factor((block.anchors, *kernel.setting.values.values()), lambda: bordered)
         return block, float(missed.max())
