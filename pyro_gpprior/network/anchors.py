@@ -91,7 +91,7 @@ class AnchoredBlock:
         root = self._root(kernel, z := self.anchors.to(x.device))
         known, gram = self.features(x, kernel.setting), kernel(x, x)
         largest = torch.maximum(gram.amax((-2, -1)), root[..., 0, 0].square())
-        jitter, kept = _JITTER * largest[..., None], []
+        jitter, kept = _JITTER * largest[..., None], list[int]()
         left = first = gram - known @ known.mT + jitter[..., None] * torch.eye(len(x)).to(x)
         while True:
             missed = (precision * (left.diagonal(dim1=-2, dim2=-1) - 8 * jitter)).amax(0)
@@ -106,7 +106,7 @@ class AnchoredBlock:
         block = AnchoredBlock(self.block, torch.cat([z, x[kept]]))
         corner, failed = torch.linalg.cholesky_ex(first[..., kept, :][..., kept])
         if not failed.any():
-            bordered = pad(root, (0, len(kept), 0, len(kept)))
+            bordered = pad(root.mT, (0, len(kept), 0, len(kept))).mT  # A factor lies by columns.
             bordered[..., self.size :, :] = torch.cat([known[..., kept, :], corner], -1)
             block._factor((block.anchors, *kernel.setting.values.values()), lambda: bordered)
         return block, float(missed.max())
