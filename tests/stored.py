@@ -179,7 +179,14 @@ def tempered_and_updated(model):
     return svi(model, beta=2.0).update(NEW, Y[::8])
 
 
+def with_groups():
+    """The first of the new rows is in a new group."""
+    f = layer("plain", "auto", num_groups=2)
+    return observed(lambda x: f(x, group=(x[:, 0] > 0) + 7 * x[:, 0].isclose(NEW[0, 0].to(x))))
+
+
 NEWER_POSTERIORS = {
+    "groups": (svi, with_groups),
     "updated": (tempered_and_updated, lambda: observed(layer("plain", **FROZEN))),
     "as_fitted": (on_frames, with_a_module_and_options),
     "own_site": (svi, with_a_site_named_like_a_weight),

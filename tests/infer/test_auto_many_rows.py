@@ -164,15 +164,7 @@ def test_neighbours_correct_what_is_too_fine_for_the_layer(tmp_path):
 
 @pytest.mark.slow
 def test_a_learned_layer_serves_classes():
-    x, f = (
-        points(6000, 3, 2).float(),
-        auto(
-            matern(1.5),
-            3,
-            output_dim=3,
-            lengthscale=LENGTHSCALE,
-        ),
-    )
+    x, f = points(6000, 3, 2).float(), auto(matern(1.5), 3, output_dim=3, lengthscale=LENGTHSCALE)
 
     def logits(x):
         return 4 * torch.stack([ripples(x), -ripples(x), x[:, 0] / 4], -1)
@@ -182,13 +174,10 @@ def test_a_learned_layer_serves_classes():
             pyro.sample("y", dist.Categorical(logits=4 * f(x)), obs=y)
 
     y, new = dist.Categorical(logits=logits(x)).sample(), points(2000, 3, 2).float()
-    posterior, truth = (
-        svi(model, x, y, num_steps=500, num_samples=100),
-        dist.Categorical(logits=logits(new)),
-    )
-    target = truth.sample()
+    posterior, truth = svi(model, x, y, num_steps=300, num_samples=300), logits(new).softmax(-1)
+    predicted = (4 * values(posterior, new)).softmax(-1).mean(0)
     assert "learned" in posterior.method
-    assert (truth.log_prob(target) - posterior.log_predictive(new, target, **QUIET)).mean() < 0.06
+    assert (truth * (truth / predicted).log()).sum(-1).mean() < 0.06
 
 
 @pytest.mark.slow
