@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from pyro.poutine.messenger import Messenger
 
 _KEY = "gpprior_site"
+# In a site's ``infer``: only predictions are wanted, so run_svi may keep the kernel at its mode.
+AT_MODE = "gpprior_at_mode"
 
 
 class Role(Enum):

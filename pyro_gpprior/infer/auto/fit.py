@@ -17,6 +17,7 @@ from ..._util.random import reseed
 from ..._util.warnings import PosteriorWarning, warn
 from ...io.posterior import Fit
 from ...network.chosen import Chosen, described
+from ...nn.tags import AT_MODE
 from ...program.arguments import Arguments
 from ...program.identity import fit_seed
 from ...program.parameters import OneOfTheDraws, whole_value
@@ -173,6 +174,8 @@ class AutoFit:
 
     def _groups(self, pilot: Pilot, anchors: Anchors) -> int:
         """How many draws of the hyperparameters can each have a solve, if enough can."""
+        if any(AT_MODE in site["infer"] for site in self.density.run.latents.values()):
+            return 0
         values, likelihood = math.prod(pilot.here.run.shape), self.likelihood
         size = pilot.layout(anchors).size
         work = 5 * values * size**2 + values * size * _WORK_OF_AN_ENTRY + 5 * _WORK_OF_A_RUN
