@@ -11,6 +11,7 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
+from scipy.linalg import helmert
 from torch import Tensor
 
 from .features import GAP, TREND, Encoding
@@ -59,26 +60,23 @@ class TableModel(ABC):
 
 
 class Classes(TableModel):
-    """Where the data says nothing, each class has its overall share."""
+    """Where the data says nothing, each class has its overall share.
+
+    A shift of all the logits changes nothing, so the functions are the contrasts among them.
+    """
 
     variance = _VARIANCE_OF_LOGITS
 
     def __init__(self, kernel: Any, encoding: Encoding, x: Tensor, sample: Sample) -> None:
         totals = np.bincount(sample.y, sample.weights)
-        self.outputs = len(totals) if len(totals) > 2 else None
+        self.outputs = len(totals) - 1
         super().__init__(kernel, encoding, x, np.eye(len(totals))[sample.y])
-        self.level = x.new_tensor(np.log(totals / totals.max()))
+        self.level, self.contrasts = map(x.new_tensor, (np.log(totals), helmert(len(totals))))
 
     def likelihood(self, x: Tensor, value: Tensor) -> dist.TorchDistribution:
-        if self.outputs:
-            pyro.deterministic("mean", (logits := self.level + value).softmax(-1))
-            return dist.Categorical(logits=logits)
-        logit = self.level[1] - self.level[0] + value
-        pyro.deterministic("mean", torch.stack([-logit, logit], -1).sigmoid())
-        return dist.Bernoulli(logits=logit)
-
-    def targets(self, y: np.ndarray) -> Tensor:
-        return torch.tensor(y, dtype=torch.long if self.outputs else self.level.dtype)
+        logits = self.level + value @ self.contrasts.to(value)
+        pyro.deterministic("mean", logits.softmax(-1))
+        return dist.Categorical(logits=logits)
 
 
 class Regression(TableModel):
