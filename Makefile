@@ -33,9 +33,9 @@ test-lowest:
 	test -d $(LOWEST) || $(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet --constraint constraints.txt uv hypothesis polars pytest
 	$(LOWEST)/bin/python -m pip uninstall --quiet --yes jax jaxlib numpyro numpy scipy matplotlib
-	$(AT_LOWEST) --editable .
+	$(AT_LOWEST) --editable ".[sklearn]"
 	$(TEST_LOWEST)
-	$(AT_LOWEST) --editable ".[numpyro]"
+	$(AT_LOWEST) --editable ".[numpyro,sklearn]"
 	$(TEST_LOWEST)
 
 lint: install

@@ -6,8 +6,13 @@ import sys
 
 import pytest
 
-# Collecting doctests imports every module, and this package needs its extra.
-collect_ignore = [] if importlib.util.find_spec("numpyro") else ["pyro_gpprior/numpyro"]
+# Collecting doctests imports every module, and these packages need their extras.
+collect_ignore = [
+    f"{folder}/{extra}"
+    for extra in ("numpyro", "sklearn")
+    for folder in ("pyro_gpprior", "tests")
+    if not importlib.util.find_spec(extra)
+]
 # A shell's background job ignores interrupts, which some tests send.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -21,7 +21,8 @@ PINNED = Path(__file__).parent / "files" / "public_api.txt"
 # No user builds these, so their constructors are private.
 RESULTS = ("LearnedPrior", "Posterior", "FunctionDistribution", "Split")
 RETURNED = (Report, BlockReport, SampledFunction)
-HAS_NUMPYRO = importlib.util.find_spec("numpyro") is not None
+EXTRAS = ("numpyro", "sklearn")
+ABSENT = tuple(f"pyro_gpprior.{name}" for name in EXTRAS if not importlib.util.find_spec(name))
 
 
 def signature(function):
@@ -35,6 +36,7 @@ def signature(function):
 def members(name, cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("pyro_gpprior")]
     names = {key for base in own for key in vars(base)} | set(getattr(cls, "_fields", ()))
+    names -= {key for key in names if key.endswith("_request")}  # scikit-learn writes these.
     names |= {f.name for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
     for key in sorted(
         key for key in names if key == "__call__" or not key.startswith(("_", "extra_repr"))
@@ -60,13 +62,14 @@ def public_api():
     yield from describe(pyro_gpprior)
     for cls in RETURNED:
         yield from members(cls.__name__, cls)
-    if HAS_NUMPYRO:
-        yield from describe(importlib.import_module("pyro_gpprior.numpyro"))
+    for name in (f"pyro_gpprior.{extra}" for extra in EXTRAS):
+        if name not in ABSENT:
+            yield from describe(importlib.import_module(name))
 
 
 def test_names_and_signatures_are_as_pinned():
     pinned = PINNED.read_text("utf-8").splitlines()
-    assert list(public_api()) == [line for line in pinned if HAS_NUMPYRO or ".numpyro" not in line]
+    assert list(public_api()) == [line for line in pinned if not line.startswith(ABSENT)]
 
 
 if __name__ == "__main__":

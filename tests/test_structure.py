@@ -20,7 +20,7 @@ LEVELS = [
     ("nn", "transfer"),
     ("program",),
     ("infer",),
-    ("plots", "numpyro"),
+    ("plots", "numpyro", "sklearn"),
     ("__init__",),
     ("demo",),
     ("__main__",),

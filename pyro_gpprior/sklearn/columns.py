@@ -67,7 +67,9 @@ class Column:
             return (spans / _DAY).to_numpy(float, na_value=np.nan)
         numbers = values.to_numpy(float, na_value=np.nan)
         if np.isinf(numbers).any():
-            raise ValueError(f"Column {self.name!r} holds infinity. Make that NaN if it is missing.")
+            raise ValueError(
+                f"Column {self.name!r} holds infinity. Make that NaN if it is missing."
+            )
         return numbers
 
     def wall_clock(self, days: np.ndarray) -> np.ndarray:
@@ -94,6 +96,8 @@ def split(table: Any) -> list[pd.Series]:
     elif is_into_dataframe(table):
         columns = list(map(_as_pandas, nw.from_native(table, eager_only=True).iter_columns()))
     else:
+        if np.ma.is_masked(table):
+            table = table.tolist()  # With None in its gaps.
         # NumPy would turn a list's numbers into text, if it also has text.
         dtype = object if isinstance(table, list | tuple) else None
         array = check_array(table, dtype=dtype, ensure_all_finite=False, input_name="X")

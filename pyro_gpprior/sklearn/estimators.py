@@ -8,7 +8,13 @@ import numpy as np
 import pandas as pd
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils import (
+    assert_all_finite,
+    check_array,
+    check_consistent_length,
+    check_random_state,
+    column_or_1d,
+)
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
@@ -144,7 +150,9 @@ class GPPriorRegressor(RegressorMixin, _TableEstimator):
         num_samples: int = _NUM_SAMPLES,
         verbose: bool = False,
     ) -> None:
-        super().__init__(kernel, random_state=random_state, num_samples=num_samples, verbose=verbose)
+        super().__init__(
+            kernel, random_state=random_state, num_samples=num_samples, verbose=verbose
+        )
         self.likelihood = likelihood
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -175,6 +183,7 @@ class GPPriorClassifier(ClassifierMixin, _TableEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """A whole weight is that many copies of its row."""
         sample, y = self._sample(X, y, sample_weight)
+        assert_all_finite(y, input_name="y")
         check_classification_targets(y)
         self.classes_ = np.unique(y)
         present, codes = np.unique(sample.y, return_inverse=True)

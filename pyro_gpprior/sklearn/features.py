@@ -15,7 +15,7 @@ VALUE, TREND, GAP = "value", "trend", "missing"
 
 _SEASONS = {"time of year": 365.2425, "time of week": 7.0, "time of day": 1.0}
 # An exponential's excess kurtosis is 6.
-_HEAVY_TAILS, _FEWEST_VALUES_TO_WARP = 10.0, 20
+_HEAVY_TAILS, _FEWEST_TO_WARP = 10.0, 20
 # A column's levels times the rows, and the bounds on those levels.
 _MOST_INDICATORS, _FEW_LEVELS, _MOST_LEVELS = 2**24, 32, 1024
 # Nothing is correlated this far out, and squares still have digits to spare.
@@ -44,7 +44,7 @@ class Encoding:
 
     @classmethod
     def of(cls, columns: Sequence[Column], table: np.ndarray, *, is_plain: bool) -> "Encoding":
-        """If it ``is_plain``, the first inputs are one for each column, as a user's kernel expects."""
+        """If it ``is_plain``, the first inputs are one a column, as a user's kernel expects."""
         features, stand_ins = list[Feature](), np.full((_STAND_INS, len(columns)), np.nan)
         leading = [Feature(index, VALUE, np.zeros_like) for index in range(len(columns))]
         shares, random = (np.arange(_STAND_INS) + 0.5) / _STAND_INS, np.random.default_rng(0)
@@ -103,10 +103,9 @@ def _of_numbers(index: int, column: Column, known: np.ndarray) -> Iterator[Featu
             season = Feature(index, name, partial(_season, column, period), size=2)
             if np.ptp(known) > period and np.ptp(season.inputs(known), axis=0).max() > 0.1:
                 yield season
-    elif len(np.unique(known)) >= _FEWEST_VALUES_TO_WARP and _tails(plain, known) > _HEAVY_TAILS:
+    elif len(np.unique(known)) >= _FEWEST_TO_WARP and kurtosis(plain.inputs(known)) > _HEAVY_TAILS:
         # Beside the plain value, since only the fit can tell in which the function is smoother.
-        warps = (_warped(index, known, origin) for origin in np.quantile(known, [0, 0.5, 1]))
-        yield min(warps, key=lambda warp: _tails(warp, known))
+        yield _warped(index, known)
 
 
 def _of_categories(index: int, column: Column, codes: np.ndarray) -> Iterator[Feature]:
@@ -134,14 +133,13 @@ def _standardised(
     return Feature(index, role, partial(_scaled, warp, centre, unit), unit=unit)
 
 
-def _warped(index: int, known: np.ndarray, origin: float) -> Feature:
-    """Logarithmic, but for the tenth of the values that are nearest to ``origin``."""
+def _warped(index: int, known: np.ndarray) -> Feature:
+    """Logarithmic along the long tails, but for the tenth of the values where they begin."""
+    low, middle, high = np.quantile(known, [0, 0.5, 1])
+    share = (middle - low) / (high - low)
+    origin = low if share < 1 / 4 else high if share > 3 / 4 else middle
     width = np.quantile(abs(known[known != origin] - origin), 0.1)
     return _standardised(index, "logarithm", known, partial(_arcsinh, origin, width))
-
-
-def _tails(feature: Feature, known: np.ndarray) -> float:
-    return float(kurtosis(feature.inputs(known)))
 
 
 def _scaled(

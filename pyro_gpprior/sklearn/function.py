@@ -21,7 +21,9 @@ from ..prior.learned import LearnedPrior
 from ..transfer.api import transfer_prior
 from .features import Encoding
 
-_FEWEST_LENGTHSCALES, _ROWS_A_LENGTHSCALE, _MOST_ROWS_SCREENED = 16, 5, 2000
+# The features that always get a lengthscale each, and the rows that pay for one more.
+_FEW_FEATURES, _ROWS_A_FEATURE = 16, 5
+_ROWS_A_PICK, _MOST_ROWS_SCREENED = 25, 2000
 # The sd of a hyperparameter's logarithm. A period that the user gave is known well.
 _VAGUE, _OF_A_PERIOD = 1.0, 0.02
 
@@ -48,10 +50,11 @@ class TableFunction:
 class Functions:
     """Builds the functions of one table, with up to ``most`` lengthscales each."""
 
-    def __init__(self, kernel: Any, encoding: Encoding, x: Tensor, y: np.ndarray, most: int) -> None:
+    def __init__(
+        self, kernel: Any, encoding: Encoding, x: Tensor, y: np.ndarray, most: int
+    ) -> None:
         own = 0 if kernel is None else encoding.stand_ins.shape[1]
         owners, self.dtype = encoding.owners[own:] - own, x.dtype
-        most = min(most, max(_FEWEST_LENGTHSCALES, len(x) // _ROWS_A_LENGTHSCALE))
         self.ties = _ties(owners, x[:, own:].numpy(), y, most).tolist()
         self.typical = x.new_tensor(math.sqrt(len(set(owners)) or 1))
         if kernel is None:
@@ -72,18 +75,20 @@ class Functions:
 
 
 def _ties(owners: np.ndarray, x: np.ndarray, y: np.ndarray, most: int) -> np.ndarray:
-    """Each input's lengthscale. Beyond ``most``, the features that trees use least share one."""
-    if len(set(owners)) <= most:
+    """Each input's lengthscale. Of too many features, those that trees use little share one."""
+    if len(set(owners)) <= min(most, max(_FEW_FEATURES, len(x) // _ROWS_A_FEATURE)):
         return owners
+    size = min(len(x), _MOST_ROWS_SCREENED)
     trees = ExtraTreesRegressor(
-        30,
-        min_samples_leaf=3,
-        bootstrap=True,
-        max_samples=min(len(x), _MOST_ROWS_SCREENED),
-        random_state=0,
+        30, min_samples_leaf=3, bootstrap=True, max_samples=size, random_state=0
     )
-    use = np.bincount(owners, trees.fit(x, y).feature_importances_)
-    return (-use).argsort(kind="stable").argsort().clip(max=most - 1)[owners]
+    use, by_chance = (
+        np.bincount(owners, trees.fit(x, targets).feature_importances_)
+        for targets in (y, np.random.default_rng(0).permutation(y))
+    )
+    # A feature that was picked for its luck would keep it, and narrow the intervals.
+    count = max((use > by_chance.max()).sum(), len(x) // _ROWS_A_PICK)
+    return (-use).argsort(kind="stable").argsort().clip(max=min(count, most - 1))[owners]
 
 
 def _matern(size: int, **options: Any) -> gk.Kernel:

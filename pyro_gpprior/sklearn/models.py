@@ -47,7 +47,7 @@ class TableModel(ABC):
             value = value + x[:, self.trends] @ slope.to(x)
         likelihood = self.likelihood(x, value)
         scale = nullcontext() if weight is None else pyro.poutine.scale(scale=weight)
-        with pyro.plate("data", len(x)), scale:
+        with scale, pyro.plate("data", len(x)):
             pyro.sample("y", likelihood, obs=y)
 
     @abstractmethod

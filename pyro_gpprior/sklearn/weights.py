@@ -38,7 +38,9 @@ class Sample(NamedTuple):
 
     def relative(self) -> "Sample":
         """Weights that are not counts, such as a survey's or boosting's, have no scale."""
-        return self if self.are_counts else self._replace(weights=self.weights / self.weights.mean())
+        return (
+            self if self.are_counts else self._replace(weights=self.weights / self.weights.mean())
+        )
 
     def without_copies(self) -> "Sample":
         """Copies of a measurement agree exactly, and so would prove that there is no noise.

@@ -1,0 +1,179 @@
+"""From a table to a layer's inputs, with no fit."""
+
+import datetime as dt
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.spatial.distance import pdist
+
+from pyro_gpprior import InputWarning
+from pyro_gpprior.sklearn.columns import Column, split
+from pyro_gpprior.sklearn.features import Encoding
+from pyro_gpprior.sklearn.weights import Sample, read_weights
+
+DAYS = pd.Series(pd.date_range("1970-01-02", periods=3))
+
+
+def read(fitted, new=None):
+    columns = list(map(Column.of, split(fitted)))
+    pairs = zip(columns, split(fitted if new is None else new), strict=True)
+    return np.column_stack([column.read(values) for column, values in pairs])
+
+
+def encoded(fitted, new=None):
+    encoding = Encoding.of(list(map(Column.of, split(fitted))), read(fitted), is_plain=False)
+    return [feature.role for feature in encoding.features], encoding(read(fitted, new))
+
+
+def frame(values, dtype=None):
+    return pd.DataFrame({"c": pd.Series(values, dtype=dtype)})
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        [[1], [None], [3.0]],
+        np.array([[1], [np.nan], [3]], np.float32),
+        np.ma.masked_equal([[1], [-9], [3]], -9),
+        np.array([["1"], ["nan"], ["3"]]),
+        frame([1, None, 3], "Int8"),
+        frame([Decimal(1), pd.NA, Decimal(3)], object),
+        frame([True, None, 3.0], object),
+        pl.DataFrame({"c": [1, None, 3]}),
+        *(frame(DAYS.where([True, False, True]), f"M8[{unit}]") for unit in ("s", "ns")),
+        frame(["1970-01-02", None, "1970-01-04 00:00"]),
+        frame([dt.date(1970, 1, 2), None, dt.date(1970, 1, 4)], object),
+        frame(["1970-01-02", None, "1970-01-04"], "period[D]"),
+        frame(["1970-01-02T01:00+01:00", None, "1970-01-04T02:00+02:00"]),
+        np.array([[1], ["NaT"], [3]], object).astype("M8[D]"),
+        pl.DataFrame({"c": [1, None, 3]}, {"c": pl.Date}),
+        pl.DataFrame(
+            {"c": [86_400_000, None, 259_200_000]}, {"c": pl.Datetime("ms", "Asia/Tokyo")}
+        ),
+        frame([24 * 3600, None, 72 * 3600], "m8[s]"),
+        pl.DataFrame({"c": [dt.timedelta(1), None, dt.timedelta(3)]}),
+    ],
+)
+def test_numbers_and_times_in_any_form(table):
+    np.testing.assert_array_equal(read(table)[:, 0], [1, np.nan, 3])
+
+
+def test_a_time_of_day_is_a_duration():
+    assert read(pl.DataFrame({"c": [dt.time(6), dt.time(18)]})).tolist() == [[0.25], [0.75]]
+
+
+@pytest.mark.parametrize(
+    "new",
+    [
+        frame(["2", "9", None, "1"]),
+        frame([2.0, 9.0, None, 1.0]),
+        frame([2, 9, None, 1], pd.CategoricalDtype([9, 2, 1])),
+        pl.DataFrame({"c": ["2", "9", None, "1"]}, {"c": pl.Categorical}),
+        [[2], ["9"], [None], ["1"]],
+    ],
+)
+def test_categories_are_matched_by_their_labels(new):
+    assert read(frame([2, 1], "category"), new)[:, 0].tolist() == [1, -2, -1, 0]
+
+
+def test_a_new_category_is_as_far_from_each_as_they_are_from_each_other():
+    _, x = encoded(frame(list("aabc")), frame(list("abcz")))
+    np.testing.assert_allclose(pdist(x), 2**0.5)
+
+
+def test_an_order_is_kept_for_a_level_without_rows():
+    levels = ["low", "middle", "high", "top"]
+    fitted = pl.DataFrame({"c": ["low", "high", "top"]}, {"c": pl.Enum(levels)})
+    roles, x = encoded(fitted, frame(levels))
+    assert roles == ["rank", "category"]
+    np.testing.assert_allclose(np.diff(x[:, 0]), 1 / np.std([0, 2, 3]))
+
+
+def test_the_rarest_of_very_many_levels_share_an_input():
+    _, x = encoded(frame([*map(str, range(1100)), "999"]), frame(["999", "997", "998", "new"]))
+    assert x.shape == (4, 1025) and x.argmax(1).tolist() == [0, 1023, 1023, 1024]
+
+
+def test_an_identifier_is_ignored_aloud():
+    with pytest.warns(InputWarning, match="Column 'c' has another category in each row"):
+        assert not encoded(frame([f"row {i}" for i in range(40)]))[1].any()
+
+
+@pytest.mark.parametrize(
+    ("step", "count", "seasons"),
+    [("D", 5, []), ("7D", 60, ["year"]), ("D", 400, ["year", "week"]), ("h", 200, ["week", "day"])],
+)
+def test_seasons_are_those_that_the_dates_show(step, count, seasons):
+    roles, _ = encoded(frame(pd.date_range("2020-01-01", periods=count, freq=step)))
+    assert roles == ["trend", *(f"time of {season}" for season in seasons)]
+
+
+def test_a_day_follows_the_fits_clocks():
+    fitted = frame(pd.date_range("2021-01-01", periods=72, freq="h", tz="Europe/Paris"))
+    noons = pd.to_datetime(["2021-01-15 11:00", "2021-07-15 10:00"], utc=True)
+    np.testing.assert_allclose(encoded(fitted, frame(noons))[1][:, 1:], [[-1, 0]] * 2, atol=1e-9)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_long_tail_gets_its_logarithm_too(sign):
+    logarithm = 2 * np.random.default_rng(0).normal(size=300)
+    roles, x = encoded(frame(1e6 + sign * np.exp(logarithm)))
+    assert roles == ["value", "logarithm"]
+    assert sign * np.corrcoef(x[:, 1], logarithm)[0, 1] > 0.97
+
+
+@pytest.mark.parametrize(
+    ("fitted", "new", "message"),
+    [
+        ([1.0, 2.0], [np.inf], "holds infinity"),
+        ([1.0, 2.0], ["one"], "held numbers in the fit, but now holds categories, such as 'one'"),
+        ([1.0, 2.0], DAYS, "held numbers"),
+        (DAYS, [1.0], "held dates"),
+        (DAYS, DAYS.dt.tz_localize("UTC"), "had the time zone None"),
+        (["2020-02-31"], None, "holds a date that is invalid"),
+        ([1.5, "?"], None, r"holds \['float', 'str'\]"),
+        ([1j, 2j], None, r"holds \['complex'\]"),
+        ([[1], [2]], None, r"holds \['list'\]"),
+    ],
+)
+def test_an_error_names_the_column(fitted, new, message):
+    with pytest.raises((ValueError, TypeError), match=f"Column 'c' {message}"):
+        read(frame(fitted), None if new is None else frame(new))
+
+
+CELLS = st.lists(st.none() | st.floats(-1e300, 1e300), min_size=1, max_size=30)
+
+
+@settings(max_examples=40)
+@given(CELLS, CELLS)
+def test_any_numbers_give_finite_inputs_row_by_row(fitted, new):
+    _, x = encoded(frame(fitted, float), frame(new, float))
+    assert len(x) == len(new) and np.isfinite(x).all()
+    np.testing.assert_allclose(x[-1:], encoded(frame(fitted, float), frame(new[-1:], float))[1])
+    assert abs(encoded(frame(fitted, float))[1]).max() < 6  # At most the root of the rows.
+
+
+def test_copies_add_no_weight_but_chance_ties_do():
+    x, twice = np.arange(20.0)[:, None], np.full(20, 2.0)
+    assert Sample(x, x[:, 0], twice).without_copies().weights.sum() == 20
+    assert Sample(x % 2, x[:, 0], twice).without_copies().weights.sum() == 40
+    replicated = Sample(np.r_[x, x], np.arange(40.0), np.r_[twice, twice])
+    assert replicated.without_copies().weights.sum() == 80
+    assert Sample(x, x[:, 0], twice / 7).relative().weights.sum() == pytest.approx(20)
+
+
+def test_few_repeats_among_many_rows_stay_rows():
+    y = np.r_[np.arange(10_001.0), 5]
+    rows = Sample(y[:, None], y, np.ones(len(y))).merged().spelled_out()
+    assert np.array_equal(rows.y, np.sort(y)) and (rows.weights == 1).all()
+
+
+@pytest.mark.parametrize("weights", [[1, -1], [0, 0], [1, np.nan], [1], [[1, 1]]])
+def test_bad_weights(weights):
+    with pytest.raises(ValueError, match="sample_weight"):
+        read_weights(weights, 2)
