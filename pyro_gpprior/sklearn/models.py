@@ -70,6 +70,8 @@ class Classes(TableModel):
     def __init__(self, kernel: Any, encoding: Encoding, x: Tensor, sample: Sample) -> None:
         totals = np.bincount(sample.y, sample.weights)
         self.outputs = len(totals) - 1
+        # Each costs several solves, which are cubic in the classes.
+        self.most_lengthscales = max(self.most_lengthscales // self.outputs, 8)
         super().__init__(kernel, encoding, x, np.eye(len(totals))[sample.y])
         self.level, self.contrasts = map(x.new_tensor, (np.log(totals), helmert(len(totals))))
 

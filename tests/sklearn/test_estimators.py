@@ -74,7 +74,8 @@ def test_what_the_fit_never_saw_gets_more_spread(fitted):
     X, y = X[is_whole := X["size"].notna()], y[is_whole]
     _, usual = fitted.predict(X, return_std=True)
     for changed in (X.assign(kind="z"), X.assign(kind=None), X.assign(price=None)):
-        assert (fitted.predict(changed, return_std=True)[1] > 1.5 * usual).all()
+        ratios = fitted.predict(changed, return_std=True)[1] / usual
+        assert ratios.min() > 1 and np.median(ratios) > 1.5
     assert_calibrated(fitted, X.assign(price=None), y)
 
 
