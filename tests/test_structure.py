@@ -92,3 +92,8 @@ def test_no_module_reads_anothers_private_names():
 def test_every_warning_goes_through_one_function():
     users = [path.as_posix() for path, text in SOURCES.items() if "warnings.warn(" in text]
     assert users == ["_util/warnings.py"]
+
+
+def test_only_the_estimators_import_scikit_learn():
+    imports = re.compile(r"^(from|import) \.*sklearn\b|^from \.+ import .*sklearn", re.MULTILINE)
+    assert {part_of(path) for path, text in SOURCES.items() if imports.search(text)} == {"sklearn"}

@@ -3,7 +3,6 @@
 import importlib
 import pickle
 import random
-import subprocess
 import sys
 
 import numpy as np
@@ -219,12 +218,6 @@ def test_without_scikit_learn_the_import_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "pyro_gpprior.sklearn")
     with pytest.raises(ImportError, match=r"pyro-gpprior\[sklearn\]"):
         importlib.import_module("pyro_gpprior.sklearn")
-
-
-@pytest.mark.slow
-def test_the_package_works_without_scikit_learn():
-    code = "import sys; sys.modules['sklearn'] = None; import pyro_gpprior"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.slow
