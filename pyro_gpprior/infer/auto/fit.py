@@ -53,6 +53,10 @@ _MOST_ANCHORS_ON_MANY_ROWS, _MOST_ROWS_TO_REFINE = 2048, 40_000
 _WORK_FOR_GROUPS, _WORK_OF_A_RUN, _WORK_OF_AN_ENTRY = 2.5e10, 3e7, 5000
 _MOST_WORK_TO_SALVAGE = 1e10
 _AT_THE_MODE = "a Gaussian at the hyperparameters' mode"
+_WITHOUT_SPREAD = (
+    "The latents that shape a layer's inputs, or the kernel of a layer of a given width, are held "
+    'at their mode, so their draws have no spread. To infer them, use the width "auto" or run_nuts.'
+)
 _SPARE_DRAWS = 8
 _BATCH_SIZE = 512
 
@@ -147,9 +151,11 @@ class AutoFit:
     def climb(self, pilot: Pilot) -> None:
         is_rough = self.problem.is_large or pilot.here.run.shape[0] > MOST_EXACT_ROWS
         pilot.climb(self.options.num_steps, is_rough=is_rough)
-        if not (self.problem.is_large and (anchors := self._anchors_for_all(pilot)).are_enough):
+        if not self.problem.is_large:
             return
-        size = pilot.here.run.shape[1] * pilot.layout(anchors).size ** 2
+        if not ((anchors := self._anchors_for_all(pilot)).are_enough or self.density.num_groups):
+            return
+        size = pilot.here.run.shape[1] * pilot.layout(anchors).columns ** 2
         count = int(min(_MOST_WORK_TO_REFINE / size, _MOST_ROWS_TO_REFINE))
         if count > pilot.here.run.shape[0]:
             pilot.on_more_rows(replace(self.likelihood, data=self.rows.sample(count)), anchors)
@@ -177,8 +183,9 @@ class AutoFit:
         if any(AT_MODE in site["infer"] for site in self.density.run.latents.values()):
             return 0
         values, likelihood = math.prod(pilot.here.run.shape), self.likelihood
-        size = pilot.layout(anchors).size
-        work = 5 * values * size**2 + values * size * _WORK_OF_AN_ENTRY + 5 * _WORK_OF_A_RUN
+        layout = pilot.layout(anchors)
+        entries = values * layout.columns
+        work = 5 * layout.work(values) + entries * _WORK_OF_AN_ENTRY + 5 * _WORK_OF_A_RUN
         # Another likelihood takes far more runs, so it gets more time as well as fewer groups.
         work *= 1 if likelihood.is_gaussian else 2
         count = min(int(_WORK_FOR_GROUPS / work) // 2 * 2, mixture.MOST_GROUPS)
@@ -204,9 +211,9 @@ class AutoFit:
             )
             held = sweep.solve(held.mean)
         samples = self._draw(held, layout, pilot.search.spread)
-        return Draws(
-            samples, _held_bases(pilot, anchors), theta, faults + verdict.about_left_out_rows(pilot)
-        )
+        faults = faults + verdict.about_left_out_rows(pilot)
+        caveats = [_WITHOUT_SPREAD] * (not self._is_free(theta)[: self.density.num_latents].all())
+        return Draws(samples, _held_bases(pilot, anchors), theta, faults, caveats)
 
     def _anchors_for_all(self, pilot: Pilot) -> Anchors:
         if self._anchors is None or not self._anchors[0].equal(pilot.search.theta):
@@ -217,8 +224,9 @@ class AutoFit:
         return self._anchors[1]
 
     def _many_rows(self, pilot: Pilot) -> Draws:
-        if (anchors := self._anchors_for_all(pilot)).are_enough:
-            return self._held(pilot, anchors, [])
+        # A learned layer fits one function, not one a group.
+        if (anchors := self._anchors_for_all(pilot)).are_enough or self.density.num_groups:
+            return self._held(pilot, anchors, _about_anchors(anchors))
         learning = Learning(HeldOut.of(pilot, self.rows))
         learned = learning.finish(self.train(learning))
         is_worse = not learned.is_corrected and learned.log_density < learning.log_density(anchors)
@@ -260,8 +268,11 @@ class AutoFit:
         return Draws(samples, learned.bases, held.theta, faults)
 
     def _draw(self, held: Held, layout: Layout, covariance: Tensor) -> dict[str, Tensor]:
-        is_free = ~feature_columns(self.likelihood, held.theta, but_held=True)
-        return held.draw(self.likelihood, layout, covariance, self.options.num_samples, is_free)
+        count, is_free = self.options.num_samples, self._is_free(held.theta)
+        return held.draw(self.likelihood, layout, covariance, count, is_free)
+
+    def _is_free(self, theta: Tensor) -> Tensor:
+        return ~feature_columns(self.likelihood, theta, but_held=True)
 
     def complaints(self, fit: Fit) -> list[str]:
         """About the layers of a given width, which were frozen."""
