@@ -59,7 +59,7 @@ class _TableEstimator(BaseEstimator):
 
     def _sample(self, X: Any, y: Any, sample_weight: Any) -> tuple[Sample, np.ndarray]:
         """The rows that have any weight, and every target."""
-        vars(self).pop("posterior_", None)  # It must not outlive the columns that it is for.
+        self.__dict__.pop("posterior_", None)  # It must not outlive the columns that it is for.
         columns = split(X)
         validate_data(self, X, y, skip_check_array=True)
         check_consistent_length(columns[0], y := column_or_1d(y, warn=True))

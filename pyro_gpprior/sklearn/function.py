@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyro
@@ -39,11 +39,11 @@ class TableFunction:
     def __call__(self, x: Tensor) -> Tensor:
         if self.tied is None:
             return self.layer(x)
-        site = f"{self.name}.lengthscales"
+        site, hint = f"{self.name}.lengthscales", cast(Any, {AT_MODE: True})
         prior = dist.LogNormal(self.typical.log().expand(max(self.ties) + 1), _VAGUE)
         # As the layer's own, they get the search's shorter starts.
         with Tagging(site, Tag(self.name, Role.INPUT_SCALE), lambda names: None):
-            lengthscales = pyro.sample(site, prior.to_event(1), infer={AT_MODE: True})
+            lengthscales = pyro.sample(site, prior.to_event(1), infer=hint)
         return self.layer(x, **{self.tied: lengthscales[..., self.ties]})
 
 
