@@ -28,9 +28,13 @@ class Sample(NamedTuple):
     weights: np.ndarray
 
     def merged(self) -> "Sample":
-        """Each distinct row once, in order."""
+        """Each distinct row once, in an order that depends on nothing else."""
         first, which = _distinct(np.column_stack([self.table, self.y]))
-        return Sample(self.table[first], self.y[first], np.bincount(which, self.weights))
+        # Of many rows, run_svi lets a stretch of the held-out ones stand for all.
+        is_many, order = len(first) > MOST_EXACT_ROWS, np.arange(len(first))
+        order = np.random.default_rng(0).permutation(order) if is_many else order
+        rows, weights = first[order], np.bincount(which, self.weights)[order]
+        return Sample(self.table[rows], self.y[rows], weights)
 
     @property
     def are_counts(self) -> bool:

@@ -170,7 +170,8 @@ def test_copies_add_no_weight_but_chance_ties_do():
 def test_few_repeats_among_many_rows_stay_rows():
     y = np.r_[np.arange(10_001.0), 5]
     rows = Sample(y[:, None], y, np.ones(len(y))).merged().spelled_out()
-    assert np.array_equal(rows.y, np.sort(y)) and (rows.weights == 1).all()
+    assert np.array_equal(np.sort(rows.y), np.sort(y)) and (rows.weights == 1).all()
+    assert abs(rows.y[:1000].mean() - 5000) < 400  # Shuffled: that is four standard errors.
 
 
 @pytest.mark.parametrize("weights", [[1, -1], [0, 0], [1, np.nan], [1], [[1, 1]]])
