@@ -19,6 +19,7 @@ from ...io.posterior import Fit
 from ...network.chosen import Chosen, described
 from ...network.covariance import Covariance
 from ...network.weights import Quadratic
+from ...nn.tags import AT_MODE
 from ...program.arguments import Arguments
 from ...program.identity import fit_seed
 from ...program.parameters import OneOfTheDraws, whole_value
@@ -192,6 +193,8 @@ class AutoFit:
 
     def _groups(self, pilot: Pilot, anchors: Anchors) -> int:
         """How many draws of the hyperparameters can each have a solve, if enough can."""
+        if any(AT_MODE in site["infer"] for site in self.density.run.latents.values()):
+            return 0
         values, likelihood = math.prod(pilot.here.run.shape), self.likelihood
         layout = pilot.layout(anchors)
         entries = values * layout.columns
