@@ -61,7 +61,7 @@ class _TableEstimator(BaseEstimator):
         """The rows that have any weight, and every target."""
         self.__dict__.pop("posterior_", None)  # It must not outlive the columns that it is for.
         columns = split(X)
-        validate_data(self, X, y, skip_check_array=True)
+        validate_data(self, _header(columns), y, skip_check_array=True)
         check_consistent_length(columns[0], y := column_or_1d(y, warn=True))
         if pd.isna(y).any():
             raise ValueError(f"Input y contains NaN in row {pd.isna(y).argmax()}. Drop such rows.")
@@ -94,8 +94,8 @@ class _TableEstimator(BaseEstimator):
 
     def _read(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        columns = split(X := in_order(X, self._names))
-        validate_data(self, X, reset=False, skip_check_array=True)
+        columns = split(in_order(X, self._names))
+        validate_data(self, _header(columns), reset=False, skip_check_array=True)
         return self._numbers(columns)
 
     def _numbers(self, columns: list[pd.Series]) -> np.ndarray:
@@ -203,3 +203,8 @@ class GPPriorClassifier(ClassifierMixin, _TableEstimator):
         """Each row's likeliest class."""
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
+
+
+def _header(columns: list[pd.Series]) -> pd.DataFrame:
+    """Every scikit-learn finds a pandas frame's names, but not each finds those of polars."""
+    return pd.DataFrame(columns=[values.name for values in columns])
