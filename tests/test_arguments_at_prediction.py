@@ -116,3 +116,14 @@ def test_a_covariate_is_missed_even_if_no_argument_is_plainly_the_target():
 
     with pytest.warns(InputWarning, match=r"had the arguments \['z'\]"):
         fit(model, Y, Y, CODES / 2).predict(Y[:3])
+
+
+def test_weights_inside_the_plate_are_not_missed_at_prediction():
+    def model(x, y=None, weight=None):
+        level = pyro.sample("level", dist.Normal(0.0, 1.0))
+        with pyro.plate("data", len(x)), pyro.poutine.scale(scale=1.0 if y is None else weight):
+            pyro.sample("y", dist.Normal(level, 1.0), obs=y)
+
+    x = torch.randn(37)
+    posterior = svi(model, x, x, torch.rand(37) + 0.5, num_steps=100, num_samples=20)
+    assert posterior.predict(x[:5])["y"].shape == (20, 5)  # A warning would fail it.

@@ -163,8 +163,10 @@ def _has_rows(value: Any, lengths: set[int]) -> bool:
 
 
 def _holds(argument: Any, observed: Tensor) -> bool:
+    """But for rounding: a plate multiplies a scale by its size, and divides it again."""
     return any(
-        value.numel() == observed.numel() and value.flatten().to(observed).equal(observed.flatten())
+        value.numel() == observed.numel()
+        and value.flatten().to(observed).allclose(observed.flatten(), 3e-7, 0)
         for value in nested_values(argument)
         if isinstance(value, Tensor) and value.layout == torch.strided
     )

@@ -122,15 +122,15 @@ class _Residuals:
 
 def _fit_local(known: _Residuals, held_out: _Residuals) -> tuple[LocalProcess, float] | None:
     """The process and a noise variance to go with it, or ``None`` if it gains too little."""
-    cut = 2 * len(held_out.z) // 3
-    local, judged = _descend(known, held_out[:cut]), held_out[cut:]
+    # The rows are in the table's order, which may be that of time or of the target.
+    is_judged = torch.arange(len(held_out.z)) % 3 == 0
+    local, judged = _descend(known, held_out[~is_judged]), held_out[is_judged]
     with torch.no_grad():
         errors, variance = judged.errors(
             local, known, Neighbours(known.z, local.metric).of(judged.z)
         )
     before = (judged.targets - judged.values).square().mean()
-    is_better = errors.square().mean().sqrt() < (1 - _LEAST_GAIN) * before.sqrt()
-    if not (is_better and _loss(errors, variance) < _loss(before.sqrt(), before)):
+    if not errors.square().mean().sqrt() < (1 - _LEAST_GAIN) * before.sqrt():
         return None
     # Predictions are mixtures over draws, which too small a noise would leave gaps between.
     draws = torch.randn(_DRAWS_TO_SCORE, 1).to(errors)
@@ -139,7 +139,9 @@ def _fit_local(known: _Residuals, held_out: _Residuals) -> tuple[LocalProcess, f
         gaps = errors - draws * (variance - noise).clamp_min(0).sqrt()
         return float(((-gaps.square() / noise - noise.log()) / 2).logsumexp(0).mean())
 
-    return local, float(max(variance.quantile(torch.arange(1, 9).to(errors) / 10), key=score))
+    noise = max(variance.quantile(torch.arange(1, 9).to(errors) / 10), key=score)
+    is_likelier = score(noise) - math.log(_DRAWS_TO_SCORE) > -_loss(before.sqrt(), before)
+    return (local, float(noise)) if is_likelier else None
 
 
 @torch.enable_grad()

@@ -52,7 +52,7 @@ def _state(
     # A local correction has rows of its own, which end with the held-out ones.
     rows = state["rows"][: -len(new)] if "residuals" in state else known
     x, neighbours = (
-        new[:_ROWS_TRIED].double(),
+        new[:: -(-len(new) // _ROWS_TRIED)].double(),
         Neighbours(kernel.coordinates(rows), state["metric"]),
     )
     left = unexplained(kernel, x, rows[neighbours.of(kernel.coordinates(x))].double(), noise)
