@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from pyro_gpprior import InputWarning
+from tests.helpers import svi
 from tests.test_tables import DAYS, EFFECTS, Y, both, echo, fit, seen  # noqa: F401
 
 CODES = np.arange(12) % 3

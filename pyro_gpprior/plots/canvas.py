@@ -50,6 +50,7 @@ def label_axes(ax: "Axes", x: str, y: str) -> None:
     ax.set_xlabel(x, parse_math=False)
     ax.set_ylabel(y, parse_math=False)
     if isinstance(locator := ax.xaxis.get_major_locator(), dates.AutoDateLocator):
+        ax.xaxis.set_major_locator(locator := dates.AutoDateLocator(locator.tz, 3, 7))
         ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, locator.tz))
 
 

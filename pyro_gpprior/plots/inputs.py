@@ -7,11 +7,17 @@ from torch import Tensor
 
 from .._util.checks import as_rows, as_tensor, check_finite, check_positive
 
+_FOR_AN_ESTIMATOR = (
+    " Pass its posterior_, with model_inputs(X) and the targets in the model's units. For the "
+    "effect of a table's column, use scikit-learn's PartialDependenceDisplay."
+)
+
 
 def check_type(value: Any, name: str, *kinds: type) -> None:
     if not isinstance(value, kinds):
         expected = " or a ".join(kind.__name__ for kind in kinds)
-        raise TypeError(f"{name} must be a {expected}, got {type(value).__name__}.")
+        advice = _FOR_AN_ESTIMATOR if hasattr(value, "posterior_") else ""
+        raise TypeError(f"{name} must be a {expected}, got {type(value).__name__}.{advice}")
 
 
 def check_prob(prob: float) -> None:

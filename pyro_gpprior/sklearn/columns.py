@@ -11,6 +11,8 @@ import pandas as pd
 from narwhals.dependencies import is_into_dataframe
 from sklearn.utils import check_array
 
+from .._util.warnings import InputWarning, warn
+
 # The codes of a category that the fit lacked, and of none.
 UNSEEN, ABSENT = -2, -1
 NUMBERS, CATEGORIES, DATES, DURATIONS, NOTHING = "numbers", "categories", "dates", "durations", ""
@@ -21,7 +23,11 @@ _KINDS = {  # By what pandas infers.
     **dict.fromkeys(["datetime64", "datetime", "date", "period"], DATES),
     **dict.fromkeys(["timedelta64", "timedelta", "time"], DURATIONS),
 }
-_ISO_DATE = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?"
+_TIME = r"([T ]\d\d?:\d\d.*)?"
+_ISO_DATE = rf"\d{{4}}-(0[1-9]|1[0-2])|\d{{4}}-\d\d-\d\d{_TIME}"
+_DAY_OR_MONTH_FIRST = r"\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d"
+_ANY_DATE = rf"{_ISO_DATE}|({_DAY_OR_MONTH_FIRST}|\d{{4}}[-/.]\d\d?[-/.]\d\d?){_TIME}"
+_FEW_LEVELS = 32
 _EPOCH, _DAY = np.datetime64(0, "s"), np.timedelta64(1, "D")
 
 
@@ -37,7 +43,7 @@ class Column:
 
     @classmethod
     def of(cls, values: pd.Series) -> "Column":
-        name, kind = values.name, _kind(values)
+        name, kind = values.name, _kind(values := _from_text(values))
         if kind == DATES:
             return cls(name, kind, zone=_dates(values).dt.tz)
         if kind != CATEGORIES:
@@ -52,7 +58,10 @@ class Column:
             codes, found = pd.factorize(values)
             known = {level: code for code, level in enumerate(self.levels)}
             return np.array([*(known.get(_label(one), UNSEEN) for one in found), ABSENT])[codes]
-        if self.kind == NOTHING or (kind := _kind(values)) == NOTHING:
+        if (
+            self.kind == NOTHING
+            or (kind := _kind(values := _from_text(values, self.kind))) == NOTHING
+        ):
             return np.full(len(values), np.nan)
         if kind != self.kind:
             raise ValueError(
@@ -121,6 +130,39 @@ def _as_pandas(series: Any) -> pd.Series:
         return pd.Series(series.to_numpy(), name=name)
     order = pd.CategoricalDtype(dtype.categories, True) if isinstance(dtype, nw.Enum) else object
     return pd.Series(series.to_list(), name=name, dtype=order)
+
+
+def _from_text(values: pd.Series, fitted: str | None = None) -> pd.Series:
+    """Read as categories, dates and measurements would lose their order."""
+    if pd.api.types.infer_dtype(values.dropna()) != "string":
+        return values
+    text = values.str.strip().mask(lambda text: text == "")
+    levels = pd.Series(text.dropna().unique(), dtype=object)
+    if levels.empty:
+        return text
+    numbers = pd.to_numeric(levels, errors="coerce")
+    is_number, is_date = numbers.notna(), levels.str.fullmatch(_ANY_DATE)
+    if is_number.mean() > 0.5 and (fitted == NUMBERS or (numbers.dropna() % 1).any()):
+        _refuse_others(values, NUMBERS, levels[~is_number], "to_numeric")
+        return pd.to_numeric(text)
+    if is_date.mean() > 0.5:
+        _refuse_others(values, DATES, levels[~levels.str.fullmatch(_ISO_DATE)], "to_datetime")
+        return text
+    if is_number.sum() > max(_FEW_LEVELS, len(levels) / 2) and fitted is None:
+        warn(
+            f"Column {values.name!r} holds whole numbers as text, which are read as categories. "
+            "Convert it with pandas.to_numeric, or give it a categorical dtype.",
+            InputWarning,
+        )
+    return values
+
+
+def _refuse_others(values: pd.Series, kind: str, others: pd.Series, converter: str) -> None:
+    if len(others):
+        raise ValueError(
+            f"Column {values.name!r} holds {kind} as text, but {others.iloc[0]!r} is not plainly "
+            f"one. Convert it with pandas.{converter}, or give it a categorical dtype."
+        )
 
 
 def _kind(values: pd.Series) -> str:

@@ -190,7 +190,7 @@ class GPPriorClassifier(ClassifierMixin, _TableEstimator):
         if len(present) < 2:
             raise ValueError(f"y needs two classes that have weight, but has one class: {present}.")
         self._present = np.isin(self.classes_, present)
-        return self._fit(sample._replace(y=codes).merged().relative(), Classes)
+        return self._fit(sample._replace(y=codes).merged().without_copies(), Classes)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """``(rows, classes)``, in the order of ``classes_``."""

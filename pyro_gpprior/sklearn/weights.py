@@ -7,9 +7,6 @@ from sklearn.utils import check_array
 
 from ..infer.auto.problem import MOST_EXACT_ROWS
 
-# With more values than this in a column, rows are not equal by chance.
-_FEW_VALUES = 12
-
 
 def read_weights(sample_weight: Any, count: int) -> np.ndarray:
     if sample_weight is None or np.isscalar(sample_weight):
@@ -30,32 +27,22 @@ class Sample(NamedTuple):
     def merged(self) -> "Sample":
         """Each distinct row once, in an order that depends on nothing else."""
         first, which = _distinct(np.column_stack([self.table, self.y]))
-        # Of many rows, run_svi lets a stretch of the held-out ones stand for all.
-        is_many, order = len(first) > MOST_EXACT_ROWS, np.arange(len(first))
-        order = np.random.default_rng(0).permutation(order) if is_many else order
-        rows, weights = first[order], np.bincount(which, self.weights)[order]
-        return Sample(self.table[rows], self.y[rows], weights)
+        return Sample(self.table[first], self.y[first], np.bincount(which, self.weights))
 
     @property
     def are_counts(self) -> bool:
         return bool(np.allclose(self.weights, self.weights.round(), rtol=1e-9, atol=0))
 
-    def relative(self) -> "Sample":
-        """Weights that are not counts, such as a survey's or boosting's, have no scale."""
-        return (
-            self if self.are_counts else self._replace(weights=self.weights / self.weights.mean())
-        )
-
     def without_copies(self) -> "Sample":
-        """Copies of a measurement agree exactly, and so would prove that there is no noise.
+        """Copies of a row agree exactly, and so would prove that there is no noise.
 
-        They keep their share of the weight, but add nothing to its total.
+        Each row keeps its share of the weight. The total counts repeats only where chance explains
+        them: the targets are coarse, and these inputs also occur with another target.
         """
-        is_discrete = all(len(np.unique(values)) <= _FEW_VALUES for values in self.table.T)
-        if is_discrete or not self.are_counts:
-            return self.relative()
+        is_coarse = 2 * len(np.unique(self.y)) <= len(self.y)
         _, which = _distinct(self.table)
-        total = np.where(np.bincount(which)[which] > 1, self.weights, 1).sum()
+        is_chance = (np.bincount(which)[which] > 1) & is_coarse & self.are_counts
+        total = np.where(is_chance, self.weights, 1).sum()
         return self._replace(weights=self.weights * (total / self.weights.sum()))
 
     def spelled_out(self) -> "Sample | None":

@@ -95,7 +95,9 @@ def test_an_order_is_kept_for_a_level_without_rows():
 
 
 def test_the_rarest_of_very_many_levels_share_an_input():
-    _, x = encoded(frame([*map(str, range(1100)), "999"]), frame(["999", "997", "998", "new"]))
+    _, x = encoded(
+        frame([*map("n{}".format, range(1100)), "n999"]), frame(["n999", "n997", "n998", "new"])
+    )
     assert x.shape == (4, 1025) and x.argmax(1).tolist() == [0, 1023, 1023, 1024]
 
 
@@ -161,20 +163,54 @@ def test_any_numbers_give_finite_inputs_row_by_row(fitted, new):
 def test_copies_add_no_weight_but_chance_ties_do():
     x, twice = np.arange(20.0)[:, None], np.full(20, 2.0)
     assert Sample(x, x[:, 0], twice).without_copies().weights.sum() == 20
-    assert Sample(x % 2, x[:, 0], twice).without_copies().weights.sum() == 40
-    replicated = Sample(np.r_[x, x], np.arange(40.0), np.r_[twice, twice])
-    assert replicated.without_copies().weights.sum() == 80
-    assert Sample(x, x[:, 0], twice / 7).relative().weights.sum() == pytest.approx(20)
+    assert Sample(x % 2, x[:, 0], twice).without_copies().weights.sum() == 20
+    assert Sample(x, x[:, 0] % 2, twice).without_copies().weights.sum() == 20
+    assert Sample(x // 2, x[:, 0] % 2, twice).without_copies().weights.sum() == 40
+    assert Sample(x // 2, x[:, 0] % 2, twice / 7).without_copies().weights.sum() == pytest.approx(
+        20
+    )
 
 
 def test_few_repeats_among_many_rows_stay_rows():
     y = np.r_[np.arange(10_001.0), 5]
     rows = Sample(y[:, None], y, np.ones(len(y))).merged().spelled_out()
     assert np.array_equal(np.sort(rows.y), np.sort(y)) and (rows.weights == 1).all()
-    assert abs(rows.y[:1000].mean() - 5000) < 400  # Shuffled: that is four standard errors.
 
 
 @pytest.mark.parametrize("weights", [[1, -1], [0, 0], [1, np.nan], [1], [[1, 1]]])
 def test_bad_weights(weights):
     with pytest.raises(ValueError, match="sample_weight"):
         read_weights(weights, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "clean"),
+    [
+        (["2015-03-01", " ", "2015-05-01 "], pd.to_datetime(["2015-03-01", None, "2015-05-01"])),
+        (["2015-03", "2015-05", None], pd.to_datetime(["2015-03-01", "2015-05-01", None])),
+        (["1.5", "", " 2"], [1.5, np.nan, 2.0]),
+    ],
+)
+def test_text_that_spells_dates_or_numbers_is_read_as_those(text, clean):
+    text, clean = pd.DataFrame({"a": text}), pd.DataFrame({"a": clean})
+    np.testing.assert_equal(read(text), read(clean))
+    np.testing.assert_equal(read(clean, text[2:]), read(clean)[2:])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (["2015-03-01", "2015-03-02", "unknown"], "'a' holds dates.*'unknown'"),
+        (["3/1/2015", "3/2/2015"], "'a' holds dates.*'3/1/2015'.*to_datetime"),
+        (["1.5", "2.5", "n/a"], "'a' holds numbers.*'n/a'"),
+    ],
+)
+def test_text_that_almost_does_is_refused(text, message):
+    with pytest.raises(ValueError, match=message):
+        read(pd.DataFrame({"a": text}))
+    assert len(np.unique(read(pd.DataFrame({"a": text}, dtype="category")))) == len(text)
+
+
+def test_many_whole_numbers_as_text_are_categories_with_a_warning():
+    with pytest.warns(InputWarning, match="'age' holds whole numbers as text"):
+        read(pd.DataFrame({"age": list(map(str, range(40)))}))

@@ -224,3 +224,16 @@ def test_without_scikit_learn_the_import_names_the_extra(monkeypatch):
 def test_the_manuals_example():
     names = run("docs/tables.md")
     assert names["scores"].min() > 0.8 and names["sd"][1] > 1.5 * names["sd"][0]
+
+
+def test_repeated_rows_of_a_designed_experiment_keep_the_noise():
+    rng, x = np.random.default_rng(0), np.indices((8, 8)).reshape(2, -1).T
+    y, again = np.sin(x[:, 0] / 2) + x[:, 1] / 4 + rng.normal(0, 0.5, (2, 64))
+    assert_calibrated(GPPriorRegressor().fit(np.r_[x, x[:20]], np.r_[y, y[:20]]), x, again)
+
+
+def test_counts_of_ratings_give_no_false_alarm():
+    rng = np.random.default_rng(0)
+    x = rng.integers(18, 60, (2000, 1))
+    y = np.round(3 + x[:, 0] / 50 + rng.normal(0, 0.8, 2000))
+    assert_calibrated(GPPriorRegressor().fit(x[:1800], y[:1800]), x[1800:], y[1800:])

@@ -237,14 +237,20 @@ def _are_alike(draws: Sequence[Mapping[str, Tensor]]) -> bool:
 
 
 def plain_observations(run: Run) -> dict[str, Tensor]:
-    """A mask or a factor may select rows by their values, whose ranks are then not uniform."""
+    """A mask, a weight or a factor may select rows by their values, and so skew their ranks."""
     terms = likelihood_terms(run)
     sites = run.where(lambda site: is_observation(site) and len(terms[site["name"]]) == 1)
     return {
         name: torch.as_tensor(site["value"])
         for name, site in sites.items()
         if site["mask"] is None and not isinstance(site["fn"], dist.MaskedDistribution)
+        if not _has_repeats(torch.as_tensor(site["scale"]), torch.as_tensor(site["value"]))
     }
+
+
+def _has_repeats(scale: Tensor, value: Tensor) -> bool:
+    """Whether rows of a few values have unequal weights, which may count how often each occurs."""
+    return bool(scale.max() > 1.01 * scale.min()) and 2 * len(value.unique()) <= value.numel()
 
 
 def _spread(log_ratios: Tensor) -> float:
