@@ -89,9 +89,9 @@ def matched(value: Any, columns: Sequence[Column], what: str) -> Any:
 
 
 def stacked(first: Any, second: Any) -> Any:
-    """The rows of two frames, or of two series."""
-    a, b = _wrapped(first), _wrapped(second)
+    """The rows of two frames, or of two series. The second may have further categories."""
     try:
+        a, b = _wrapped(matched(first, columns_of(second, False), "The table")), _wrapped(second)
         if isinstance(a, nw.Series):
             frames = [one.alias("rows").to_frame() for one in (a, b)]
             return nw.concat(frames)["rows"].alias(a.name).to_native()

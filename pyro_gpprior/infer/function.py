@@ -44,7 +44,8 @@ class PosteriorFunction:
         """``(draws, rows)``, with any plates of groups before the rows, and outputs after them."""
         draws, network = self._draws, self._draws.network
         weight = draws.tensors["output_weight"]
-        x = self._rows(x if isinstance(x, Tensor) else self._read_table(x))
+        x, tables_own = (x, None) if isinstance(x, Tensor) else self._read_table(x)
+        x, group = self._rows(x), tables_own if group is None else group
         dtype, x = torch.promote_types(x.dtype, weight.dtype), x.to(weight.device, torch.float64)
         if groups := read_groups(group, draws.num_groups, x):
             order = groups.index.argsort(stable=True)  # A group's weights then serve one stretch.
@@ -96,8 +97,8 @@ def layer_function(
         tensors = replay.reduced(Cover.whole(data), indices, checked(until.read), join_draws)
     draws = Draws(until.event.layer.network, until.event.layer.num_groups, tensors)
 
-    def read_table(x: Any) -> Any:
-        """One that the layer cannot read, as with dates, is the model's to turn into numbers."""
+    def read_table(x: Any) -> tuple[Any, Tensor | None]:
+        """One that the layer cannot read is the model's to turn into numbers, and any groups."""
         architecture, own = draws.network.architecture, names_of(x)
         tables = [labels[""] for labels in fit.columns.values() if "" in labels]
         names = [[column["name"] for column in table if "name" in column] for table in tables]
@@ -106,9 +107,9 @@ def layer_function(
             return _through_model(fit, model, replaying, _Until(fit, until.name), x)
         for known in (*names, architecture.column_names):
             if sorted(known) == sorted(own):
-                return in_order(x, known)
+                return in_order(x, known), None
         alike = (t for t, known in zip(tables, names, strict=True) if len(known) == len(own) > 1)
-        return matched(x, table, "x") if (table := next(alike, None)) else x
+        return matched(x, table, "x") if (table := next(alike, None)) else x, None
 
     return PosteriorFunction(until.name, draws, read_table)
 
@@ -234,7 +235,9 @@ def _made_up_table(columns: Sequence[Column], rows: int) -> Any:
     return pandas.DataFrame(table) if len(table) > 1 else values
 
 
-def _through_model(fit: Fit, model: Model, replaying: Replaying, until: _Until, x: Any) -> Tensor:
+def _through_model(
+    fit: Fit, model: Model, replaying: Replaying, until: _Until, x: Any
+) -> tuple[Tensor, Tensor | None]:
     inputs = []
     try:
         data = arguments_as_fitted(fit, model, (x,), None)
@@ -250,4 +253,4 @@ def _through_model(fit: Fit, model: Model, replaying: Replaying, until: _Until, 
             f"The inputs of {until.name!r} differ between draws, so a table does not determine "
             "them. Pass numbers for them, or use posterior.predict."
         )
-    return inputs[0]
+    return inputs[0], until.event.groups.index if until.event.groups else None

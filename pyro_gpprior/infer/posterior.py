@@ -89,7 +89,7 @@ class Posterior:
         seen: Seen | None = None,
     ) -> None:
         self._model, self._fit, self._data, self._guide = model, fit, data, guide
-        self._seen = seen or Seen([data] if data else [])
+        self._seen = seen or (Seen.of(data) if data else Seen())
         self._bases = {name: Chosen.from_tensors(own) for name, own in fit.bases.items()}
 
     @property

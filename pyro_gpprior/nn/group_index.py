@@ -8,7 +8,10 @@ from torch import Tensor
 from .._util.checks import from_array
 from ..network.groups import Groups
 
-_TO_CODES = "Number the groups first, as with index, labels = pandas.factorize(column)."
+_TO_CODES = (
+    "Number the groups first, alike for the fit and for every prediction, as with "
+    "column.astype(one_categorical_dtype).cat.codes."
+)
 
 
 def read_groups(group: Any, count: int | None, x: Any) -> Groups | None:

@@ -67,7 +67,7 @@ def options_and_data(
         if _has_rows(value, lengths) or any(value is one for one in observed.values()):
             rows[key] = value
         else:
-            options[key] = _snapshot(value)
+            options[key] = snapshot(value)
     targets, is_unknown = set[Key](), False
     for name, one in observed.items():
         # Where the model computes what it observes, only a name can tell from which argument.
@@ -80,12 +80,12 @@ def options_and_data(
     return options, [key for key in rows if key not in targets and not is_unknown], unneeded
 
 
-def _snapshot(value: Any) -> Any:
+def snapshot(value: Any) -> Any:
     """Data is copied, so that later edits leave the fit alone. Modules and functions are not."""
     if type(value) is Tensor:
         return value.clone()
     if isinstance(value, tuple):
-        items = map(_snapshot, value)
+        items = map(snapshot, value)
         return getattr(value, "_make", tuple)(items)
     if isinstance(value, np.ndarray | set) or hasattr(value, "to_numpy"):
         return copy.deepcopy(value)
@@ -96,7 +96,7 @@ def _snapshot(value: Any) -> Any:
         value = copy.copy(value)
         own: Any = vars(value) if is_record else value
         for key in range(len(own)) if isinstance(own, list) else list(own):
-            if (item := _snapshot(own[key])) is not own[key]:
+            if (item := snapshot(own[key])) is not own[key]:
                 own[key] = item
     return value
 

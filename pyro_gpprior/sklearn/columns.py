@@ -58,10 +58,8 @@ class Column:
             codes, found = pd.factorize(values)
             known = {level: code for code, level in enumerate(self.levels)}
             return np.array([*(known.get(_label(one), UNSEEN) for one in found), ABSENT])[codes]
-        if (
-            self.kind == NOTHING
-            or (kind := _kind(values := _from_text(values, self.kind))) == NOTHING
-        ):
+        values = values if self.kind == NOTHING else _from_text(values, self.kind)
+        if self.kind == NOTHING or (kind := _kind(values)) == NOTHING:
             return np.full(len(values), np.nan)
         if kind != self.kind:
             raise ValueError(

@@ -1,6 +1,7 @@
 """``posterior.update``: the exact GP of all the rows, or an error that says why not."""
 
 import pickle
+from contextlib import nullcontext
 from functools import partial
 
 import pandas
@@ -202,6 +203,46 @@ def test_old_and_new_groups(rows, tmp_path):
     assert_matches(found, *exact(joint, data[2]), DRAWS)
     parts = posterior.function("f")(grid) + posterior.function("g")(grid, group=groups)
     assert (parts + posterior.samples["level"][:, None] - found).abs().max() < 1e-4
+
+
+def test_new_labels_become_groups_and_keep_their_codes(rows):
+    (x, y), g = rows, layer(name="g", num_groups=2)
+
+    def model(table, y=None):
+        inputs = torch.tensor(table.x.to_numpy())
+        observing(lambda x: g(x, group=table.who.cat.codes))(inputs, y)
+
+    def table(x, labels):
+        return pandas.DataFrame({"x": x, "who": pandas.Categorical(list(labels))})
+
+    posterior = svi(model, table(x[OLD], "ab" * 15), y[OLD])
+    with pytest.warns(InputWarning, match="'z'"):
+        posterior = posterior.update(table([0.0], "z"), torch.tensor([2.0]).double())
+    with pytest.warns(InputWarning, match="'q'"):
+        draws = posterior.function("g")(table([0.0, 0.0], "zq")).double()
+    assert_matches(
+        draws, *exact(torch.eye(2).double()[[0, 0, 1]][:, [0, 0, 1]], 2 + 0 * y[:1]), DRAWS
+    )
+    with pytest.raises(ValueError, match="without gaps"):
+        model = lambda x, index, y: observing(lambda x: g(x, group=index))(x, y)  # noqa: E731
+        svi(model, x[:2], torch.arange(2), y[:2]).update(x[:1], torch.tensor([10**5]), y[:1])
+
+
+@pytest.mark.parametrize("is_copied", [True, False])
+def test_the_fits_rows_may_be_changed_afterwards(rows, is_copied, monkeypatch):
+    (x, y), f = rows, layer()
+    if not is_copied:
+        monkeypatch.setattr("pyro_gpprior.infer.update.seen._MOST_VALUES_COPIED", 0)
+
+    def model(x, y=None):
+        level = pyro.sample("level", dist.Normal(0.0, 1.0))
+        observing(lambda x: level + f(x))(x, y)
+
+    posterior = svi(model, x[OLD], targets := y[OLD].clone())
+    targets += 5
+    with nullcontext() if is_copied else pytest.raises(ValueError, match="changed in place"):
+        found = mean_of(posterior.update(x[30:31], float(y[30])), GRID)
+        assert_matches(found, *exact(1 + covariance(torch.cat([x[:31], GRID])), y[:31]), DRAWS)
 
 
 def test_a_tempered_fit_stays_tempered(rows, tmp_path):

@@ -83,8 +83,8 @@ def test_an_index_may_come_in_any_container(rbf_prior, index):
         ([0, 1.5, 1, 0, 0, 0], "is 1.5 in row 1"),
         (pd.Series([0, 1, None, 0, 0, 0], dtype="Int64"), "is nan in row 2"),
         ([0, 1, float("inf"), 0, 0, 0], "is inf in row 2"),
-        (list("abcabc"), "must hold integers.*factorize"),
-        (pd.Series(list("abcabc")), "must hold integers.*factorize"),
+        (list("abcabc"), "must hold integers.*cat.codes"),
+        (pd.Series(list("abcabc")), "must hold integers.*cat.codes"),
         ([0, 1], r"shape \(2,\), but x has 6 rows"),
     ],
 )

@@ -352,7 +352,7 @@ class AutoFit:
         return Recorder(problem.model, problem.program, self._data, shown, row_args, draws.bases)
 
     def _posterior(self, fit: Fit, solved: Solved | None = None) -> Posterior:
-        fit, seen = replace(fit, losses=torch.tensor(self.losses)), Seen([self._data], solved)
+        fit, seen = replace(fit, losses=torch.tensor(self.losses)), Seen.of(self._data, solved)
         return Posterior(self.problem.model, fit, self._data, OneOfTheDraws(fit.samples), seen)
 
     def _reseed(self, stage: int) -> None:

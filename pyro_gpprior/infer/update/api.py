@@ -23,7 +23,7 @@ from ...program.sites import Run
 from ..record import LARGEST_TRACE, TRACKED_ROWS
 from .layout import Layout
 from .reading import Gaussian, Mismatch, Sets, Terms, observations, sets_of, unsound
-from .seen import Seen, Solved, joined
+from .seen import Seen, Solved, joined, with_categories
 
 _VALUES_AT_ONCE, _MOST_VALUES_KEPT, _ROWS_AT_ONCE = 2**22, 2**25, 128
 _SETS_TRIED = 64
@@ -45,6 +45,8 @@ def updated(
 ) -> tuple[Fit, Seen]:
     """Call it seeded, and with validation off. ``check`` gets a run on the new rows."""
     _check_fit(fit, seen)
+    seen.check_unchanged()
+    fit = with_categories(fit, data, signature)
     old, new = (Gaussian(replay, one, beta=fit.beta) for one in (seen.batches[-1], data))
     check(new.example)
     if unknown := new.example.latents.keys() - fit.samples.keys():

@@ -26,6 +26,7 @@ from ..auto.density import Result
 from .reading import Gaussian, Terms, X, unsound
 
 _LINEAR = "linear latents "
+_WITHOUT_GAPS = "Number any new groups from num_groups on, without gaps."
 
 
 @dataclass(frozen=True)
@@ -182,11 +183,14 @@ class Layout:
             if (groups := channel.result.event.groups) and groups.has_new:
                 if own.members > 1:
                     raise unsound(f"they hold new groups of {name!r}, which is in a plate")
+                skipped = int(groups.index.max()) - own.groups - len(groups.index)
+                what = f"The number of groups of {name!r} that the new rows skip"
+                limits.SKIPPED_GROUPS.check(skipped, what, _WITHOUT_GAPS)
                 own = replace(own, groups=max(own.groups, int(groups.index.max()) + 1))
             layers[name] = own.anchored(channel, rows)
         layout = replace(self, layers=layers)
-        remedy = "Number any new groups from num_groups on, without gaps."
-        limits.ARRAY.check(draws * layout.size, "The number of draws times the weights", remedy)
+        what = "The number of draws times the weights"
+        limits.ARRAY.check(draws * layout.size, what, _WITHOUT_GAPS)
         return layout
 
     def places_in(self, grown: "Layout") -> Tensor:

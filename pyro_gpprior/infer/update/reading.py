@@ -121,7 +121,8 @@ class Gaussian:
 
     @cached_property
     def size(self) -> int:
-        return sum(site["value"].numel() for site in self.example.where(is_observation).values())
+        sites = self.example.where(is_observation).values()
+        return sum(torch.as_tensor(site["value"]).numel() for site in sites)
 
     def with_linear_latents(self) -> "Gaussian":
         """Takes the largest first, as long as the mean stays linear in all that are taken."""

@@ -1,5 +1,6 @@
 """The rows that a posterior has seen, and the work that spares an update from reading them."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,14 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._util.random import seed_for
 from ..._util.tables import stacked
 from ..._util.warnings import InputWarning, warn
+from ...io.posterior import Fit
 from ...network.covariance import Covariance
 from ...network.network import Network
 from ...program.agreement import agree
 from ...program.arguments import Arguments
-from ...program.left_out import Signature
+from ...program.left_out import Signature, snapshot
 from .reading import Gaussian, observations, unsound
+
+_MOST_VALUES_COPIED = 2**22
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,36 @@ class Seen:
 
     batches: Sequence[Arguments] = ()
     solved: Solved | None = None
+    # Of rows that were too many to copy.
+    digest: int | None = None
+
+    @classmethod
+    def of(cls, data: Arguments, solved: Solved | None = None) -> "Seen":
+        """A fit's rows, which their owner may go on to change."""
+        if sum(value.numel() for value in data.tensors.values()) <= _MOST_VALUES_COPIED:
+            return cls([_owned(data)], solved)
+        return cls([data], solved, seed_for(0, data.tensors))
+
+    def check_unchanged(self) -> None:
+        if self.digest is not None and self.digest != seed_for(0, self.batches[0].tensors):
+            raise unsound("the fit's own rows have been changed in place since")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Seen, (self.batches,)
+        return Seen, (self.batches, None, self.digest)
+
+
+def with_categories(fit: Fit, data: Arguments, signature: Signature) -> Fit:
+    """New rows' further categories have taken codes, which no later ones may take."""
+    given = {signature.name(k): v for k, v in Arguments({}).replace(data.values).columns.items()}
+    columns = copy.deepcopy(fit.columns)
+    for key, labels in columns.items():
+        for path, fitted in labels.items():
+            for old, new in zip(
+                fitted, given.get(signature.name(key), {}).get(path, ()), strict=False
+            ):
+                if "categories" in old and "categories" in new:
+                    old["categories"] = new["categories"]
+    return replace(fit, columns=columns)
 
 
 def joined(old: Gaussian, new: Gaussian, signature: Signature) -> list[Arguments]:
@@ -53,7 +85,7 @@ def joined(old: Gaussian, new: Gaussian, signature: Signature) -> list[Arguments
         both = Gaussian(old.replay, replace(old.data, values=values))
         together = _by_row(both) if not named and both.size == old.size + new.size else None
     if together is None or not together.keys() == before.keys() == after.keys():
-        return [old.data, _owned(new.data)]
+        return [_owned(old.data), _owned(new.data)]
     repeats = new.size >= old.size > 2
     for key, value in together.items():
         axes = [axis for axis, size in enumerate(before[key].shape) if size != value.shape[axis]]
@@ -94,6 +126,7 @@ def _joined(a: Any, b: Any, old_rows: int, new_rows: int) -> Any:
     return a
 
 
+@torch.no_grad()
 def _owned(data: Arguments) -> Arguments:
     """A loop may fill the same tensors with its next rows."""
-    return replace(data, values={**data.values, **{k: v.clone() for k, v in data.tensors.items()}})
+    return replace(data, values=snapshot(dict(data.values)))
