@@ -13,9 +13,9 @@ ROOT = Path(__file__).parents[1]
 
 
 def run(page):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     names = {}
-    exec(code, names)
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
+        exec(code, names)
     return names
 
 
@@ -34,7 +34,8 @@ def test_plots_page(tmp_path, monkeypatch):
     matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)
     run("docs/plots.md")
-    assert (tmp_path / "widths.png").read_bytes().startswith(b"\x89PNG")
+    for name in ("widths.png", "fit.png"):
+        assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.slow
