@@ -26,7 +26,7 @@ FROZEN = {"width": 64, "freeze_hidden": True}
 
 def ours(source, **layer):
     sys.path.insert(0, source)
-    os.environ["PYTHONPATH"] = source  # For the chains' processes.
+    os.chdir(source)  # The chains' processes import from there.
     from pyro_gpprior import GPPriorBNN, run_nuts, transfer_prior
 
     kernel, x, y = ScaleKernel(RBFKernel()), *torch.tensor(np.array([X, COUNTS])).float()
