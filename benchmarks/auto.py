@@ -7,7 +7,6 @@ from functools import partial
 import pyro
 import pyro.distributions as dist
 import torch
-from gpytorch.kernels import ScaleKernel
 
 import pyro_gpprior
 from benchmarks.common import (
@@ -17,7 +16,6 @@ from benchmarks.common import (
     print_table,
     rbf,
     read_csv,
-    regression_1d,
     rms,
     run_chosen,
     transfer,
@@ -27,7 +25,6 @@ from pyro_gpprior._util.exact_gp import dense_matrix, exact_posterior
 
 QUIET = {"disable_progbar": True}
 run_svi, run_nuts = (partial(run, **QUIET) for run in (pyro_gpprior.run_svi, pyro_gpprior.run_nuts))
-SCALES = {"lengthscale": dist.LogNormal(0.0, 1.0), "outputscale": dist.LogNormal(0.0, 1.0)}
 
 
 def cpu_timed(function, *args, **options):
@@ -56,7 +53,7 @@ def exact():
             dense_matrix(kernel, x) + 0.01 * torch.eye(2000)
         ) @ torch.randn_like(x[:, 0])
         model = plain_model(GPPriorBNN(transfer(kernel, x), "auto", name="f"), 0.1)
-        posterior, seconds = cpu_timed(run_svi, model, x, y, num_samples=10_000)
+        posterior, seconds = cpu_timed(run_svi, model, x, y, num_samples=4000)
         mean, sd = posterior.predict_moments(new, **QUIET)["mean"]
         exact_mean, exact_sd = exact_posterior(kernel, x, y, 0.1, new)
         errors = [f"{rms(one / exact_sd):.3f}" for one in (mean - exact_mean, sd - exact_sd)]
@@ -65,19 +62,6 @@ def exact():
     print_table(
         ["kernel", "inputs", "side", "anchors", "mean's error", "sd's error", "CPU seconds"], rows
     )
-
-
-def curve(data):
-    """The time to fit 64 rows, with the lengthscale, the output scale and the noise inferred."""
-    x, y, _ = regression_1d(data)
-    f = GPPriorBNN(transfer(ScaleKernel(rbf(1.0)), x), "auto", name="f", **SCALES)
-
-    def model(x, y=None):
-        noise = pyro.sample("noise", dist.HalfNormal(1.0))
-        with pyro.plate("data", len(x)):
-            pyro.sample("y", dist.Normal(f(x), noise), obs=y)
-
-    print(f"regression_1d: {cpu_timed(run_svi, model, x, y)[1]} CPU seconds")
 
 
 def banana(data):
@@ -106,7 +90,7 @@ def mcycle(data):
     scale = y[~is_held].std()
     x, y = ((one - one[~is_held].mean()) / one[~is_held].std() for one in (x, y))
     prior = transfer(matern(), x)
-    f, g = (GPPriorBNN(prior, "auto", name=k, lengthscale=SCALES["lengthscale"]) for k in "fg")
+    f, g = (GPPriorBNN(prior, "auto", name=k, lengthscale=dist.LogNormal(0.0, 1.0)) for k in "fg")
 
     def model(x, y=None):
         level = pyro.sample("level", dist.Normal(0.0, 1.0))
@@ -152,4 +136,4 @@ def exact_level(x, y):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    run_chosen(__doc__, [exact, curve, banana, mcycle])
+    run_chosen(__doc__, [exact, banana, mcycle])

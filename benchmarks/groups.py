@@ -1,6 +1,8 @@
 """A shared curve and one for each group, at the width "auto"."""
 
 import resource
+import shutil
+import subprocess
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
@@ -14,6 +16,18 @@ from benchmarks.common import matern, print_table, rbf, rms, run_chosen, timed, 
 from pyro_gpprior import GPPriorBNN, run_svi
 
 QUIET = {"disable_progbar": True}
+MGCV = """
+rows <- read.csv(file("stdin"))
+rows$chick <- factor(rows$chick)
+train <- rows[rows$held == 0, ]
+test <- rows[rows$held == 1, ]
+formula <- y ~ s(x) + s(x, chick, bs = "fs", k = 5)
+seconds <- system.time(fit <- mgcv::gam(formula, data = train, method = "REML",
+                                        drop.unused.levels = FALSE))[["elapsed"]]
+guess <- predict(fit, test, se.fit = TRUE)
+densities <- dnorm(test$y, guess$fit, sqrt(guess$se.fit^2 + fit$sig2), log = TRUE)
+cat(sqrt(mean((guess$fit - test$y)^2)), -mean(densities), seconds)
+"""
 
 
 def fit(kernel, x, index, y, count):
@@ -30,8 +44,16 @@ def fit(kernel, x, index, y, count):
     return run_svi(model, x, index, y, **QUIET)
 
 
+def by_mgcv(day, chick, log_weight, held):
+    """RMSE, NLL and seconds of a shared smooth and a factor smooth, in R."""
+    rows = pd.DataFrame({"x": day, "chick": chick, "y": log_weight, "held": held.int()})
+    command = ["Rscript", "-e", MGCV]
+    printed = subprocess.check_output(command, input=rows.to_csv(index=False), text=True)
+    return map(float, printed.split())
+
+
 def chicks(data):
-    """Log weight on time. The time includes the transfer."""
+    """Log weight on time. Our time includes the transfer. mgcv runs if R is installed."""
     table = pd.read_csv(data / "chick_weight.csv").rename(columns=str.lower)
     day, chick, weight = (torch.tensor(table[k].values) for k in ("time", "chick", "weight"))
     splits = {
@@ -45,8 +67,10 @@ def chicks(data):
         test, unit = (x[held], chick[held] - 1, y[held]), log_weight[~held].std()
         mean, _ = posterior.predict_moments(*test, **QUIET)["y"]
         nll = unit.log() - posterior.log_predictive(*test, **QUIET).mean()
-        rows.append([name, float(unit * rms(mean - y[held])), float(nll), f"{seconds:.1f}"])
-    print_table(["held out", "RMSE", "NLL", "seconds"], rows)
+        rows.append([name, "ours", float(unit * rms(mean - y[held])), float(nll), seconds])
+        if shutil.which("Rscript"):
+            rows.append([name, "mgcv", *by_mgcv(day, chick, log_weight, held)])
+    print_table(["held out", "method", "RMSE", "NLL", "seconds"], rows)
 
 
 def _synthetic(count):

@@ -1,7 +1,6 @@
 """How fast and how right NUTS is."""
 
 import logging.handlers
-import warnings
 from functools import partial
 
 import numpy as np
@@ -14,13 +13,10 @@ from pyro.ops.stats import effective_sample_size
 
 import pyro_gpprior
 from benchmarks.common import (
-    gp_classifier,
     marginal_model,
-    matern,
     plain_model,
     print_table,
     rbf,
-    read_csv,
     regression_1d,
     rms,
     run_chosen,
@@ -28,8 +24,7 @@ from benchmarks.common import (
     transfer,
     uci_split,
 )
-from pyro_gpprior import GPPriorBNN, metrics
-from pyro_gpprior._util.exact_gp import exact_posterior
+from pyro_gpprior import GPPriorBNN
 from pyro_gpprior._util.heap import warm_heap
 
 run_nuts = partial(pyro_gpprior.run_nuts, disable_progbar=True)
@@ -37,10 +32,11 @@ WARMUP, WIDTH = 200, 256
 
 
 def stock_pyro(prior, x, y, new, *, draws):
+    """A quarter of the others' warm-up and draws, which still takes it minutes."""
     pyro.set_rng_seed(0)
     warm_heap()  # As run_nuts does, so that the comparison is fair.
     model = plain_model(GPPriorBNN(prior, WIDTH))
-    mcmc = MCMC(NUTS(model), draws, WARMUP, disable_progbar=True)
+    mcmc = MCMC(NUTS(model), draws // 4, WARMUP // 4, disable_progbar=True)
     mcmc.run(x, y)
     return Predictive(model, mcmc.get_samples(), parallel=True)(new)["mean"], 0.0
 
@@ -80,7 +76,7 @@ def compare_samplers(x, y, new, lengthscale, basis_size, draws):
     for name, sampler in samplers.items():
         (values, compiling), seconds = timed(sampler, *problem, draws=draws)
         # Antithetic chains can report more effective draws than draws; that is not counted.
-        size = min(effective_sample_size(values[None].double()).min().item(), draws)
+        size = min(effective_sample_size(values[None].double()).min().item(), len(values))
         results[name] = compiling, seconds - compiling, size, values.mean(0)
     (*_, exact_mean), (_, stock_seconds, stock_size, _), *_ = results.values()
     rows = [
@@ -110,61 +106,6 @@ def speed_8d(data, draws=400):
     compare_samplers(x[rows], y[rows], new, lengthscale=4.0, basis_size=3, draws=draws)
 
 
-def width(data):
-    """The posterior against the exact GP's as the layer widens. NumPyro draws the long chains."""
-    from benchmarks import numpyro_peers
-
-    (x, y, grid), kernel, noise = regression_1d(data), rbf(0.6), 0.1**0.5
-    new = torch.cat([grid, x])
-    mean, sd = exact_posterior(kernel, x, y, noise, new)
-    prior, rows, on_grid = transfer(kernel, x), [], slice(len(grid))
-    for size in (32, 128, 512, 2048):
-        build = partial(numpyro_peers.network, size, False, noise=noise)
-        problem = prior, x.float(), y.float(), new.float()
-        draws = numpyro_peers.run(build, *problem, warmup=300, draws=3000)
-        error, ratio = draws.mean(0) - mean, (draws.std(0) / sd)[on_grid].mean()
-        frozen = GPPriorBNN(prior, size, freeze_hidden=True)
-        frozen_error = exact_posterior(frozen.covariance, x, y, noise, new)[0] - mean
-        errors = error[on_grid], error[len(grid) :], frozen_error[on_grid]
-        rows.append([size, *(f"{rms(one):.3f}" for one in errors), f"{ratio:.2f}"])
-    header = ["width", "sampled, grid", "sampled, rows", "frozen, grid", "sampled, sd ratio"]
-    print_table(header, rows)
-
-
-def banana(data):
-    """Table 6: class probabilities on a grid against those of the exact GP."""
-    x, y = read_csv(data / "banana.csv")
-    axis = torch.linspace(-3.75, 3.75, 100, dtype=torch.float64)
-    grid, kernel = torch.cartesian_prod(axis, axis), matern().requires_grad_(False)
-    exact = gp_classifier(kernel, x, y, grid, 1000)
-    prior = transfer(kernel, (-3.75, 3.75), input_dim=2)
-    meronen = transfer(kernel, (-3.75, 3.75), input_dim=2, activation="matern", learn=["scales"])
-    layers = {
-        "periodic, frozen, width 512": GPPriorBNN(prior, 512, freeze_hidden=True),
-        "periodic, sampled, width 256": GPPriorBNN(prior, 256),
-        "Meronen's, sampled, width 256": GPPriorBNN(meronen, 256),
-    }
-    scores = {
-        "the GP's first 500 draws against its last": metrics.compare(exact[:500], exact[500:])
-    }
-    for name, f in layers.items():
-
-        def model(x, y=None, f=f):
-            with pyro.plate("data", len(x)):
-                logits = f(x)
-                pyro.deterministic("p", logits.sigmoid(), event_dim=0)
-                pyro.sample("y", dist.Bernoulli(logits=logits), obs=y)
-
-        posterior = run_nuts(
-            model, x.float(), y.float(), num_samples=250, warmup_steps=150, max_tree_depth=7
-        )
-        draws = posterior.predict(grid.float(), return_sites=["p"], disable_progbar=True)["p"]
-        label = f"{name} (R-hat {posterior.summary()['r_hat'].max():.2f})"
-        scores[label] = metrics.compare(draws, exact[500:])
-    columns = list(next(iter(scores.values())))
-    print_table(["prior", *columns], [[name, *row.values()] for name, row in scores.items()])
-
-
 def calibration():
     """Simulation-based calibration: the truth's rank among the draws should be uniform."""
     x = torch.linspace(-2, 2, 12, dtype=torch.float64)
@@ -191,5 +132,4 @@ def calibration():
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "The fit is poor")
-    run_chosen(__doc__, [speed, speed_8d, width, banana, calibration])
+    run_chosen(__doc__, [speed, speed_8d, calibration])

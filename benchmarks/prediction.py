@@ -1,8 +1,6 @@
-"""The time and peak memory of prediction, by the public API alone, so that any release runs it.
+"""``predict_moments`` beside Pyro's ``Predictive``, each in a process of its own."""
 
-``python benchmarks/prediction.py [case ...]`` gives each case a process of its own.
-"""
-
+import argparse
 import resource
 import sys
 import time
@@ -15,26 +13,31 @@ import pyro.distributions as dist
 import torch
 from gpytorch.kernels import MaternKernel, ScaleKernel
 
-from pyro_gpprior import GPPriorBNN, run_svi, transfer_prior
-
 QUIET = {"disable_progbar": True}
 FROZEN, SAMPLED = {"freeze_hidden": True}, {"freeze_hidden": False}
 SCALE = dist.LogNormal(0.0, 0.3)
 # The layer's options, the rows and the draws.
 CASES = {
-    "shared": (FROZEN, 100_000, 1000),
-    "sampled-outputscale": (FROZEN | {"outputscale": SCALE}, 100_000, 1000),
-    "shared-few-rows": (FROZEN, 100, 1000),
-    "sampled-lengthscale": (FROZEN | {"lengthscale": SCALE}, 100_000, 50),
-    "sampled-lengthscale-few-rows": (FROZEN | {"lengthscale": SCALE}, 100, 1000),
-    "sampled-hidden": (SAMPLED, 10_000, 100),
-    "sampled-hidden-few-rows": (SAMPLED, 100, 1000),
-    "branching": (FROZEN | {"lengthscale": SCALE}, 100, 1000),
+    "frozen": (FROZEN, 100_000, 1000),
+    "frozen, sampled lengthscale": (FROZEN | {"lengthscale": SCALE}, 1000, 1000),
+    "sampled": (SAMPLED, 1000, 1000),
 }
 
 
-def measure(case):
-    """CPU seconds of ``predict_moments`` on one thread, and the process's peak in megabytes."""
+def ours(model, posterior, new):
+    posterior.predict_moments(new, **QUIET)
+
+
+def by_pyro(model, posterior, new):
+    """All the draws at once, which is its fastest way."""
+    torch.std_mean(pyro.infer.Predictive(model, posterior.samples, parallel=True)(new)["y"], 0)
+
+
+def measure(case, method, source=None):
+    """CPU seconds on one thread, and the process's peak in gigabytes."""
+    sys.path[:0] = [source] if source else []
+    from pyro_gpprior import GPPriorBNN, run_svi, transfer_prior
+
     options, rows, draws = CASES[case]
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -45,21 +48,32 @@ def measure(case):
 
     def model(x, y=None):
         noise = pyro.sample("noise", dist.LogNormal(-1.0, 0.3))
-        scale = noise.item() if case == "branching" else noise
         with pyro.plate("data", len(x)):
-            pyro.sample("y", dist.Normal(f(x), scale), obs=y)
+            pyro.sample("y", dist.Normal(f(x), noise), obs=y)
 
     guide = pyro.infer.autoguide.AutoNormal(model)
     posterior = run_svi(model, x, x[:, 0], guide=guide, num_steps=5, num_samples=draws, **QUIET)
     new, start = torch.randn(rows, 4), time.process_time()
-    posterior.predict_moments(new, **QUIET)
-    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    with torch.no_grad():
+        method(model, posterior, new)
+    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def main():
+    from benchmarks.common import print_table
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--release", help="a checkout of an earlier version, to compare with")
+    release, rows = parser.parse_args().release, []
+    methods = {"ours": (ours,), "Predictive": (by_pyro,)}
+    methods |= {"the release": (ours, release)} if release else {}
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        for case, (_, *sizes) in CASES.items():
+            costs = {k: pool.submit(measure, case, *how).result() for k, how in methods.items()}
+            for name, (seconds, peak) in costs.items():
+                rows.append([case, *sizes, name, seconds, seconds / costs["ours"][0], peak])
+    print_table(["layer", "rows", "draws", "method", "seconds", "over ours", "peak GB"], rows)
 
 
 if __name__ == "__main__":
-    print("| Case | Rows | Draws | Seconds | Peak MB |\n|---|---|---|---|---|")
-    for case in sys.argv[1:] or CASES:
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            seconds, peak = pool.submit(measure, case).result()
-        _, rows, draws = CASES[case]
-        print(f"| {case} | {rows:,} | {draws:,} | {seconds:.2f} | {peak:.0f} |", flush=True)
+    main()

@@ -5,7 +5,6 @@ predictive mean, sd and log density. The sd includes the noise.
 """
 
 import math
-import time
 
 import gpytorch
 import pyro
@@ -113,13 +112,13 @@ def sparse_gp(x, y, seconds=60.0):
     """An SVGP that trains for ``seconds`` of CPU time, or for less below 6,000 rows."""
     x, y, seconds = x.float(), y.float(), seconds * min(1, len(x) / 6000)
     if len(x) > 1_000_000:
-        size, tuned = 256, svgp.TUNED[256]
+        size, tuned = 256, svgp.HOUSE_ELECTRIC
     else:
         # From a search on held-out training rows of kin40k and elevators, at 20 seconds a fit.
         size = min(len(x) // 2, max(128, round(64 * math.sqrt(seconds))))
         tuned = {"rate": 0.1, "natural_rate": 0.3, "batch_size": min(len(x), 1024)}
         tuned |= {"lengthscale": math.sqrt(x.shape[1]), "noise": 0.1}
-    [fitted] = svgp.train(x, y, size, seconds, [seconds], clock=time.process_time, **tuned)
+    fitted = svgp.train(x, y, size, seconds, **tuned)
     return lambda x, y: gaussian(*svgp.moments(*fitted, x.float()), y)
 
 

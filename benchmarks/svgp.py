@@ -1,4 +1,4 @@
-"""GPyTorch's sparse variational GP, the peer in ``house_electric race`` and in ``tables``."""
+"""GPyTorch's sparse variational GP, a peer in ``tables``."""
 
 import math
 import time
@@ -7,13 +7,8 @@ import gpytorch
 import torch
 from gpytorch import variational
 
-from benchmarks.common import rms
-
 # From a search on held-out training rows over both rates and the batch size.
-TUNED = {
-    256: {"rate": 0.05, "natural_rate": 0.01, "batch_size": 1024},
-    1024: {"rate": 0.15, "natural_rate": 0.03, "batch_size": 1024},
-}
+HOUSE_ELECTRIC = {"rate": 0.05, "natural_rate": 0.01, "batch_size": 1024}
 
 
 class SVGP(gpytorch.models.ApproximateGP):
@@ -33,16 +28,14 @@ def train(
     y,
     size,
     seconds,
-    checks,
     *,
     rate,
     natural_rate,
     batch_size,
     lengthscale=10.0,
     noise=0.01,
-    clock=time.perf_counter,
 ):
-    """Yields the model and likelihood at each of ``checks`` seconds; time in between is free.
+    """The model and its likelihood after ``seconds`` of CPU time.
 
     Natural gradients move the inducing values, and Adam the rest. Both decay over ``seconds``.
     The starting ``lengthscale`` and ``noise`` variance suit HouseElectric unless they are given.
@@ -56,20 +49,15 @@ def train(
         gpytorch.optim.NGD(model.variational_parameters(), len(x)): natural_rate,
         torch.optim.Adam([*model.hyperparameters(), *likelihood.parameters()]): rate,
     }
-    spent = 0.0
-    for check in checks:
-        model.train()
-        while spent < check:
-            start, rows = clock(), torch.randint(len(x), (batch_size,))
-            (-elbo(model(x[rows]), y[rows])).backward()
-            for optimiser, peak in optimisers.items():
-                optimiser.param_groups[0]["lr"] = (
-                    peak * (1 + math.cos(math.pi * spent / seconds)) / 2
-                )
-                optimiser.step()
-                optimiser.zero_grad()
-            spent += clock() - start
-        yield model.eval(), likelihood
+    start = time.process_time()
+    while (spent := time.process_time() - start) < seconds:
+        rows = torch.randint(len(x), (batch_size,))
+        (-elbo(model(x[rows]), y[rows])).backward()
+        for optimiser, peak in optimisers.items():
+            optimiser.param_groups[0]["lr"] = peak * (1 + math.cos(math.pi * spent / seconds)) / 2
+            optimiser.step()
+            optimiser.zero_grad()
+    return model.eval(), likelihood
 
 
 @torch.no_grad()
@@ -79,8 +67,3 @@ def moments(model, likelihood, x):
         predictive = likelihood(model(part))
         parts.append(torch.stack([predictive.mean, predictive.stddev]))
     return torch.cat(parts, 1)
-
-
-def scores(model, likelihood, x, y):
-    mean, sd = moments(model, likelihood, x)
-    return rms(mean - y), -torch.distributions.Normal(mean, sd).log_prob(y).mean().item()

@@ -161,11 +161,16 @@ def main():
         results[run["name"], run["method"]].append(scores)
         cells = ", ".join(f"{score} {scores[score]:{form}}" for score, form in SCORES.items())
         print("{name}, {method}, split {split}:".format(**run), cells, file=sys.stderr)
-    rows = [
-        [*key, *(f"{fmean(run[score] for run in runs):{form}}" for score, form in SCORES.items())]
+    means = {
+        key: {score: fmean(run[score] for run in runs) for score in SCORES}
         for key, runs in results.items()
-    ]
-    print_table(["set", "method", *SCORES], rows)
+    }
+    rows, compared = [], ("RMSE", "CPU seconds")
+    for (name, method), scores in means.items():
+        ours = means.get((name, "ours")) if method != "ours" else None
+        ratios = [f"{ours[score] / scores[score]:.2f}" if ours else "" for score in compared]
+        rows.append([name, method, *(f"{scores[k]:{form}}" for k, form in SCORES.items()), *ratios])
+    print_table(["set", "method", *SCORES, *(f"our {k} over its" for k in compared)], rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The cost of ``posterior.update`` for ten new rows, as a share of a refit of all the rows.
 
-python benchmarks/update.py [--rows 5000] [--cases 0 1]
+python -m benchmarks.update [--rows 5000] [--cases 0 1]
 """
 
 import argparse
@@ -20,9 +20,7 @@ ALL = ("noise", "lengthscale", "outputscale")
 # The kernel, the number of inputs, and what is sampled.
 CASES = [
     (RBFKernel, 1, ()),
-    (RBFKernel, 1, ("noise",)),
     (RBFKernel, 1, ALL),
-    (MaternKernel, 2, ()),
     (MaternKernel, 2, ALL),
     (MaternKernel, 2, (*ALL, "intercept")),
     (MaternKernel, 6, ALL),
