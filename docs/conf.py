@@ -2,14 +2,14 @@
 
 project = html_title = "pyro_gpprior"
 root_doc = "docs/index"
-include_patterns = ["docs/*.md", "tutorials/*.ipynb"]
+include_patterns = ["docs/**.md", "tutorials/*.ipynb"]
 
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 nb_execution_mode = "off"
 
-autodoc_default_options = {"members": True}
+autodoc_default_options = {"members": True, "undoc-members": True, "special-members": "__call__"}
 autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
 autodoc_typehints = "none"

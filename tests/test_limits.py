@@ -71,7 +71,7 @@ def test_too_much_is_refused_with_a_remedy(rbf_prior, case):
 
 
 def test_the_manual_states_every_limit():
-    page = (Path(__file__).parents[1] / "docs" / "limits.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[1] / "docs/reference/sizes.md").read_text(encoding="utf-8")
     stated = set(re.findall(r"\| ([\d,]+) \|", page))
     assert {f"{v.most:,}" for v in vars(limits).values() if isinstance(v, limits.Limit)} <= stated
 

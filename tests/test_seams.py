@@ -1,4 +1,4 @@
-"""What docs/architecture.md says that a new kernel kind, basis or guide takes, is all it takes."""
+"""What docs/contributing.md says that a new kernel kind, basis or guide takes, is all it takes."""
 
 import gpytorch.kernels as gk
 import numpy as np

@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md that a reader of one file cannot see broken."""
+"""The rules of docs/contributing.md that a reader of one file cannot see broken."""
 
 import ast
 import re

@@ -1,4 +1,4 @@
-"""The sizes past which input is refused, before the memory is taken. docs/limits.md lists them."""
+"""The sizes past which input is refused before allocation. docs/reference/sizes.md lists them."""
 
 from dataclasses import dataclass
 

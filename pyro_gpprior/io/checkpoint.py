@@ -1,4 +1,4 @@
-"""Version 1 of the checkpoint's file. docs/formats.md describes each key."""
+"""Version 1 of the checkpoint's file. docs/reference/formats.md describes it."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Versions 1 and 2 of the posterior's file. docs/formats.md describes each key and tensor."""
+"""Versions 1 and 2 of the posterior's file. docs/reference/formats.md describes it."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""Versions 1 and 2 of the prior's file. docs/formats.md describes each key and tensor."""
+"""Versions 1 and 2 of the prior's file. docs/reference/formats.md describes it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager

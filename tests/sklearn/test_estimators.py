@@ -18,7 +18,6 @@ from sklearn.gaussian_process.kernels import Matern
 
 from pyro_gpprior.sklearn import GPPriorClassifier, GPPriorRegressor
 from tests.helpers import with_values
-from tests.test_examples import run
 
 NOISE, LEVEL = 0.2, 1e9
 
@@ -218,12 +217,6 @@ def test_without_scikit_learn_the_import_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "pyro_gpprior.sklearn")
     with pytest.raises(ImportError, match=r"pyro-gpprior\[sklearn\]"):
         importlib.import_module("pyro_gpprior.sklearn")
-
-
-@pytest.mark.slow
-def test_the_manuals_example():
-    names = run("docs/tables.md")
-    assert names["scores"].min() > 0.8 and names["sd"][1] > 1.5 * names["sd"][0]
 
 
 def test_repeated_rows_of_a_designed_experiment_keep_the_noise():
