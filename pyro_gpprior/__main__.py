@@ -9,7 +9,7 @@ from .demo import run
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m pyro_gpprior", description=__doc__)
     parser.add_argument("--output", type=Path, default="mauna_loa.png", help="the plot to write")
-    parser.add_argument("--num-samples", type=int, default=200, help="draws from each chain")
+    parser.add_argument("--num-samples", type=int, default=1000, help="posterior draws")
     arguments = parser.parse_args()
     if not arguments.output.parent.is_dir():
         parser.error(f"the folder {arguments.output.parent} does not exist")

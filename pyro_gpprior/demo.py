@@ -1,7 +1,7 @@
 """What ``python -m pyro_gpprior`` runs."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import pyro
 import pyro.distributions as dist
@@ -9,12 +9,12 @@ import torch
 from gpytorch.kernels import Kernel, PeriodicKernel, RBFKernel, RQKernel, ScaleKernel
 from torch import Tensor
 
-from . import GPPriorBNN, datasets, metrics, run_nuts, transfer_prior
+from . import GPPriorBNN, datasets, metrics, run_svi, transfer_prior
 from ._util.exact_gp import exact_posterior
 
 FIRST_HELD_OUT_YEAR = 1997
 NOISE_SCALE = 0.19
-WIDTH = 1024
+WIDTH: Final = "auto"
 _PARTS = ("trend", "season", "medium term", "short term")
 _BLUE, _ORANGE = "#0072B2", "#D55E00"
 
@@ -45,18 +45,18 @@ def run(output: Path, num_samples: int) -> None:
     prior = transfer_prior(kernel, domain=year)
     print(prior.report, end="\n\n", flush=True)
 
-    widths = prior.split_width(WIDTH, year[train], NOISE_SCALE)
-    f = GPPriorBNN(prior, widths, name="f", freeze_hidden=True)
+    f = GPPriorBNN(prior, WIDTH, name="f")
 
     def model(x: Tensor, y: Tensor | None = None, parts: bool = False) -> None:
         noise = pyro.sample("noise", dist.HalfNormal(1.0))
         if parts:
             pyro.deterministic("parts", torch.stack(f.components(x)))
-        else:
-            pyro.sample("y", f.marginal(x, noise, loc=level), obs=y)
+            return
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(level + f(x), noise), obs=y)
 
-    posterior = run_nuts(model, year[train], co2[train], num_samples=num_samples, warmup_steps=60)
-    print(f"\n{posterior.summary().round(3).to_string()}\n")
+    posterior = run_svi(model, year[train], co2[train], num_samples=num_samples)
+    print(f"{posterior.method}\n{posterior.summary().round(3).to_string()}\n")
 
     mean, sd = posterior.predict_moments(year)["y"]
     parts = posterior.predict_moments(year, model_kwargs={"parts": True})["parts"]

@@ -5,19 +5,35 @@ import sys
 
 import pytest
 
+WITHOUT_EXTRAS = """
+import runpy, sys
+sys.modules.update(jax=None, numpyro=None, sklearn=None)
+runpy.run_module("pyro_gpprior", run_name="__main__")
+"""
+
+
+def printed_by(folder, *arguments):
+    done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0 and "Warning:" not in done.stderr, done.stderr
+    return done.stdout
+
 
 @pytest.mark.slow
 def test_the_demo_runs_outside_the_checkout_and_agrees_with_the_exact_gp(tmp_path):
-    command = [sys.executable, "-m", "pyro_gpprior", "--num-samples", "50"]
-    output = subprocess.run(
-        command, cwd=tmp_path, capture_output=True, text=True, check=True
-    ).stdout
+    output = printed_by(tmp_path, "-m", "pyro_gpprior")
     network, exact = (
-        float(re.search(rf"{name} +(\S+)", output)[1]) for name in ("network", "exact GP")
+        list(map(float, re.search(rf"^{name} +(\S+) +(\S+)$", output, re.M).groups()))
+        for name in ("network", "exact GP")
     )
-    assert abs(network / exact - 1) < 0.15
-    assert "Prior report" in output and "r_hat" in output
+    assert network == pytest.approx(exact, rel=0.1)
+    assert "Prior report" in output and "anchors" in output
     assert (tmp_path / "mauna_loa.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_demo_takes_its_options_and_needs_no_extra(tmp_path):
+    printed_by(tmp_path, "-c", WITHOUT_EXTRAS, "--num-samples", "4", "--output", "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(
