@@ -8,7 +8,7 @@ AT_LOWEST := $(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolutio
 # Old releases call what today's releases of their own dependencies deprecate.
 TEST_LOWEST := $(LOWEST)/bin/python -m pytest -m "not slow" -W ignore::DeprecationWarning
 
-.PHONY: install demo test test-slow test-lowest lint docs tutorials check-install
+.PHONY: install demo test test-slow test-lowest lint docs tutorials check-install check-release
 
 install: $(INSTALLED)
 
@@ -55,3 +55,7 @@ tutorials: install
 # Installs the last commit from its git URL, by way of a wheel, and tests that copy's demo.
 check-install: install
 	PYTHON=$(abspath $(BIN))/python .ci/check-install
+
+# The same as users do it, in a new environment of $(PYTHON), without the extras and with them.
+check-release:
+	PYTHON=$(PYTHON) .ci/check-release
