@@ -70,6 +70,8 @@ class Chosen:
 
     @property
     def description(self) -> str:
+        if all("anchors" in state for state in self.states):
+            return " + ".join(str(len(state["anchors"])) for state in self.states) + " anchors"
         return " and ".join(map(_describe, self.states))
 
     def tensors(self) -> dict[str, Tensor]:
