@@ -31,7 +31,7 @@ FENCE = re.compile(r"^```(\S*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 EXAMPLE = re.compile(
     r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE
 )
-NUMBER = re.compile(r"-?\d+(?:\.\d*)?")
+NUMBER = re.compile(r"(-?\d+(?:\.\d*)?)(?= ± ([\d.]+)|)")
 # What torchrun gives a lone rank. Its sockets stay on the loopback interface, on free ports.
 ONE_RANK = {
     "RANK": "0",
@@ -65,17 +65,19 @@ def run(page):
 
 
 def is_alike(shown, printed):
-    """The same words. A number may be off by 15%, and by two in its last digit."""
+    """The same words. A number may be off by 15%, two in its last digit, and any sd after it."""
     if NUMBER.sub("#", shown).split() != NUMBER.sub("#", printed).split():
         return False
-    return all(
-        abs(float(a) - float(b)) <= 0.15 * abs(float(a)) + 2.01 / 10 ** len(a.partition(".")[2])
-        for a, b in zip(NUMBER.findall(shown), NUMBER.findall(printed), strict=True)
-    )
+    for (a, sd), (b, _) in zip(NUMBER.findall(shown), NUMBER.findall(printed), strict=True):
+        digit = 10 ** -len(a.partition(".")[2])
+        if abs(float(a) - float(b)) > 0.15 * abs(float(a)) + 2.01 * digit + float(sd or 0):
+            return False
+    return True
 
 
 def test_outputs_may_differ_only_by_a_little():
     assert is_alike("sd 0.10 of 200\n", "sd  0.12 of 210")
+    assert is_alike("0.00 ± 0.50", "0.40 ± 0.50") and not is_alike("0.00 ± 0.50", "0.60 ± 0.50")
     assert not any(is_alike("sd 0.10", other) for other in ("sd 0.2", "sd -0.10", "mean 0.10", ""))
 
 
