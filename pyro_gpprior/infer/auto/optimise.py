@@ -11,6 +11,7 @@ from .evidence import Evidence, Fitted
 
 # In nats: what a further step may promise at a mode.
 _SETTLED = 0.01
+_WORTH_A_CLIMB, _MOST_CLIMBS = 0.05, 4
 _LONGEST_FIRST_STEP = 1.0
 _LEAST_CURVATURE = 0.05
 _UNKNOWN_VARIANCE, _LONGEST_DIFFERENCE = 1e-4, 0.1
@@ -64,6 +65,23 @@ class Search:
         else:
             return here
         self.is_settled = True
+        return here
+
+    def settle(self, evidence: Evidence, here: Fitted, most_steps: int) -> Fitted:
+        """Climb and measure, until the measured curvature too says that this is the mode.
+
+        After one steep step the estimate is narrow along every axis, and can hide a long slope.
+        """
+        axes, here = range(len(self.theta)), self.climb(evidence, here, most_steps)
+        for _ in range(_MOST_CLIMBS):
+            measured, value = self.measure(evidence, here, axes), here.value
+            if not self.is_settled or here.gradient @ measured @ here.gradient < 2 * _WORTH_A_CLIMB:
+                return here
+            here = self.climb(evidence, here, most_steps)
+            if here.value - value < _WORTH_A_CLIMB:
+                self.covariance = measured
+                return here
+        self.measure(evidence, here, axes)
         return here
 
     def measure(self, evidence: Evidence, here: Fitted, columns: Collection[int]) -> Tensor:

@@ -78,8 +78,7 @@ class Pilot:
     def climb(self, most_steps: int | None = None, *, is_rough: bool = False) -> None:
         """Find the mode, and the curvature there. If it ``is_rough``, small cells will do."""
         search, steps = self.search, min(most_steps or _MOST_STEPS, _MOST_STEPS)
-        self.here = search.climb(self.evidence, self.here, steps)
-        search.measure(self.evidence, self.here, range(len(search.theta)))
+        self.here = search.settle(self.evidence, self.here, steps)
         if self.is_whole:
             return
         if (work := self._in_weight_space(steps)) is None and is_rough:
@@ -97,11 +96,8 @@ class Pilot:
             self.search,
         )
         if here := evidence(search.theta):
-            everything = range(len(search.theta))
-            search.measure(evidence, here, everything)
-            search.measure(
-                evidence, search.climb(evidence, here, _MOST_STEPS_TO_REFINE), everything
-            )
+            search.measure(evidence, here, range(len(search.theta)))
+            search.settle(evidence, here, _MOST_STEPS_TO_REFINE)
 
     def anchors(
         self,
