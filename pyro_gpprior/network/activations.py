@@ -8,7 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from .._util.checks import check_choice, check_count, check_list, check_positive
+from .._util.tracing import is_tracing
 from .backend import backend_of
+
+_MOST_WEIGHTS_WRITTEN_OUT = 64
 
 
 class Periodic(nn.Module):
@@ -56,6 +59,14 @@ class MLP(nn.Module):
     def forward(self, u: Tensor) -> Tensor:
         xp = backend_of(u)
         nonlinearity = xp.silu if self.nonlinearity == "silu" else xp.relu
+        if is_tracing() and sum(map(torch.numel, self.weights)) <= _MOST_WEIGHTS_WRITTEN_OUT:
+            # XLA makes one loop of these sums, but none across a matrix product.
+            neurons = [u]
+            for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+                inputs = [*map(nonlinearity, neurons)] if layer else neurons
+                pairs = zip(weight, bias, strict=True)
+                neurons = [sum(map(torch.mul, row, inputs), shift[0]) for row, shift in pairs]
+            return neurons[0]
         # With the few neurons on the first axis, every operation runs over long rows.
         h = xp.addcmul(self.biases[0], self.weights[0], u.reshape(1, -1))
         for layer in range(1, len(self.weights)):

@@ -13,6 +13,8 @@ from gpytorch.kernels import ScaleKernel
 from pyro.infer.autoguide import AutoNormal
 
 from pyro_gpprior import GPPriorBNN
+from pyro_gpprior.activations import MLP
+from pyro_gpprior.compiler.tracing import trace
 from pyro_gpprior.infer.svi.compiled import CompiledElbo
 from tests.helpers import (
     assert_matches,
@@ -155,3 +157,12 @@ def test_a_fixed_kernel_with_nearly_an_anchor_a_row_stays_compiled():
     y = x[:, 0] + 0.4 * torch.randn(128)
     posterior = nuts(marginal(f, None), x, y, num_chains=1, warmup_steps=20, num_samples=8)
     assert "flat torch graph" in posterior.method
+
+
+@pytest.mark.parametrize("nonlinearity", ["silu", "relu"])
+def test_a_small_network_is_traced_without_matrix_products(nonlinearity):
+    torch.manual_seed(0)
+    activation, (u, other) = MLP(nonlinearity=nonlinearity), torch.randn(2, 7, 3)
+    graph = trace(lambda u: [activation.requires_grad_(False)(u)], u)
+    assert not any("mm" in node.op.__name__ for node in graph.nodes)
+    torch.testing.assert_close(graph(other)[0][0], activation(other))

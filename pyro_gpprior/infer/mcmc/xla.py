@@ -1,5 +1,6 @@
 """NumPyro's NUTS on a lowered graph. Nothing imports this unless JAX and NumPyro are installed."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
@@ -18,12 +19,14 @@ from .engine import DIVERGENCE, Engine, Metric, Point, Trajectory, Vector
 # From a start with this energy, any finite point is accepted.
 _ABOVE_ALL = 1e300
 _NUM_SCALARS = 5
-# These compile three times sooner than the defaults, and the result runs as fast.
+# These compile three times sooner than the defaults, and on small arrays the result runs as fast.
 _QUICK_COMPILATION: dict[str, Any] = {
     "xla_cpu_use_fusion_emitters": False,
     "xla_backend_optimization_level": 1,
     "xla_cpu_parallel_codegen_split_count": 2,
 }
+_QUICK_LOOPS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+_LARGEST_SMALL_ARRAY = 2**14
 
 
 class XlaEngine(Engine):
@@ -42,8 +45,10 @@ class XlaEngine(Engine):
             self.constants = [jnp.asarray(one.numpy()) for one in tensors if one is not None]
             example = np.zeros(sum(self.sizes) + _NUM_SCALARS)
             lowered = jax.jit(self._transition).lower(example, self.constants)
+            sizes = (math.prod(one.shape) for node in graph.nodes for one in node.results if one)
+            is_small = max(sizes, default=0) <= _LARGEST_SMALL_ARRAY
             try:
-                self.compiled = lowered.compile(_QUICK_COMPILATION)
+                self.compiled = lowered.compile(_QUICK_COMPILATION if is_small else _QUICK_LOOPS)
             except jax.errors.JaxRuntimeError:  # XLA's options change between its versions.
                 self.compiled = lowered.compile()
 
