@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from pyro.infer.autoguide import AutoDelta
 from torch.utils import data as loading
 
+from pyro_gpprior import GPPriorBNN
 from pyro_gpprior._util.random import seeded
 from pyro_gpprior.infer.svi.batches import Batches, LoaderBatches, Shuffle
 from pyro_gpprior.program.arguments import Arguments
@@ -122,6 +123,17 @@ def test_a_loaders_short_last_batch_joins_the_next():
     with seeded(0):
         sizes = [len(batch.inputs) for batch in itertools.islice(batches.stream(0, 0), 5)]
     assert sizes == [11, 11, 12, 11, 12]
+
+
+def test_a_loader_that_is_read_whole_need_not_shuffle(rbf_prior):
+    x, f = torch.linspace(-3, 3, 60), GPPriorBNN(rbf_prior, "auto", name="f")
+
+    def model(x, y=None):
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(f(x), 0.1), obs=y)
+
+    posterior = svi(model, loading.DataLoader(loading.TensorDataset(x, x.sin()), 16))
+    assert (posterior.predict_moments(x)["f.value"][0] - x.sin()).abs().max() < 0.1
 
 
 def test_loaders_that_would_mislead_are_named():

@@ -88,14 +88,14 @@ class LoaderBatches(Batches):
         joined = Arguments.joined(first, keys)
         super().__init__(self._with_others(joined), len(first[0].inputs), keys)
         self.rows = rows
-        if self.size < rows and isinstance(_sampler_of(loader), loading.SequentialSampler):
+
+    def stream(self, seed: int, first_step: int) -> Iterator[Arguments]:
+        if self.size < self.rows and isinstance(_sampler_of(loader), loading.SequentialSampler):
             warn(
                 "The DataLoader does not shuffle, so rows in a sorted order would bias the fit "
                 "towards the last ones. Pass shuffle=True.",
                 InputWarning,
             )
-
-    def stream(self, seed: int, first_step: int) -> Iterator[Arguments]:
         # A loader may have state of its own, which only running it again brings back.
         batches = self._epochs()
         for step in itertools.count():
