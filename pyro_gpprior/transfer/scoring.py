@@ -18,6 +18,7 @@ from .losses import kl_per_row, relative_error, squared_wasserstein
 from .targets import Target
 
 _NUM_POINTS = 256
+_TASKS_SHOWN = 4
 _POOR_FIT = 0.05
 _SHIFTS = (1, 4, 16)
 
@@ -125,4 +126,9 @@ def _values_read(architecture: Architecture) -> str:
         numbers = ", ".join(f"{number:.4g}" for number in value.flatten().tolist())
         return f"{name}=[{numbers}]" if value.ndim else f"{name}={numbers}"
 
-    return ", ".join(show(name, value) for name, value in architecture.defaults.items())
+    shown = [show(name, value) for name, value in architecture.defaults.items()]
+    if (root := architecture.task_root) is not None:
+        # GPyTorch starts it at random, and no fit changes it.
+        corner, rest = (root @ root.T)[:_TASKS_SHOWN, :_TASKS_SHOWN], len(root) > _TASKS_SHOWN
+        shown.append(f"fixed task covariance={corner.round(decimals=4).tolist()}" + "..." * rest)
+    return ", ".join(shown)

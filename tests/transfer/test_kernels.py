@@ -153,6 +153,12 @@ def test_components_have_their_blocks_covariances():
     assert_covariance(torch.cat(components, -1), torch.block_diag(*(gram(k, x) for k in parts)))
 
 
+def test_the_report_shows_the_covariance_of_the_tasks():
+    kernel = gk.MultitaskKernel(rbf(), num_tasks=2)
+    kernel.task_covar_module.initialize(covar_factor=torch.tensor([[1.0], [-0.5]]), var=0.5)
+    assert "[[1.5, -0.5], [-0.5, 0.75]]" in repr(transfer(kernel, (-3, 3)).report)
+
+
 def test_multitask_outputs_are_correlated_as_in_gpytorch():
     kernel, x = scaled(gk.MultitaskKernel(rbf(), num_tasks=3, rank=2), 2.0), points(3)
     prior = transfer(kernel, (-3, 3))
