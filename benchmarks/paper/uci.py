@@ -2,6 +2,7 @@
 
 Each command prints a row for each of the first ``--splits`` splits, and their mean. Scores are in
 the file's units. ``--results`` names a JSON-lines file to add to; runs in it are not repeated.
+``--rough`` transfers the prior on half the default number of points, without restarts.
 """
 
 import json
@@ -45,12 +46,13 @@ def nuts(
     name="boston",
     activation="mlp",
     penalty=0.0,
+    rough=False,
     width=128,
     infer_noise=False,
     chains=2,
-    warmup=150,
-    draws=350,
-    depth=10,
+    warmup=100,
+    draws=500,
+    depth=7,
     seed=0,
     splits=3,
     results="",
@@ -64,9 +66,9 @@ def lengthscales(
     name="energy",
     width=128,
     chains=2,
-    warmup=150,
-    draws=150,
-    depth=10,
+    warmup=100,
+    draws=100,
+    depth=7,
     seed=0,
     splits=3,
     results="",
@@ -80,9 +82,19 @@ def svi(data, name="protein", width=128, steps=6000, beta=1.0, splits=1, results
     report(models.by_svi, **locals())
 
 
-def wide(data, name="boston", activation="mlp", penalty=0.0, splits=10, results=""):
+def wide(data, name="boston", activation="mlp", penalty=0.0, rough=False, splits=10, results=""):
     """The paper's model at infinite width, which is a GP and needs no sampler."""
     report(models.in_the_wide_limit, **locals())
+
+
+def target(data, name="boston", splits=10, results=""):
+    """The GP with the hierarchical GP's own covariance, which a perfect transfer would match."""
+    report(models.with_the_targets_covariance, **locals())
+
+
+def chance(data, name="boston", rough=False, draws=30, splits=1, results=""):
+    """How far the scores of a few exact draws differ between runs."""
+    report(models.from_few_draws, **locals())
 
 
 def exact(data, name="energy", parts=1, splits=10, results=""):
@@ -91,4 +103,4 @@ def exact(data, name="energy", parts=1, splits=10, results=""):
 
 
 if __name__ == "__main__":
-    run_chosen(__doc__, [nuts, lengthscales, svi, wide, exact])
+    run_chosen(__doc__, [nuts, lengthscales, svi, wide, target, chance, exact])

@@ -2,7 +2,9 @@
 
 import math
 from functools import cache
+from statistics import fmean, pstdev
 
+import numpy as np
 import pyro.distributions as dist
 import torch
 from gpytorch.kernels import AdditiveKernel, ScaleKernel
@@ -41,12 +43,25 @@ def ard_kernel(columns):
 
 
 @cache
-def papers_prior(data, name, activation, penalty):
+def papers_prior(data, name, activation="mlp", penalty=0.0, rough=False):
     """One fixed prior for the hierarchical GP. It sees the first split's inputs, and no targets."""
     x = uci_split(data, name, 0)[0]
     target = HierarchicalGP(ard_kernel(x.shape[1]), **hyperpriors(x.shape[1]))
-    options = {"activation": activation, "moment_penalty": penalty}
-    return transfer(target, x, num_points=64, num_restarts=0, **options)
+    effort = {"num_points": 64, "num_restarts": 0} if rough else {}
+    return transfer(target, x, activation=activation, moment_penalty=penalty, **effort)
+
+
+def mean_covariance(a, b):
+    """The hierarchical GP's own: the kernel's mean over the hyperpriors, a column at a time."""
+    priors = hyperpriors(a.shape[1])
+    nodes, weights = map(torch.tensor, np.polynomial.hermite_e.hermegauss(24))
+    lengthscales = (priors["lengthscale"].loc + priors["lengthscale"].scale * nodes).exp()
+    covariance = priors["outputscale"].mean.double()
+    for left, right in zip(a.T, b.T, strict=True):
+        distances, places = (left[:, None] - right).abs().unique(return_inverse=True)
+        kernels = torch.exp(-((distances[:, None] / lengthscales) ** 2) / 2)
+        covariance = covariance * (kernels @ weights / weights.sum())[places]
+    return covariance
 
 
 def draws_at(posterior, x, noise):
@@ -80,8 +95,8 @@ def sample(f, noise, rows, chains, warmup, draws, depth, seed):
     }
 
 
-def by_nuts(data, name, split, activation, penalty, width, infer_noise, **sampler):
-    f = GPPriorBNN(papers_prior(data, name, activation, penalty), width, name="f")
+def by_nuts(data, name, split, activation, penalty, rough, width, infer_noise, **sampler):
+    f = GPPriorBNN(papers_prior(data, name, activation, penalty, rough), width, name="f")
     noise = None if infer_noise else math.sqrt(NOISE_VARIANCES[name])
     return sample(f, noise, uci_split(data, name, split), **sampler)
 
@@ -93,16 +108,43 @@ def with_sampled_lengthscales(data, name, split, width, **sampler):
     return sample(f, None, rows, **sampler)
 
 
-def in_the_wide_limit(data, name, split, activation, penalty):
-    x, y, x_test, y_test, unit = uci_split(data, name, split)
-    prior, noise = papers_prior(data, name, activation, penalty), math.sqrt(NOISE_VARIANCES[name])
-    mean, sd = exact_posterior(prior.covariance, x, y, noise, x_test)
-    scores = gaussian_scores(mean, sd, noise, y_test, unit)
+def gp_scores(covariance, rows, noise):
+    x, y, x_test, y_test, unit = rows
+    return gaussian_scores(*exact_posterior(covariance, x, y, noise, x_test), noise, y_test, unit)
+
+
+def in_the_wide_limit(data, name, split, **options):
+    prior, noise = papers_prior(data, name, **options), math.sqrt(NOISE_VARIANCES[name])
+    scores = gp_scores(prior.covariance, uci_split(data, name, split), noise)
     return scores | {"prior's error": prior.report.relative_error}
 
 
-def by_exact_gp(data, name, split, parts):
+def with_the_targets_covariance(data, name, split):
+    noise = math.sqrt(NOISE_VARIANCES[name])
+    return gp_scores(mean_covariance, uci_split(data, name, split), noise)
+
+
+def from_few_draws(data, name, split, rough, draws):
+    """What chance alone does to the scores of so many independent draws, in the wide limit."""
     x, y, x_test, y_test, unit = uci_split(data, name, split)
+    joint = papers_prior(data, name, rough=rough).covariance(torch.cat([x, x_test]))
+    rows, variance = len(x), NOISE_VARIANCES[name]
+    cross = joint[:rows, rows:]
+    solved = torch.linalg.solve(joint[:rows, :rows] + variance * torch.eye(rows), cross)
+    spread = joint[rows:, rows:] - cross.T @ solved
+    posterior = dist.MultivariateNormal(solved.T @ y, (spread + spread.T) / 2)
+    torch.manual_seed(split)
+    noise = torch.full((draws,), math.sqrt(variance))
+    runs = [mixture_scores(one, noise, y_test, unit) for one in posterior.sample((1000, draws))]
+    scores = {}
+    for score in ("RMSE", "NLL"):
+        values = [run[score] for run in runs]
+        scores |= {score: fmean(values), f"{score}, sd between runs": pstdev(values)}
+    return scores
+
+
+def by_exact_gp(data, name, split, parts):
+    x, y, *_ = rows = uci_split(data, name, split)
     columns = x.shape[1]
 
     def part(index):
@@ -113,13 +155,12 @@ def by_exact_gp(data, name, split, parts):
         return with_values(scaled, outputscale=0.1**index)
 
     kernel = AdditiveKernel(*map(part, range(parts)))
-    noise = maximise_evidence(kernel, x, y)
-    return gaussian_scores(*exact_posterior(kernel, x, y, noise, x_test), noise, y_test, unit)
+    return gp_scores(kernel, rows, maximise_evidence(kernel, x, y))
 
 
 def by_svi(data, name, split, width, steps, beta):
     x, y, x_test, y_test, unit = uci_split(data, name, split)
-    f = GPPriorBNN(papers_prior(data, name, "mlp", 0.0), width, name="f", freeze_hidden=False)
+    f = GPPriorBNN(papers_prior(data, name), width, name="f", freeze_hidden=False)
     noise = math.sqrt(NOISE_VARIANCES[name])
     options = {"batch_size": 512, "num_steps": steps, "beta": beta, "num_samples": 64}
     posterior = run_svi(plain_model(f, noise), x.float(), y.float(), **options, **QUIET)

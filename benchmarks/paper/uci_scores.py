@@ -1,6 +1,7 @@
 """Scores of a posterior's draws at the test rows, and the diagnostics of its chains."""
 
 import math
+from statistics import median
 
 import arviz
 import pyro.distributions as dist
@@ -40,10 +41,13 @@ def chain_scores(values, noise, y, unit, chains):
 
 
 def convergence(label, draws, chains):
-    """The worst R-hat and bulk effective sample size among the columns of ``draws``."""
+    """R-hat and the bulk effective sample size: the worst and the median column of ``draws``."""
     columns = torch.as_tensor(draws).double().reshape(chains, len(draws) // chains, -1)
-    columns = [column.numpy() for column in columns.unbind(-1)]
-    return {
-        f"R-hat, {label}": max(float(arviz.rhat(column)) for column in columns),
-        f"ESS, {label}": min(float(arviz.ess(column)) for column in columns),
-    }
+    # R-hat needs two chains. The halves of one still show whether it drifts.
+    compared = columns if chains > 1 else columns.reshape(2, -1, columns.shape[-1])
+    r_hats = [float(arviz.rhat(column.numpy())) for column in compared.unbind(-1)]
+    sizes = [float(arviz.ess(column.numpy())) for column in columns.unbind(-1)]
+    scores = {f"R-hat, {label}": max(r_hats), f"ESS, {label}": min(sizes)}
+    if len(sizes) > 1:
+        scores |= {f"median R-hat, {label}": median(r_hats), f"median ESS, {label}": median(sizes)}
+    return scores
