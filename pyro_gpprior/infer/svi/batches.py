@@ -90,7 +90,9 @@ class LoaderBatches(Batches):
         self.rows = rows
 
     def stream(self, seed: int, first_step: int) -> Iterator[Arguments]:
-        if self.size < self.rows and isinstance(_sampler_of(loader), loading.SequentialSampler):
+        if self.size < self.rows and isinstance(
+            _sampler_of(self.loader), loading.SequentialSampler
+        ):
             warn(
                 "The DataLoader does not shuffle, so rows in a sorted order would bias the fit "
                 "towards the last ones. Pass shuffle=True.",
