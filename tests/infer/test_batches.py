@@ -133,7 +133,8 @@ def test_a_loader_that_is_read_whole_need_not_shuffle(rbf_prior):
             pyro.sample("y", dist.Normal(f(x), 0.1), obs=y)
 
     posterior = svi(model, loading.DataLoader(loading.TensorDataset(x, x.sin()), 16))
-    assert (posterior.predict_moments(x)["f.value"][0] - x.sin()).abs().max() < 0.1
+    mean, _ = posterior.predict_moments(x, return_sites=["f.value"])["f.value"]
+    assert (mean - x.sin()).abs().max() < 0.1
 
 
 def test_loaders_that_would_mislead_are_named():

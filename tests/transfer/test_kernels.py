@@ -155,7 +155,8 @@ def test_components_have_their_blocks_covariances():
 
 def test_the_report_shows_the_covariance_of_the_tasks():
     kernel = gk.MultitaskKernel(rbf(), num_tasks=2)
-    kernel.task_covar_module.initialize(covar_factor=torch.tensor([[1.0], [-0.5]]), var=0.5)
+    root, variances = torch.tensor([[1.0], [-0.5]]), torch.tensor([0.5, 0.5])
+    kernel.task_covar_module.initialize(covar_factor=root, var=variances)
     assert "[[1.5, -0.5], [-0.5, 0.75]]" in repr(transfer(kernel, (-3, 3)).report)
 
 
