@@ -96,50 +96,80 @@ def test_custom_model():
 
 @pytest.mark.slow
 def test_classification():
-    names = run("classification", num_steps=20, num_samples=100, grid_size=10)
+    names = run("classification", num_rows=100, grid_size=8)
     boundary, far = names["draws"].var(0)
     assert names["accuracy"] > 0.88 and far > 3 * boundary
 
 
 @pytest.mark.slow
 def test_mauna_loa():
-    names = run("mauna_loa", num_samples=20)
-    assert ((names["mean"] - names["gp_mean"]) / names["gp_sd"]).square().mean().sqrt() < 0.35
-    assert (names["means"].sum(0) + names["level"] - names["mean"]).abs().max() < 0.2
+    names = run("mauna_loa", num_samples=200)
+    assert rms((names["mean"] - names["gp_mean"]) / names["gp_sd"]) < 0.15
+    assert rms(names["sd"] / names["gp_sd"] - 1) < 0.1
+    assert (names["means"].sum(0) + names["level"] - names["mean"]).abs().max() < 0.1
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The fit is poor")  # Its tanh is there to fit badly.
-@pytest.mark.filterwarnings("ignore:Estimated shape parameter of Pareto")  # Too few draws for LOO.
 def test_choosing_a_prior():
     options = {"num_restarts": 0, "num_steps": 10, "num_points": 32}
-    names = run(
-        "choosing_a_prior", transfer_options=options, num_steps=40, num_samples=30, warmup_steps=20
-    )
-    assert names["found"] == pytest.approx(names["exact"], rel=0.15)
+    names = run("choosing_a_prior", transfer_options=options)
+    assert names["found"] == pytest.approx(names["exact"], abs=0.02)
     assert [prior.report.stationary for prior in names["priors"].values()] == [False, False, True]
-    assert names["comparison"].index[0] == "Matérn 3/2"
+    assert names["lead"].mean() > 0
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:SVI has not converged")
 def test_house_electric(monkeypatch, capsys):
     def offline(path):
         raise OSError("No network.")
 
     monkeypatch.setattr(datasets, "house_electric", offline)
-    names = run("house_electric", num_steps=200, width=32, num_scored=2000)
+    names = run("house_electric", most_rows=300, num_scored=300)
     printed = capsys.readouterr().out
-    assert "not available" in printed and "SYNTHETIC stand-in, 2,000 test rows" in printed
-    assert names["rmse"] < 0.5 * names["y_test"].std()
+    assert "not available" in printed and "SYNTHETIC stand-in, 300 test rows" in printed
+    assert names["rmse"] < 0.5 * names["linear_rmse"]
 
 
 @pytest.mark.slow
 def test_numpyro_layer():
     pytest.importorskip("numpyro")
-    names = run("numpyro_layer", num_samples=100, warmup_steps=100)
-    assert names["difference"] < 1e-3
+    names = run("numpyro_layer", num_samples=200, warmup_steps=100)
     assert_finds_the_noise(names["samples"]["noise"], names["y"] - np.sin(1.5 * names["x"]))
     new, mean = names["x_new"], np.asarray(names["draws"]).mean(0)
     among_the_rows = abs(abs(new) - 2) < 1
     assert rms((mean - np.sin(1.5 * new))[among_the_rows]) < 0.2  # The noise's scale.
+    pyro_mean, pyro_sd = map(np.asarray, names["in_pyro"])
+    assert rms((mean - pyro_mean) / pyro_sd) < 0.25
+
+
+@pytest.mark.slow
+def test_grouped_curves():
+    names = run("grouped_curves", num_patients=12)
+    grid, before, after = names["grid"], names["before"], names["after"]
+    truth = names["true_curve"](grid, names["new"])
+    for curves in (before, after):
+        assert rms((curves.mean(0) - truth) / curves.std(0)) < 2
+    visited, late = (grid > 0.5) & (grid < 2.5), grid > 5
+    narrowing = after.std(0) / before.std(0)
+    assert narrowing[visited].max() < 0.4 and narrowing[late].min() > 0.6
+
+
+@pytest.mark.slow
+def test_tables():
+    pytest.importorskip("sklearn")
+    names = run("tables", num_rows=200, num_folds=2, grid_size=5)
+    known, missing = (names["intervals"].loc[kind] for kind in ("known", "missing"))
+    assert known.rmse < 17 and known.in_95_interval > 0.85  # The noise is 10.
+    assert missing.predicted_sd > 1.5 * known.predicted_sd
+    assert names["new_sd"][-1] > 1.5 * names["new_sd"][:-1].max()
+    price = names["effects"].pd_results[1]
+    assert np.polyfit(price.grid_values[0], price.average[0], 1)[0] == pytest.approx(-25, abs=5)
+    assert names["scores"]["GPPriorRegressor"].mean() < names["scores"]["boosted trees"].mean()
+
+
+@pytest.mark.slow
+def test_bayesian_optimisation():
+    names = run("bayesian_optimisation", num_experiments=32, refit_every=20)
+    assert names["true_yield"](names["best"]) > 0.95  # The other hills reach 0.7.
+    assert names["regret"][-1] < names["random_regret"][:, -1].median() / 2
