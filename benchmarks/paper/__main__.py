@@ -11,7 +11,7 @@ from benchmarks.paper.posteriors import depth, table_4
 from benchmarks.paper.prior_samples import table_3
 from benchmarks.paper.stationarity import shift
 
-# Several baselines are there because they fit poorly.
-warnings.filterwarnings("ignore", "The fit is poor")
+# Several baselines fit poorly by design, and the paper's network samples its hidden layer.
+warnings.filterwarnings("ignore", "The fit is poor|This model would sample several times faster")
 commands = learning, periodic, table_3, table_4, depth, banana, shift, hypernetwork, evidence
 run_chosen(__doc__, [*commands, variations])

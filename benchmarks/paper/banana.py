@@ -13,7 +13,7 @@ from benchmarks.paper.keeping import kept
 from pyro_gpprior import GPPriorBNN, activations, metrics, run_nuts
 
 EDGE, SIDE = 3.75, 100
-CHAINS, DRAWS = 2, 400
+CHAINS, DRAWS = 2, 300
 KERNEL = matern().requires_grad_(False)
 DROPOUT = 0.2
 
@@ -34,8 +34,8 @@ def by_nuts(x, y, grid, width, **options):
             pyro.deterministic("p", logits.sigmoid(), event_dim=0)
             pyro.sample("y", dist.Bernoulli(logits=logits), obs=y)
 
-    sizes = {"num_chains": CHAINS, "num_samples": DRAWS // CHAINS, "warmup_steps": 120}
-    posterior = run_nuts(model, x, y, **sizes, max_tree_depth=7, disable_progbar=True)
+    sizes = {"num_chains": CHAINS, "num_samples": DRAWS // CHAINS, "warmup_steps": 80}
+    posterior = run_nuts(model, x, y, **sizes, max_tree_depth=6, disable_progbar=True)
     table = posterior.summary(disable_progbar=True)
     draws = posterior.predict(grid, return_sites=["p"], disable_progbar=True)["p"]
     return draws, [float(table["r_hat"].max()), round(table["ess_bulk"].min()), posterior.method]

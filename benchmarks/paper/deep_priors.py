@@ -28,7 +28,7 @@ DOMAIN = (-4.17, 2.45)
 class GaussianWeights(nn.Module):
     """Independent zero-mean normals that share one learned scale."""
 
-    num_steps = 150
+    num_steps, learning_rate = 200, 0.1
 
     def __init__(self, name: str, size: int) -> None:
         super().__init__()
@@ -50,8 +50,6 @@ class HierarchicalWeights(GaussianWeights):
     The rate is ``shape * scale ** 2``, so that the shape can move without changing the scale.
     """
 
-    num_steps = 300
-
     def __init__(self, name: str, size: int) -> None:
         super().__init__(name, size)
         self.log_shape = nn.Parameter(torch.tensor(math.log(10.0)))
@@ -65,7 +63,7 @@ class HierarchicalWeights(GaussianWeights):
 class FlowWeights(GaussianWeights):
     """Normals through planar flows, ``z + u tanh(w . z + b)``, then an affine map per weight."""
 
-    num_steps = 400
+    num_steps, learning_rate = 300, 0.05
 
     def __init__(self, name: str, size: int, num_flows: int = 4) -> None:
         super().__init__(name, size)
@@ -91,12 +89,18 @@ class FlowWeights(GaussianWeights):
         return torch.addcmul(scale * self.loc, z, scale * self.log_relative_scale.exp())
 
 
-FAMILIES = {"Gaussian": GaussianWeights, "hierarchical": HierarchicalWeights, "flow": FlowWeights}
+# A "cold flow" starts at about standard normals. Its means are then at a saddle point, which a
+# deep network takes thousands of steps to leave. A "flow" starts near one random network.
+FAMILIES = {
+    "Gaussian": GaussianWeights,
+    "hierarchical": HierarchicalWeights,
+    "flow": FlowWeights,
+    "cold flow": FlowWeights,
+}
 ACTIVATIONS = {
     "tanh": torch.tanh,
     "rbf": lambda u: torch.exp(-u.square()),
     "relu": torch.relu,
-    "swish": nn.functional.silu,
 }
 
 
@@ -125,6 +129,10 @@ class DeepPrior(nn.Module):
         layers = list(enumerate(pairwise([1, *[design.width] * design.depth, 1])))
         self.weights = nn.ModuleList(family(f"weight_{i}", m * n) for i, (m, n) in layers)
         self.biases = nn.ModuleList(family(f"bias_{i}", n) for i, (_, n) in layers)
+        if design.family == "flow":
+            for hidden in (*self.weights[:-1], *self.biases[:-1]):
+                nn.init.normal_(hidden.loc)
+                nn.init.constant_(hidden.log_relative_scale, math.log(0.1))
 
     def forward(self, x: Tensor, num_draws: int) -> Tensor:
         """Function draws, ``(num_draws, points)``, at inputs ``(points, 1)``."""
@@ -157,10 +165,10 @@ def squared_wasserstein(draws: Tensor, root: Tensor) -> Tensor:
 
 def fit(prior: DeepPrior, kernel: Kernel, num_draws: int = 128, num_points: int = 24) -> None:
     """Fit it to the zero-mean GP of a float64 kernel on ``DOMAIN``."""
-    (low, high), num_steps = DOMAIN, prior.weights[0].num_steps
-    optimiser = torch.optim.Adam(prior.parameters(), 0.12, betas=(0.9, 0.95), fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, num_steps)
-    for _ in range(num_steps):
+    (low, high), family = DOMAIN, prior.weights[0]
+    optimiser = torch.optim.Adam(prior.parameters(), family.learning_rate, (0.9, 0.99), fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, family.num_steps)
+    for _ in range(family.num_steps):
         # One point in each of equal bins covers the domain with few points.
         shares = (torch.arange(num_points) + torch.rand(num_points)) / num_points
         x = (low + (high - low) * shares.double())[:, None]

@@ -1,6 +1,7 @@
 """Figure 2, Appendix C and Table 4: posteriors on the 1-D task, deep priors against ours."""
 
 import math
+import sys
 from functools import partial
 
 import pyro
@@ -25,9 +26,9 @@ from pyro_gpprior import GPPriorBNN, metrics, run_nuts
 NOISE = 0.1**0.5
 CHAINS, DRAWS = 2, 100
 DEPTHS = (1, 2, 3, 5)
-OURS = {
-    f"transferred, {name}, {width}": (name, width) for name, width in [("mlp", 128), ("mlp", 1024)]
-}
+# Activations and widths.
+LAYERS = [("mlp", 128), ("periodic", 128), ("periodic", 1024)]
+OURS = {f"transferred, {name}, {width}": (name, width) for name, width in LAYERS}
 
 
 def deep_model(design, keep):
@@ -47,9 +48,9 @@ def our_model(activation, width):
 
 def by_nuts(build, x, y, new):
     """Draws of the function at ``new``, chain after chain."""
-    options = {"num_chains": CHAINS, "num_samples": DRAWS, "warmup_steps": 100, "max_tree_depth": 7}
+    options = {"num_chains": CHAINS, "num_samples": DRAWS, "warmup_steps": 80, "max_tree_depth": 7}
     posterior = run_nuts(build(), x.float(), y.float(), **options, disable_progbar=True)
-    print(posterior.method)
+    print(posterior.method, file=sys.stderr)
     draws = posterior.predict(new.float(), return_sites=["f.value"], disable_progbar=True)
     return draws["f.value"].double()
 
@@ -116,7 +117,8 @@ def depth(data, plot=None, keep=""):
 
     families = "Gaussian", "flow"
     designs = [Design(f, d, a) for a in ACTIVATIONS for f in families for d in DEPTHS]
-    designs += [Design(family, 1, "tanh", 1024) for family in families]
+    designs += [Design("cold flow", d) for d in DEPTHS]
+    designs += [Design(family, 1, width=1024) for family in (*families, "cold flow")]
     scores = {}
     for name, sampler in samplers(designs, keep).items():
         on_grid, at_rows = on_all_rows(data, name, sampler, keep)
@@ -130,19 +132,27 @@ def depth(data, plot=None, keep=""):
 
 
 def draw_depths(scores, families, path):
-    figure = Figure(figsize=(8, 5.4), layout="constrained")
+    figure = Figure(figsize=(9, 5.6), layout="constrained")
     panels = figure.subplots(2, 2, sharex=True, sharey="col")
-    columns = {"W1 to the GP's posterior, in the gap": 0, "RMSE on the training rows": 2}
-    looks = [("#0072B2", "o"), ("#009E73", "s"), ("#D55E00", "^"), ("#CC79A7", "D")]
+    columns = {"W1 in the gap": 0, "training RMSE": 2}
+    looks = [("#0072B2", "o"), ("#009E73", "s"), ("#D55E00", "^")]
     for family, row in zip(families, panels, strict=True):
         for axes, (title, column) in zip(row, columns.items(), strict=True):
-            for activation, (colour, marker) in zip(ACTIVATIONS, looks, strict=False):
+            for activation, (colour, marker) in zip(ACTIVATIONS, looks, strict=True):
                 values = [scores[str(Design(family, d, activation))][column] for d in DEPTHS]
                 axes.plot(DEPTHS, values, color=colour, marker=marker, label=activation)
-            for name, style in zip(OURS, ("--", "-"), strict=True):
-                axes.axhline(scores[name][column], color="k", ls=style, lw=1, label=f"{name} units")
+            if family == "flow":
+                values = [scores[str(Design("cold flow", d))][column] for d in DEPTHS]
+                axes.plot(
+                    DEPTHS, values, "o--", color=looks[0][0], mfc="w", label="tanh, cold start"
+                )
+            for name, style in (
+                ("transferred, mlp, 128", "--"),
+                ("transferred, periodic, 1024", "-"),
+            ):
+                axes.axhline(scores[name][column], color="k", ls=style, lw=1, label=name)
             floor = scores["exact GP"][column]
-            axes.axhline(floor, color="grey", ls=":", label="exact GP (sampling floor)")
+            axes.axhline(floor, color="grey", ls=":", label="exact GP")
             axes.set(title=f"{family} prior", ylabel=title, xticks=DEPTHS)
     for axes in panels[1]:
         axes.set_xlabel("hidden layers")
