@@ -83,7 +83,8 @@ def banana(data, plot=None, width=256, keep=""):
         rows.append([name, *scores.values(), *notes])
     print_table(["model", *scores, "R-hat", "ESS", "method"], rows)
     if plot:
-        shown = "exact GP", "transferred, mlp", "Meronen's, MC dropout", "Meronen's, learned scales"
+        shown = ["exact GP", "transferred, mlp"]
+        shown += ["Meronen's, MC dropout, 50 units", "Meronen's, learned scales"]
         draw({name: results[name][0] for name in shown}, x, y, plot)
 
 
@@ -105,5 +106,5 @@ def draw(probabilities, x, y, path):
         figure.colorbar(image, ax=row, label=label, extend="max" if top == 0.1 else "neither")
     for axes, name in zip(panels[0], probabilities, strict=True):
         axes.scatter(*x.T, s=2, c=["black" if label else "white" for label in y], linewidths=0)
-        axes.set_title(name, fontsize=10)
+        axes.set_title(name.replace(", ", ",\n", 1), fontsize=10)
     figure.savefig(path, dpi=85)

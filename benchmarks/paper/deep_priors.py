@@ -90,7 +90,7 @@ class FlowWeights(GaussianWeights):
 
 
 # A "cold flow" starts at about standard normals. Its means are then at a saddle point, which a
-# deep network takes thousands of steps to leave. A "flow" starts near one random network.
+# deep network leaves only slowly. A "flow" starts near one random network.
 FAMILIES = {
     "Gaussian": GaussianWeights,
     "hierarchical": HierarchicalWeights,

@@ -11,9 +11,9 @@ from benchmarks.common import matern, print_table, rms, transfer
 from benchmarks.paper.keeping import kept
 from pyro_gpprior import AutoRealNVP, GPPriorBNN, datasets, run_svi
 
-WIDTH, BATCH, DRAWS, TEST_ROWS = 128, 1024, 16, 50_000
-# Couplings and hidden units. The first is the default.
-FLOWS = [(4, 32), (2, 8), (16, 32)]
+WIDTH, BATCH, DRAWS = 128, 1024, 16
+# Couplings and hidden units.
+FLOWS = [(2, 8), (4, 32), (16, 32)]
 QUIET = {"disable_progbar": True}
 
 
@@ -28,11 +28,11 @@ def regression(prior, lengthscale):
     return model
 
 
-def variations(data, steps=1500, keep=""):
+def variations(data, steps=1500, test_rows=50_000, keep=""):
     """Table 2 and Figure 6: the lengthscale, beta and the size of the flow."""
     warnings.filterwarnings("ignore", "SVI has not converged")
     x, y, x_test, y_test = vars(datasets.house_electric(data)).values()
-    x_test, y_test = x_test[:TEST_ROWS], y_test[:TEST_ROWS]
+    x_test, y_test = x_test[:test_rows], y_test[:test_rows]
     prior, rows = transfer(matern(1.5), x), []
 
     def fit(lengthscale, flow, beta):
@@ -47,14 +47,14 @@ def variations(data, steps=1500, keep=""):
 
     def add(name, lengthscale, flow=None, beta=1.0):
         run = partial(fit, lengthscale, flow, beta)
-        rows.append([name, flow or "", *kept(keep, f"house, {steps}, {name}, {flow}", run)])
+        result = kept(keep, f"house, {steps}, {test_rows}, {name}, {flow}", run)
+        rows.append([name, flow or "", *result])
         return rows[-1][3]
 
     learned = add("learned lengthscale", PyroParam(4.0))
+    add("beta 0.4", learned, beta=0.4)
+    add("a tenth of the lengthscale", learned / 10)
+    add("ten times the lengthscale", learned * 10)
     for flow in FLOWS:
-        add("that lengthscale", learned, flow)
-    for flow in (None, FLOWS[0]):
-        add("beta 0.4", learned, flow, beta=0.4)
-        add("a tenth of the lengthscale", learned / 10, flow)
-        add("ten times the lengthscale", learned * 10, flow)
+        add("the learned lengthscale, held", learned, flow)
     print_table(["variation", "flow", "method", "lengthscale", "RMSE", "NLL"], rows)

@@ -120,7 +120,7 @@ def learning(plot=None, keep=""):
             axes.axvline(floor, color="k", ls=":", label="sampling floor")
             axes.set(xscale="log", title=title, xlabel="squared W2 per point")
         axes.invert_yaxis()
-        axes.legend(loc="lower right")
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside upper right")
         figure.savefig(plot, dpi=90)
 
 
