@@ -28,11 +28,10 @@ def regression(prior, lengthscale):
     return model
 
 
-def variations(data, steps=1500, test_rows=50_000, keep=""):
+def variations(data, steps=1500, keep=""):
     """Table 2 and Figure 6: the lengthscale, beta and the size of the flow."""
     warnings.filterwarnings("ignore", "SVI has not converged")
     x, y, x_test, y_test = vars(datasets.house_electric(data)).values()
-    x_test, y_test = x_test[:test_rows], y_test[:test_rows]
     prior, rows = transfer(matern(1.5), x), []
 
     def fit(lengthscale, flow, beta):
@@ -47,7 +46,7 @@ def variations(data, steps=1500, test_rows=50_000, keep=""):
 
     def add(name, lengthscale, flow=None, beta=1.0):
         run = partial(fit, lengthscale, flow, beta)
-        result = kept(keep, f"house, {steps}, {test_rows}, {name}, {flow}", run)
+        result = kept(keep, f"house, {steps}, {name}, {flow}", run)
         rows.append([name, flow or "", *result])
         return rows[-1][3]
 

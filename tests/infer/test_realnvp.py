@@ -148,3 +148,13 @@ def test_beats_mean_field_on_a_funnel():
     least_for_mean_field = math.log(1 + 2 * 3 * 1.5**2) / 2
     loss = Trace_ELBO(num_particles=4000, vectorize_particles=True).loss(funnel, guide)
     assert loss < least_for_mean_field / 4
+
+
+def test_a_deeper_flow_takes_no_larger_steps():
+    def first_move(num_transforms):
+        guide = AutoRealNVP(linear, num_transforms=num_transforms)
+        svi(linear, guide=guide, num_steps=1, num_samples=1)
+        # Each coupling's last bias starts at zero, and their shifts add up.
+        return sum(coupling.hyper[-1].bias.detach().abs().max() for coupling in guide.flow)
+
+    assert 0 < first_move(16) < 1.1 * first_move(4)

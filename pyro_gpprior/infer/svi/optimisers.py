@@ -1,7 +1,7 @@
 """The default optimiser and a user's, behind one interface whose state a checkpoint can hold."""
 
 import json
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
@@ -14,15 +14,13 @@ from ...io.checkpoint import DEFAULT_OPTIMISER
 
 Leaves = Mapping[str, Tensor]
 
-_SLOWDOWN = 0.05
-
 
 class FusedAdam:
     """One Adam over all the parameters, where Pyro would make one for each."""
 
     name = DEFAULT_OPTIMISER
 
-    def __init__(self, learning_rate: float, slow: Set[Tensor]) -> None:
+    def __init__(self, learning_rate: float, slow: Mapping[Tensor, float]) -> None:
         self.learning_rate, self.slow = learning_rate, slow
         self.known: set[Tensor] = set()
         self.adam: torch.optim.Adam | None = None
@@ -31,7 +29,7 @@ class FusedAdam:
         """``rate`` is the schedule's fraction of the full learning rate."""
         if adam := self._covering(leaves):
             for group in adam.param_groups:
-                group["lr"] = self.learning_rate * rate * (_SLOWDOWN if group["is_slow"] else 1)
+                group["lr"] = self.learning_rate * rate * group["share"]
             adam.step()
 
     def state(self, leaves: Leaves) -> dict[str, Any]:
@@ -47,8 +45,8 @@ class FusedAdam:
     def _covering(self, leaves: Leaves) -> torch.optim.Adam | None:
         new = [leaf for leaf in dict.fromkeys(leaves.values()) if leaf not in self.known]
         self.known.update(new)
-        for is_slow, members in groupby(new, self.slow.__contains__):
-            group = {"params": list(members), "is_slow": is_slow}
+        for share, members in groupby(new, lambda leaf: self.slow.get(leaf, 1)):
+            group = {"params": list(members), "share": share}
             if self.adam is None:
                 # A short memory, since gradients fall by orders of magnitude as a fit settles.
                 self.adam = torch.optim.Adam([group], betas=(0.9, 0.99), fused=True)

@@ -26,6 +26,7 @@ WIDE_START, NARROW_START = 0.1, 0.001
 _DRAWS_FOR_QUANTILES = 2001
 _DRAWS_BENEATH = 401  # Each runs the model.
 _BENEATH = "beneath."
+_SLOWDOWN, _COUPLINGS_AT_THAT_RATE = 0.05, 4
 
 
 class AutoRealNVP(FlatGuide):
@@ -197,6 +198,18 @@ def _move_to(flow: AutoRealNVP, beneath: Beneath) -> None:
     if flow._beneath.sites != beneath.sites:  # It has other latents to cover, so it starts afresh.
         flow._size = flow.prototype_trace = None
     flow._beneath = beneath
+
+
+def slow_rates(flows: Sequence[AutoRealNVP]) -> dict[Tensor, float]:
+    """At the full rate, couplings outrun the location and scale, and the flow collapses.
+
+    Their moves add up, so a deeper flow's must each be slower still.
+    """
+    return {
+        parameter: _SLOWDOWN * min(1, _COUPLINGS_AT_THAT_RATE / len(one.flow))
+        for one in flows
+        for parameter in one.flow.parameters()
+    }
 
 
 def start_narrow(guide: AutoRealNVP) -> None:

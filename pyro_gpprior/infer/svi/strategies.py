@@ -43,9 +43,9 @@ class Strategy(ABC):
     def build(self, program: Program) -> Any:
         """The guide, or ``None`` if the model proves unsuited to it."""
 
-    def slow_parameters(self) -> set[Tensor]:
-        """Those that need a far lower learning rate."""
-        return set()
+    def slow_parameters(self) -> dict[Tensor, float]:
+        """Those that need a far lower learning rate, with their shares of it."""
+        return {}
 
 
 class MaximumLikelihood(Strategy):
@@ -159,8 +159,8 @@ class FlowOverLaplace(Laplace):
         realnvp.rest_on(self.guide, guide := self.beneath(program, mode, None, self.beta), recipe)
         return guide
 
-    def slow_parameters(self) -> set[Tensor]:
-        return set(self.guide.flow.parameters())
+    def slow_parameters(self) -> dict[Tensor, float]:
+        return realnvp.slow_rates([self.guide])
 
 
 class FlowOverVariational(FlowOverLaplace):
@@ -191,10 +191,8 @@ class UsersGuide(Strategy):
                 realnvp.start_narrow(flow)
         return self.guide
 
-    def slow_parameters(self) -> set[Tensor]:
-        """At the full rate, couplings outrun the location and scale, and the flow collapses."""
-        flows = realnvp.flows_in(self.guide) if self.is_slow else []
-        return {parameter for one in flows for parameter in one.flow.parameters()}
+    def slow_parameters(self) -> dict[Tensor, float]:
+        return realnvp.slow_rates(realnvp.flows_in(self.guide) if self.is_slow else [])
 
 
 def gaussian_for(size: int) -> type[FullRank]:
