@@ -1,6 +1,6 @@
 """The paper's regression tables on the UCI sets (Tables 1 and 5).
 
-Each command prints a row for each of the first ``--splits`` splits, and their mean. Scores are in
+Each command prints a row for each of ``--splits``, such as 0-2, and their mean. Scores are in
 the file's units. ``--results`` names a JSON-lines file to add to; runs in it are not repeated.
 ``--rough`` transfers the prior on half the default number of points, without restarts.
 """
@@ -33,8 +33,10 @@ def report(fit, data, splits, results, **settings):
     def cell(score):
         return ", ".join(f"{one:.4g}" for one in score) if isinstance(score, list) else score
 
-    runs = [scores_of(fit, data, settings | {"split": split}, results) for split in range(splits)]
-    rows = [[split, *map(cell, run.values())] for split, run in enumerate(runs)]
+    first, _, last = splits.partition("-")
+    chosen = range(int(first), int(last or first) + 1)
+    runs = [scores_of(fit, data, settings | {"split": split}, results) for split in chosen]
+    rows = [[split, *map(cell, run.values())] for split, run in zip(chosen, runs, strict=True)]
     columns = [[run[score] for run in runs] for score in runs[0]]
     for label, statistic in {"mean": fmean, "sd": pstdev}.items():
         rows.append([label, *("" if isinstance(c[0], list) else statistic(c) for c in columns)])
@@ -54,7 +56,7 @@ def nuts(
     draws=500,
     depth=7,
     seed=0,
-    splits=3,
+    splits="0-2",
     results="",
 ):
     """The paper's model: one fixed prior, a fixed noise and a sampled hidden layer."""
@@ -70,35 +72,35 @@ def lengthscales(
     draws=100,
     depth=7,
     seed=0,
-    splits=3,
+    splits="0-2",
     results="",
 ):
     """A periodic network for one ARD kernel, whose hyperparameters and noise are sampled too."""
     report(models.with_sampled_lengthscales, **locals())
 
 
-def svi(data, name="protein", width=128, steps=6000, beta=1.0, splits=1, results=""):
+def svi(data, name="protein", width=128, steps=6000, beta=1.0, splits="0", results=""):
     """The paper's model under a mean-field guide, on minibatches."""
     report(models.by_svi, **locals())
 
 
-def wide(data, name="boston", activation="mlp", penalty=0.0, rough=False, splits=10, results=""):
+def wide(data, name="boston", activation="mlp", penalty=0.0, rough=False, splits="0-9", results=""):
     """The paper's model at infinite width, which is a GP and needs no sampler."""
     report(models.in_the_wide_limit, **locals())
 
 
-def target(data, name="boston", splits=10, results=""):
+def target(data, name="boston", splits="0-9", results=""):
     """The GP with the hierarchical GP's own covariance, which a perfect transfer would match."""
     report(models.with_the_targets_covariance, **locals())
 
 
-def chance(data, name="boston", rough=False, draws=30, splits=1, results=""):
+def chance(data, name="boston", rough=False, draws=30, splits="0", results=""):
     """How far the scores of a few exact draws differ between runs."""
     report(models.from_few_draws, **locals())
 
 
-def exact(data, name="energy", parts=1, splits=10, results=""):
-    """An exact GP with a sum of ARD RBF kernels, at its most probable hyperparameters and noise."""
+def exact(data, name="energy", splits="0-9", results=""):
+    """An exact GP with one ARD RBF kernel, at its most probable hyperparameters and noise."""
     report(models.by_exact_gp, **locals())
 
 

@@ -7,7 +7,7 @@ from statistics import fmean, pstdev
 import numpy as np
 import pyro.distributions as dist
 import torch
-from gpytorch.kernels import AdditiveKernel, ScaleKernel
+from gpytorch.kernels import ScaleKernel
 from gpytorch.priors import LogNormalPrior
 
 from benchmarks.common import (
@@ -31,7 +31,7 @@ from pyro_gpprior.distributions import HierarchicalGP
 
 QUIET = {"disable_progbar": True}
 # On the standardised scale. The paper prints none, but its NLLs follow from its RMSEs with these.
-NOISE_VARIANCES = {"boston": 0.1, "concrete": 0.1, "energy": 0.001, "protein": 0.5, "wine": 0.5}
+NOISE_VARIANCES = {"boston": 0.1, "energy": 0.001, "protein": 0.5}
 
 
 def hyperpriors(columns, kind=dist.LogNormal):
@@ -143,18 +143,15 @@ def from_few_draws(data, name, split, rough, draws):
     return scores
 
 
-def by_exact_gp(data, name, split, parts):
+def by_exact_gp(data, name, split):
     x, y, *_ = rows = uci_split(data, name, split)
     columns = x.shape[1]
-
-    def part(index):
-        priors = hyperpriors(columns, LogNormalPrior)
-        start = math.sqrt(2 * columns) / 3**index
-        base = rbf(start, ard_num_dims=columns, lengthscale_prior=priors["lengthscale"])
-        scaled = ScaleKernel(base, outputscale_prior=priors["outputscale"])
-        return with_values(scaled, outputscale=0.1**index)
-
-    kernel = AdditiveKernel(*map(part, range(parts)))
+    priors = hyperpriors(columns, LogNormalPrior)
+    base = rbf(
+        math.sqrt(2 * columns), ard_num_dims=columns, lengthscale_prior=priors["lengthscale"]
+    )
+    scaled = ScaleKernel(base, outputscale_prior=priors["outputscale"])
+    kernel = with_values(scaled, outputscale=1.0)
     return gp_scores(kernel, rows, maximise_evidence(kernel, x, y))
 
 
