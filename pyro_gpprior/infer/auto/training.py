@@ -125,7 +125,7 @@ class Learner:
         # A point that Adam still moves is no fault: held-out rows judge it.
         schedule = Schedule(self.recipe.steps, may_extend=False, is_stopping=True)
         self.rows.ranks.agree_on(list(self.leaves.values()))
-        optimiser = FusedAdam(_LEARNING_RATE, set())
+        optimiser = FusedAdam(_LEARNING_RATE, {})
         return Trainer(self, feed, dict(self.leaves), optimiser, schedule, seed, None, 1)
 
     def backward(self, batch: Arguments, step: int) -> tuple[float, dict[str, Tensor]]:
