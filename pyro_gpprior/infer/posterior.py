@@ -3,14 +3,12 @@
 import contextlib
 import copy
 import pickle
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from pyro.distributions import Delta
 from torch import Tensor
 
 from .._util.checks import check_count, check_list
@@ -20,31 +18,27 @@ from .._util.progress import progress
 from .._util.pyro_compat import private_param_store, validation
 from .._util.random import seed_for, seeded
 from .._util.warnings import (
-    GPPriorWarning,
     InputWarning,
     PerformanceWarning,
-    PosteriorWarning,
-    PriorWarning,
     warn,
 )
 from ..io import posterior as saved
 from ..io.container import PathLike
-from ..io.posterior import Fit, extent
+from ..io.posterior import Fit
 from ..network.chosen import Chosen
-from ..nn.events import LayerListener
 from ..nn.tags import is_weight
 from ..program.arguments import Arguments, Key, Model
 from ..program.as_fitted import arguments_as_fitted, model_as_fitted
 from ..program.left_out import Signature
 from ..program.likelihood import left_out_draws, pointwise_log_likelihood
 from ..program.replay import Cover, Replay, Values, function_values, join_draws
-from ..program.scales import domain_complaints
-from ..program.sites import Run, Site, check_observations, has_density, is_observation
+from ..program.sites import Run, check_observations, has_density, is_observation
 from ..program.splitting import Reader
 from . import diagnostics
 from .function import PosteriorFunction, layer_function
 from .record import is_output, tracked_values
 from .reductions import log_mean_exp, mean_and_sd
+from .same_model import CheckedReader, check_loaded
 from .update.api import check_are_the_rows, updated
 from .update.seen import Seen
 
@@ -57,9 +51,6 @@ _MOST_ROWS_LEFT_OUT_EXACTLY = 500
 _MOST_ROWS_TRACKED_WHOLE = 4000
 _PREDICTION_STREAM = 2**16
 _MOST_OF_THE_MEMORY = 0.8
-# Up to these sizes, loading runs the model.
-_LONGEST_TRIAL_AXIS = 2**16
-_MOST_TRIAL_VALUES = 2**22
 
 Keywords = Mapping[str, Any] | None
 
@@ -194,7 +185,7 @@ class Posterior:
 
         ``x`` is the layer's own input. The draws are those of :meth:`predict` with these options.
         """
-        fit, checked = self._fit, partial(_CheckedReader, self._fit, is_whole=True)
+        fit, checked = self._fit, partial(CheckedReader, self._fit, is_whole=True)
         indices = self._indices(self._count(num_samples), seed)
         data = next(iter(self._seen.batches), self._data)
         return layer_function(fit, self._model, data, self._replaying, checked, name, indices)
@@ -215,7 +206,7 @@ class Posterior:
 
         def check(run: Run) -> Values:
             self._check_targets(run, "update")
-            return _CheckedReader(fit, lambda _: {}, is_whole=True)(run)
+            return CheckedReader(fit, lambda _: {}, is_whole=True)(run)
 
         first = {name: value[0] for name, value in fit.samples.items()}
         seed = seed_for(0, first, data.values)
@@ -292,19 +283,8 @@ class Posterior:
         """
         if not callable(model):
             raise TypeError(f"model must be the Pyro model of the fit, got {type(model).__name__}.")
-        fit, layers = saved.read(path, device), LayerListener()
-        # Running the model on zeros shows its layers. Failing that, prediction checks them.
-        if (zeros := _trial_arguments(fit, device)) is not None:
-            with (
-                seeded(0),
-                private_param_store(),
-                torch.no_grad(),
-                warnings.catch_warnings(action="ignore"),
-                contextlib.suppress(Exception),
-                model_as_fitted(fit, model) as fitted,
-            ):
-                Run.of(fitted, zeros, layers)
-        _check_layers(fit, layers)
+        fit = saved.read(path, device)
+        check_loaded(fit, model, device)
         if not args and not model_kwargs:
             return cls(model, fit)
         check_are_the_rows(fit, data := arguments_as_fitted(fit, model, args, model_kwargs))
@@ -451,7 +431,7 @@ class Posterior:
                 InputWarning,
             )
         with self._replaying(data, redraw, without) as replay:
-            checked = _CheckedReader(fit, read, is_whole=not without)
+            checked = CheckedReader(fit, read, is_whole=not without)
             if batch_size is None:
                 cover = replay.by_plate(data, read)
             else:
@@ -534,86 +514,6 @@ def _can_pickle(value: Any) -> bool:
     except Exception:  # Each object fails in its own way.
         return False
     return True
-
-
-@dataclass
-class _CheckedReader:
-    """Says, once, where a run is not of the model that was fitted. Then it reads."""
-
-    fit: Fit
-    read: Reader
-    # Whether the runs get all the draws' sites.
-    is_whole: bool
-    has_read: bool = False
-    said: set[str] = field(default_factory=set)
-
-    def __call__(self, run: Run) -> Values:
-        fit = self.fit
-        if not self.has_read:
-            _check_layers(fit, run.layers)
-            self.has_read = True
-        for name in (event.layer.name for event in run.layers.marginalised if self.is_whole):
-            message = f"The draws hold no output weights of {name!r}, so its predictions"
-            self._say(f"{message} ignore the data. Fit the model again.", PosteriorWarning)
-        known = {*fit.samples, *fit.predicted}
-        new = [name for name, site in run.latents.items() if name not in known and _is_random(site)]
-        unfitted = [name for name in run.params if name not in fit.params]
-        for names, lack in (
-            (new, f"draws of {new}, so they are drawn from their prior"),
-            (unfitted, f"values of the parameters {unfitted}, so they keep their starting values"),
-        ):
-            if names and run.layers.used.keys() <= fit.fingerprints.keys():  # Or that check spoke.
-                self._say(
-                    f"The posterior has no {lack} and ignore the data. Unless that is meant, use "
-                    "the fit's model and arguments.",
-                    InputWarning,
-                )
-        for complaint in domain_complaints(run):
-            self._say(complaint, PriorWarning)
-        return self.read(run)
-
-    def _say(self, message: str, category: type[GPPriorWarning]) -> None:
-        if message not in self.said:
-            warn(message, category)
-            self.said.add(message)
-
-
-def _is_random(site: Site) -> bool:
-    return not isinstance(site["fn"], Delta) and torch.as_tensor(site["value"]).numel() > 0
-
-
-def _check_layers(fit: Fit, layers: LayerListener) -> None:
-    last_by_own_name = {layer.own_name: layer for layer in layers.used.values()}
-    for name, layer in layers.used.items():
-        # A file of version 1 may know a layer without its scope, and only the last of that name.
-        if name not in fit.fingerprints and fit.samples.keys() & layer.site_names(layer.sites):
-            name, layer = layer.own_name, last_by_own_name[layer.own_name]
-        if name not in fit.fingerprints:
-            if name != layer.own_name and layer.fingerprint() in fit.fingerprints.values():
-                message = f"The fit had no scope {name!r}, so that layer is drawn from its prior."
-                warn(f"{message} It had {list(fit.fingerprints)}.", InputWarning)
-                continue
-            raise ValueError(
-                f"The model has a layer {name!r}, but the posterior was fitted with "
-                f"{list(fit.fingerprints)}. Use the model, and the names, of the fit."
-            )
-        if layer.fingerprint() != fit.fingerprints[name]:
-            raise ValueError(
-                f"The layer {name!r} has another prior, width, seed or hyperparameter than "
-                "when the posterior was fitted, so the draws mean nothing for it. Rebuild it "
-                "as it was, from the saved prior: LearnedPrior.load."
-            )
-
-
-def _trial_arguments(fit: Fit, device: torch.device | str) -> Arguments | None:
-    """Zeros shaped like the fit's arguments, unless a run on them could be costly."""
-    entries = [entry for _, entry in fit.skeleton]
-    shapes = [entry["shape"] for entry in entries if isinstance(entry, dict)]
-    # A whole number among the arguments may be a size too.
-    sizes = [n for shape in shapes for n in shape] + [n for n in entries if isinstance(n, int)]
-    if max(sizes, default=0) > _LONGEST_TRIAL_AXIS or sum(map(extent, shapes)) > _MOST_TRIAL_VALUES:
-        return None
-    return Arguments.from_skeleton(fit.skeleton, device)
 
 
 def _check_memory(cover: Cover, count: int) -> None:
