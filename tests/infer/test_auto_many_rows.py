@@ -23,7 +23,7 @@ from tests.helpers import (
     rms,
     svi,
 )
-from tests.infer.test_auto import GRID, QUIET, auto, noisy, values
+from tests.infer.auto_helpers import GRID, QUIET, auto, noisy, values
 
 LENGTHSCALE = dist.LogNormal(0.0, 1.0)
 

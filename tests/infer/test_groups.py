@@ -24,7 +24,7 @@ from tests.helpers import (
     slow,
     svi,
 )
-from tests.infer.test_auto import QUIET, auto, noisy
+from tests.infer.auto_helpers import QUIET, auto, noisy
 
 COUNT, DRAWS = 6, 400
 # Among the rows and beyond them: a large group, a small one, one with no rows, and two new ones.

@@ -34,7 +34,7 @@ from tests.helpers import (
     svi,
     transfer,
 )
-from tests.infer.test_auto import noisy, values
+from tests.infer.auto_helpers import noisy, values
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 

@@ -11,7 +11,7 @@ from pyro.nn import PyroSample
 from pyro_gpprior import GPPriorBNN, LearnedPrior, PriorWarning, plots
 from pyro_gpprior.distributions import HierarchicalGP
 from tests.helpers import assert_matches, error, gp_posterior, marginal, points, svi, transfer
-from tests.infer.test_auto import noisy, values
+from tests.infer.auto_helpers import noisy, values
 
 X = torch.rand(20, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) * 4 - 2
 
