@@ -133,6 +133,16 @@ def test_inferred_hyperparameters_match_quadrature(run, data):
     assert_matches(values(posterior, GRID), *function, 200)
 
 
+@pytest.mark.parametrize("units", [[1e-3], [1e-3, 100.0], [30.0] * 3], ids=str)
+def test_the_function_is_found_in_units_far_from_its_priors(units):
+    x = points(100, len(units))
+    truth = (2 * x[:, 0]).sin()
+    y, kernel = noisy(truth), kernels.MaternKernel(ard_num_dims=len(units))
+    f = auto(kernel, len(units), lengthscale=dist.LogNormal(0.0, 1.0))
+    posterior = svi(regression(f, None), x * torch.tensor(units), y)
+    assert_finds_the_noise(posterior.samples["noise"], y - truth)
+
+
 def test_a_parameter_goes_to_the_top_of_the_evidence_and_the_layer_keeps_its_own(data):
     x, y = data
     f = auto(matern(), lengthscale=PyroParam(torch.tensor(3.0)))

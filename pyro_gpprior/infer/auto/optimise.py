@@ -12,6 +12,7 @@ from .evidence import Evidence, Fitted
 # In nats: what a further step may promise at a mode.
 _SETTLED = 0.01
 _WORTH_A_CLIMB, _MOST_CLIMBS = 0.05, 4
+_SHORT_CLIMB, _CLEARLY_HIGHER = 15, 1.0
 _LONGEST_FIRST_STEP = 1.0
 _LEAST_CURVATURE = 0.05
 _UNKNOWN_VARIANCE, _LONGEST_DIFFERENCE = 1e-4, 0.1
@@ -124,6 +125,16 @@ class Search:
             there = evidence(start, with_gradient=False)
             values.append(there.value if there else -torch.inf)
         self.theta = starts[values.index(max(values))]
+        return evidence(self.theta)
+
+    def higher_hill(self, evidence: Evidence, starts: Sequence[Tensor]) -> Fitted | None:
+        """Move to where a short climb from the best of these ends, if that beats one from here."""
+        own, other = Search(self.theta, self.bar), Search(self.theta, self.bar)
+        heights = []
+        for search, choices in ((own, [self.theta]), (other, starts)):
+            here = search.best_of(evidence, choices)
+            heights.append(search.climb(evidence, here, _SHORT_CLIMB).value if here else -torch.inf)
+        self.theta = other.theta if heights[1] > heights[0] + _CLEARLY_HIGHER else self.theta
         return evidence(self.theta)
 
     def _backtrack(

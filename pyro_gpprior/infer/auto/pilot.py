@@ -15,6 +15,7 @@ from ..._util import limits
 from ...network.wide import WideKernel
 from ...nn.tags import Role, role_of
 from ...program.sites import is_unconstrained
+from . import starts
 from .anchoring import Anchors, calls_of, most_weights_of_a_group, networks_of
 from .density import Density, Pass
 from .evidence import Evidence, Fitted, Likelihood
@@ -28,8 +29,6 @@ _MOST_WORK, _MOST_WORK_TO_MEASURE = 3e10, 1e9
 _MOST_STEPS, _MOST_STEPS_TO_REFINE = 150, 25
 # The curvature takes an evaluation for each of theta's values.
 MOST_VALUES = 100
-# Steps in the log of the lengthscales. From a long one, a fine pattern looks like noise for good.
-_SHORTER_STARTS = (0.0, -1.5, -3.0)
 # A scan of a period covers its prior down to this many nats, and about this many values in all.
 _SCANNED_NATS, _SCANNED_VALUES = 5.0, 200_000
 
@@ -48,15 +47,14 @@ class Pilot:
     @classmethod
     def start(cls, likelihood: Likelihood, bar: tqdm) -> "Pilot":
         density = likelihood.density
-        starts = [density.start]
         periods = _periods(likelihood)
-        if scales := [i for i in columns_of(density, Role.INPUT_SCALE) if i not in periods]:
-            shorter = torch.zeros_like(starts[0]).index_fill(0, torch.tensor(scales), 1)
-            starts = [starts[0] + step * shorter for step in _SHORTER_STARTS]
-        search, run = Search(starts[0], bar), density(starts[0], likelihood.data)
+        scales = [i for i in columns_of(density, Role.INPUT_SCALE) if i not in periods]
+        search, run = Search(density.start, bar), density(density.start, likelihood.data)
         cells = _cells(run, _FIRST_CELL)
         evidence = Evidence(likelihood, partial(KernelSolver, density, cells=cells))
-        here = search.best_of(evidence, starts)
+        here = search.best_of(evidence, starts.with_shorter(density.start, scales))
+        if here and (fitting := starts.in_the_inputs_units(likelihood, periods)) is not None:
+            here = search.higher_hill(evidence, starts.with_shorter(fitting, scales))
         for column in periods if here else ():
             here = search.best_of(evidence, _scan(likelihood, search.theta, column, run))
         if here is None:
