@@ -203,6 +203,7 @@ LINE = torch.linspace(-3, 3, 30).double()
         (LINE, 1e-4 * LINE.sin(), "'y' vary far less"),
         (1e4 * LINE, LINE.sin(), "inputs of 'f' are many lengthscales apart"),
         (1e-6 * LINE, LINE.sin(), "inputs of 'f' span a tiny part"),
+        (1e-3 * LINE, LINE.sin(), "inputs of 'f' span a tiny part"),
     ],
 )
 def test_data_far_off_the_priors_scale_warns(x, y, message, rbf_prior):

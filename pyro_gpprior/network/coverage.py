@@ -12,7 +12,7 @@ _MOST_ROWS = 200
 _MOST_NEIGHBOURS = 10_000
 # In lengthscales.
 _WIDEST_GAP = 10.0
-_NARROWEST_SPAN = 1e-3
+_NARROWEST_SPAN, _NARROWEST_TO_CLIMB_FROM = 1e-3, 0.1
 _REMEDY = "Standardise x, or set the kernel's lengthscale, or the prior on it, in x's units."
 
 
@@ -48,8 +48,11 @@ class Coverage:
             )
         return None
 
-    def off_scale(self, share: float) -> str | None:
-        """``share`` is the part of the data's rows that ``x`` holds."""
+    def off_scale(self, share: float, *, climbs: bool = False) -> str | None:
+        """``share`` is the part of the data's rows that ``x`` holds.
+
+        A fit that ``climbs`` to its lengthscales from their prior needs a slope to follow.
+        """
         x = self.x.detach().reshape(-1, self.x.shape[-1])
         stride = -(-len(x) // _MOST_NEIGHBOURS)
         x = x[::stride].double().unique(dim=0)
@@ -59,7 +62,8 @@ class Coverage:
         # The rows that are left out would narrow the gaps, most of all along a line.
         if all(any(gap * share / stride > _WIDEST_GAP for gap, _ in block) for block in blocks):
             return f"are many lengthscales apart, so its prior treats them as unrelated. {_REMEDY}"
-        if all(span < _NARROWEST_SPAN for block in blocks for _, span in block):
+        narrowest = _NARROWEST_TO_CLIMB_FROM if climbs else _NARROWEST_SPAN
+        if all(span < narrowest for block in blocks for _, span in block):
             return f"span a tiny part of a lengthscale, so its prior makes it constant. {_REMEDY}"
         return None
 

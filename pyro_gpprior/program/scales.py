@@ -13,6 +13,7 @@ from .._util.checks import base_constraint, is_coarse
 from .._util.random import seeded
 from .._util.warnings import InputWarning, warn
 from ..network.coverage import Coverage
+from ..nn.events import Layer
 from .arguments import Arguments
 from .codes import WatchCodes, with_gaps_shown
 from .sites import Run, Site, is_observation
@@ -62,19 +63,25 @@ def _warn_of_missing_codes(program: Program) -> None:
 
 
 def domain_complaints(run: Run) -> set[str]:
-    return _about_inputs(run, Coverage.off_domain)
+    return _about_inputs(run, lambda _, inputs: inputs.off_domain())
 
 
-def _about_inputs(run: Run, judge: Callable[[Coverage], str | None]) -> set[str]:
+def _about_inputs(run: Run, judge: Callable[[Layer, Coverage], str | None]) -> set[str]:
     return {
         f"The inputs of {event.layer.name!r} {misfit}"
         for events in (run.layers.evaluated, run.layers.marginalised)
         for event in events
-        if (misfit := judge(event.coverage))
+        if (misfit := judge(event.layer, event.coverage))
     }
 
 
-def _off_columns(data: Arguments, inputs: Coverage) -> str | None:
+def _off_domain_or_scale(share: float, layer: Layer, inputs: Coverage) -> str | None:
+    # At the width "auto", the search also starts from the inputs' own scale.
+    climbs = layer.learns_inputs and not layer.is_auto
+    return inputs.off_domain() or inputs.off_scale(share, climbs=climbs)
+
+
+def _off_columns(data: Arguments, _: Layer, inputs: Coverage) -> str | None:
     for key, value in data.tensors.items():
         if "" in data.columns.get(key, ()) and value.to(inputs.x).equal(inputs.x):
             return inputs.off_columns([column["name"] for column in data.columns[key][""]])
@@ -82,7 +89,7 @@ def _off_columns(data: Arguments, inputs: Coverage) -> str | None:
 
 
 def _complaints(run: Run, other: Run, share: float) -> Iterator[str]:
-    yield from _about_inputs(run, lambda inputs: inputs.off_domain() or inputs.off_scale(share))
+    yield from _about_inputs(run, partial(_off_domain_or_scale, share))
     note = _OF_PARAMETERS if run.params else ""
     for name, site in run.where(is_observation).items():
         if name not in other.sites or not _has_a_scale(site):
