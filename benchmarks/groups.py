@@ -17,13 +17,13 @@ from pyro_gpprior import GPPriorBNN, run_svi
 
 QUIET = {"disable_progbar": True}
 MGCV = """
+suppressMessages(library(mgcv))
 rows <- read.csv(file("stdin"))
 rows$chick <- factor(rows$chick)
 train <- rows[rows$held == 0, ]
 test <- rows[rows$held == 1, ]
 formula <- y ~ s(x) + s(x, chick, bs = "fs", k = 5)
-seconds <- system.time(fit <- mgcv::gam(formula, data = train, method = "REML",
-                                        drop.unused.levels = FALSE))[["elapsed"]]
+seconds <- system.time(fit <- bam(formula, data = train, drop.unused.levels = FALSE))[[3]]
 guess <- predict(fit, test, se.fit = TRUE)
 densities <- dnorm(test$y, guess$fit, sqrt(guess$se.fit^2 + fit$sig2), log = TRUE)
 cat(sqrt(mean((guess$fit - test$y)^2)), -mean(densities), seconds)

@@ -50,12 +50,12 @@ def dimensions():
 
 
 def speed():
-    """The default against the paper's estimator and setting, whose steps are timed and scaled."""
+    """The default against 4,000 steps of the paper's estimator, of which a few are timed."""
     prior, seconds = timed(transfer, matern(), (-3, 3))
     rows = [["default", f"{seconds:.2f}", 1, f"{covariance_error(prior, matern(), GRID):.2%}"]]
-    paper = partial(transfer, method="monte_carlo", num_points=512, num_functions=512, width=128)
-    short, long = (timed(paper, matern(), (-3, 3), num_steps=steps)[1] for steps in (1, 5))
-    total = (long - short) / 4 * 2001
+    paper = partial(transfer, method="monte_carlo", num_points=512, num_functions=128, width=128)
+    short, long = (timed(paper, matern(), (-3, 3), num_steps=steps)[1] for steps in (1, 21))
+    total = (long - short) / 20 * 4000
     rows.append(["the paper's setting", f"{total:.0f}", f"{total / seconds:.0f}", "not run"])
     small, taken = timed(transfer, matern(), (-3, 3), method="monte_carlo")
     error = f"{covariance_error(small, matern(), GRID):.2%}"
