@@ -83,8 +83,8 @@ def _check_fit(fit: Fit, seen: Seen) -> None:
         raise unsound(
             "it needs the earlier ones, which a posterior lacks if it was loaded, or fitted from a "
             "DataLoader or on several ranks",
-            "Give it all of them, as in Posterior.load(path, model, x, y), or pickle a posterior "
-            "instead of saving it.",
+            "Give it all of them, as in Posterior.load(path, model, x, y). If the model is defined "
+            "at a module's top level, you can also pickle a posterior instead of saving it.",
         )
     if fit.local_latents:
         raise unsound(f"the latents {fit.local_latents} have a value for each training row")
