@@ -133,7 +133,7 @@ def test_inferred_hyperparameters_match_quadrature(run, data):
     assert_matches(values(posterior, GRID), *function, 200)
 
 
-@pytest.mark.parametrize("units", [[1e-3], [1e-3, 100.0], [30.0] * 3], ids=str)
+@pytest.mark.parametrize("units", [[1e-3], [1e-3, 100.0], [30.0] * 3, [0.03] * 3], ids=str)
 def test_the_function_is_found_in_units_far_from_its_priors(units):
     x = points(100, len(units))
     truth = (2 * x[:, 0]).sin()

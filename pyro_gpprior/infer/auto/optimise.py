@@ -128,13 +128,13 @@ class Search:
         return evidence(self.theta)
 
     def higher_hill(self, evidence: Evidence, starts: Sequence[Tensor]) -> Fitted | None:
-        """Move to where a short climb from the best of these ends, if that beats one from here."""
-        own, other = Search(self.theta, self.bar), Search(self.theta, self.bar)
-        heights = []
-        for search, choices in ((own, [self.theta]), (other, starts)):
-            here = search.best_of(evidence, choices)
+        """Move to where a short climb from one of these ends, if that beats one from here."""
+        searches, heights = [Search(start, self.bar) for start in (self.theta, *starts)], []
+        for search in searches:
+            here = evidence(search.theta)
             heights.append(search.climb(evidence, here, _SHORT_CLIMB).value if here else -torch.inf)
-        self.theta = other.theta if heights[1] > heights[0] + _CLEARLY_HIGHER else self.theta
+        if max(heights) > heights[0] + _CLEARLY_HIGHER:
+            self.theta = searches[heights.index(max(heights))].theta
         return evidence(self.theta)
 
     def _backtrack(

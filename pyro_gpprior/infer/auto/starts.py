@@ -10,7 +10,7 @@ from .evidence import Likelihood
 
 # In the log of the lengthscales. From a long one, a fine pattern looks like noise for good.
 _SHORTER_STEPS = (0.0, -1.5, -3.0)
-_FAR_OFF = 2.5
+_FAR_OFF, _TOO_LONG_ON_AVERAGE = 2.5, 1.2
 
 
 def with_shorter(theta: Tensor, scales: Sequence[int]) -> list[Tensor]:
@@ -36,4 +36,5 @@ def in_the_inputs_units(likelihood: Likelihood, periods: Collection[int]) -> Ten
         sharing[own] = len(slope[own])
     steps = (-slope.sign() * (slope.abs() / 2 * sharing).log() / 2).nan_to_num(0, 0, 0)
     steps[list(periods)] = 0
-    return density.start + steps if (steps.abs() > _FAR_OFF).any() else None
+    is_far = (steps.abs() > _FAR_OFF).any() or -steps[steps != 0].mean() > _TOO_LONG_ON_AVERAGE
+    return density.start + steps if is_far else None
