@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 
 class Segments:
@@ -33,5 +32,7 @@ class Segments:
         return blocks.new_zeros(self.count, *blocks.shape[1:]).index_add(0, self._owners, blocks)
 
     def _padded(self, rows: Tensor) -> Tensor:
-        blocks = pad(rows, (0, 0, 0, 1)).index_select(-2, self._sources)
+        # Older PyTorch's pad refuses rows of no columns.
+        zeros = rows.new_zeros(*rows.shape[:-2], 1, rows.shape[-1])
+        blocks = torch.cat([rows, zeros], -2).index_select(-2, self._sources)
         return blocks.unflatten(-2, (len(self._owners), self._length))

@@ -55,7 +55,7 @@ def frame(values, dtype=None):
         pl.DataFrame(
             {"c": [86_400_000, None, 259_200_000]}, {"c": pl.Datetime("ms", "Asia/Tokyo")}
         ),
-        frame([24 * 3600, None, 72 * 3600], "m8[s]"),
+        frame(np.array([24 * 3600, "NaT", 72 * 3600], "m8[s]")),
         pl.DataFrame({"c": [dt.timedelta(1), None, dt.timedelta(3)]}),
     ],
 )
