@@ -311,7 +311,9 @@ def test_marginal_under_nuts_in_float32_then_prediction():
     f = GPPriorBNN(prior_for("default"), 16, name="f", lengthscale=dist.LogNormal(0.0, 0.5))
 
     def model(x, y=None):
-        numpyro.sample("y", f.marginal(x, numpyro.sample("noise", dist.HalfNormal(0.3))), obs=y)
+        # Without a floor, a warm-up step may try a noise that is too small for float32.
+        noise = 0.03 + numpyro.sample("noise", dist.HalfNormal(0.3))
+        numpyro.sample("y", f.marginal(x, noise), obs=y)
 
     with jax.enable_x64(False):
         samples = nuts_draws(model, 60, 40)

@@ -87,7 +87,8 @@ assert gap.mean() < 0.15 and 0.75 < ratio.min() and ratio.max() < 1.25, (gap, ra
 
 @pytest.mark.slow
 def test_custom_model():
-    names = run("custom_model", num_samples=120, warmup_steps=60, num_chains=1)
+    # The interval's ends are tail quantiles, which need many draws.
+    names = run("custom_model", num_samples=500, warmup_steps=60, num_chains=1)
     errors = (names["rate"].mean(0) / names["true_rate"]).log()
     assert errors.square().mean().sqrt() < 0.25
     missed = names["counts"][~names["seen"]].sum()
