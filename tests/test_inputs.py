@@ -202,6 +202,7 @@ LINE = torch.linspace(-3, 3, 30).double()
         (LINE, 100 * LINE.sin(), "'y' lie far beyond"),
         (LINE, 1e-4 * LINE.sin(), "'y' vary far less"),
         (1e4 * LINE, LINE.sin(), "inputs of 'f' are many lengthscales apart"),
+        (500 * LINE, LINE.sin(), "inputs of 'f' are many lengthscales apart, so a fit at"),
         (1e-6 * LINE, LINE.sin(), "inputs of 'f' span a tiny part"),
         (1e-3 * LINE, LINE.sin(), "inputs of 'f' span a tiny part"),
     ],

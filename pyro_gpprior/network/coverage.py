@@ -13,6 +13,7 @@ _MOST_NEIGHBOURS = 10_000
 # In lengthscales.
 _WIDEST_GAP = 10.0
 _NARROWEST_SPAN, _NARROWEST_TO_CLIMB_FROM = 1e-3, 0.1
+_WIDEST_GAP_TO_CLIMB_FROM, _WIDE_SPAN, _UNITS_FOR_EACH = 0.2, 50.0, 4
 _REMEDY = "Standardise x, or set the kernel's lengthscale, or the prior on it, in x's units."
 
 
@@ -48,10 +49,11 @@ class Coverage:
             )
         return None
 
-    def off_scale(self, share: float, *, climbs: bool = False) -> str | None:
+    def off_scale(self, share: float, *, climbs_at: int | None = None) -> str | None:
         """``share`` is the part of the data's rows that ``x`` holds.
 
-        A fit that ``climbs`` to its lengthscales from their prior needs a slope to follow.
+        ``climbs_at`` is the width of a layer whose lengthscales must climb from their prior.
+        That needs a slope to follow.
         """
         x = self.x.detach().reshape(-1, self.x.shape[-1])
         stride = -(-len(x) // _MOST_NEIGHBOURS)
@@ -60,9 +62,17 @@ class Coverage:
             return None
         blocks = [[self._spacing(f, x) for f in b.factors] for b in self.architecture.blocks]
         # The rows that are left out would narrow the gaps, most of all along a line.
-        if all(any(gap * share / stride > _WIDEST_GAP for gap, _ in block) for block in blocks):
-            return f"are many lengthscales apart, so its prior treats them as unrelated. {_REMEDY}"
-        narrowest = _NARROWEST_TO_CLIMB_FROM if climbs else _NARROWEST_SPAN
+        blocks = [[(gap * share / stride, span) for gap, span in block] for block in blocks]
+        widest = max(_WIDE_SPAN, climbs_at / _UNITS_FOR_EACH) if climbs_at else torch.inf
+
+        def is_sparse(gap: float, span: float) -> bool:
+            return gap > _WIDEST_GAP or (gap > _WIDEST_GAP_TO_CLIMB_FROM and span > widest)
+
+        if all(any(is_sparse(*spacing) for spacing in block) for block in blocks):
+            harm = "its prior treats them as unrelated"
+            harm = "a fit at this width may miss their pattern" if climbs_at else harm
+            return f"are many lengthscales apart, so {harm}. {_REMEDY}"
+        narrowest = _NARROWEST_TO_CLIMB_FROM if climbs_at else _NARROWEST_SPAN
         if all(span < narrowest for block in blocks for _, span in block):
             return f"span a tiny part of a lengthscale, so its prior makes it constant. {_REMEDY}"
         return None

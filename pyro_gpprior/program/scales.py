@@ -77,8 +77,8 @@ def _about_inputs(run: Run, judge: Callable[[Layer, Coverage], str | None]) -> s
 
 def _off_domain_or_scale(share: float, layer: Layer, inputs: Coverage) -> str | None:
     # At the width "auto", the search also starts from the inputs' own scale.
-    climbs = layer.learns_inputs and not layer.is_auto
-    return inputs.off_domain() or inputs.off_scale(share, climbs=climbs)
+    width = sum(layer.network.widths) if layer.learns_inputs and not layer.is_auto else None
+    return inputs.off_domain() or inputs.off_scale(share, climbs_at=width)
 
 
 def _off_columns(data: Arguments, _: Layer, inputs: Coverage) -> str | None:
