@@ -1,12 +1,14 @@
 """The priors and fits behind the files in ``tests/files/v<version>``, and what is read from each.
 
 ``python -m tests.stored <version>`` writes the files that the folder lacks, with their values.
+Only the writers lower the thresholds of their release. What reads a file is a user's program.
 """
 
 import shutil
 import sys
 import tempfile
 import warnings
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -22,10 +24,8 @@ from pyro.infer.autoguide import AutoNormal
 from pyro.nn import PyroParam
 
 import pyro_gpprior
-from pyro_gpprior import GPPriorBNN, LearnedPrior, Posterior
-from pyro_gpprior.infer.auto import fit as auto_fit
-from pyro_gpprior.infer.auto import learning, problem
-from pyro_gpprior.infer.auto.training import Recipe
+from pyro_gpprior import AutoRealNVP, GPPriorBNN, LearnedPrior, Posterior
+from pyro_gpprior.io import checkpoint
 
 FILES = Path(__file__).parent / "files"
 ROWS = torch.linspace(-2, 2, 24, dtype=torch.float64)
@@ -114,9 +114,9 @@ def nuts(model):
     return pyro_gpprior.run_nuts(model, X, Y, **options, **QUIET)
 
 
-def svi(model, repeats=1, **options):
-    x, y = X.repeat(repeats, 1), Y.repeat(repeats)
-    return pyro_gpprior.run_svi(model, x, y, num_steps=8, num_samples=3, **options, **QUIET)
+def svi(model, repeats=1, x=X, y=Y, **options):
+    options = {"num_steps": 8, "num_samples": 3} | options
+    return pyro_gpprior.run_svi(model, x.repeat(repeats, 1), y.repeat(repeats), **options, **QUIET)
 
 
 SCALE, FROZEN = dist.LogNormal(0.0, 0.5), {"freeze_hidden": True}
@@ -139,22 +139,46 @@ def with_a_site_named_like_a_weight():
     return observed(lambda x: f(x) + pyro.sample("f.hidden_bias", dist.Normal(0.0, 1.0)))
 
 
+@contextmanager
+def lowered_thresholds(frequencies=8):
+    """So that a few hundred rows get a learned layer, of few frequencies."""
+    from pyro_gpprior.infer.auto.training import Recipe
+
+    lowered = {
+        "problem.MOST_EXACT_ROWS": 300,
+        "problem._SAMPLED_ROWS": 200,
+        "learning._RESTRAINED": Recipe(frequencies, 5, 1.0),
+        "learning._BETWEEN": Recipe(frequencies, 5, 0.3),
+        "learning._FREE": Recipe(frequencies, 5, 0.0),
+        "fit._MOST_ANCHORS_ON_MANY_ROWS": 2,
+        "given._FEWEST_ROWS_TO_LEARN": 200,
+    }
+    with ExitStack() as stack:
+        for name, value in lowered.items():
+            stack.enter_context(mock.patch(f"pyro_gpprior.infer.auto.{name}", value))
+        yield
+
+
 def as_if_many_rows(model):
     """A learned layer with a local correction, from few rows and few frequencies."""
     x = 4 * torch.rand(500, 2, dtype=torch.float64) - 2
-    small = {
-        "_RESTRAINED": Recipe(8, 5, 1.0),
-        "_BETWEEN": Recipe(8, 5, 0.3),
-        "_FREE": Recipe(8, 5, 0.0),
-    }
-    with (
-        mock.patch.multiple(problem, MOST_EXACT_ROWS=300, _SAMPLED_ROWS=200),
-        mock.patch.multiple(learning, **small),
-        mock.patch.object(auto_fit, "_MOST_ANCHORS_ON_MANY_ROWS", 2),
-    ):
-        y = (3 * x).sin().sum(1) + 0.05 * torch.randn(500)
-        posterior = pyro_gpprior.run_svi(model, x, y, num_steps=5, num_samples=3, **QUIET)
+    with lowered_thresholds():
+        posterior = svi(model, x=x, y=(3 * x).sin().sum(1) + 0.05 * torch.randn(500), num_steps=5)
     assert "local correction" in posterior.method
+    return posterior
+
+
+def waves(count):
+    """Rows that fill a square, the same under any random number generator."""
+    steps = torch.arange(count, dtype=torch.float64)
+    x = 4 * (steps[:, None] * steps.new_tensor([0.754877666, 0.569840291])).frac() - 2
+    return {"x": x, "y": (2 * x).sin().sum(1) + 0.2 * steps.square().sin()}
+
+
+def too_narrow_to_freeze(model):
+    with lowered_thresholds():
+        posterior = svi(model, **waves(290), num_steps=150)
+    assert "a learned hidden layer" in posterior.method
     return posterior
 
 
@@ -185,6 +209,49 @@ def with_groups():
     return observed(lambda x: f(x, group=(x[:, 0] > 0) + 7 * x[:, 0].isclose(NEW[0, 0].to(x))))
 
 
+def no_width(**options):
+    return GPPriorBNN(prior_named("plain"), name="f", **options)
+
+
+def with_random_effects():
+    f = layer("plain", "auto")
+
+    def function(x):
+        scale = pyro.sample("scale", dist.HalfNormal(0.5))
+        effects = pyro.sample("effects", dist.Normal(scale.new_zeros(4), scale).to_event(1))
+        return f(x) + effects[(x[:, 0] + 2).long().clamp(0, 3)]
+
+    def model(x, y=None):
+        mean = function(x)
+        observed(lambda _: mean)(x, y)
+
+    return model
+
+
+def with_latent_inputs():
+    """No anchors can be chosen for ``f``, whose inputs another layer moves."""
+    f, g = layer("plain", "auto"), GPPriorBNN(prior_named("plain"), "auto", name="g")
+    return observed(lambda x: f(x + g(x)[:, None]))
+
+
+def with_a_layer_in_the_noise():
+    """Its rows have saddles, so the output weights got natural gradients."""
+    f = frozen_layer(outputscale=SCALE)
+    g = GPPriorBNN(prior_named("plain"), 4, name="g", seed=1, **FROZEN)
+
+    def model(x, y=None):
+        noise = pyro.sample("noise", dist.LogNormal(-1.0, 0.3))
+        with pyro.plate("data", len(x)):
+            mean = pyro.deterministic("mean", f(x), 0)
+            pyro.sample("y", dist.Normal(mean, noise * (0.3 * g(x)).exp()), obs=y)
+
+    return model
+
+
+def with_enough_draws(model):
+    return svi(model, num_steps=60, num_samples=12)
+
+
 NEWER_POSTERIORS = {
     "groups": (svi, with_groups),
     "updated": (tempered_and_updated, lambda: observed(layer("plain", **FROZEN))),
@@ -192,6 +259,19 @@ NEWER_POSTERIORS = {
     "own_site": (svi, with_a_site_named_like_a_weight),
     "anchors": (nuts, lambda: marginal(layer("algebra", "auto", lengthscale_0=SCALE))),
     "learned": (as_if_many_rows, lambda: observed(layer("plain", "auto", lengthscale=SCALE))),
+}
+# A layer with no width had 256 units, and a hierarchical model took a stochastic guide.
+LATER_POSTERIORS = {
+    "svi_no_width": (svi, lambda: observed(no_width(lengthscale=SCALE))),
+    "svi_no_width_marginal": (svi, lambda: marginal(no_width())),
+    "nuts_no_width": (nuts, lambda: observed(no_width(lengthscale=SCALE))),
+    "svi_auto": (svi, lambda: observed(layer("plain", "auto", lengthscale=SCALE))),
+    "nuts_auto": (nuts, lambda: observed(layer("plain", "auto", lengthscale=SCALE))),
+    "random_effects": (svi, with_random_effects),
+    "latent_inputs": (svi, with_latent_inputs),
+    "learned_given_width": (too_narrow_to_freeze, lambda: observed(layer("plain", 8))),
+    "to_update_auto": (with_enough_draws, lambda: observed(layer("plain", "auto"))),
+    "to_update_frozen": (with_enough_draws, lambda: observed(layer("plain", 12, **FROZEN))),
 }
 # One for each guide that run_svi chooses, and one of the user's.
 CHECKPOINTS = {
@@ -209,6 +289,41 @@ CHECKPOINTS = {
         {"guide": AutoNormal(model), "optim": pyro.optim.Adam({"lr": 0.01})},
     ),
 }
+
+
+def flow(model):
+    return AutoRealNVP(model, num_transforms=2, hidden_dim=4)
+
+
+def guided(model, guide, **options):
+    return model, {"guide": guide(model), **options}
+
+
+def frozen_layer(**options):
+    return layer("plain", 12, **FROZEN, **options)
+
+
+# These take enough steps to end near the posterior. All but the finished ones are kept halfway.
+STEPS, DRAWS = 80, 100
+NEWER_CHECKPOINTS = {
+    "auto_finished": lambda: (observed(layer("plain", "auto", lengthscale=SCALE)), {}),
+    "groups_finished": lambda: (with_groups(), {}),
+    "learned": lambda: (observed(layer("plain", "auto")), waves(400)),
+    "no_width": lambda: (observed(no_width()), {}),
+    "no_width_marginal": lambda: (marginal(no_width()), {}),
+    "no_width_marginal_finished": lambda: (marginal(no_width()), {}),
+    "variational": lambda: (with_a_layer_in_the_noise(), {}),
+    "running_variational": lambda: (with_a_layer_in_the_noise(), {"batch_size": 12}),
+    "random_effects": lambda: (with_random_effects(), {}),
+    "flow_over_laplace": lambda: guided(observed(frozen_layer(outputscale=SCALE)), flow),
+    "flow_over_variational": lambda: guided(with_a_layer_in_the_noise(), flow),
+    "auto_users": lambda: guided(
+        observed(layer("plain", "auto")), AutoNormal, optim=pyro.optim.Adam({"lr": 0.05})
+    ),
+}
+USERS_GUIDES = {"users", "auto_users", "flow_over_laplace", "flow_over_variational"}
+# The state_dict of a flow that leaves the output weights to the guide beneath it.
+GUIDES = ["flow_over_laplace", "flow_over_variational"]
 
 
 def prior_values(name):
@@ -231,9 +346,38 @@ def posterior_values(posterior):
     return values | {"log predictive": posterior.log_predictive(NEW, Y[::8], **QUIET)}
 
 
-def checkpointed(name, path):
-    model, options = CHECKPOINTS[name]()
-    return svi(model, checkpoint=path, checkpoint_every=4, **options)
+def moments(draws):
+    return {"mean": draws.mean(0), "sd": draws.std(0)}
+
+
+def function_at(posterior, x):
+    """The draws of the observations' mean, whatever the model calls it."""
+    drawn = posterior.predict(x, **QUIET)
+    return next(v for end in ("mean", "f.value") for k, v in drawn.items() if k.endswith(end))
+
+
+def updated_values(posterior):
+    """The new targets are far from the old function, so that they move it."""
+    return moments(function_at(posterior.update(NEW, Y[::8] + 2, **QUIET), NEW))
+
+
+def guide_values(guide):
+    """Of the flow alone, and so free of random numbers."""
+    posterior = guide.get_posterior()
+    point = posterior.transform(torch.linspace(-1, 1, len(guide.loc)).to(guide.loc))
+    return {"point": point.detach(), "log density": posterior.log_prob(point).detach()}
+
+
+def guide_draws(guide):
+    with torch.no_grad():
+        return moments(torch.stack([guide(X)["f.output_weight"] for _ in range(DRAWS)]))
+
+
+def checkpointed(name, path, **changes):
+    model, options = (CHECKPOINTS | NEWER_CHECKPOINTS)[name]()
+    steps = 8 if name in CHECKPOINTS else STEPS
+    options |= {"num_steps": steps, "checkpoint_every": steps // 2, "num_samples": DRAWS}
+    return svi(model, checkpoint=path, **options | changes)
 
 
 def write_prior(name, path):
@@ -244,50 +388,78 @@ def write_prior(name, path):
 
 
 def write_posterior(name, path):
-    fit, build = (POSTERIORS | NEWER_POSTERIORS)[name]
+    fit, build = (POSTERIORS | NEWER_POSTERIORS | LATER_POSTERIORS)[name]
     fit(build()).save(path)
-    return posterior_values(Posterior.load(path, build()))
+    values = posterior_values(Posterior.load(path, build()))
+    if name.startswith("to_update"):
+        updated = updated_values(Posterior.load(path, build(), X, Y))
+        values |= {f"updated/{key}": value for key, value in updated.items()}
+    return values
 
 
 def write_checkpoint(name, path):
-    """Keeps the file as it stands halfway, which the third rename would replace."""
-    with tempfile.TemporaryDirectory() as folder:
-        running, replace, saves = Path(folder, "fit"), Path.replace, []
+    """Keeps the first file that holds any steps, or else the last."""
+    replace = Path.replace
 
-        def keeping(source, target):
-            saves.append(target)
-            if len(saves) == 3:
-                shutil.copy(target, path)
-            return replace(source, target)
+    def keeping(source, target):
+        is_kept = path.exists() and len(checkpoint.read(path).training.losses)
+        if name.endswith("finished") or not is_kept:
+            shutil.copy(source, path)
+        return replace(source, target)
 
-        Path.replace = keeping
-        try:
-            return {"losses": checkpointed(name, running).losses}
-        finally:
-            Path.replace = replace
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(Path, "replace", keeping),
+        lowered_thresholds(32) if name == "learned" else nullcontext(),
+    ):
+        posterior = checkpointed(name, Path(folder, "fit"))
+    if name in CHECKPOINTS:
+        return {"losses": posterior.losses}
+    losses = {"losses": posterior.losses} if name in USERS_GUIDES else {}
+    return losses | moments(function_at(posterior, X))
 
 
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    folder = FILES / f"v{sys.argv[1]}"
-    record = folder / "values.safetensors"
+def write_guide(name, path):
+    model, options = NEWER_CHECKPOINTS[name]()
+    guide = svi(model, num_steps=STEPS, **options).guide
+    state = {key: value.contiguous().clone() for key, value in guide.state_dict().items()}
+    safetensors.torch.save_file(state, path)
+    return guide_values(guide) | {f"weights/{k}": v for k, v in guide_draws(guide).items()}
+
+
+RECORDS = {
+    "v1/values.safetensors": [
+        ("prior", PRIORS, write_prior),
+        ("posterior", POSTERIORS, write_posterior),
+        ("checkpoint", CHECKPOINTS, write_checkpoint),
+    ],
+    "v2/values.safetensors": [
+        ("prior", NEWER_PRIORS, write_prior),
+        ("posterior", NEWER_POSTERIORS, write_posterior),
+    ],
+    "v2/later-values.safetensors": [
+        ("posterior", LATER_POSTERIORS, write_posterior),
+        ("checkpoint", NEWER_CHECKPOINTS, write_checkpoint),
+        ("guide", GUIDES, write_guide),
+    ],
+}
+
+
+def write_missing(record, kinds):
     recorded = safetensors.torch.load(record.read_bytes()) if record.exists() else {}
-    folder.mkdir(exist_ok=True)
-    for kind, names, write in {
-        "v1": [
-            ("prior", PRIORS, write_prior),
-            ("posterior", POSTERIORS, write_posterior),
-            ("checkpoint", CHECKPOINTS, write_checkpoint),
-        ],
-        "v2": [
-            ("prior", NEWER_PRIORS, write_prior),
-            ("posterior", NEWER_POSTERIORS, write_posterior),
-        ],
-    }[folder.name]:
+    record.parent.mkdir(exist_ok=True)
+    for kind, names, write in kinds:
         for name in names:
-            if not (path := folder / f"{kind}_{name}.safetensors").exists():
+            if not (path := record.with_name(f"{kind}_{name}.safetensors")).exists():
                 pyro.set_rng_seed(0)
                 recorded |= {f"{path.stem} {k}": v.clone() for k, v in write(name, path).items()}
                 safetensors.torch.save_file(
                     {k: v.contiguous() for k, v in recorded.items()}, record
                 )
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    for record, kinds in RECORDS.items():
+        if record.startswith(f"v{sys.argv[1]}/"):
+            write_missing(FILES / record, kinds)

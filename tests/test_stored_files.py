@@ -1,6 +1,7 @@
 """What a release wrote, in tests/files/v<version>, must give the values that it gave then."""
 
 import json
+import math
 import shutil
 
 import pandas as pd
@@ -14,18 +15,73 @@ from pyro_gpprior.io import checkpoint
 from tests import stored
 
 FOLDER = stored.FILES / "v1"
-RECORDED = safetensors.torch.load_file(FOLDER / "values.safetensors")
-RECORDED |= safetensors.torch.load_file(stored.FILES / "v2" / "values.safetensors")
+NEWER = stored.FILES / "v2"
+RECORDED = {
+    key: value
+    for record in stored.RECORDS
+    for key, value in safetensors.torch.load_file(stored.FILES / record).items()
+}
 # Their release predicted from the prior, so their values are not recorded.
 MIGRATED = {"nuts_scoped_marginal", "nuts_two_marginals"}
 
 pytestmark = pytest.mark.filterwarnings("ignore:This prior is not stationary")
 
 
+SHORT_FITS = pytest.mark.filterwarnings("ignore::pyro_gpprior.PosteriorWarning")
+
+
+def recorded(file, group=""):
+    """A group's values are named ``<group>/<name>``."""
+    own = {k.partition(" ")[2]: v for k, v in RECORDED.items() if k.startswith(f"{file} ")}
+    found = {k.rpartition("/")[2]: v for k, v in own.items() if k.rpartition("/")[0] == group}
+    assert found
+    return found
+
+
 def assert_recorded(file, found):
     wanted = {k.partition(" ")[2]: v for k, v in RECORDED.items() if k.startswith(f"{file} ")}
+    wanted = {k: v for k, v in wanted.items() if not k.startswith(("updated/", "weights/"))}
     assert wanted
     torch.testing.assert_close(found, wanted, rtol=1e-6, atol=1e-7)
+
+
+def rms(values):
+    return float(values.square().mean().sqrt())
+
+
+def assert_near(found, wanted, draws, bias=0.0, factor=1.0):
+    """Two sets of ``draws``, whose means may also differ by ``bias`` sds, and sds by ``factor``.
+
+    By chance, their means differ by sqrt(2 / draws) sds, and their log sds by sqrt(1 / draws).
+    Three times that is allowed.
+    """
+    assert rms((found["mean"] - wanted["mean"]) / wanted["sd"]) < bias + 3 * (2 / draws) ** 0.5
+    assert rms((found["sd"] / wanted["sd"]).log()) < math.log(factor) + 3 / draws**0.5
+
+
+def exact_moments(covariances):
+    """Of the function at the rows, over equally likely covariances and a half-normal noise."""
+    noise = torch.linspace(0.02, 2, 100, dtype=torch.float64)
+    covariance = torch.stack(covariances).detach()[:, None]
+    spread = covariance + noise[:, None, None] ** 2 * torch.eye(len(stored.X))
+    evidence = torch.distributions.MultivariateNormal(0 * stored.Y, spread).log_prob(stored.Y)
+    weights = (evidence - noise**2 / 2).flatten().softmax(0)
+    gain = torch.linalg.solve(spread, covariance.expand_as(spread)).mT
+    means = (gain @ stored.Y).flatten(0, 1)
+    variances = (covariance - gain @ covariance).diagonal(0, -2, -1).flatten(0, 1)
+    mean = weights @ means
+    return {"mean": mean, "sd": (weights @ (variances + (means - mean) ** 2)).sqrt()}
+
+
+def copied(name, tmp_path):
+    folder = FOLDER if name in stored.CHECKPOINTS else NEWER
+    return shutil.copy(folder / f"checkpoint_{name}.safetensors", tmp_path)
+
+
+def resumed_moments(name, tmp_path):
+    posterior = stored.checkpointed(name, copied(name, tmp_path))
+    assert posterior.losses.isfinite().all()
+    return stored.moments(stored.function_at(posterior, stored.X))
 
 
 @pytest.mark.parametrize("name", stored.PRIORS | stored.NEWER_PRIORS)
@@ -40,16 +96,89 @@ def test_posteriors(name):
     assert_recorded(f"posterior_{name}", stored.posterior_values(posterior))
 
 
-@pytest.mark.filterwarnings(
-    "ignore:There are fewer than|On minibatches|The Laplace approx|No sound"
-)
-@pytest.mark.parametrize("name", stored.CHECKPOINTS)
-def test_checkpoints_resume_under_the_guide_that_wrote_them(name, tmp_path, caplog):
-    path = shutil.copy(FOLDER / f"checkpoint_{name}.safetensors", tmp_path)
+@pytest.mark.parametrize("name", stored.LATER_POSTERIORS)
+def test_later_posteriors(name):
+    model = stored.LATER_POSTERIORS[name][1]()
+    posterior = Posterior.load(NEWER / f"posterior_{name}.safetensors", model)
+    assert_recorded(f"posterior_{name}", stored.posterior_values(posterior))
+
+
+@pytest.mark.parametrize("name", ["to_update_auto", "to_update_frozen"])
+def test_a_loaded_posterior_takes_new_rows(name):
+    path, model = NEWER / f"posterior_{name}.safetensors", stored.LATER_POSTERIORS[name][1]()
+    posterior = Posterior.load(path, model, stored.X, stored.Y)
+    wanted, before = recorded(path.stem, "updated"), stored.function_at(posterior, stored.NEW)
+    assert_near(stored.updated_values(posterior), wanted, len(before))
+    with pytest.raises(AssertionError):
+        assert_near(stored.moments(before), wanted, len(before))
+
+
+@SHORT_FITS
+@pytest.mark.parametrize("name", sorted(stored.USERS_GUIDES))
+def test_a_checkpoint_of_the_users_guide_repeats_its_losses(name, tmp_path, caplog):
+    wanted = RECORDED[f"checkpoint_{name} losses"]
     with caplog.at_level("INFO", "pyro_gpprior"):
-        losses = stored.checkpointed(name, path).losses
-    assert "resumes from step 4" in caplog.text
-    torch.testing.assert_close(losses, RECORDED[f"checkpoint_{name} losses"], rtol=1e-4, atol=0)
+        losses = stored.checkpointed(name, copied(name, tmp_path)).losses
+    assert f"resumes from step {len(wanted) // 2}" in caplog.text
+    torch.testing.assert_close(losses, wanted, rtol=1e-4, atol=0)
+
+
+@SHORT_FITS
+@pytest.mark.parametrize("name", stored.NEWER_CHECKPOINTS)
+def test_a_checkpoint_ends_near_the_posterior_that_it_gave(name, tmp_path):
+    """Another approximation may differ from the recorded one, by less than its uncertainty."""
+    found, wanted = resumed_moments(name, tmp_path), recorded(f"checkpoint_{name}")
+    if name == "learned":
+        # It was written under lowered thresholds, so the call now takes another method. The
+        # function behind the rows is the judge: the error is below the noise, and near the sd.
+        truth = (2 * stored.X).sin().sum(1)
+        assert rms(found["mean"] - truth) < 0.2 / 2**0.5
+        assert 1 / 3 < rms((found["mean"] - truth) / found["sd"]) < 3
+    else:
+        assert_near(found, wanted, stored.DRAWS, bias=0.5, factor=1.25)
+
+
+@SHORT_FITS
+@pytest.mark.parametrize("name", ["laplace", "running_laplace", "full_rank"])
+def test_a_checkpoint_of_eight_steps_ends_near_the_exact_posterior(name, tmp_path):
+    """So few steps leave the noise near its start, which widens the function."""
+    scales = stored.SCALE.icdf((torch.arange(40.0).double() + 0.5) / 40)
+    changes = [{"lengthscale": scale} for scale in scales] if name == "laplace" else [{}]
+    f = stored.layer("plain", **stored.FROZEN)
+    wanted = exact_moments([f.covariance(stored.X, **change) for change in changes])
+    assert_near(resumed_moments(name, tmp_path), wanted, stored.DRAWS, bias=0.5, factor=1.5)
+
+
+@SHORT_FITS
+@pytest.mark.parametrize("name", ["scoped", "mean_field"])
+def test_a_checkpoint_of_sampled_hidden_weights_halves_the_priors_error(name, tmp_path):
+    """Eight steps of a plain Gaussian guide end too far from the posterior to ask for more."""
+    assert rms(resumed_moments(name, tmp_path)["mean"] - stored.Y) < rms(stored.Y) / 2
+
+
+@SHORT_FITS
+def test_a_checkpoint_without_latents_ends_nearer_the_least_squares_slope(tmp_path):
+    path, x = copied("likelihood", tmp_path), stored.X[:, 0]
+    best, halfway = x @ stored.Y / (x @ x), checkpoint.read(path).training.current.parameters
+    slope = stored.checkpointed("likelihood", path).params["slope"]
+    assert (slope - best).abs() < (halfway["slope"] - best).abs()
+
+
+@SHORT_FITS
+@pytest.mark.parametrize("name", stored.CHECKPOINTS | stored.NEWER_CHECKPOINTS)
+def test_a_checkpoint_still_knows_its_data(name, tmp_path):
+    """A fit that ignored the file would end as soundly."""
+    y = stored.waves(400)["y"] if name == "learned" else stored.Y
+    with pytest.raises(ValueError, match="other data"):
+        stored.checkpointed(name, copied(name, tmp_path), y=y + 0.01)
+
+
+@pytest.mark.parametrize("name", stored.GUIDES)
+def test_a_flows_state_dict_brings_the_guide_beneath_it(name):
+    path, guide = NEWER / f"guide_{name}.safetensors", stored.NEWER_CHECKPOINTS[name]()[1]["guide"]
+    guide.load_state_dict(safetensors.torch.load_file(path))
+    assert_near(stored.guide_draws(guide), recorded(path.stem, "weights"), stored.DRAWS)
+    assert_recorded(path.stem, stored.guide_values(guide))
 
 
 def test_a_marginals_weights_that_were_saved_without_their_scope_are_found():
@@ -96,17 +225,26 @@ REWRITE = {
     "posterior": lambda path, copy: Posterior.load(path, print).save(copy),
     "checkpoint": lambda path, copy: checkpoint.write(copy, checkpoint.read(path)),
 }
-FILES = [p for p in stored.FILES.glob("v*/*_*") if p.stem.partition("_")[2] not in MIGRATED]
+FILES = [
+    path
+    for kind in REWRITE
+    for path in stored.FILES.glob(f"v*/{kind}_*")
+    if path.stem.partition("_")[2] not in MIGRATED
+]
 
 
 @pytest.mark.parametrize("path", sorted(FILES), ids=lambda path: path.stem)
-def test_writing_a_file_again_changes_no_key_or_tensor(path, tmp_path):
+def test_writing_a_file_again_loses_no_key_or_tensor(path, tmp_path):
+    """The copy may be of a later version, which adds to them."""
     REWRITE[path.stem.partition("_")[0]](path, tmp_path / "copy")
-    assert header(tmp_path / "copy") == header(path)
+    old, new = header(path)[1], header(tmp_path / "copy")[1]
+    if path.stem.startswith("checkpoint"):
+        old, new = (dict(one["dict"]) for one in (old, new))
+    assert {key: new[key] for key in old} == old
     old, new = map(safetensors.torch.load_file, (path, tmp_path / "copy"))
     # A prior's probe is computed when it is saved, and processors round it differently.
     torch.testing.assert_close(old.pop("probe", 0), new.pop("probe", 0), rtol=0, atol=1e-14)
-    torch.testing.assert_close(old, new, rtol=0, atol=0)
+    torch.testing.assert_close({key: new[key] for key in old}, old, rtol=0, atol=0)
 
 
 def test_an_updated_posterior_knows_its_rows():
