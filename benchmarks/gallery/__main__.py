@@ -8,12 +8,12 @@ import numpyro
 from . import NAMES, reference
 
 
-def references(data, models, again, target_accept_prob):
+def references(data, models, again, ess):
     """Make the missing references, with a core for each chain, and print their diagnostics."""
     numpyro.set_host_device_count(reference.CHAINS)
     for name in models:
         if again or not reference.path(name, data).exists():
-            reference.make(name, data, target_accept_prob)
+            reference.make(name, data, ess)
         diagnostics = reference.load(name, data).diagnostics()
         cells = (f"{key} {round(value, 4)}" for key, value in diagnostics.items())
         print(f"{name}: {', '.join(cells)}", flush=True)
@@ -63,7 +63,7 @@ def main():
             command.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
     commands[svi].add_argument("--peer", action="store_true", help="time NumPyro too")
     commands[references].add_argument("--again", action="store_true", help="replace those saved")
-    commands[references].add_argument("--target-accept-prob", type=float, default=0.95)
+    commands[references].add_argument("--ess", type=int, default=4000, help="the least to reach")
     arguments = vars(parser.parse_args())
     arguments.pop("run")(**arguments)
 

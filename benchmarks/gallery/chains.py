@@ -10,7 +10,6 @@ from numpyro.infer import NUTS, init_to_median
 from . import twins
 from .twins.gaussian import Curve
 
-WARMUP = 1000
 _BLOCK = 250
 _MOST_INPUTS = 100
 # Few coordinates, strongly correlated.
@@ -24,26 +23,29 @@ def _spread_rows(curve):
 
 
 class Chains:
-    """Chains that compile once and can be continued. Use them in double precision.
+    """Warmed-up chains that compile once and advance 250 draws at a time. Use double precision.
 
     Attributes:
         inputs: For each layer, the arguments at which its values are recorded.
         positive: The sites that are scales.
     """
 
-    def __init__(self, name, folder, count=1, **options):
+    def __init__(self, name, folder, count=1, warmup=1000, **options):
         self.inputs, self.positive = {}, set()
         self._twin = twins.build(name, folder)
         self._kernel = NUTS(
             self._twin, init_strategy=init_to_median, dense_mass=name in _DENSE_MASS, **options
         )
         keys = jax.random.split(jax.random.PRNGKey(0), count)
-        states = [self._kernel.init(key, WARMUP, None, (), {}) for key in keys]
+        states = [self._kernel.init(key, warmup, None, (), {}) for key in keys]
         self._states = jax.tree.map(lambda *leaves: jnp.stack(leaves), *states)
-        if 1 < count <= jax.local_device_count():
+        if jax.default_backend() == "gpu":
+            self._advance = jax.jit(jax.vmap(self._block))
+        elif 1 < count <= jax.local_device_count():
             self._advance = jax.pmap(self._block)
         else:
             self._advance = jax.jit(lambda states: jax.lax.map(self._block, states))
+        self.draw(warmup)
 
     def draw(self, count):
         """Each site as ``(chains, draws, values)``, and the number of divergences."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy.stats import norm
 
-from .chains import WARMUP, Chains
+from .chains import Chains
 from .moments import across, describe
 
 _MEAN_TOLERANCE = 0.25
@@ -98,14 +98,9 @@ class Peer(NamedTuple):
 
 
 def run_peer(name, folder):
-    def warmed_up():
-        chains = Chains(name, folder)
-        chains.draw(WARMUP)
-        return chains
-
     jax.clear_caches()  # Or a model's time would depend on those before it.
     with jax.enable_x64(True):
-        chains, setup_seconds = cpu_timed(warmed_up)
+        chains, setup_seconds = cpu_timed(Chains, name, folder)
         (draws, _), sampling_seconds = cpu_timed(chains.draw, 1000)
     sites = {site: describe(values) for site, values in draws.items()}
     return Peer(setup_seconds, sampling_seconds, float(across(sites, "ess").min()))

@@ -6,12 +6,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from .chains import WARMUP, Chains
+from .chains import Chains
 from .moments import across, describe
 
 CHAINS = 4
-_ENOUGH_ESS = 4000
 _MOST_DRAWS = 32_000
+# Where gradients are dear, most of a default warm-up goes on deep trees before any scale is known.
+_SHORT_WARMUP = {"warmup": 250, "max_tree_depth": (5, 10), "target_accept_prob": 0.8}
+_OPTIONS = {"births": _SHORT_WARMUP, "leukaemia": _SHORT_WARMUP}
 # Beyond this kurtosis, a thousand draws say little about a scale's sd, or about that sd's error.
 _HEAVY_TAIL = 10
 
@@ -68,11 +70,10 @@ def _save(reference, file):
     unfinished.replace(file)
 
 
-def make(name, folder, target_accept_prob=0.95):
+def make(name, folder, ess):
     """Lengthen the chains until they have converged, saving the reference at each length."""
     with jax.enable_x64(True):
-        chains = Chains(name, folder, CHAINS, target_accept_prob=target_accept_prob)
-        chains.draw(WARMUP)
+        chains = Chains(name, folder, CHAINS, **_OPTIONS.get(name, {"target_accept_prob": 0.95}))
         rounds, length = [], 0
         while length < _MOST_DRAWS:
             rounds.append(chains.draw(count := max(500, length // 1000 * 500)))
@@ -82,5 +83,5 @@ def make(name, folder, target_accept_prob=0.95):
             run = {"draws": CHAINS * length, "divergences": sum(r[1] for r in rounds)}
             sites = {site: describe(values) for site, values in draws.items()}
             _save(Reference(sites, chains.inputs, {"chains": run}), path(name, folder))
-            if across(sites, "ess").min() > _ENOUGH_ESS and across(sites, "r_hat").max() < 1.005:
+            if across(sites, "ess").min() > ess and across(sites, "r_hat").max() < 1.01:
                 break

@@ -64,12 +64,15 @@ def births(time, weekday, day, y):
         gaussian.periodic_scales(20, *hyperparameters("yearly")),
     )
     # The days' block of the precision is diagonal, so they are eliminated first.
-    day_precision = np.bincount(day) / noise**2 + day_scale**-2
+    counts, sums = np.bincount(day), np.eye(366)[day].T @ basis
+    day_precision = counts / noise**2 + day_scale**-2
     day_score = jax.ops.segment_sum(rest, day, 366) / noise**2
-    cross = np.eye(366)[day].T @ basis / noise**2
-    gram = basis.T @ basis / noise**2 - (cross.T / day_precision) @ cross
+    cross, gram = sums / noise**2, basis.T @ basis / noise**2
+    for count in np.unique(counts):
+        alike = sums[counts == count]
+        gram -= alike.T @ alike / (count * noise**2 + noise**4 / day_scale**2)
     root = jnp.linalg.cholesky(jnp.eye(len(gram)) + scales[:, None] * gram * scales)
-    score = rest @ basis / noise**2 - (day_score / day_precision) @ cross
+    score = rest @ basis / noise**2 - (day_score / day_precision) @ sums / noise**2
     white = solve_triangular(root, scales * score, lower=True)
     explained = white @ white + day_score @ (day_score / day_precision)
     log_root = jnp.log(root.diagonal()).sum() + jnp.log(day_precision * day_scale**2).sum() / 2

@@ -17,11 +17,14 @@ def _rbf_root(x, lengthscale):
 
 
 def bounded_tail(x, y):
+    """The shape is measured from the least that the rows allow, so no step leaves the support."""
     root = _rbf_root(x, 1.5)
-    f, shape = root @ normal("_f", root.shape[1]), numpyro.sample("shape", dist.Normal(0.1, 0.3))
-    ratio = shape * y / jnp.exp(f)
-    numpyro.factor("y", jnp.where(ratio > -1, -f - (1 + 1 / shape) * jnp.log1p(ratio), -jnp.inf))
-    return {"f": Curve(x, f)}
+    f, proposal = root @ normal("_f", root.shape[1]), dist.HalfNormal(0.3)
+    slack = numpyro.sample("_slack", proposal)
+    shape = slack - (jnp.exp(f) / y).min()
+    numpyro.factor("shape_prior", dist.Normal(0.1, 0.3).log_prob(shape) - proposal.log_prob(slack))
+    numpyro.factor("y", -f - (1 + 1 / shape) * jnp.log1p(shape * y / jnp.exp(f)))
+    return {"shape": shape, "f": Curve(x, f)}
 
 
 def von_mises(x, y):
