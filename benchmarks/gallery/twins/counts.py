@@ -18,11 +18,16 @@ def _intercept(scale):
 
 
 def grouseticks(height, year, brood, location, y):
+    """Large counts pin their effects and zeros do not, so neither plain form mixes."""
     f, by_year = smooth(matern52, height, log_lengthscale=0.5), normal("by_year", 3, 2.0)
-    by_brood = half_normal("brood_scale") * normal("_brood", 118)
     by_location = half_normal("location_scale") * normal("_location", 63)
-    by_row = half_normal("row_scale") * normal("_row", len(y))
-    _poisson(f + by_year[year] + by_brood[brood] + by_location[location] + by_row, y)
+    brood_scale, row_scale = half_normal("brood_scale"), half_normal("row_scale")
+    shared = f + by_year[year] + by_location[location]
+    rest, precision = np.log(y + 0.5) - shared, y / (1 + y * row_scale**2)
+    sums = (jnp.bincount(brood, part, length=118) for part in (precision * rest, precision))
+    by_brood = gaussian.informed_effects("_brood", brood_scale, *sums)
+    by_row = gaussian.informed_effects("_row", row_scale, y * (rest - by_brood[brood]), y)
+    _poisson(shared + by_brood[brood] + by_row, y)
     effects = {"by_brood": by_brood, "by_location": by_location, "by_row": by_row}
     return {"f": Curve(height, f), **effects}
 

@@ -110,6 +110,14 @@ def informed_weights(name, scales, basis, guess, precision):
     return scales * white
 
 
+def informed_effects(name, scale, score, precision):
+    """``informed_weights`` for effects that share no rows. A score is a precision times a guess."""
+    root, z = jnp.sqrt(1 + scale**2 * precision), normal(name, len(score))
+    white = (z + scale * score / root) / root
+    numpyro.factor(f"{name}_prior", (z**2 - white**2) / 2 - jnp.log(root))
+    return scale * white
+
+
 def integrate_out(y, noise, *terms):
     """Observe a sum of Gaussian terms under noise, and return ``key -> their values given y``.
 
