@@ -15,7 +15,7 @@ from ._util import checks, limits
 from ._util.checks import as_rows, as_tensor, broadcasts_to, has_positive_support
 from ._util.exact_gp import dense_matrix
 from ._util.users_kernels import blamed, set_past_constraint, working_copy
-from .network.weights import LinearGaussian, LogEvidence
+from .gaussian.weights import LinearGaussian, LogEvidence
 
 __all__ = ["FunctionDistribution", "HierarchicalGP", "MarginalNormal"]
 

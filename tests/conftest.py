@@ -1,3 +1,5 @@
+import logging
+
 import pyro
 import pytest
 import torch
@@ -29,11 +31,17 @@ def _without_xla(request, monkeypatch):
         monkeypatch.setattr("pyro_gpprior.infer.mcmc.compiling.has_jax", lambda: False)
 
 
+@pytest.fixture(autouse=True)
+def _no_check_crashes(caplog):
+    """A fit outlives a check that crashes, and only logs it."""
+    yield
+    assert not [one.message for one in caplog.get_records("call") if one.levelno >= logging.ERROR]
+
+
 @pytest.fixture
 def few_sets(monkeypatch):
-    """Each draw of the hyperparameters in the wide limit takes a solve."""
-    monkeypatch.setattr("pyro_gpprior.infer.auto.mixture.MOST_GROUPS", 12)
-    monkeypatch.setattr("pyro_gpprior.infer.auto.mixture.FEWEST_GROUPS", 8)
+    """Each point of the hyperparameters takes a solve."""
+    monkeypatch.setattr("pyro_gpprior.infer.nested.draws._POINTS", 12)
 
 
 @pytest.fixture

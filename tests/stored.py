@@ -142,7 +142,7 @@ def with_a_site_named_like_a_weight():
 @contextmanager
 def lowered_thresholds(frequencies=8):
     """So that a few hundred rows get a learned layer, of few frequencies."""
-    from pyro_gpprior.infer.auto.training import Recipe
+    from pyro_gpprior.infer.learned.learner import Recipe
 
     lowered = {
         "problem.MOST_EXACT_ROWS": 300,

@@ -6,11 +6,11 @@ import pyro
 import pytest
 import torch
 from pyro.infer.autoguide import AutoDelta
+from pyro_gpprior.infer.svi.policy import Choice
+from pyro_gpprior.infer.svi.strategies import Strategy
 
 from pyro_gpprior import GPPriorBNN, LearnedPrior
 from pyro_gpprior.infer.svi import plan
-from pyro_gpprior.infer.svi.policy import Choice
-from pyro_gpprior.infer.svi.strategies import Strategy
 from pyro_gpprior.network.backend import backend_of
 from pyro_gpprior.network.bases import Basis
 from pyro_gpprior.network.maps import InputMap

@@ -14,11 +14,13 @@ SOURCES = {path.relative_to(PACKAGE): path.read_text("utf-8") for path in PACKAG
 LEVELS = [
     ("_util",),
     ("io", "metrics", "datasets", "compiler"),
+    ("gaussian",),
     ("network",),
     ("activations", "distributions"),
     ("prior",),
     ("nn", "transfer"),
     ("program",),
+    ("latent",),
     ("infer",),
     ("plots", "numpyro", "sklearn"),
     ("__init__",),
@@ -54,7 +56,7 @@ def test_private_pyro_names_stay_in_one_module(name):
 def test_the_network_and_the_files_know_no_pyro():
     imports = re.compile(r"^\s*(from|import) (pyro|numpyro|gpytorch)\b|pyro_compat", re.MULTILINE)
     users = {part_of(path) for path, text in SOURCES.items() if imports.search(text)}
-    assert "nn" in users and not users & {"network", "io", "compiler"}
+    assert "nn" in users and not users & {"network", "gaussian", "io", "compiler"}
 
 
 def is_private(name):

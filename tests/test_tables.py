@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from pyro_gpprior import GPPriorBNN, InputWarning, Posterior
-from pyro_gpprior.infer.svi.feed import read_rows
+from pyro_gpprior.infer.data.feed import read_rows
 from pyro_gpprior.program.arguments import Arguments
 from tests.helpers import marginal, nuts, rbf, svi, transfer
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 _VALUES_AT_ONCE = 2**22
 
@@ -65,6 +66,44 @@ class Graph:
                 needed.update(node.operands)
                 kept.append(node)
         return Graph(self.inputs, kept[::-1], outputs, self.guards)
+
+    def between(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> "Graph":
+        """The part that makes some of its values from others, without the guards."""
+        given = set(inputs)
+        needed, kept = set(outputs) - given, []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.results):
+                needed.update(set(node.operands) - given)
+                kept.append(node._replace(results=tuple(_unless(v, given) for v in node.results)))
+        return Graph(inputs, kept[::-1], outputs)
+
+    def in_float64(self, device: torch.device) -> "Graph":
+        """With every real tensor in float64, and every tensor on ``device``."""
+
+        @cache
+        def value(old: Value) -> Value:
+            dtype = convert(old.dtype)
+            constant = None if old.constant is None else old.constant.to(device, dtype)
+            return Value(old.shape, dtype, constant)
+
+        def convert(item: Any) -> Any:
+            if isinstance(item, torch.dtype):
+                return torch.float64 if item.is_floating_point else item
+            if isinstance(item, list | tuple):
+                return [convert(one) for one in item]
+            if isinstance(item, dict):
+                return {key: convert(one) for key, one in item.items()}
+            if isinstance(item, torch.device):
+                return device
+            return value(item) if isinstance(item, Value) else item
+
+        nodes = [Node(node.op, *convert(node[1:])) for node in self.nodes]
+        guards = [guard._replace(holds=value(guard.holds)) for guard in self.guards]
+        return Graph(convert(self.inputs), nodes, convert(self.outputs), guards)
+
+    def run(self, *inputs: Tensor) -> list[Tensor]:
+        """The outputs, which can be differentiated, mapped and traced again."""
+        return self._function(*inputs)[0]
 
     @cached_property
     def constants(self) -> list[Value]:
@@ -130,6 +169,10 @@ def values_in(items: Iterable[Any]) -> Iterator[Value]:
             yield from values_in(item)
 
 
+def _unless(value: Value | None, given: set[Value]) -> Value | None:
+    return None if value in given else value
+
+
 def name_of(op: Any) -> str:
     return op.overloadpacket.__name__
 
@@ -137,6 +180,14 @@ def name_of(op: Any) -> str:
 def returns_several(op: Any) -> bool:
     returns = op._schema.returns
     return len(returns) > 1 or isinstance(returns[0].type, torch.ListType)
+
+
+def each(function: Callable[..., Any], *batches: Any) -> Any:
+    """``function`` of each entry along the first axis of some tensors, in any containers."""
+    if len(tree_leaves(batches)[0]) == 1:
+        return tree_map(lambda v: v[None], function(*tree_map(lambda v: v[0], batches)))
+    with _without_notices():
+        return torch.vmap(function)(*batches)
 
 
 @contextmanager

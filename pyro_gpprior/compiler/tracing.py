@@ -40,6 +40,7 @@ _READS_IN_PYTHON = {
 }
 # They read the tensors in a list where no mode sees it.
 _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
+OUTLIVING = "changes a tensor that outlives its run"
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _OWN_FRAMES = str(Path(torch.__file__).parent), str(Path(__file__).parent)
 
@@ -108,7 +109,7 @@ class _Recorder(TorchDispatchMode):
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         writes = op._schema.is_mutable and torch.Tag.inplace_view not in op.tags
         if writes and name.endswith("_") and not self._is_own(tensors[0]):
-            self.refusal = "changes a tensor that outlives its run"
+            self.refusal = OUTLIVING
         if name in _LIKE or not (is_random or any(map(self.depends, tensors))):
             result = op(*args, **kwargs)
             if not (op.is_view or op._schema.is_mutable) or name == "lift_fresh":

@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Callable
+from typing import TypeVar
 
 from .._util.warnings import PosteriorWarning, warn
-from .posterior import Posterior, caveats_of
+from .posterior import Posterior, fit_of
 
 logger = logging.getLogger("pyro_gpprior")
 
+T = TypeVar("T")
 
-def kept(finish: Callable[[], Posterior], *fallbacks: Callable[[], Posterior]) -> Posterior:
+
+def kept(finish: Callable[[], T], *fallbacks: Callable[[], Posterior]) -> T | Posterior:
     """If ``finish`` is interrupted or fails, the first of the ``fallbacks`` that works stands in.
 
     After an interrupt it is returned. An error is raised with it as its ``posterior``.
@@ -21,7 +24,7 @@ def kept(finish: Callable[[], Posterior], *fallbacks: Callable[[], Posterior]) -
             raise
         if (posterior := _first_that_works(fallbacks)) is None:
             raise
-        remark = caveats_of(posterior)[0]
+        remark = fit_of(posterior).caveats[0]
         if isinstance(error, KeyboardInterrupt):
             try:
                 warn(f"Interrupted. {remark}", PosteriorWarning)

@@ -497,8 +497,8 @@ def mean_over_draws(
     return {name: mean for name, (mean, _) in moments.items()}, posterior._count(num_samples)
 
 
-def caveats_of(posterior: Posterior) -> list[str]:
-    return posterior._fit.caveats
+def fit_of(posterior: Posterior) -> Fit:
+    return posterior._fit
 
 
 def with_objective(posterior: Posterior, beta: float, *, is_sharded: bool) -> Posterior:

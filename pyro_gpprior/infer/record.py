@@ -1,6 +1,6 @@
 """From a runner's draws to all that a posterior keeps."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -43,12 +43,15 @@ class Recorder:
     row_args: Sequence[Key] | None = None
     # Those under the "auto" layers during inference.
     bases: Mapping[str, Chosen] = field(default_factory=dict)
+    # Empty hidden sites are how draws tell a layer, under any Pyro code, that it is frozen.
+    empty_sites: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         prepare(self.program)
 
     @torch.no_grad()
     def fit(self, samples: Draws, count: int, method: str, params: Draws, quiet: bool) -> Fit:
+        samples = samples | {name: torch.empty(count, 0) for name in self.empty_sites}
         fit = self._bare(self._with_weights(samples, count, params, quiet), count, method, params)
         tracked = tracked_values(self._replay(fit), self.shown, count, quiet)
         return self._described(replace(fit, tracked=tracked))
@@ -56,6 +59,7 @@ class Recorder:
     @torch.no_grad()
     def salvaged(self, samples: Draws, count: int, method: str, params: Draws) -> Fit:
         """Without the function values, and without whatever else the model now fails to give."""
+        samples = samples | {name: torch.empty(count, 0) for name in self.empty_sites}
         with suppress(Exception, KeyboardInterrupt):
             samples = self._with_weights(samples, count, params, quiet=True)
         fit = self._bare(samples, count, method, params)
@@ -104,7 +108,8 @@ class Recorder:
             held=held,
             fingerprints={name: layer.fingerprint() for name, layer in run.layers.used.items()},
             marginalised=[event.layer.name for event in run.layers.marginalised],
-            weight_sites=[name for name in samples if name in run.where(is_weight)] + list(seeds),
+            weight_sites=[k for k in samples if k in run.where(is_weight) or k in self.empty_sites]
+            + list(seeds),
             local_latents=local,
             inputs_digest=self.data.inputs_digest() if local else None,
             row_args=None if self.row_args is None else list(self.row_args),
@@ -145,17 +150,6 @@ def of_each_draw(
     total = count * len(cover.passes)
     with progress(total=total, desc=title, quiet=quiet, leave=False, delay=2) as bar:
         return replay.reduced(cover, range(count), read, join_draws, bar.update)
-
-
-def stack(draws: Iterable[Mapping[str, Tensor]], count: int) -> Draws:
-    """As ``(count, ...)``, without holding every draw twice."""
-    result: Draws = {}
-    for index, values in enumerate(draws):
-        if index == 0:
-            result = {name: value.new_empty(count, *value.shape) for name, value in values.items()}
-        for name in result:
-            result[name][index] = values[name]
-    return result
 
 
 def is_output(site: Site) -> bool:

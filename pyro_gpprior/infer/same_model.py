@@ -107,7 +107,9 @@ def _check_layers(fit: Fit, layers: LayerListener) -> None:
                 f"The model has a layer {name!r}, but the posterior was fitted with "
                 f"{list(fit.fingerprints)}. Use the model, and the names, of the fit."
             )
-        if layer.fingerprint() != fit.fingerprints[name]:
+        if layer.fingerprint() != fit.fingerprints[name] or (
+            name in fit.bases and not layer.is_auto
+        ):
             raise ValueError(
                 f"The layer {name!r} has another prior, width, seed or hyperparameter than "
                 "when the posterior was fitted, so the draws mean nothing for it. Rebuild it "

@@ -52,18 +52,20 @@ def too_narrow(model: Model, fit: Fit, data: Arguments, *, is_settled: bool) -> 
                 with torch.no_grad():
                     gain = max(_frozen_gain(rows, fit), _residual_gain(rows) if is_settled else 0)
                 if gain > max(_LEAST_GAIN, _LEAST_GAIN_A_ROW * len(rows.x)):
-                    found[name] = _message(name, rows.event, gain / len(rows.x))
-    except (Exception, KeyboardInterrupt) as error:  # The fit is worth more than its check.
-        logger.info("The layers' widths could not be checked: %r", error)
+                    found[name] = _message(name, name in fit.bases, gain / len(rows.x))
+    except KeyboardInterrupt:
+        pass
+    except Exception:  # The fit is worth more than its check.
+        logger.exception("The layers' widths could not be checked.")
     return found
 
 
-def _message(name: str, event: LayerEvaluated, gain: float) -> str:
+def _message(name: str, is_auto: bool, gain: float) -> str:
     cause = (
         f"The width of {name!r} limits this fit: an infinitely wide layer explains the rows better "
         f"by {gain:.2g} nats each, so the means are too smooth and the intervals unreliable. "
     )
-    if not event.layer.is_auto:
+    if not is_auto:
         return cause + 'Give the layer the width "auto", or a larger one.'
     return cause + (
         '"auto" had to fix its basis before this method began. Use run_svi with its own guide and '
@@ -134,7 +136,7 @@ def _frozen_gain(rows: _Rows, fit: Fit) -> float:
     if not layer.is_frozen:
         return 0.0
     network = layer.network
-    if layer.is_auto:  # As it was in the fit, without its prior networks.
+    if layer.name in fit.bases:  # As it was in the fit, without its prior networks.
         basis = replace(Chosen.from_tensors(fit.bases[layer.name]), is_complete=False)
         network = basis.network(network.architecture, network.output_dim)
     features = network.features(rows.x, setting, {})

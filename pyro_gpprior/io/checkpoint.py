@@ -15,13 +15,20 @@ from .container import PathLike, Record, require
 MOST_STEPS = 12_000
 DEFAULT_OPTIMISER = "default"
 _FROZEN = ", with the hidden layer of "
-# What a file calls each strategy. Any other goes by its key.
-_GUIDES = {
-    "laplace": "Laplace for the output weights given the other latents",
-    "running_laplace": "Running Laplace for the output weights given the other latents",
-    "full_rank": "a full-rank Gaussian",
-    "mean_field": "a mean-field Gaussian",
-    "maximum_likelihood": "maximum likelihood",
+_ON_BASES = " on the runner's bases"
+# What older files call some methods. Any other goes by its key.
+_KEYS = {
+    "Laplace for the output weights given the other latents": "laplace",
+    "Running Laplace for the output weights given the other latents": "running_laplace",
+    "a full-rank Gaussian": "full_rank",
+    "a mean-field Gaussian": "mean_field",
+    "maximum likelihood": "maximum_likelihood",
+    "flow_over_variational": "flow_over_laplace",
+}
+NESTED = "wide_limit"
+# The keys of the methods that run_svi has ever chosen by itself.
+RUNNERS_OWN = {NESTED, "variational", "running_variational", *_KEYS.values()} - {
+    "flow_over_laplace"
 }
 
 
@@ -94,16 +101,16 @@ class Content(Record):
     training: Training
 
 
-def guide_label(key: str, frozen: Sequence[str]) -> str:
-    """For a strategy's key, and the layers that the runner froze."""
+def guide_label(key: str, frozen: Sequence[str], has_bases: bool) -> str:
+    """For a method's key, the layers that the runner froze, and whether it chose any bases."""
     note = f"{_FROZEN}{', '.join(map(repr, frozen))} frozen" if frozen else ""
-    return _GUIDES.get(key, key) + note
+    return key + note + (_ON_BASES if has_bases else "")
 
 
-def guide_of(content: Content) -> tuple[str, bool]:
-    """The key of the strategy that wrote it, and whether that froze any layer."""
-    label, froze, _ = content.settings.guide.partition(_FROZEN)
-    return next((key for key, text in _GUIDES.items() if text == label), label), bool(froze)
+def guide_of(label: str) -> tuple[str, str, bool]:
+    """What :func:`guide_label` was given, with the frozen layers as text."""
+    name, _, frozen = label.removesuffix(_ON_BASES).partition(_FROZEN)
+    return _KEYS.get(name, name), frozen, label.endswith(_ON_BASES)
 
 
 def write(path: PathLike, content: Content) -> None:

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._util import limits
+from ..gaussian.segments import Segments
+from ..gaussian.weights import Quadratic, check_signal
 from .groups import Groups
-from .segments import Segments
-from .weights import Quadratic, check_signal
 
 # A layer's name and the groups of one of its calls.
 Call = tuple[str, Groups | None]

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from .._util.heap import join_rows
 from .._util.random import keyed_normal
+from ..gaussian.segments import Segments
 from .architecture import Setting
 from .backend import backend_of
 from .bases import Weights
 from .network import OUTPUT_SITES, Network
-from .segments import Segments
 
 # Among a draw's weights, the integer that decides all the others that it does not hold.
 SEED = "group_seed"

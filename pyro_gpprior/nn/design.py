@@ -28,7 +28,7 @@ _USE_BATCHES = (
 @dataclass(eq=False)
 class Design:
     prior: LearnedPrior
-    width: Width | Literal["auto"]
+    width: Width | Literal["auto"] | None
     name: str
     output_dim: int | None
     freeze_hidden: bool | None
@@ -54,6 +54,8 @@ class Design:
                 "freeze_hidden=False samples a hidden layer of a given width, and 'auto' leaves "
                 "the hidden layer to the runner. Give a width, or drop freeze_hidden."
             )
+        # Whether the runners' own methods choose its basis.
+        self.is_open = self.is_auto or (self.width is None and freeze_hidden is not False)
         self.architecture = architecture_of(prior)
         self.may_freeze = freeze_hidden is None and not self.is_auto
         tasks = self.architecture.num_tasks
@@ -63,7 +65,8 @@ class Design:
                 f"The prior has {tasks} tasks, so output_dim cannot be {output_dim}. Leave it out."
             )
         self.widths = split_width(
-            DEFAULT_WIDTH if self.is_auto else self.width, len(self.architecture.blocks)
+            DEFAULT_WIDTH if self.width is None or self.is_auto else self.width,
+            len(self.architecture.blocks),
         )
         check_network(sum(self.widths), self.architecture.input_dim, self.output_dim or 1)
         if self.num_groups is not None:
@@ -100,7 +103,8 @@ class Design:
         if given is not None and given.shape[-len(shape) :] != shape:
             raise ValueError(
                 f"These draws of {self.name!r} belong to the basis that a runner chose for "
-                "width='auto', which only its posterior holds. Use posterior.predict."
+                "a layer of width 'auto' or none, which only its posterior holds. Use "
+                "posterior.predict, or give the layer a width."
             )
 
     def check_marginal(self, plates: Plates, is_masked: bool) -> None:
@@ -135,7 +139,7 @@ class Design:
 
     def __str__(self) -> str:
         width: Any = self.widths[0] if len(self.widths) == 1 else list(self.widths)
-        width = repr(AUTO) if self.is_auto else width
+        width = repr(self.width) if self.is_open else width
         groups = f", num_groups={self.num_groups}" if self.num_groups else ""
         return f"{self.prior!r}, width={width}{groups}, freeze_hidden={self.freeze_hidden}"
 

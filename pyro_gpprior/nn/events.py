@@ -33,9 +33,10 @@ class Layer:
     # Whether a hyperparameter that rescales the inputs is learned at all, and whether by sampling.
     learns_inputs: bool
     samples_inputs: bool
-    # Whether its width is "auto".
+    # Whether the runners choose its basis: its width is "auto", or it has none.
     is_auto: bool = False
     num_groups: int | None = None
+    has_width: bool = True
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -177,12 +178,16 @@ class ZeroResults(LayerListener):
     """For a run that is wanted for its shapes, however many rows it has."""
 
     def on_evaluated(self, event: LayerEvaluated) -> None:
-        network, x = event.layer.network, event.x
-        if not (x.requires_grad and torch.is_grad_enabled()):  # Or the model wants a derivative.
-            event_shape = event.layer.shapes["output_weight"]
-            groups = event.weights["output_weight"].shape[: -len(event_shape)]
-            batch = torch.broadcast_shapes(groups, x.shape[:-2])
-            outputs = network.shapes["output_weight"][1:]
-            zeros = [x.new_zeros(*batch, x.shape[-2], *outputs) for _ in network.widths]
-            event.parts = event.joined(zeros)
+        # Or the model wants a derivative.
+        if not (event.x.requires_grad and torch.is_grad_enabled()):
+            event.parts = self.zeros(event)
         super().on_evaluated(event)
+
+    @staticmethod
+    def zeros(event: LayerEvaluated) -> Sequence[Tensor]:
+        network, x = event.layer.network, event.x
+        plates = event.weights["output_weight"].shape[: -len(event.layer.shapes["output_weight"])]
+        shape = *torch.broadcast_shapes(plates, x.shape[:-2]), x.shape[-2]
+        return event.joined(
+            [x.new_zeros(*shape, *network.shapes["output_weight"][1:]) for _ in network.widths]
+        )

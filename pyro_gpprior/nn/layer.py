@@ -24,7 +24,7 @@ from ..network.network import OUTPUT_SITES, Network
 from ..prior.learned import LearnedPrior, Width
 from . import hyperparameters as forms
 from .auto import runners_network
-from .design import DEFAULT_WIDTH, Design, repeated_site
+from .design import Design, repeated_site
 from .events import Layer, LayerMarginalised, announce, held_seed, requested_basis
 from .function import AnnouncedDraw, SampledFunction
 from .plates import Plates
@@ -48,7 +48,8 @@ class GPPriorBNN(PyroModule):
         prior: The result of :func:`~pyro_gpprior.transfer_prior`.
         width: The number of hidden units, split equally among a sum's blocks, or one number each.
             With ``"auto"``, :func:`~pyro_gpprior.run_svi` and :func:`~pyro_gpprior.run_nuts` choose
-            the basis and its size from the data. Any other Pyro code sees the default width.
+            the basis and its size from the data, and any other Pyro code sees 256 units. ``None``
+            is the same, except that a guide of your own sees 256 units too.
         name: The sites' prefix. A parent module's attribute name replaces it.
         output_dim: The number of independent outputs, which share the hidden units.
         freeze_hidden: ``True`` fixes one low-discrepancy draw of the hidden layer, which makes the
@@ -75,7 +76,7 @@ class GPPriorBNN(PyroModule):
     def __init__(
         self,
         prior: LearnedPrior,
-        width: Width | Literal["auto"] = DEFAULT_WIDTH,
+        width: Width | Literal["auto"] | None = None,
         *,
         name: str = "bnn",
         output_dim: int | None = None,
@@ -209,7 +210,7 @@ class GPPriorBNN(PyroModule):
     ) -> AnnouncedDraw:
         architecture, design = self._architecture, self._design
         basis = requested_basis(site_name(self)) if design.may_freeze else None
-        chosen = runners_network(site_name(self), design) if design.is_auto else None
+        chosen = runners_network(site_name(self), design) if design.is_open else None
         network = chosen or design.network(basis)
         self.__dict__["_shapes"] = design.shapes(design.network()) | design.shapes(network)
         values = {key: forms.from_call(architecture, key, v, plates) for key, v in given.items()}
@@ -233,7 +234,7 @@ class GPPriorBNN(PyroModule):
             site for site in HIDDEN_SITES if site in weights and not weights[site].numel()
         ]:
             network = design.network(FrozenBasis if "hidden_weight" in empty else LearnedBasis)
-        if design.is_auto and not chosen:
+        if design.is_open and not chosen:
             design.check_own_weights(weights)
         layer = self._described(network, drawn, given, design.may_freeze and not basis)
         if design.num_groups and (seed := held_seed(layer.seed_name)) is not None:
@@ -257,8 +258,10 @@ class GPPriorBNN(PyroModule):
         samples = not input_scales.isdisjoint((*self._priors, *given))
         learns = samples or not input_scales.isdisjoint(self._optimised)
         name = traced_name(own, sites.get("output_weight", ()))
-        facts = is_open, learns, samples, self._design.is_auto, self._design.num_groups
-        return Layer(name, own, network, sites, self._fingerprint, *facts)
+        facts = is_open, learns, samples, self._design.is_open, self._design.num_groups
+        return Layer(
+            name, own, network, sites, self._fingerprint, *facts, self._design.width is not None
+        )
 
     def _tagging(self, attribute: str) -> Tagging:
         role = Role.HIDDEN_WEIGHTS if attribute in HIDDEN_SITES else Role.OUTPUT_WEIGHTS

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Independent
 
 from ..distributions import MarginalNormal
-from ..network.weights import LinearGaussian
+from ..gaussian.weights import LinearGaussian
 from .sites import Run, Site, is_observation, row_plate
 
 

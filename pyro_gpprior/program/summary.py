@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -19,10 +19,9 @@ from .sites import Run, is_likelihood, is_subsampled
 
 @dataclass(frozen=True)
 class LayerSummary:
-    """The latent values of a layer: all of them, and those of its hidden layer."""
+    """A layer's number of latent values, and what a runner may do with it."""
 
     num_latents: int
-    num_hidden: int
     is_frozen: bool = False
     may_freeze: bool = False
     learns_inputs: bool = False
@@ -42,13 +41,6 @@ class ModelSummary:
     evaluated: tuple[str, ...] = ()
     has_marginal: bool = False
     is_subsampled: bool = False
-
-    def without_hidden(self, layers: Collection[str]) -> "ModelSummary":
-        """With the totals that freezing these layers leaves."""
-        gone = sum(self.layers[name].num_hidden for name in layers)
-        return replace(
-            self, num_latents=self.num_latents - gone, num_weights=self.num_weights - gone
-        )
 
 
 @dataclass(frozen=True)
@@ -107,7 +99,6 @@ class Program:
         is_free = len(hidden) == len(HIDDEN_SITES) and set(hidden) <= self.run.latents.keys()
         return LayerSummary(
             self._count({name for names in layer.sites.values() for name in names}),
-            self._count(hidden),
             layer.is_frozen,
             layer.may_freeze and is_free,
             layer.learns_inputs,

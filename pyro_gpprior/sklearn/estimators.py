@@ -21,7 +21,7 @@ from torch import Tensor
 
 from .._util.checks import check_choice
 from .._util.tables import in_order, names_of
-from ..infer.auto.problem import MOST_EXACT_ROWS
+from ..infer.budget import EXACT_ROWS
 from ..infer.svi.api import run_svi
 from .columns import Column, split
 from .features import Encoding
@@ -73,7 +73,7 @@ class _TableEstimator(BaseEstimator):
     def _fit(self, sample: Sample, model: Callable[..., TableModel]) -> Self:
         self._encoding = Encoding.of(self._columns, sample.table, is_plain=self.kernel is not None)
         # A learned hidden layer takes twice as long in float64.
-        dtype = torch.float32 if len(sample.y) > MOST_EXACT_ROWS else torch.float64
+        dtype = torch.float32 if len(sample.y) > EXACT_ROWS else torch.float64
         x = torch.tensor(self._encoding(sample.table), dtype=dtype)
         self.model_ = model(self.kernel, self._encoding, x, sample)
         self.posterior_ = run_svi(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils import check_array
 
-from ..infer.auto.problem import MOST_EXACT_ROWS
+from ..infer.budget import EXACT_ROWS
 
 
 def read_weights(sample_weight: Any, count: int) -> np.ndarray:
@@ -47,7 +47,7 @@ class Sample(NamedTuple):
 
     def spelled_out(self) -> "Sample | None":
         """Many rows with a few repeats, since only equal weights get the local correction."""
-        if not (self.are_counts and MOST_EXACT_ROWS < len(self.y) > 0.9 * self.weights.sum()):
+        if not (self.are_counts and EXACT_ROWS < len(self.y) > 0.9 * self.weights.sum()):
             return None
         rows = np.arange(len(self.y)).repeat(self.weights.round().astype(int))
         return Sample(self.table[rows], self.y[rows], np.ones(len(rows)))

@@ -6,11 +6,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from pyro_gpprior.compiler.affine import dependants
 from torch.distributions import biject_to
 from torch.nn import functional
 
 from pyro_gpprior._util.pyro_compat import validation
-from pyro_gpprior.compiler.affine import dependants
 from pyro_gpprior.compiler.tracing import Untraceable, trace
 from pyro_gpprior.network.cosine_sum import cosine_sum
 

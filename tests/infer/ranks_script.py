@@ -15,8 +15,7 @@ from pyro.infer.autoguide import AutoNormal
 from pyro.nn import PyroParam
 
 from pyro_gpprior import GPPriorBNN
-from pyro_gpprior.infer.auto import fit as auto_fit
-from pyro_gpprior.infer.auto import problem
+from pyro_gpprior.infer import budget
 from tests.helpers import normal_mean, rbf, regression, svi, transfer
 from tests.infer.test_training import Crash, acting_at, crash
 
@@ -55,9 +54,9 @@ def main(folder):
 
     model = regression(GPPriorBNN(prior, "auto", name="f"))
     results["auto"] = svi(model, *shard(10, X, Y), num_samples=400).predict(X)
-    problem.MOST_EXACT_ROWS, problem._SAMPLED_ROWS = 600, 300
+    budget.EXACT_ROWS, budget.SAMPLED_ROWS = 600, 300
     results["streamed"] = svi(model, *shard(400, MANY_X, MANY_Y), num_samples=400).predict(X)
-    auto_fit._MOST_ANCHORS_ON_MANY_ROWS = 3
+    budget.ANCHORS_ON_MANY_ROWS = 3
     fit = svi(model, *shard(400, MANY_X, MANY_Y), num_steps=40, num_samples=40)
     results["learned"] = fit.predict(X)
     assert "learned" in fit.method

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_gpprior import Posterior, PosteriorWarning
-from pyro_gpprior.infer.auto import fit, problem
+from pyro_gpprior.infer import budget
 from pyro_gpprior.network.learned import waves
 from tests.helpers import (
     NOISE,
@@ -30,9 +30,9 @@ LENGTHSCALE = dist.LogNormal(0.0, 1.0)
 
 @pytest.fixture(autouse=True)
 def _few_rows_are_many(monkeypatch):
-    monkeypatch.setattr(problem, "MOST_EXACT_ROWS", 600)
-    monkeypatch.setattr(problem, "_SAMPLED_ROWS", 500)
-    monkeypatch.setattr(fit, "_MOST_ANCHORS_ON_MANY_ROWS", 100)
+    monkeypatch.setattr(budget, "EXACT_ROWS", 600)
+    monkeypatch.setattr(budget, "SAMPLED_ROWS", 500)
+    monkeypatch.setattr(budget, "ANCHORS_ON_MANY_ROWS", 100)
 
 
 def ripples(x):

@@ -13,7 +13,7 @@ from pyro.infer import Predictive
 from pyro.infer.autoguide import AutoNormal
 
 from pyro_gpprior import AutoRealNVP, GPPriorBNN, Posterior, PosteriorWarning
-from pyro_gpprior.infer.auto.optimise import Search
+from pyro_gpprior.infer.nested.optimise import Search
 from tests.helpers import (
     NOISE,
     assert_matches,

@@ -12,7 +12,7 @@ from torch.utils import data as loading
 
 from pyro_gpprior import GPPriorBNN
 from pyro_gpprior._util.random import seeded
-from pyro_gpprior.infer.svi.batches import Batches, LoaderBatches, Shuffle
+from pyro_gpprior.infer.data.batches import Batches, LoaderBatches, Shuffle
 from pyro_gpprior.program.arguments import Arguments
 from tests.helpers import normal_mean, svi
 

@@ -11,11 +11,11 @@ import pytest
 import torch
 from gpytorch.kernels import ScaleKernel
 from pyro.infer.autoguide import AutoNormal
+from pyro_gpprior.infer.svi.compiled import CompiledElbo
 
 from pyro_gpprior import GPPriorBNN
 from pyro_gpprior.activations import MLP
 from pyro_gpprior.compiler.tracing import trace
-from pyro_gpprior.infer.svi.compiled import CompiledElbo
 from tests.helpers import (
     assert_matches,
     cached_transfer,

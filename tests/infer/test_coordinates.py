@@ -8,8 +8,8 @@ import torch
 from pyro_gpprior import GPPriorBNN
 from pyro_gpprior._util.pyro_compat import validation
 from pyro_gpprior.compiler.tracing import trace
-from pyro_gpprior.infer.auto.choice import choose_bases
 from pyro_gpprior.infer.mcmc.potential import Potential
+from pyro_gpprior.infer.nested.bases import choose_bases
 from pyro_gpprior.nn.auto import WithBases
 from pyro_gpprior.program.arguments import Arguments
 from pyro_gpprior.program.summary import Program

@@ -8,7 +8,7 @@ from gpytorch import kernels
 from pyro.optim import Adam
 
 from pyro_gpprior import GPPriorBNN, Posterior, PosteriorWarning
-from pyro_gpprior.infer.auto import problem
+from pyro_gpprior.infer import budget
 from tests.helpers import (
     NOISE,
     assert_covariance,
@@ -90,8 +90,8 @@ def test_each_method_gives_the_exact_posterior(how):
 @pytest.mark.parametrize("rows", ["cells", "sampled"])
 def test_many_groups_find_their_hyperparameters(rows, monkeypatch):
     if rows == "sampled":
-        monkeypatch.setattr(problem, "MOST_EXACT_ROWS", 400)
-        monkeypatch.setattr(problem, "_SAMPLED_ROWS", 300)
+        monkeypatch.setattr(budget, "EXACT_ROWS", 400)
+        monkeypatch.setattr(budget, "SAMPLED_ROWS", 300)
     x, index, truth = ragged([6, 10] * 40)
     y, scale = noisy(truth), dist.LogNormal(0.0, 1.0)
     posterior = svi(curves(count=80, lengthscale=scale), x, index, y, num_samples=DRAWS)
@@ -194,8 +194,8 @@ def test_a_fit_refuses_an_index_beyond_its_groups(how, monkeypatch):
     x, index = points(500)[:, 0], torch.arange(500) % COUNT
     index[7] = COUNT
     if how == "many rows":
-        monkeypatch.setattr(problem, "MOST_EXACT_ROWS", 100)
-        monkeypatch.setattr(problem, "_SAMPLED_ROWS", 20)
+        monkeypatch.setattr(budget, "EXACT_ROWS", 100)
+        monkeypatch.setattr(budget, "SAMPLED_ROWS", 20)
     with pytest.raises(ValueError, match=r"'g' has num_groups=6.*from 0 to 5"):
         (nuts if how == "nuts" else svi)(curves(), x, index, x)
 

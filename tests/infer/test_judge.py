@@ -10,7 +10,8 @@ import torch
 from pyro.infer.autoguide import AutoDelta
 
 from pyro_gpprior import PosteriorWarning
-from pyro_gpprior.infer.svi.judge import Judge, miscalibration, pareto_k
+from pyro_gpprior.infer.calibration import miscalibration
+from pyro_gpprior.infer.svi.judge import Judge, pareto_k
 from tests.helpers import normal_mean, svi
 
 JUDGED = {"num_steps": 1, "num_samples": 100}

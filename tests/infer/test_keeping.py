@@ -12,8 +12,8 @@ import torch
 from pyro.infer.autoguide import AutoNormal
 
 from pyro_gpprior import AutoRealNVP, GPPriorBNN, PosteriorWarning
-from pyro_gpprior.infer.auto.fit import AutoFit
-from pyro_gpprior.infer.svi.training import Trainer
+from pyro_gpprior.infer.svi.nested_fit import NestedFit
+from pyro_gpprior.infer.training.trainer import Trainer
 from tests.helpers import NOISE, gp_posterior, marginal, regression, svi
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_gpprior.PosteriorWarning")
@@ -38,7 +38,7 @@ def failing(monkeypatch):
                 raise left.pop()
             return model(*args)
 
-        for owner, name in (Trainer, "run"), (AutoFit, "search"):
+        for owner, name in (Trainer, "run"), (NestedFit, "search"):
             method = partial(arming, getattr(owner, name))
             monkeypatch.setattr(owner, name, lambda *args, method=method: method(*args))
         return fails

@@ -1,9 +1,9 @@
 import pytest
 import torch
+from pyro_gpprior.infer.auto.evidence import Fitted
 from tqdm.auto import tqdm
 
-from pyro_gpprior.infer.auto.evidence import Fitted
-from pyro_gpprior.infer.auto.optimise import Search
+from pyro_gpprior.infer.nested.optimise import Search
 
 MODE = torch.tensor([0.3, 4.0], dtype=torch.float64)
 

@@ -16,9 +16,9 @@ from pyro.nn import PyroParam
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_gpprior import AutoRealNVP, GPPriorBNN, Posterior
-from pyro_gpprior.infer.svi.feed import Feed
-from pyro_gpprior.infer.svi.ranks import Ranks
-from pyro_gpprior.infer.svi.resume import checksum
+from pyro_gpprior.infer.data.feed import Feed
+from pyro_gpprior.infer.data.ranks import Ranks
+from pyro_gpprior.infer.training.resume import checksum
 from pyro_gpprior.program.arguments import Arguments
 from tests.helpers import normal_mean, regression, slow, svi
 

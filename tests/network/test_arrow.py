@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from pyro_gpprior._util.random import keyed_normal
+from pyro_gpprior.gaussian.segments import Segments
 from pyro_gpprior.network.arrow import Arrow
 from pyro_gpprior.network.groups import Groups
-from pyro_gpprior.network.segments import Segments
 
 INDEXES = st.lists(st.sampled_from([0, 0, 0, 1, 3, 4]), min_size=1, max_size=20).map(torch.tensor)
 

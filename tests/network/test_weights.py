@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.distributions import MultivariateNormal
 
-from pyro_gpprior.network.weights import LinearGaussian
+from pyro_gpprior.gaussian.weights import LinearGaussian
 from tests.helpers import assert_covariance
 
 

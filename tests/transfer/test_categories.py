@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from pyro.nn import PyroParam
 
 from pyro_gpprior import GPPriorBNN, LearnedPrior
-from pyro_gpprior.infer.auto import fit, learning, problem
-from pyro_gpprior.infer.auto.training import Recipe
+from pyro_gpprior.infer import budget
+from pyro_gpprior.infer.learned import learning
+from pyro_gpprior.infer.learned.learner import Recipe
 from pyro_gpprior.network.learned import LearnedBasis
 from pyro_gpprior.network.network import Network
 from pyro_gpprior.prior.learned import architecture_of
@@ -188,8 +189,8 @@ def test_a_learned_layer_of_a_given_width_has_each_categorys_variance():
 
 @pytest.fixture
 def _few_rows_are_many(monkeypatch):
-    monkeypatch.setattr(problem, "MOST_EXACT_ROWS", 300)
-    monkeypatch.setattr(problem, "_SAMPLED_ROWS", 200)
+    monkeypatch.setattr(budget, "EXACT_ROWS", 300)
+    monkeypatch.setattr(budget, "SAMPLED_ROWS", 200)
 
 
 @pytest.mark.usefixtures("_few_rows_are_many")
@@ -207,7 +208,7 @@ def test_on_many_rows_a_category_that_the_search_missed_is_fitted():
 @pytest.mark.slow
 @pytest.mark.usefixtures("_few_rows_are_many")
 def test_a_learned_layer_gives_each_category_its_own_surface(monkeypatch):
-    monkeypatch.setattr(fit, "_MOST_ANCHORS_ON_MANY_ROWS", 20)
+    monkeypatch.setattr(budget, "ANCHORS_ON_MANY_ROWS", 20)
     monkeypatch.setattr(learning.Learning, "recipe", lambda *_: Recipe(128, 200, 1.0))
     monkeypatch.setattr(learning, "corrected", lambda *_: None)
 

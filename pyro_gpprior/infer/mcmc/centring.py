@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributions import Independent, Laplace, LogNormal, Normal, StudentT
+from torch.distributions import Laplace, LogNormal, Normal, StudentT
 
+from ...latent.joint import has_density_of, is_whole, without_events
 from ...program.sites import Site
 
 _FAMILIES = Normal, LogNormal, StudentT, Laplace
@@ -54,18 +55,7 @@ class Centring(NamedTuple):
 def location_and_scale(site: Site) -> Any:
     """The site's distribution, if it has those two in its unconstrained form."""
     fn = without_events(site["fn"])
-    # A subclass may have a density of its own.
-    is_known = any(isinstance(fn, one) and type(fn).log_prob is one.log_prob for one in _FAMILIES)
-    return fn if is_known and is_whole(site) else None
-
-
-def without_events(fn: Any) -> Any:
-    return without_events(fn.base_dist) if isinstance(fn, Independent) else fn
-
-
-def is_whole(site: Site) -> bool:
-    """Whether its density has no mask and no scale."""
-    return site["mask"] is None and not torch.is_tensor(site["scale"]) and site["scale"] == 1
+    return fn if has_density_of(fn, *_FAMILIES) and is_whole(site) else None
 
 
 def standard_log_prob(fn: Any, standard: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from .sampler import NUTS, Target, Transition
 logger = logging.getLogger("pyro_gpprior")
 
 _CHECKS_A_CHAIN = 8
-_MOST_LANDMARKS = 24
+_MOST_MEASURED = 24
 # Pyro's handlers and PyTorch's generator are global, so one thread at a time may use them.
 _MODEL_LOCK = threading.RLock()
 
@@ -110,7 +110,7 @@ class Chains:
     ) -> Vector:
         potential, rows = self.potential, []
         at = partial(self.compiled.engine.at, reference=reference)
-        for point in window[-_MOST_LANDMARKS:]:
+        for point in window[-_MOST_MEASURED:]:
             curvatures = np.zeros((2, len(scales)))
             for part in (potential.position.slices[name] for name in potential.hierarchical):
                 # With random signs, what one entry does to another's slope averages out.
@@ -124,7 +124,7 @@ class Chains:
             rows.append([point.position, point.slope, *curvatures])
         points = torch.tensor(np.array(rows))
         with _MODEL_LOCK, seeded(int(rng.integers(2**31))):
-            found = self.compiled.mapped(potential.landmarks, points, reference)
+            found = self.compiled.mapped(potential.measurements, points, reference)
         return potential.recentre(found).numpy()
 
 

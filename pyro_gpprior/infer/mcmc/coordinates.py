@@ -1,106 +1,62 @@
 """From unconstrained coordinates to a model's latents, with the log density there."""
 
-from collections.abc import Callable, Mapping
-from itertools import accumulate, pairwise
-from typing import Any
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 import torch
 from pyro import poutine
-from pyro.poutine.messenger import Messenger
 from torch import Tensor
-from torch.distributions import biject_to
+from torch.distributions import Normal, biject_to
 
-from ...distributions import MarginalNormal
-from ...nn.events import LayerEvaluated, LayerListener
+from ...latent.joint import Values, coloured
+from ...nn.events import LayerEvaluated, ZeroResults
 from ...program.sites import Site, is_latent, is_likelihood, log_density
 from ...program.summary import Program
 from .centring import Centring, location_and_scale, standard_log_prob
-from .gaussian import Term, log_evidence
-
-Values = Mapping[Any, Tensor]
 
 
-class Flat:
-    """Named tensors, like the ``templates``, as one float64 vector."""
-
-    def __init__(self, templates: Values) -> None:
-        self.templates = {name: template.detach() for name, template in templates.items()}
-        edges = pairwise(accumulate((one.numel() for one in templates.values()), initial=0))
-        self.slices = {name: slice(*ends) for name, ends in zip(templates, edges, strict=True)}
-
-    def join(self, values: Values) -> Tensor:
-        parts = [values[name].double().flatten().cpu() for name in self.templates]
-        return torch.cat([*parts, torch.empty(0, dtype=torch.float64, device="cpu")])
-
-    def split(self, vector: Tensor) -> dict[Any, Tensor]:
-        sizes = [template.numel() for template in self.templates.values()]
-        pairs = zip(self.templates.items(), vector.split(sizes) if sizes else (), strict=True)
-        return {name: part.view_as(template).to(template) for (name, template), part in pairs}
-
-
-class Replace(LayerListener):
-    """Gives the results of some layers, each by the layer's name and its turn, in their place."""
-
-    def __init__(self, results: Values) -> None:
-        super().__init__()
-        self.results = results
-
-    def __enter__(self) -> Any:
-        self.evaluated, self.turns = [], dict[Any, tuple[LayerEvaluated, int]]()
-        return super().__enter__()
-
-    def on_evaluated(self, event: LayerEvaluated) -> None:
-        first = sum(name == event.layer.name for name, _ in self.turns)
-        count = len(event.layer.network.widths) if event.is_split else 1
-        keys = [(event.layer.name, first + part) for part in range(count)]
-        self.turns |= {key: (event, part) for part, key in enumerate(keys)}
-        if keys[0] in self.results:
-            event.parts = [self.results[key] for key in keys]
-        super().on_evaluated(event)
-
-
-class Constrain(Messenger):
-    """Gives each latent the value of its coordinates, and scores nothing."""
-
-    def __init__(self, free: Values) -> None:
-        super().__init__()
-        self.free = free
-
-    def _pyro_sample(self, msg: Site) -> None:
-        if is_latent(msg):
-            msg["value"] = biject_to(msg["fn"].support)(self.free[msg["name"]])
-
-
-class Score(Replace):
+@dataclass(eq=False)
+class Score(ZeroResults):
     """Runs a model at the ``free`` coordinates, and adds up its log density there.
 
-    Each latent is constrained at its site, so that its support may depend on the others. A site
-    among the ``special`` ones gets its density from that function.
+    Each latent is constrained at its site, so that its support may depend on the others. A
+    Gaussian site may be given by its ``white`` noise. Where some layers are ``skipped``, their
+    results are zero. The likelihood is left out unless it ``is_observed``.
     """
 
-    def __init__(
-        self,
-        free: Values,
-        centrings: Mapping[str, Centring] | None = None,
-        results: Values | None = None,
-        special: Mapping[str, Callable[[Site, "Score"], Tensor | float]] | None = None,
-    ) -> None:
-        super().__init__(results or {})
-        self.free, self.centrings, self.special = free, centrings or {}, special or {}
+    free: Values
+    centrings: Mapping[str, Centring] = field(default_factory=dict)
+    white: Values = field(default_factory=dict)
+    skipped: Collection[str] = ()
+    is_observed: bool = True
+
+    def __post_init__(self) -> None:
+        super().__init__()
         self.unconstrained: dict[str, Tensor] = {}
         self.sites: dict[str, Site] = {}
-        self.scored: set[str] = set()
-        self.total = torch.zeros((), dtype=torch.float64)
+        self.terms: dict[str, Tensor] = {}
 
     def run(self, program: Program) -> "Score":
         with poutine.block(), self:
             program.data.call(program.model)
         return self
 
+    def total(self, without: Collection[str] = ()) -> Tensor:
+        terms = (term.double().cpu() for name, term in self.terms.items() if name not in without)
+        return sum(terms, torch.zeros((), dtype=torch.float64))
+
+    def on_evaluated(self, event: LayerEvaluated) -> None:
+        if event.layer.name in self.skipped:
+            event.parts = self.zeros(event)
+
     def _pyro_sample(self, msg: Site) -> None:
         if not is_latent(msg):
             return
-        if (name := msg["name"]) not in self.free:
+        if (name := msg["name"]) in self.white:
+            msg["value"] = coloured(msg["fn"], white := self.white[name])
+            self.terms[name] = Normal(0.0, 1.0, validate_args=False).log_prob(white).sum()
+            return
+        if name not in self.free:
             raise ValueError(
                 f"The model samples {name!r} only in some runs. NUTS needs the same latent "
                 "sites in every run."
@@ -108,30 +64,15 @@ class Score(Replace):
         free, transform = self.free[name], biject_to(msg["fn"].support)
         if name in self.centrings and (fn := location_and_scale(msg)):
             standard, sd = self.centrings[name].standardised(fn, free)
-            self._add((standard_log_prob(fn, standard) + sd.log()).sum())
-            self.scored.add(name)
+            self.terms[name] = (standard_log_prob(fn, standard) + sd.log()).sum()
             free = (fn.loc + fn.scale * standard).to(free.dtype)
         self.unconstrained[name], msg["value"] = free, transform(free)
-        if msg["value"] is not free and name not in self.scored:
-            self._add(transform.log_abs_det_jacobian(free, msg["value"]).sum())
 
     def _pyro_post_sample(self, msg: Site) -> None:
-        if is_latent(msg) or is_likelihood(msg):
-            self.sites[msg["name"]] = msg
-            if msg["name"] not in self.scored:
-                self._add(self.special.get(msg["name"], _log_density)(msg, self))
-
-    def _add(self, term: Tensor | float) -> None:
-        self.total = self.total + (term.double() if isinstance(term, Tensor) else term)
-
-
-def _log_density(site: Site, score: Score) -> Tensor:
-    fn = site["fn"]
-    if isinstance(fn, MarginalNormal) and site["is_observed"] and site["value"].shape == fn.shape():
-        for event in score.marginalised:
-            if event.features is fn.features and fn.features.ndim == 2 and not fn.batch_shape:
-                network, coverage = event.layer.network, event.coverage
-                setting = network.architecture.setting(coverage.values)
-                term = Term(fn.features, network, setting, coverage.x)
-                return log_evidence([term], fn.noise_scale, site["value"].double() - fn.loc)
-    return log_density(site)
+        if is_latent(msg) or (is_likelihood(msg) and self.is_observed):
+            self.sites[name := msg["name"]] = msg
+            if name not in self.terms:
+                self.terms[name] = log_density(msg)
+                if (free := self.unconstrained.get(name, msg["value"])) is not msg["value"]:
+                    change = biject_to(msg["fn"].support).log_abs_det_jacobian(free, msg["value"])
+                    self.terms[name] = self.terms[name] + change.sum()

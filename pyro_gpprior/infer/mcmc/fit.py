@@ -1,10 +1,11 @@
 """One fit by NUTS: its bases, its chains, and the posterior that nothing afterwards may lose."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+import torch
 from torch import Tensor
 
 from ..._util.warnings import PosteriorWarning, warn
@@ -13,8 +14,9 @@ from ...network.chosen import Chosen, described
 from ...nn.auto import WithBases
 from ...program.arguments import Model
 from ...program.summary import Program
-from ..auto.choice import choose_bases, larger_bases
+from .. import budget
 from ..keeping import kept
+from ..nested.bases import choose_bases, larger_bases
 from ..posterior import Posterior
 from ..record import Draws, Recorder
 from ..width import too_narrow
@@ -25,8 +27,6 @@ from .sampler import NUTS
 logger = logging.getLogger("pyro_gpprior")
 
 _FEWEST_TO_SETTLE = 100
-# The most multiplications for a Gram matrix of the anchors' features, without and with a marginal.
-_WORK_OF_A_STEP = 2e10, 1e12
 
 
 @dataclass(frozen=True)
@@ -38,35 +38,49 @@ class NutsFit:
     params: dict[str, Tensor]
     sampler: NUTS
     options: Options
+    # The hidden sites of any layers that the program has frozen.
+    empty_sites: Sequence[str] = ()
 
     def run(self) -> Posterior:
-        """Anchors are fixed in advance. If the draws show that they are too few, it runs again."""
-        work = _WORK_OF_A_STEP[self.program.summary.has_marginal]
-        is_auto = any(layer.is_auto for layer in self.program.run.layers.used.values())
-        first = self._on(bases := choose_bases(self.program, work) if is_auto else {})
+        draws = self.draws()
+        return draws if isinstance(draws, Posterior) else kept(draws.posterior, *draws.fallbacks)
 
-        def finish() -> Posterior:
+    def draws(self) -> "NutsDraws | Posterior":
+        """Anchors are fixed in advance. If the draws show that they are too few, it runs again.
+
+        An interrupt then gives the first run's posterior.
+        """
+        work = (
+            budget.NUTS_STEP_WITH_MARGINAL
+            if self.program.summary.has_marginal
+            else budget.NUTS_STEP
+        )
+        wide = [name for name, layer in self.program.run.layers.used.items() if layer.is_auto]
+        first = self._on(bases := choose_bases(self.program, wide, work) if wide else {})
+
+        def finish() -> NutsDraws:
             is_checked = bases and first.sampled and first.is_settled and first.is_whole
             if is_checked and (larger := larger_bases(self.program, bases, first.samples, work)):
                 logger.info("Sampling again%s", described(larger))
-                second = self._on(larger)
-                return kept(second.posterior, *second.fallbacks)
-            return first.posterior()
+                return self._on(larger)
+            return first
 
         return kept(finish, *first.fallbacks)
 
-    def _on(self, bases: Mapping[str, Chosen]) -> "_Draws":
+    def _on(self, bases: Mapping[str, Chosen]) -> "NutsDraws":
         program, data = self.program, self.program.data
         if bases:
             program = Program.start(WithBases(program.model, bases), data, program.starts)
-        recorder = Recorder(self.model, program, data, data, bases=bases)
+        recorder = Recorder(
+            self.model, program, data, data, bases=bases, empty_sites=self.empty_sites
+        )
         if not program.run.latents:
-            return _Draws(self, recorder, None)
-        return _Draws(self, recorder, sample(Potential(program), self.sampler, self.options))
+            return NutsDraws(self, recorder, None)
+        return NutsDraws(self, recorder, sample(Potential(program), self.sampler, self.options))
 
 
 @dataclass(frozen=True)
-class _Draws:
+class NutsDraws:
     """Nothing is ``sampled`` if the output weights are all there is, as their draws are exact."""
 
     fit: NutsFit
@@ -95,9 +109,23 @@ class _Draws:
     def fallbacks(self) -> list[Callable[[], Posterior]]:
         return [partial(self._salvaged, with_weights) for with_weights in (True, False)]
 
-    def posterior(self) -> Posterior:
+    def again(self, sampler: NUTS) -> "NutsDraws":
+        """Longer chains, on the same bases."""
+        assert self.sampled is not None
+        longer = self.sampled.again(sampler, self.fit.options)
+        return NutsDraws(replace(self.fit, sampler=sampler), self.recorder, longer)
+
+    def tracked(self, count: int) -> Draws:
+        """The function values of about this many draws."""
+        samples, _, count = self._thinned(count - count % self.fit.options.num_chains)
+        return self.recorder.fit(samples, count, "", self.fit.params, quiet=True).tracked
+
+    def posterior(self, count: int | None = None) -> Posterior:
+        """With at most ``count`` of the draws."""
         recorder, quiet = self.recorder, self.fit.options.quiet
-        fit = self._completed(partial(recorder.fit, quiet=quiet), self.samples)
+        fit = self._completed(
+            partial(recorder.fit, quiet=quiet), *self._thinned(count or self.count)
+        )
         found = too_narrow(recorder.model, fit, recorder.data, is_settled=self.is_settled)
         for message in found.values():
             warn(message, PosteriorWarning)
@@ -107,20 +135,38 @@ class _Draws:
     def _count_asked(self) -> int:
         return self.fit.options.num_chains * self.fit.sampler.num_samples
 
+    def _thinned(self, count: int) -> tuple[Draws, Draws, int]:
+        """Evenly spaced samples, their statistics and their number."""
+        statistics, count = self.sampled.statistics if self.sampled else {}, min(count, self.count)
+        rows = torch.arange(count) * self.count // count
+        samples, statistics = (
+            {k: v[rows] for k, v in one.items()} for one in (self.samples, statistics)
+        )
+        return samples, statistics, count
+
     def _salvaged(self, with_weights: bool) -> Posterior:
         if with_weights or not self.sampled:
             samples = self.samples
         else:
-            samples = self.sampled.values(list(self.sampled.source.potential.position.slices))
-        fit = self._completed(self.recorder.salvaged, samples)
+            sampled, sites = (
+                self.sampled.source.potential.position.slices,
+                self.recorder.program.run.latents,
+            )
+            samples = self.sampled.values([name for name in sites if name in sampled])
+        fit = self._completed(
+            self.recorder.salvaged,
+            samples,
+            self.sampled.statistics if self.sampled else {},
+            self.count,
+        )
         return Posterior(self.recorder.model, fit, self.recorder.data)
 
-    def _completed(self, record: Callable[..., Fit], samples: Draws) -> Fit:
+    def _completed(
+        self, record: Callable[..., Fit], samples: Draws, statistics: Draws, count: int
+    ) -> Fit:
         method = self.sampled.method if self.sampled else "exact draws of the output weights"
-        fit = record(samples, self.count, method + described(self.recorder.bases), self.fit.params)
-        if not self.sampled:
-            return replace(fit, num_chains=self.fit.options.num_chains)
-        chains, depth = len(self.sampled.chains), self.fit.sampler.max_tree_depth
-        return replace(
-            fit, num_chains=chains, max_tree_depth=depth, statistics=self.sampled.statistics
-        )
+        fit = record(samples, count, method + described(self.recorder.bases), self.fit.params)
+        chains = len(self.sampled.chains) if self.sampled else self.fit.options.num_chains
+        depth = self.fit.sampler.max_tree_depth if self.sampled else None
+        chains = 1 if count % chains else chains
+        return replace(fit, num_chains=chains, max_tree_depth=depth, statistics=statistics)

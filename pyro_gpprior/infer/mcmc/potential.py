@@ -8,60 +8,45 @@ from typing import Any
 import torch
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
 from torch import Tensor
-from torch.distributions import biject_to
 
+from ...latent.joint import Flat, Values, unconstrained
 from ...network.bases import HIDDEN_SITES
 from ...network.network import OUTPUT_SITES
 from ...nn.tags import is_weight
 from ...program.sites import Run, Site
 from ...program.summary import Program
 from .centring import Centring, location_and_scale
-from .collapse import Collapse, results_of
-from .coordinates import Constrain, Flat, Replace, Score, Values
-from .whitening import Whitening
+from .coordinates import Score
+from .integrated import Collapsed, Integrated, Whitened
 
+# The key of the whitened latents in a position. No site has it.
+WHITE = ()
 _MOST_DENSE = 100
 
 
 class Potential:
     """In the coordinates that suit a sampler best. None of these choices changes the posterior.
 
-    Output weights are integrated out (:class:`Collapse`) or else whitened (:class:`Whitening`), and
-    hierarchical sites are partly centred (:class:`Centring`). The last two depend on a
-    ``reference``, a second flat vector.
+    The Gaussian latents are :class:`Collapsed` or :class:`Whitened`. Other hierarchical sites are
+    partly centred (:class:`Centring`), which depends on a ``reference``, a second flat vector.
     """
 
     def __init__(self, program: Program) -> None:
-        self.program, run = program, program.run
-        free = _coordinates(run)
-        self.hierarchical = _hierarchical(program, free)
-        self.collapse = Collapse.find(program, free)
-        if self.collapse:
-            free = {k: v for k, v in free.items() if k not in self.collapse.weights.sites}
-            # The other layers are whitened where these fit the data.
-            drawn, _ = self.collapse.draw(self._score(free, {}))
-            starts = {name: site["value"] for name, site in run.latents.items()}
-            starts |= {name: value.detach() for name, value in drawn.items()}
-            program = Program.start(program.model, program.data, starts)
-
+        self.program, run, self.integrated = program, program.run, Integrated.find(program)
+        free, hidden = _coordinates(run), self.integrated.sites if self.integrated else []
+        self.hierarchical = [name for name in _hierarchical(program, free) if name not in hidden]
+        free = {name: value for name, value in free.items() if name not in hidden}
         # The smallest of the model's own sites come first, and share a dense metric.
         own = {name: v.numel() for name, v in free.items() if not is_weight(run.sites[name])}
-        self.position = Flat({name: free[name] for name in sorted(own, key=own.__getitem__)} | free)
+        templates: dict[Any, Tensor] = {k: free[k] for k in sorted(own, key=own.__getitem__)} | free
+        if isinstance(self.integrated, Whitened):
+            templates[WHITE] = torch.zeros(self.integrated.size, dtype=torch.float64)
+        self.position = Flat(templates)
         sizes = accumulate(sorted(own.values()), initial=0)
         self.num_dense = max(size for size in sizes if size <= _MOST_DENSE)
         self.exchangeable = _exchangeable(run, self.position)
-
-        collapsed = self.collapse.weights.slices.keys() if self.collapse else set()
-        self.whitening = Whitening.find(program, collapsed, own)
-        results = self._first_results(program) if self.follows else {}
-        self.result_keys = list(results)
-        self.whitened_keys = [key for key in results if key[0] not in collapsed]
-        centrings = {(k, part): 0 * free[k] for k in self.hierarchical for part in Centring._fields}
-        self.reference = Flat(results | centrings)
-
-    @property
-    def follows(self) -> bool:
-        return bool(self.whitening and self.whitening.follows)
+        parts = ((name, part) for name in self.hierarchical for part in Centring._fields)
+        self.reference = Flat({key: 0 * free[key[0]] for key in parts})
 
     @cached_property
     def first_reference(self) -> Tensor:
@@ -69,8 +54,11 @@ class Potential:
 
     @property
     def recentred(self) -> list[slice]:
-        whitened = self.whitening.weights.sites if self.whitening and self.follows else ()
-        return [self.position.slices[name] for name in (*self.hierarchical, *whitened)]
+        return [self.position.slices[name] for name in self.hierarchical]
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return all(site["value"].is_cpu for site in self.program.run.latents.values())
 
     @torch.no_grad()
     def random_position(self, *, is_central: bool = True) -> Tensor:
@@ -81,15 +69,16 @@ class Potential:
             return site["fn"].sample() if is_drawn else init_to_median(site)
 
         run = Run.of(InitMessenger(initial_value)(self.program.model), self.program.data)
-        free = _coordinates(run)
-        free |= {name: torch.randn_like(free[name]) for name in self.hierarchical}
+        free, templates = _coordinates(run), self.position.templates
+        free |= {
+            k: torch.randn_like(templates[k]) for k in (*self.hierarchical, WHITE) if k in templates
+        }
         position = self.position.join(free)
         return position + 0.1 * torch.randn_like(position)
 
     @torch.enable_grad()
     def with_gradient(self, position: Tensor, reference: Tensor) -> list[Tensor]:
-        score, log_det, _ = self._evaluate(position := _as_trial(position), reference)
-        energy = -(score.total + log_det).cpu()
+        energy = -self._log_density(position := _as_trial(position), reference)
         if not energy.requires_grad:
             return [energy, torch.zeros_like(position)]
         (slope,) = torch.autograd.grad(energy, position, materialize_grads=True)
@@ -98,78 +87,79 @@ class Potential:
     @torch.enable_grad()
     def values(self, names: Sequence[str], position: Tensor, reference: Tensor) -> list[Tensor]:
         """Those latents, with a draw of any that were integrated out."""
-        score, *_ = self._evaluate(_as_trial(position), reference)
-        is_drawn = not self.position.slices.keys() >= set(names)
-        drawn = self.collapse.draw(score)[0] if self.collapse and is_drawn else {}
-        return [drawn.get(name, score.sites[name]["value"]).detach() for name in names]
+        free, centrings = self._split(_as_trial(position), reference)
+        if isinstance(integrated := self.integrated, Collapsed) and not free.keys() >= set(names):
+            weights = integrated.draw(integrated.point(self._others(free, centrings).unconstrained))
+            score = self._score(free, centrings, weights, is_observed=False)
+        elif isinstance(integrated, Whitened):
+            score = self._whitened(integrated, free, centrings)[0]
+        else:
+            score = self._others(free, centrings)
+        return [score.sites[name]["value"].detach() for name in names]
 
     @torch.enable_grad()
-    def landmarks(self, point: Tensor, reference: Tensor) -> list[Tensor]:
-        """What a point says of the reference: of the results in it, then of each hierarchical site.
+    def measurements(self, point: Tensor, reference: Tensor) -> list[Tensor]:
+        """What a point says of each hierarchical site's :class:`Centring`.
 
-        Its rows are a position, the slope there, and the curvatures of :class:`Centring`.
+        Its rows are a position, the gradient there, and the two curvatures.
         """
         position, *slopes = point
-        score, _, others = self._evaluate(_as_trial(position), reference)
-        found = self.collapse.draw(score)[1] if self.collapse and self.follows else {}
-        if self.whitening and self.follows:
-            results = [results_of(score)[key] for key in self.whitened_keys]
-            found |= zip(self.whitened_keys, self.whitening.moved(results, others, -1), strict=True)
-        parts = [self.position.split(row) for row in slopes]
-        marks = [found[key] for key in self.result_keys]
+        score = self._others(*self._split(_as_trial(position), reference))
+        parts, found = [self.position.split(row) for row in slopes], []
         for name, centring in score.centrings.items():
             fn, own = location_and_scale(score.sites[name]), torch.stack([p[name] for p in parts])
-            marks.append(centring.measured(fn, score.free[name], own))
-        return [mark.detach() for mark in marks]
+            found.append(centring.measured(fn, score.free[name], own).detach())
+        return found
 
-    def recentre(self, landmarks: Sequence[Tensor]) -> Tensor:
-        """One reference from the landmarks of some draws."""
-        results, sites = landmarks[: len(self.result_keys)], landmarks[len(self.result_keys) :]
-        found = {key: one.mean(0) for key, one in zip(self.result_keys, results, strict=True)}
-        for name, one in zip(self.hierarchical, sites, strict=True):
-            found |= {(name, k): v for k, v in Centring.fitted(one)._asdict().items()}
-        return self.reference.join(found)
+    def recentre(self, measurements: Sequence[Tensor]) -> Tensor:
+        """One reference from those of some draws."""
+        pairs = zip(self.hierarchical, map(Centring.fitted, measurements), strict=True)
+        return self.reference.join(
+            {(k, p): v for k, one in pairs for p, v in one._asdict().items()}
+        )
 
-    def _evaluate(
-        self, position: Tensor, reference: Tensor
-    ) -> tuple[Score, Tensor | float, Values]:
-        """A finished run, the whitening's log Jacobian, and the latents that it was made for."""
-        free, given = self.position.split(position), self.reference.split(reference)
+    def _split(self, position: Tensor, reference: Tensor) -> tuple[Values, dict[str, Centring]]:
+        given = self.reference.split(reference)
         centrings = {
             k: Centring(*(given[k, p] for p in Centring._fields)) for k in self.hierarchical
         }
-        if not (whitening := self.whitening):
-            return self._score(free, centrings), 0.0, free
-        white = torch.cat([free[name].flatten() for name in whitening.weights.sites]).double()
-        # The whitening must not depend on the weights, or its Jacobian would have further terms.
-        unused = whitening.weights.unflatten(whitening.mode.vector)
-        unused |= self.collapse.free if self.collapse else {}
-        others: Values = free
-        if centrings:
-            others = Score(free | unused, centrings, given).run(self.program).unconstrained
-        if not whitening.follows:
-            return self._score(free | whitening.fixed(white, others), centrings), 0.0, others
-        at = whitening.moved([given[key] for key in self.whitened_keys], others)
-        held = Replace({key: given[key] for key in (self.collapse.zeros if self.collapse else ())})
-        model = Constrain({**others, **unused})(held(self.program.model))
-        weights, log_det = whitening.anew(white, model, at)
-        return self._score({**free, **weights}, centrings), log_det, others
+        return self.position.split(position), centrings
 
-    def _score(self, free: Values, centrings: dict[str, Centring]) -> Score:
-        if not (collapse := self.collapse):
-            return Score(free, centrings).run(self.program)
-        with torch.enable_grad():
-            free = {**free, **collapse.free}
-            return Score(free, centrings, collapse.leaves(), collapse.special).run(self.program)
+    def _log_density(self, position: Tensor, reference: Tensor) -> Tensor:
+        free, centrings = self._split(position, reference)
+        if isinstance(integrated := self.integrated, Collapsed):
+            score = self._others(free, centrings)
+            likelihood = integrated.log_likelihood(integrated.point(score.unconstrained))
+            return score.total(without=integrated.sites) + likelihood.cpu()
+        if integrated is None:
+            return Score(free, centrings).run(self.program).total()
+        score, log_jacobian = self._whitened(integrated, free, centrings)
+        return score.total() + torch.as_tensor(log_jacobian).cpu()
 
-    @torch.no_grad()
-    def _first_results(self, program: Program) -> dict[Any, Tensor]:
-        """Of the whitened layers at their mode, and of the collapsed ones at the start."""
-        assert self.whitening is not None
-        results = results_of(Score(_coordinates(program.run)).run(program))
-        whitened = [key for key in results if key[0] in self.whitening.weights.slices]
-        held = {key: results[key] for key in (self.collapse.zeros if self.collapse else ())}
-        return held | dict(zip(whitened, self.whitening.mode.function_values, strict=True))
+    def _whitened(
+        self, whitened: Whitened, free: Values, centrings: dict[str, Centring]
+    ) -> tuple[Score, Tensor | float]:
+        others = self._others(free, centrings).unconstrained if centrings else free
+        weights, log_jacobian = whitened.weights(others, free[WHITE])
+        return self._score(free, centrings, weights), log_jacobian
+
+    def _others(self, free: Values, centrings: dict[str, Centring]) -> Score:
+        """A run for the latents that are not Gaussian, which do not depend on those that are."""
+        if self.integrated is None:
+            return Score(free, centrings, is_observed=False).run(self.program)
+        return self._score(free, centrings, None, self.integrated.model.joint.layers, False)
+
+    def _score(
+        self,
+        free: Values,
+        centrings: dict[str, Centring],
+        weights: Tensor | None,
+        skipped: Collection[str] = (),
+        is_observed: bool = True,
+    ) -> Score:
+        assert self.integrated is not None
+        by_site, white = self.integrated.given(weights)
+        return Score({**free, **by_site}, centrings, white, skipped, is_observed).run(self.program)
 
 
 @torch.enable_grad()
@@ -203,6 +193,5 @@ def _as_trial(position: Tensor) -> Tensor:
     return position.detach().requires_grad_()
 
 
-def _coordinates(run: Run) -> dict[str, Tensor]:
-    sites = run.latents.items()
-    return {k: biject_to(site["fn"].support).inv(site["value"]).detach() for k, site in sites}
+def _coordinates(run: Run) -> dict[Any, Tensor]:
+    return {name: unconstrained(site) for name, site in run.latents.items()}

@@ -1,9 +1,10 @@
 """Runs the chains in the fastest form that proves right, and keeps their draws."""
 
+import copy
 import time
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +41,12 @@ class Sampled:
 
     source: Chains
     chains: list[list[Draw]]
-    method: str
+    # Why the form is not the fastest.
+    reason: str
+
+    @property
+    def method(self) -> str:
+        return f"NUTS {self.source.form.value}" + (f" ({self.reason})" if self.reason else "")
 
     @property
     def count(self) -> int:
@@ -56,19 +62,28 @@ class Sampled:
         parts = zip(*(self.source.values(chain, names) for chain in self.chains), strict=True)
         return dict(zip(names, map(torch.cat, parts), strict=True))
 
+    def again(self, sampler: NUTS, options: Options) -> "Sampled":
+        """Longer chains, on the density as it is already compiled."""
+        chains = copy.copy(self.source)
+        vars(chains).update(vars(self.source), sampler=sampler, seed=fresh_seed())
+        return _in_a_form_that_holds(chains, self.reason, options)
+
 
 def sample(potential: Potential, sampler: NUTS, options: Options) -> Sampled:
-    """If a form turns out to differ from the model, every chain starts again in the next."""
     starts, seed = random_starts(potential, max(options.num_chains, _FEWEST_STARTS)), fresh_seed()
     form, reason = (Form.XLA, "") if options.jit_compile else (Form.EAGER, "jit_compile=False")
+    return _in_a_form_that_holds(Chains(potential, sampler, form, starts, seed), reason, options)
+
+
+def _in_a_form_that_holds(chains: Chains, reason: str, options: Options) -> Sampled:
+    """If a form turns out to differ from the model, every chain starts again in the next."""
     while True:
-        chains = Chains(potential, sampler, form, starts, seed)
         try:
-            kept = _collect(chains, options, _advice(potential, form, reason))
-            break
+            advice = _advice(chains.potential, chains.form, reason)
+            return Sampled(chains, _collect(chains, options, advice), reason)
         except Disagreement as error:
             form, reason = error.args
-    return Sampled(chains, kept, f"NUTS {form.value}" + f" ({reason})" * bool(reason))
+            chains = replace(chains, form=form)
 
 
 def _collect(source: Chains, options: Options, advice: str) -> list[list[Draw]]:
@@ -104,8 +119,11 @@ def _collect(source: Chains, options: Options, advice: str) -> list[list[Draw]]:
 
 def _draws(source: Chains, options: Options) -> Generator[tuple[int, Draw]]:
     seconds = _seconds_a_chain(source)
-    on_cpu = all(template.is_cpu for template in source.potential.position.templates.values())
-    if options.parallel and on_cpu and min(options.num_chains, available_cores()) > 1:
+    if (
+        options.parallel
+        and source.potential.is_on_cpu
+        and min(options.num_chains, available_cores()) > 1
+    ):
         if source.form is Form.XLA:
             yield from run_in_threads(source, options.num_chains)
             return

@@ -12,20 +12,12 @@ from ..._util.checks import check_count, check_positive
 from ..._util.pyro_compat import private_param_store
 from ..._util.random import seeded
 from ...io.container import PathLike
-from ...network.chosen import Chosen
-from ...nn.auto import WithBases
 from ...program.arguments import Key, Model
-from ...program.sites import LimitLatents
-from ..auto.api import bases_for_guide, fit_in_wide_limit, has_wide_layer
-from ..auto.problem import Problem
-from ..auto.rows import Rows
+from ..data.ranks import Ranks
 from ..posterior import Posterior, with_objective
-from .batches import LoaderBatches
-from .feed import Feed, read_rows
+from ..training.resume import Checkpoint
+from .dispatch import fit
 from .options import Options
-from .ranks import Ranks
-from .resume import Checkpoint
-from .stochastic import fit_stochastically
 
 
 @torch.inference_mode(False)
@@ -50,10 +42,16 @@ def run_svi(
     seed: int | None = 0,
     disable_progbar: bool = False,
 ) -> Posterior:
-    r"""Fit ``model(*args)`` by stochastic variational inference.
+    r"""Fit ``model(*args)`` by an approximation that is checked, and mended if it fails.
 
-    It maximises :math:`E_q[\log p(y \mid z)] - \beta\, \mathrm{KL}(q(z) \| p(z))`, and each of the
-    result's ``samples`` is ``(num_samples, ...)``, drawn from :math:`q`.
+    The layers and the model's other Gaussian latents are integrated out at a few points of the
+    hyperparameters. If the model is not of that form, or the fit fails its check, NUTS takes over.
+    ``posterior.method`` says which it was, and each of ``posterior.samples`` is
+    ``(num_samples, ...)``.
+
+    With a ``guide``, ``optim`` or ``anneal_steps``, it is stochastic variational inference, which
+    maximises :math:`E_q[\log p(y \mid z)] - \beta\, \mathrm{KL}(q(z) \| p(z))`. So it is for
+    a network of a given width on many rows, and for a model without layers on minibatches.
 
     The global parameter store and the model's own parameters are left as they were: the optimised
     values are in ``posterior.params``. With no latents, this maximises the likelihood. An
@@ -62,10 +60,10 @@ def run_svi(
     Args:
         *args: The model's arguments. A memory map is read in place. A ``DataLoader`` as the first
             stands for the arguments that its batches hold.
-        guide: Trained in place. With ``None``, one is chosen for the amount of data, and
-            ``posterior.method`` says which.
-        num_steps: By default, from 600 to 12,000, by the guide, the number of rows and how soon
-            the fit settles.
+        guide: Trained in place.
+        num_steps: The steps of stochastic gradients: by default from 600 to 12,000, by the guide,
+            the number of rows and how soon the fit settles. It also limits a search for the
+            hyperparameters.
         batch_size: The rows in each step. The model's row plate takes ``len(x)`` as its size, and
             its observed and factor sites are rescaled to all the rows. ``"auto"`` takes
             minibatches where they pay and the rows are independent, as ``None`` does for a model
@@ -83,7 +81,7 @@ def run_svi(
         checkpoint_every: The steps between saves.
         distributed: Whether each rank of ``torch.distributed`` holds its own shard of the rows.
             By default, it does if a process group is running.
-        num_samples: The draws from the fitted guide that the posterior keeps.
+        num_samples: The draws that the posterior keeps.
         model_kwargs: Keyword arguments for the model.
         seed: Seeds the fit. ``None`` takes a fresh one, or the checkpoint's.
         disable_progbar: Hides the progress bars.
@@ -91,6 +89,8 @@ def run_svi(
     Raises:
         FloatingPointError: The loss or a gradient is not finite. The message names the site, and
             the error's ``posterior`` is that of the last good step.
+        RuntimeError: No method that it can afford is sound for this model. The error's
+            ``posterior`` is a rough one.
     """
     picks_batches = isinstance(batch_size, str) and batch_size == "auto"
     checked: dict[str, Any] = {
@@ -123,36 +123,5 @@ def run_svi(
     quiet = disable_progbar or ranks.index > 0
     options = Options(**checked, **given, file=file, ranks=ranks, seed=seed, quiet=quiet)
     with seeded(seed), private_param_store(), pyro_compat.validation(), torch.enable_grad():
-        posterior = _fit(model, args, model_kwargs, options, picks_batches)
+        posterior = fit(model, args, model_kwargs, options, picks_batches)
     return with_objective(posterior, options.beta, is_sharded=ranks.count > 1)
-
-
-def _fit(
-    model: Model,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None,
-    options: Options,
-    picks_batches: bool,
-) -> Posterior:
-    size, row_args, ranks, seed = options.batch_size, options.row_args, options.ranks, options.seed
-    bases: dict[str, Chosen] = {}
-    with seeded(seed, stream=1):  # The ranks draw unequally here, and must not later.
-        data, batches = read_rows(args, kwargs, size, row_args, ranks)
-        is_loaded = isinstance(batches, LoaderBatches)
-        if is_auto := has_wide_layer(LimitLatents()(model), data, size):
-            whole = batches.whole() if isinstance(batches, LoaderBatches) else data
-    if is_auto:
-        problem = Problem.of(model, Rows.of(whole, row_args, ranks, seed))
-        problem.program.check_draws(options.num_samples)
-        if options.leaves_the_method and (posterior := fit_in_wide_limit(problem, options)):
-            return posterior
-        bases = bases_for_guide(problem, options.guide, size)
-    fitted = WithBases(model, bases) if bases else model
-    with seeded(seed, stream=1):
-        if (picks_batches or is_auto) and size is None and not is_loaded:
-            feed = Feed.as_pays(fitted, data, row_args, ranks)
-        elif row_args is not None and batches is None:
-            raise ValueError("row_args names what batch_size slices. Pass batch_size too.")
-        else:
-            feed = Feed.of(fitted, data, batches, ranks)
-    return fit_stochastically(model, feed, bases, options)

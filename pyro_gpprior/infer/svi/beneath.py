@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import cloudpickle
-import msgspec
 import torch
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_value
 from pyro.poutine.runtime import get_plates
@@ -21,8 +20,7 @@ from ...program.arguments import Arguments, Model
 from ...program.parameters import ReplayParams, whole_value
 from ...program.sites import Run
 from ...program.summary import Program
-from ..laplace.mode import Mode, find_mode
-from .conditional import AdaptiveGuide, ConditionalLaplace, ConditionalVariational
+from .conditional import ConditionalGuide
 
 _DESCRIPTION = "description"
 
@@ -32,16 +30,16 @@ class Beneath:
     """A flow's model and, once ``run_svi`` has put one there, the guide of its output weights."""
 
     model: Model | None = None
-    guide: AdaptiveGuide | None = None
+    guide: ConditionalGuide | None = None
     # What the guide was built from.
     recipe: Mapping[str, Any] | None = None
 
-    def holding(self, guide: AdaptiveGuide, recipe: Mapping[str, Any]) -> "Beneath":
+    def holding(self, guide: ConditionalGuide, recipe: Mapping[str, Any]) -> "Beneath":
         return replace(self, guide=guide, recipe=recipe)
 
     @property
     def sites(self) -> list[str]:
-        return list(self.guide.weights.sites) if self.guide else []
+        return list(self.guide.sites) if self.guide else []
 
     def sample(self, others: Values) -> dict[str, Tensor]:
         """The weights' sites, with one draw for each particle of any enclosing plates."""
@@ -51,19 +49,18 @@ class Beneath:
         start, count = self.recipe["latents"], math.prod(outer)
         rows = {name: value.reshape(count, *start[name].shape) for name, value in others.items()}
         with outside_plates():
-            draws = [self.guide.draw({k: v[i] for k, v in rows.items()}) for i in range(count)]
-        values = {}
-        for name, site in self.guide.weights.sites.items():
+            values, log_q = self.guide.draw(rows, count)
+        for name, site in self.guide.sites.items():
             shape = *torch.broadcast_shapes(outer, site["fn"].batch_shape), *site["fn"].event_shape
-            values[name] = torch.stack([value[name] for value, _ in draws]).reshape(shape)
-        return self.guide.emit(values, torch.stack([log_q for _, log_q in draws]).reshape(outer))
+            values[name] = values[name].reshape(shape)
+        return self.guide.emit(values, log_q.reshape(outer))
 
     def state(self) -> dict[str, Tensor]:
         """Tensors alone, as in any ``state_dict``. They include the training rows."""
         if self.guide is None:
             return {}
         tensors: dict[str, Tensor] = {}
-        tree = checkpoint.pack([self.recipe, self.guide.state(), self.guide.fitted], tensors)
+        tree = checkpoint.pack([self.recipe, self.guide.fitted], tensors)
         text = torch.tensor(list(json.dumps(tree).encode()), dtype=torch.uint8)
         return {key: value.detach().clone() for key, value in tensors.items()} | {
             _DESCRIPTION: text
@@ -76,17 +73,18 @@ class Beneath:
             raise ValueError("An unpickled guide has no model. Load into a new AutoRealNVP(model).")
         tensors = dict(state)
         tree = json.loads(bytes(tensors.pop(_DESCRIPTION).tolist()))
-        recipe, learned, fitted = checkpoint.unpack(tree, tensors)
-        model, data = ReplayParams(recipe["params"])(self.model), Arguments(recipe["data"])
+        # Older states have a linearisation between the two, which the recipe gives anew.
+        recipe, *_, fitted = checkpoint.unpack(tree, tensors)
+        model = ReplayParams(recipe["params"] | fitted)(self.model)
+        data = Arguments(recipe["data"])
         with seeded(0), private_param_store(), validation(False), torch.no_grad():
             run = Run.of(InitMessenger(init_to_value(values=recipe["latents"]))(model), data)
-            program = Program(model, data, run)
-            if (mode := mode_for(program, recipe)) is None:
+            guide = ConditionalGuide.attempt(
+                Program(model, data, run), recipe["layers"], recipe["beta"]
+            )
+            if guide is None:
                 raise ValueError("Load this guide for the model that it was trained on.")
-            kind = ConditionalVariational if recipe["smoothed"] else ConditionalLaplace
-            guide = kind(program, mode, None, recipe["beta"])
-        guide.load(msgspec.convert(learned, checkpoint.Laplace))
-        guide.hold(fitted)
+            guide.hold(fitted)
         return self.holding(guide, recipe)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Beneath":
@@ -99,9 +97,7 @@ class Beneath:
         return _unpickled, (cloudpickle.dumps(self.model), self.state())
 
 
-def recipe_for(
-    program: Program, layers: Sequence[str], beta: float, smoothed: bool
-) -> dict[str, Any] | None:
+def recipe_for(program: Program, layers: Sequence[str], beta: float) -> dict[str, Any] | None:
     """``None`` if the model takes an argument that a ``state_dict`` cannot hold."""
     recipe = {
         "data": dict(program.data.values),
@@ -109,18 +105,12 @@ def recipe_for(
         "params": {name: whole_value(site) for name, site in program.run.params.items()},
         "layers": list(layers),
         "beta": beta,
-        "smoothed": smoothed,
     }
     try:
         checkpoint.pack(recipe, {})
     except TypeError:
         return None
     return recipe
-
-
-def mode_for(program: Program, recipe: Mapping[str, Any]) -> Mode | None:
-    with seeded(0):
-        return find_mode(program, recipe["layers"], recipe["beta"], smoothed=recipe["smoothed"])
 
 
 def _unpickled(model: bytes, state: Mapping[str, Tensor]) -> Beneath:

@@ -1,13 +1,14 @@
-"""Guides whose output weights are the Laplace approximation given the other latents.
+r"""A guide :math:`q(\theta)\, q(w \mid \theta)` whose output weights :math:`w` need no training.
 
 A guide with fixed parameters for those weights cannot follow the lengthscale or the hidden layer as
-they vary, and ends up ignoring small data. These are exact for a Gaussian likelihood.
+they vary, and ends up ignoring small data. Here they get the engine's conditional at each draw of
+:math:`\theta`, as in collapsed variational inference (Hensman, Rattray and Lawrence 2012). That is
+exact for a Gaussian likelihood.
 """
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Collection
+from contextlib import ExitStack
 from typing import Any
 
 import pyro
@@ -15,56 +16,50 @@ import pyro.distributions as dist
 import torch
 from pyro.poutine.runtime import get_plates
 from torch import Tensor, nn
+from torch.distributions import biject_to
 
-from ..._util.pyro_compat import private_param_store, validation
 from ..._util.random import seeded
-from ..._util.warnings import PosteriorWarning, warn
-from ...io import checkpoint
-from ...network.blocks import Values
-from ...network.weights import Quadratic
-from ...program.arguments import Arguments, Model
-from ...program.parameters import ReplayParams
+from ...gaussian.weight_space import Factor
+from ...gaussian.weights import check_signal
+from ...latent import rules
+from ...latent.joint import Unsuited, Values
+from ...latent.model import LatentModel
+from ...latent.terms import Terms
+from ...program.arguments import Model
 from ...program.summary import Program
-from ..laplace.intercepts import Intercepts
-from ..laplace.linearised import Linearisation
-from ..laplace.mode import Mode, added
-
-_MEMORY = 20
-_MOST_GROWTH = 2.0  # Of the precision in one step, beside what it was.
-LARGEST_MISFIT = 10.0  # In nats.
+from .. import budget
+from ..nested.solvers import Costed
 
 
-class AdaptiveGuide(nn.Module, ABC):
-    r""":math:`q(\theta)\, q(w \mid \theta)`, whose second part learns by :meth:`adapt`.
+class ConditionalGuide(nn.Module):
+    r"""For the output weights of ``layers``. ``others`` is the guide of :math:`\theta`, if any."""
 
-    ``others`` is the guide of :math:`\theta`, if there is any. A call changes nothing: it leaves
-    what it has learned in ``pending``, which the training loop averages over ranks and passes back.
-    """
-
-    # Whether its mean is the mode of the rows that it is checked on.
-    is_at_mode = False
-
-    def __init__(self, program: Program, mode: Mode, others: Model | None, beta: float) -> None:
+    def __init__(self, program: Program, layers: Collection[str], beta: float) -> None:
         super().__init__()
-        self.others, self.pending = others, list[Tensor]()
-        self._model, self.data, self.weights = program.model, program.data, mode.weights
-        self._beta, self._is_centred = beta, False
-        self.fitted: Values = {}
-        self._centre_on(mode.likelihood)
+        self.others: Model | None = None
+        self.data, self.fitted, self._held = program.data, dict[str, Tensor](), None
+        model = LatentModel.find(program, beta, layers=layers, with_effects=False)
+        self._terms, self._joint = Terms(model, {}), model.joint
+        self.size, self.is_exact = self._terms.size, model.is_conjugate
+        if not self.size or self._terms.pattern.work(model.shape[0]) > budget.LONGEST_GUIDE_STEP:
+            raise Unsuited("it has no output weights to integrate out, or too many")
+        objective = Costed.in_weight_space(self._terms)
+        if (start := objective.at(model.joint.start)) is None:
+            raise Unsuited("its density is zero or NaN at the start")
+        self._start, self._objective = start, objective.tuned(start)
+        names = self._terms.weight_sites(start.point.offset.new_zeros(self.size))
+        self.sites = {name: program.run.sites[name] for name in names}
 
-    @abstractmethod
-    def conditional(self, others: Values, batch: Arguments | None) -> Quadratic:
-        """The output weights' posterior. ``batch`` is the rows to learn from, during training."""
-
-    @abstractmethod
-    def adapt(self, pending: Sequence[Tensor], step: int, steps_past_half: int) -> None: ...
-
-    def state(self) -> checkpoint.Laplace:
-        return checkpoint.Laplace(self._likelihood.precision, self._likelihood.shift, [])
-
-    def load(self, state: checkpoint.Laplace) -> None:
-        parts = state.precision.to(self._mean), state.shift.to(self._mean)
-        self._centre_on(self._likelihood.like(*parts))
+    @classmethod
+    def attempt(
+        cls, program: Program, layers: Collection[str], beta: float
+    ) -> "ConditionalGuide | None":
+        """``None`` if the model does not suit it."""
+        try:
+            with seeded(0):
+                return cls(program, layers, beta) if layers and beta > 0 else None
+        except Unsuited:
+            return None
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         if get_plates():
@@ -73,76 +68,28 @@ class AdaptiveGuide(nn.Module, ABC):
                 "posterior.samples to it instead of the guide."
             )
         others = {} if self.others is None else self.data.call(self.others)
-        is_learning = self.training and torch.is_grad_enabled()
-        return others | self.emit(
-            *self.draw(others, Arguments.of(args, kwargs) if is_learning else None)
-        )
+        values, log_q = self.draw({name: value[None] for name, value in others.items()}, 1)
+        return others | self.emit({name: value[0] for name, value in values.items()}, log_q[0])
 
-    def draw(
-        self, others: Values, batch: Arguments | None = None
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        """The output weights' values and their log density, without their sites."""
-        with private_param_store() if self.fitted else nullcontext():
-            posterior = self.conditional(others, batch)
-        noise = torch.randn_like(posterior.mean) * (not self._is_centred)
-        values = self.weights.unflatten(posterior.mean + posterior.deviation(noise))
-        log_q = posterior.half_log_det() - (noise @ noise + len(noise) * math.log(math.tau)) / 2
-        return values, log_q
-
-    @contextmanager
-    def centred(self) -> Iterator[None]:
-        """With the weights at their mean, the ELBO's terms are those of Laplace's integral."""
-        self._is_centred = True
-        try:
-            yield
-        finally:
-            self._is_centred = False
+    def draw(self, others: Values, count: int) -> tuple[dict[str, Tensor], Tensor]:
+        """The weights and their log density, for ``count`` draws of the other latents."""
+        thetas = self._thetas(others, count)
+        parts = [
+            self._draw(some, count if not thetas.numel() else 1)
+            for some in thetas.split(self._objective.at_once)
+        ]
+        weights, log_q = map(torch.cat, zip(*parts, strict=True))
+        return self._terms.weight_sites(weights), log_q
 
     def hold(self, params: Values) -> None:
         """Keep the model's fitted parameters, which no handler outside the guide can pass in."""
-        self.eval()
-        self.fitted, self._model = params, ReplayParams(params)(self._model)
-
-    @torch.no_grad()
-    def finish(self) -> bool:
-        """Stop adapting. Whether the log density is near quadratic over the draws; warns if not."""
-        self.eval()
-        others = {} if self.others is None else self.data.call(self.others)
-        posterior = self.conditional(others, None)
-        mean, misfits = posterior.mean, []
-
-        def about(vector: Tensor) -> Linearisation:
-            with seeded(0):  # A model that subsamples itself must take the same rows each time.
-                return Linearisation(self._model, self.data, self.weights, others, vector)
-
-        with validation(False):
-            centre = about(mean)
-            here = centre.quadratic()
-            for _ in range(9):
-                # Opposite steps cancel the slope, and leave the curvature and what it misses.
-                step = posterior.deviation(torch.randn_like(mean))
-                ends = about(mean + step), about(mean - step)
-                drop = centre.log_density - (ends[0].log_density + ends[1].log_density) / 2
-                misfits.append((drop - step @ here.times(step) / 2).abs() / self._beta)
-        # At a mode, a further Newton step goes nowhere.
-        further = posterior.nats(here.tempered(self._beta).mean - mean)
-        is_settled = not self.is_at_mode or further < LARGEST_MISFIT
-        if not (suits := bool(is_settled and torch.stack(misfits).median() < LARGEST_MISFIT)):
-            warn(
-                "The Laplace approximation of the output weights suits this model poorly, so the "
-                "posterior is unreliable. Use run_nuts.",
-                PosteriorWarning,
-            )
-        return suits
-
-    def _centre_on(self, likelihood: Quadratic) -> None:
-        self._likelihood, self._posterior = likelihood, likelihood.tempered(self._beta)
-        self._mean = self._posterior.mean
+        self.fitted = dict(params)
+        self._held = [leaf.detach().clone() for leaf in self._joint.leaves]  # type: ignore[assignment]
 
     def emit(self, values: dict[str, Tensor], log_q: Tensor) -> dict[str, Tensor]:
         for name, value in values.items():
-            site = self.weights.sites[name]
-            share = log_q.to(value.dtype) / (len(values) * math.prod(site["fn"].batch_shape))
+            site = self.sites[name]
+            share = log_q.to(value) / (len(values) * math.prod(site["fn"].batch_shape))
             with ExitStack() as stack:
                 for frame in site["cond_indep_stack"]:
                     if frame.vectorized:
@@ -153,117 +100,29 @@ class AdaptiveGuide(nn.Module, ABC):
                 pyro.sample(name, dist.Delta(value, share, site["fn"].event_dim))
         return values
 
+    def _thetas(self, others: Values, count: int) -> Tensor:
+        """With no entry at all, one row stands for every draw."""
+        sites, parts = self._joint.program.run.sites, []
+        for name in self._joint.latents.slices:
+            parts.append(biject_to(sites[name]["fn"].support).inv(others[name]).reshape(count, -1))
+        parts += [one.flatten().expand(count, -1) for one in self._held or self._joint.leaves]
+        parts = [part.double().cpu() for part in parts]
+        return torch.cat(parts, 1) if parts else torch.empty(1, 0, dtype=torch.float64)
 
-class ConditionalLaplace(AdaptiveGuide):
-    """On all the rows: made anew for each draw, about function values that it learns."""
-
-    is_at_mode = True
-
-    def __init__(self, program: Program, mode: Mode, others: Model | None, beta: float) -> None:
-        super().__init__(program, mode, others, beta)
-        self._at, self._values_of = mode.function_values, mode.values_of
-        self._intercepts = Intercepts(program, mode, beta)
-
-    def conditional(self, others: Values, batch: Arguments | None) -> Quadratic:
-        with torch.no_grad():
-            offsets = self._values_of(self._intercepts.shift(self._intercepts.unconstrain(others)))
-        near, *more = (
-            Linearisation(self._model, self.data, self.weights, others, self._mean, at)
-            for at in self._points(offsets)
+    def _draw(self, thetas: Tensor, each: int) -> tuple[Tensor, Tensor]:
+        model = self._terms.model
+        point = model.at(thetas)
+        if model.is_conjugate:
+            pseudo = rules.conjugate(model, point)[0]
+        else:  # At its fixed point, the bound's gradient needs none of the pseudo-likelihood's.
+            pseudo = self._objective.marginal(thetas, self._start).conditional.pseudo
+        gram, shift = self._terms.solver(point).statistics(pseudo)
+        check_signal(gram.diagonal(dim1=1, dim2=2).sum(1))
+        white = shift.new_empty(*shift.shape[:2], each).normal_()
+        factor = Factor(self._terms.blocks, gram)
+        weights = factor.solve(shift.expand_as(white), white).mT.flatten(0, 1)
+        log_q = (
+            factor.half_log_det[:, None]
+            - (white.square().sum(1) + self.size * math.log(math.tau)) / 2
         )
-        posterior = near.quadratic(*more).tempered(self._beta)
-        if batch is not None:
-            mean = posterior.mean  # It is cached, and must keep its gradient.
-            with torch.no_grad():
-                values = added(near.function_values(mean), offsets, -1)
-                self.pending = values + (near.sigma_steps(posterior) if more else [])
-        return posterior
-
-    @property
-    def learned(self) -> list[Tensor]:
-        """All that :meth:`adapt` changes."""
-        return self._at
-
-    def _points(self, offsets: Sequence[Tensor]) -> list[list[Tensor]]:
-        return [added(self._at, offsets)]
-
-    def adapt(self, pending: Sequence[Tensor], step: int, steps_past_half: int) -> None:
-        self._at = [a.lerp(b, 0.2) for a, b in zip(self._at, pending, strict=True)]
-
-    def state(self) -> checkpoint.Laplace:
-        return checkpoint.Laplace(self._likelihood.precision, self._likelihood.shift, self._at)
-
-    def load(self, state: checkpoint.Laplace) -> None:
-        super().load(state)
-        self._at = [a.to(b) for a, b in zip(state.function_values, self._at, strict=True)]
-
-
-class ConditionalVariational(ConditionalLaplace):
-    r"""The likelihood's slope and curvature are averaged over :math:`q`, not taken at its mode.
-
-    That is a natural-gradient step, whose fixed point is the Gaussian with the highest ELBO. The
-    average is over two sigma points a row, whose steps follow the function values in the state.
-    """
-
-    is_at_mode = False
-
-    def __init__(self, program: Program, mode: Mode, others: Model | None, beta: float) -> None:
-        super().__init__(program, mode, others, beta)
-        self._at = self._at + list(mode.steps)
-
-    def _points(self, offsets: Sequence[Tensor]) -> list[list[Tensor]]:
-        centre, steps = added(self._at[: len(offsets)], offsets), self._at[len(offsets) :]
-        return [added(centre, steps, sign) for sign in (1, -1)]
-
-
-class RunningConditionalLaplace(AdaptiveGuide):
-    """On minibatches: a running average of their quadratics."""
-
-    def conditional(self, others: Values, batch: Arguments | None) -> Quadratic:
-        if batch is not None:
-            own = self._of_batch(others, batch, [self._mean])
-            self.pending = [own.precision, own.shift]
-        return self._posterior
-
-    def adapt(self, pending: Sequence[Tensor], step: int, steps_past_half: int) -> None:
-        # Forget quickly while the other latents move; weigh the second half's batches equally.
-        rate, old = 1 / (min(step + 2, _MEMORY) + steps_past_half), self._likelihood
-        rate = self._safe_rate(rate, pending[0])
-        self._centre_on(
-            old.like(old.precision.lerp(pending[0], rate), old.shift.lerp(pending[1], rate))
-        )
-
-    def _safe_rate(self, rate: float, precision: Tensor) -> float:
-        return rate
-
-    @torch.no_grad()
-    def _of_batch(self, others: Values, batch: Arguments, points: Sequence[Tensor]) -> Quadratic:
-        fixed = {name: value.detach() for name, value in others.items()}
-        near, *more = (Linearisation(self._model, batch, self.weights, fixed, w) for w in points)
-        return near.quadratic(*more)
-
-
-class RunningConditionalVariational(RunningConditionalLaplace):
-    """As :class:`ConditionalVariational` on minibatches, from two opposite draws a step.
-
-    The running average is the likelihood's quadratic with the intercepts at their start.
-    """
-
-    def __init__(self, program: Program, mode: Mode, others: Model | None, beta: float) -> None:
-        super().__init__(program, mode, others, beta)
-        self._intercepts = Intercepts(program, mode, beta)
-
-    def conditional(self, others: Values, batch: Arguments | None) -> Quadratic:
-        moved, base = self._intercepts.shift(self._intercepts.unconstrain(others)), self._posterior
-        posterior = base.like(base.precision, base.shift + base.times(moved))
-        if batch is not None:
-            mean = posterior.mean.detach()
-            step = base.deviation(torch.randn_like(mean))
-            own = self._of_batch(others, batch, [mean + step, mean - step])
-            self.pending = [own.precision, own.shift - own.times(moved.detach())]
-        return posterior
-
-    def _safe_rate(self, rate: float, precision: Tensor) -> float:
-        """A row far outside the noise has a vast curvature, which would take long to forget."""
-        growth = self._posterior.growth(precision / self._beta)
-        return rate / max(1.0, rate * growth / _MOST_GROWTH)
+        return weights, log_q.flatten()

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
-import pyro.distributions as dist
 import torch
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
@@ -17,11 +16,17 @@ from ..._util.random import seeded
 from ...io.posterior import Fit
 from ...network.chosen import Chosen
 from ...program.arguments import Arguments, Model
-from ...program.likelihood import likelihood_terms
 from ...program.replay import Replay
-from ...program.sites import Run, Site, is_observation
-from .conditional import AdaptiveGuide
-from .feed import Feed
+from ...program.sites import Site
+from ..calibration import (
+    MOST_ROWS,
+    PREDICTIVE_DRAWS,
+    miscalibration,
+    plain_observations,
+    ranks_among,
+)
+from ..data.feed import Feed
+from .conditional import ConditionalGuide
 from .objective import Objective
 from .realnvp import flows_in
 
@@ -29,12 +34,9 @@ logger = logging.getLogger("pyro_gpprior")
 
 # With fewer steps and fewer draws, judging would cost as much as the fit.
 SHORTEST_FIT = 100
-# One in forty is then each tail of a 95% interval.
-PREDICTIVE_DRAWS = 39
 
 _STREAM = 2**20
 _MOST_LATENTS = 64
-_MOST_ROWS = 2000
 # Only a fit that is still in doubt takes the next number of draws.
 _STAGES = 32, 128, 512
 _HARMLESS_SPREAD = 0.3
@@ -45,7 +47,6 @@ _MOST_FOR_A_QUADRATIC = 10
 _LARGEST_SHIFT, _LARGEST_STRETCH = 1.0, 1.6
 # The lowest ratios: a few draws that the posterior rules out do little harm.
 _IGNORED_SHARE = 0.1
-_FALSE_ALARM = 1e-3
 
 
 def pareto_k(log_ratios: Tensor) -> float:
@@ -60,22 +61,6 @@ def pareto_k(log_ratios: Tensor) -> float:
     excess = tail[1:].exp() - tail[0].exp()
     excess = excess[excess > 0]
     return float(fit_generalized_pareto(excess)[0]) if len(excess) >= 5 else -math.inf
-
-
-def miscalibration(pit: Tensor, *, is_held_out: bool = True) -> str | None:
-    """What is wrong with predictive intervals, from each value's predictive CDF, if anything is.
-
-    A fault must be large, and beyond binomial error. Rows that a fit has seen lie closer to its
-    predictions than new ones, so only held-out rows can show that intervals are too wide.
-    """
-    count, off_centre = pit.numel(), (pit - 0.5).abs()
-    inside = int((off_centre <= 0.95 / 2).sum())
-    if _at_most(inside, count, 0.9) < _FALSE_ALARM:
-        return f"95% intervals are too narrow: they cover {inside / count:.0%} of {count} values"
-    inside = int((off_centre <= 0.8 / 2).sum())
-    if is_held_out and _at_most(count - inside, count, 0.05) < _FALSE_ALARM:
-        return f"80% intervals are too wide: they cover {inside / count:.0%} of {count} values"
-    return None
 
 
 @dataclass(frozen=True)
@@ -96,8 +81,10 @@ class Judge:
                 found += (by_ratios := self._about_ratios()) or []
                 if by_ratios is None or self.held_out is not None:
                     pits = self._pits(draws())
-        except (Exception, KeyboardInterrupt) as error:  # The fit is worth more than its verdict.
-            logger.warning("run_svi could not judge its fit: %r", error)
+        except KeyboardInterrupt:
+            pass
+        except Exception:  # The fit is worth more than its verdict.
+            logger.exception("run_svi could not judge its fit.")
         # Ranks with the same rows have the same values, which must count once.
         shards = self.feed.ranks.gather(pits)
         for name in dict.fromkeys(name for shard in shards for name in shard):
@@ -109,7 +96,7 @@ class Judge:
     def _size(self) -> int:
         """The latent values that are not integrated out."""
         guide, summary = self.objective.plan.guide, self.objective.plan.program.summary
-        return summary.num_latents - (guide.weights.size if isinstance(guide, AdaptiveGuide) else 0)
+        return summary.num_latents - (guide.size if isinstance(guide, ConditionalGuide) else 0)
 
     def _about_ratios(self) -> list[str] | None:
         """``None`` where the importance ratios would say nothing."""
@@ -117,8 +104,8 @@ class Judge:
         if is_batched or not (0 < self._size <= _MOST_LATENTS and self.objective.beta > 0):
             return None
         guide = self.objective.plan.guide
-        if isinstance(guide, AdaptiveGuide) and not guide.is_at_mode:
-            return None  # Laplace's integral over the weights holds only there.
+        if isinstance(guide, ConditionalGuide) and not guide.is_exact:
+            return None  # The weights' own ratios would drown those of the other latents.
         values, draws, fault = list[float](), list[dict[str, Tensor]](), None
         for count in _STAGES:
             while len(values) < count:
@@ -132,7 +119,7 @@ class Judge:
                 return []
             if count > _STAGES[0] and (fault := _fault(ratios, draws, self._size)) is None:
                 return []
-        has_flow = flows_in(getattr(self.objective.plan.strategy, "guide", None))
+        has_flow = self.objective.plan.flow or flows_in(guide)
         flow = "" if has_flow else " pass guide=AutoRealNVP(model) for skew and correlation,"
         return [
             f"The guide is far from the posterior: {fault} (Pareto-k {pareto_k(ratios):.2f}). "
@@ -148,7 +135,7 @@ class Judge:
 
         def values(draws: list[int], redraw: bool) -> list[dict[str, Tensor]]:
             replay = Replay(self.model, samples, fit.params, redraw, fit.held, bases)
-            return list(replay.values(rows, draws, plain_observations, most_rows=_MOST_ROWS))
+            return list(replay.values(rows, draws, plain_observations, most_rows=MOST_ROWS))
 
         (observed,) = values([0], False)
         drawn = values(
@@ -160,7 +147,7 @@ class Judge:
         if self.feed.batches is None:  # Only batches vouch that the rows can be split.
             return rows
         keys = self.feed.batches.keys
-        return rows.take(keys, torch.randperm(len(rows.values[keys[0]]))[:_MOST_ROWS])
+        return rows.take(keys, torch.randperm(len(rows.values[keys[0]]))[:MOST_ROWS])
 
     def _about_pits(self, site: str, pit: Tensor) -> list[str]:
         is_held_out = self.held_out is not None
@@ -172,18 +159,6 @@ class Judge:
             "the model does not suit these rows. Raise num_steps, give the noise a prior, or "
             "choose a likelihood with the data's spread."
         ]
-
-
-def ranks_among(observed: dict[str, Tensor], drawn: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """Some observed values' ranks among predictive draws, as shares, with ties broken at random."""
-    pits = {}
-    for name, value in observed.items():
-        below = sum((one[name] < value).cpu().double() for one in drawn)
-        tied = sum((one[name] == value).cpu().double() for one in drawn)
-        pit = (below + (tied + 1) * torch.rand(value.shape)) / (PREDICTIVE_DRAWS + 1)
-        pit = pit[value.isfinite().cpu()]
-        pits[name] = pit[torch.randperm(len(pit))[:_MOST_ROWS]]
-    return pits
 
 
 def _fault(log_ratios: Tensor, draws: Sequence[Mapping[str, Tensor]], size: int) -> str | None:
@@ -236,28 +211,5 @@ def _are_alike(draws: Sequence[Mapping[str, Tensor]]) -> bool:
     return all(torch.equal(value, draws[-1][name]) for name, value in draws[0].items())
 
 
-def plain_observations(run: Run) -> dict[str, Tensor]:
-    """A mask, a weight or a factor may select rows by their values, and so skew their ranks."""
-    terms = likelihood_terms(run)
-    sites = run.where(lambda site: is_observation(site) and len(terms[site["name"]]) == 1)
-    return {
-        name: torch.as_tensor(site["value"])
-        for name, site in sites.items()
-        if site["mask"] is None and not isinstance(site["fn"], dist.MaskedDistribution)
-        if not _has_repeats(torch.as_tensor(site["scale"]), torch.as_tensor(site["value"]))
-    }
-
-
-def _has_repeats(scale: Tensor, value: Tensor) -> bool:
-    """Whether rows of a few values have unequal weights, which may count how often each occurs."""
-    return bool(scale.max() > 1.01 * scale.min()) and 2 * len(value.unique()) <= value.numel()
-
-
 def _spread(log_ratios: Tensor) -> float:
     return float(log_ratios.clamp_min(log_ratios.quantile(_IGNORED_SHARE)).std())
-
-
-def _at_most(hits: int, count: int, chance: float) -> float:
-    """The binomial distribution's CDF."""
-    binomial = torch.distributions.Binomial(count, torch.tensor(chance, dtype=torch.float64))
-    return float(binomial.log_prob(torch.arange(hits + 1.0, dtype=torch.float64)).exp().sum())

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
-from functools import partial
 
 import torch
 from pyro import poutine
@@ -15,8 +14,7 @@ from ..._util.pyro_compat import validation
 from ...program.arguments import Arguments, CastObservations, Model
 from ...program.parameters import leaf_of
 from ...program.sites import Run, Site, has_density, is_latent, is_observation, log_density
-from .compiled import CompiledElbo
-from .conditional import AdaptiveGuide
+from .conditional import ConditionalGuide
 from .plan import Plan
 
 _FIRST_STEPS_CHECKED = 10
@@ -28,16 +26,9 @@ class Objective:
         self.plan, self.beta, self.anneal_steps = plan, beta, anneal_steps
         self.guide, self.description = plan.guide, plan.description
         self.num_particles = num_particles
-        self.compiled = CompiledElbo(plan, *self._tempered(beta), num_particles)
 
     def backward(self, batch: Arguments, step: int) -> tuple[float, dict[str, Tensor]]:
         """The loss, and the parameters that it has left gradients in."""
-        eagerly = partial(self._eagerly, batch, step)
-        if step < max(_FIRST_STEPS_CHECKED, self.anneal_steps):
-            return eagerly()
-        return self.compiled.backward(batch, eagerly, is_checked=step % _CHECK_EVERY == 0)
-
-    def _eagerly(self, batch: Arguments, step: int) -> tuple[float, dict[str, Tensor]]:
         warmth = min(step / self.anneal_steps, 1) if self.anneal_steps else 1
         model, guide = self._tempered(self.beta * warmth)
         # Pyro's checks cost a fifth of a step. Only the data changes in kind between steps.
@@ -60,12 +51,11 @@ class Objective:
         return loss, leaves
 
     def log_ratio(self, batch: Arguments) -> tuple[float, dict[str, Site]]:
-        """One draw's log importance ratio and latents, with conditional weights integrated out."""
-        own, (model, guide), seen = self.plan.guide, self._tempered(self.beta), _KeepLatents()
-        centred = own.centred() if isinstance(own, AdaptiveGuide) else nullcontext()
-        with centred, CastObservations():
+        """One draw's log importance ratio, and its latents but for any conditional weights."""
+        (model, guide), seen = self._tempered(self.beta), _KeepLatents()
+        with CastObservations():
             loss = Trace_ELBO().loss(seen(model), guide, *batch.args, **batch.kwargs)
-        hidden = own.weights.sites if isinstance(own, AdaptiveGuide) else ()
+        hidden = self.guide.sites if isinstance(self.guide, ConditionalGuide) else ()
         return -loss / self.beta, {k: site for k, site in seen.sites.items() if k not in hidden}
 
     def culprit(self, batch: Arguments, leaves: Mapping[str, Tensor]) -> str | None:

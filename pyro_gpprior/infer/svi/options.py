@@ -8,8 +8,8 @@ from pyro.optim import PyroOptim
 
 from ..._util import limits
 from ...program.arguments import Arguments, Key
-from .ranks import Ranks
-from .resume import Checkpoint
+from ..data.ranks import Ranks
+from ..training.resume import Checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)

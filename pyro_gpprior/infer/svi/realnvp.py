@@ -17,14 +17,14 @@ from ..._util.random import seeded
 from ...program.arguments import Model
 from ...program.sites import init_for_networks
 from .beneath import Beneath
-from .conditional import AdaptiveGuide
+from .conditional import ConditionalGuide
 
 with validation():  # Or the import would turn off every distribution's checks, for good.
     import zuko
 
 WIDE_START, NARROW_START = 0.1, 0.001
 _DRAWS_FOR_QUANTILES = 2001
-_DRAWS_BENEATH = 401  # Each runs the model.
+_DRAWS_BENEATH = 401  # Each takes a solve.
 _BENEATH = "beneath."
 _SLOWDOWN, _COUPLINGS_AT_THAT_RATE = 0.05, 4
 
@@ -151,7 +151,8 @@ class AutoRealNVP(FlatGuide):
             unpack = self._unpack if self._size else lambda draw: {}
             found = _stacked([unpack(draw) for draw in _ranked(draws, quantiles)])
             if (guide := self._beneath.guide) is not None:
-                weights = _stacked([guide.draw(unpack(draw))[0] for draw in draws[:_DRAWS_BENEATH]])
+                others = _stacked([unpack(draw) for draw in draws[:_DRAWS_BENEATH]])
+                weights = guide.draw(others, _DRAWS_BENEATH)[0]
                 found |= {name: _ranked(value, quantiles) for name, value in weights.items()}
         return found
 
@@ -181,11 +182,11 @@ def may_rest_on_a_conditional(guide: Any) -> bool:
     return is_flow and (guide._size is None or guide._beneath.guide is not None)
 
 
-def rest_on(flow: AutoRealNVP, guide: AdaptiveGuide, recipe: Mapping[str, Any]) -> None:
+def rest_on(flow: AutoRealNVP, guide: ConditionalGuide, recipe: Mapping[str, Any]) -> None:
     """Leave the output weights to ``guide``, and make the flow its guide of the other latents."""
     _move_to(flow, flow._beneath.holding(guide, recipe))
     guide.others = flow._above
-    if recipe["latents"].keys() == guide.weights.sites.keys():
+    if recipe["latents"].keys() == guide.sites.keys():
         flow._build(next(iter(recipe["latents"].values())).new_empty(0))
 
 

@@ -1,7 +1,7 @@
 """From a guide, as it stands, to a ``Posterior``."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -16,23 +16,24 @@ from ...io.posterior import Fit
 from ...network.chosen import described
 from ...nn.tags import is_weight
 from ...program.arguments import Arguments
-from ...program.hierarchy import hierarchical_scales
 from ...program.identity import fit_seed
 from ...program.likelihood import likelihood_terms
 from ...program.parameters import FittedGuide, KeepOwnValues, leaf_of, whole_value
+from ...program.replay import Cover, Replay
 from ...program.sites import Run, Site
+from ..calibration import PREDICTIVE_DRAWS
+from ..data.feed import Feed
 from ..keeping import kept
 from ..posterior import Posterior
-from ..record import Recorder
+from ..record import Draws, Recorder, of_each_draw
+from ..training.trainer import Trainer
 from ..width import too_narrow
-from .conditional import AdaptiveGuide
-from .drawing import guide_draws
-from .feed import Feed
-from .judge import PREDICTIVE_DRAWS, SHORTEST_FIT, Judge
+from .conditional import ConditionalGuide
+from .judge import SHORTEST_FIT, Judge
 from .objective import Objective
-from .plan import Plan
-from .strategies import FlowOverLaplace
-from .training import Trainer
+from .options import Options
+from .plan import Plan, hidden_sites
+from .problem import Problem
 
 _DRAW_STREAM = 2**19
 _VALIDATION_DRAWS = 8
@@ -46,8 +47,6 @@ class Result:
     objective: Objective
     seed: int
     held_out: Arguments | None = None
-    # Given a fit's loss on any rows, a better posterior from learned hidden layers, or None.
-    rival: Callable[[Callable[[Arguments], Tensor]], Posterior | None] | None = None
 
     @property
     def plan(self) -> Plan:
@@ -80,41 +79,31 @@ class Result:
             others = [k for k in used.latents if k not in used.where(is_weight)]
             for names in (list(used.latents), others):
                 with suppress(Exception, KeyboardInterrupt):
-                    samples = self._draws(names, count, quiet=True, is_lenient=True)
+                    samples = self._draws(names, count, quiet=True)
                     break
             params = {name: whole_value(site) for name, site in used.params.items()}
             fit = self.recorder.salvaged(samples, count, self._method, params)
         return self._with_guide(fit, own, trainer)
 
     def _finished(self, num_samples: int, quiet: bool, trainer: Trainer) -> Posterior:
-        guide, has_warned = (
-            self.plan.guide,
-            bool(self.plan.strategy.warnings) or trainer.is_unsettled,
-        )
-        if isinstance(guide, AdaptiveGuide):
-            with seeded(self.seed, _DRAW_STREAM + 1):
-                has_warned |= not guide.finish()
+        guide, has_warned = self.plan.guide, bool(self.plan.warnings) or trainer.is_unsettled
         fit = self._fit(num_samples, quiet)
         with torch.no_grad():
             own = Run.of(guide, self.feed.example).params
         is_settled = trainer.step >= SHORTEST_FIT and not has_warned
         narrow = self._too_narrow(fit, is_settled) if trainer.is_whole else []
-        if narrow and self.rival is not None:
-            few = self._fit(_VALIDATION_DRAWS, quiet=True)
-            if better := self.rival(partial(held_out_losses, self.recorder, few, can_split=True)):
-                return better
         verdict = self._verdict(fit, trainer)
         # One cause is enough to be told of now. The summary gives them all.
         for message in narrow or (() if has_warned else verdict):
             warn(message, PosteriorWarning)
-        caveats = [*self.plan.strategy.caveats, *self._about_hierarchy(), *narrow, *verdict]
+        caveats = [*self.plan.caveats, *narrow, *verdict]
         return self._with_guide(dataclasses.replace(fit, caveats=caveats), own, trainer)
 
     def _with_guide(self, fit: Fit, own: Mapping[str, Site], trainer: Trainer) -> Posterior:
         """``own`` are the guide's parameters."""
         guide = self.plan.guide
         params = fit.params | {name: whole_value(site) for name, site in own.items()}
-        if isinstance(guide, AdaptiveGuide):
+        if isinstance(guide, ConditionalGuide):
             guide.hold(fit.params)
         fit = dataclasses.replace(
             fit,
@@ -130,13 +119,6 @@ class Result:
         """Each observation's negative log predictive density, on the same few draws each time."""
         fit = self._fit(_VALIDATION_DRAWS, quiet=True)
         return held_out_losses(self.recorder, fit, rows, self.feed.batches is not None)
-
-    def _about_hierarchy(self) -> list[str]:
-        return [
-            f"{name!r} sets the spread of other latents, a funnel that SVI follows poorly. Unless "
-            "the data pins those down, it comes out too large and too narrow. Use run_nuts."
-            for name in hierarchical_scales(self.plan.program)
-        ]
 
     def _too_narrow(self, fit: Fit, is_settled: bool) -> list[str]:
         found = too_narrow(self.recorder.model, fit, self.feed.shown, is_settled=is_settled)
@@ -160,11 +142,14 @@ class Result:
             params = {name: whole_value(site) for name, site in used.params.items()}
             return self.recorder.fit(samples, count, self._method, params, quiet)
 
-    def _draws(
-        self, names: list[str], count: int, quiet: bool, is_lenient: bool = False
-    ) -> dict[str, Tensor]:
-        draws = guide_draws(self.plan.guide, self.feed.example, names, count, quiet, is_lenient)
-        return draws | {name: torch.empty(count, 0) for name in self.plan.empty_sites}
+    def _draws(self, names: list[str], count: int, quiet: bool) -> Draws:
+        guide = self.plan.guide
+        if not isinstance(guide, ConditionalGuide):
+            return _of_guide(guide, self.feed.example, names, count, quiet)
+        own = [name for name in names if name not in guide.sites]
+        others = _of_guide(guide.others, guide.data, own, count, quiet)
+        drawn = others if len(own) == len(names) else others | guide.draw(others, count)[0]
+        return {name: drawn[name] for name in names}
 
     @property
     def _method(self) -> str:
@@ -173,11 +158,23 @@ class Result:
     def _standalone_guide(self, own: Mapping[str, Site], params: dict[str, Tensor]) -> Any:
         """A guide that still works once the private store is gone and the model is as it was."""
         plan = self.plan
-        guide = plan.strategy.guide if isinstance(plan.strategy, FlowOverLaplace) else plan.guide
-        if plan.frozen or isinstance(guide, AdaptiveGuide) or not isinstance(guide, nn.Module):
-            return FittedGuide(guide, params, plan.empty_sites, plan.description)
+        guide = plan.flow or plan.guide
+        if plan.frozen or isinstance(guide, ConditionalGuide) or not isinstance(guide, nn.Module):
+            return FittedGuide(guide, params, hidden_sites(plan.frozen), plan.description)
         guide.register_forward_pre_hook(KeepOwnValues({k: leaf_of(s) for k, s in own.items()}))
         return guide
+
+
+def with_validation(problem: Problem, options: Options, recorder: Recorder, fit: Fit) -> Fit:
+    """For a fit that takes no steps on batches, and so scores any validation rows once."""
+    if (rows := options.held_out(problem.rows.data, problem.rows.keys)) is None:
+        return fit
+    (score,) = problem.rows.ranks.mean(
+        [held_out_losses(recorder, fit, rows, problem.is_large).mean()]
+    )
+    return dataclasses.replace(
+        fit, validation_losses=[(0 if fit.losses is None else len(fit.losses), float(score))]
+    )
 
 
 def held_out_losses(recorder: Recorder, fit: Fit, rows: Arguments, can_split: bool) -> Tensor:
@@ -193,3 +190,11 @@ def held_out_losses(recorder: Recorder, fit: Fit, rows: Arguments, can_split: bo
     }
     parts = [posterior.log_predictive(*rows.args, sites=[site], **options) for site in sites]
     return -torch.cat([part.flatten() for part in parts]).double()
+
+
+def _of_guide(guide: Any, data: Arguments, names: list[str], count: int, quiet: bool) -> Draws:
+    def read(run: Run) -> Draws:
+        return {name: run.sites[name]["value"] for name in names}
+
+    replay = Replay(guide, {}, {}, redraw=False)
+    return of_each_draw(replay, Cover.whole(data), count, read, "Drawing", quiet) if names else {}

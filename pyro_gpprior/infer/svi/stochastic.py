@@ -2,34 +2,36 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from pyro.poutine.guide import GuideMessenger
 from torch import Tensor
 
+from ..._util.warnings import PosteriorWarning, warn
 from ...io import container
-from ...io.checkpoint import guide_label, guide_of
+from ...io.checkpoint import guide_label
 from ...network.chosen import Chosen
 from ...program.arguments import Model
 from ...program.parameters import CollectLeaves, give_own_memory, leaf_of, restored
 from ...program.scales import warn_if_off_scale
 from ...program.sites import Run, is_subsampled
 from ...program.summary import Program
-from ..auto.given import ROWS_FOR_A_START, wide_start, with_learned_layers
-from ..auto.rows import Rows
+from ..data.feed import Feed
+from ..data.rows import Rows
 from ..posterior import Posterior
 from ..record import Recorder
-from .feed import Feed
+from ..training.optimisers import FusedAdam, UsersOptimiser
+from ..training.resume import Checkpoint
+from ..training.schedule import Schedule
+from ..training.trainer import NotFinite, Trainer
+from .given import ROWS_FOR_A_START, wide_start
 from .objective import Objective
-from .optimisers import FusedAdam, UsersOptimiser
 from .options import Options
-from .plan import Plan
-from .policy import Request
+from .plan import Plan, hidden_sites
+from .realnvp import slow_rates
 from .result import Result
-from .resume import Checkpoint
-from .schedule import Schedule
-from .training import NotFinite, Trainer
 
 logger = logging.getLogger("pyro_gpprior")
 
@@ -45,29 +47,34 @@ def fit_stochastically(
         options.ranks.agree_on(own)
         plan = _plan(model, program, feed, options)
         plan.program.check_draws(options.num_samples)
-        strategy, leaves = plan.strategy, _leaves(plan)
+        leaves = _leaves(plan)
         options.ranks.agree_on(list(leaves.values()))
         recorder = Recorder(
-            model, program, feed.data or feed.shown, feed.shown, options.row_args, bases
+            model,
+            program,
+            feed.data or feed.shown,
+            feed.shown,
+            options.row_args,
+            bases,
+            hidden_sites(plan.frozen),
         )
         held_out = options.held_out(feed.example, feed.batches.keys if feed.batches else None)
         objective = Objective(plan, options.num_particles, options.beta, options.anneal_steps)
-        rival = None
-        if options.leaves_the_method and feed.data is not None and not bases:
-            rival = partial(with_learned_layers, model, feed.data, options)
-        result, validate = Result(recorder, feed, objective, options.seed, held_out, rival), None
+        result, validate = Result(recorder, feed, objective, options.seed, held_out), None
         if held_out is not None:
             validate = partial(result.held_out_loss, held_out)
             if options.anneal_steps:
                 validate()  # Annealing delays the first score, but should not delay an error.
-        optim, slow = options.optim, strategy.slow_parameters()
-        optimiser = UsersOptimiser(optim) if optim else FusedAdam(strategy.learning_rate, slow)
-        schedule = Schedule(strategy.num_steps, may_extend=not (options.num_steps or optim))
+        optim, slow = options.optim, slow_rates(plan.slow)
+        optimiser = UsersOptimiser(optim) if optim else FusedAdam(plan.learning_rate, slow)
+        schedule = Schedule(plan.num_steps, may_extend=not (options.num_steps or optim))
         trainer = Trainer(
             objective, feed, leaves, optimiser, schedule, options.seed, validate, options.patience
         )
         if options.file is not None:
-            label = guide_label(strategy.key, [*dict.fromkeys(a.own_name for a in plan.frozen)])
+            label = guide_label(
+                plan.key, [*dict.fromkeys(a.own_name for a in plan.frozen)], bool(bases)
+            )
             _resume(trainer, options.file, options.settings(held_out, label, optimiser.name), run)
         posterior = partial(result.posterior, options.num_samples, options.quiet, trainer)
         try:
@@ -84,7 +91,7 @@ def fit_stochastically(
 
 
 def _plan(model: Model, program: Program, feed: Feed, options: Options) -> Plan:
-    guide, beta, file = options.guide, options.beta, options.file
+    guide, beta = options.guide, options.beta
     if isinstance(guide, GuideMessenger) and (feed.is_split or beta != 1 or options.anneal_steps):
         raise ValueError(
             f"{type(guide).__name__} runs the model itself, so batches, shards and beta "
@@ -96,14 +103,19 @@ def _plan(model: Model, program: Program, feed: Feed, options: Options) -> Plan:
         rows = Rows.of(data, keys, options.ranks, options.seed, most=ROWS_FOR_A_START)
         if (starts := wide_start(model, rows, beta)) is not None:
             program = Program.start(program.model, program.data, starts)
-    resumed = guide_of(file.saved) if file and file.saved else None
-    facts = feed.rows_per_step, feed.is_split, resumed, program.starts is not None
-    plan = Plan.of(program, Request(guide, beta, options.num_steps, *facts))
+    plan = (
+        Plan.of_ours(program, feed, beta)
+        if guide is None
+        else Plan.of_users(program, feed, beta, guide)
+    )
+    plan = replace(plan, num_steps=options.num_steps or plan.num_steps)
+    for message in plan.warnings:
+        warn(message, PosteriorWarning)
     if guide is None:
         logger.info("run_svi chose %s.", plan.description)
-    if options.anneal_steps >= plan.strategy.num_steps:
+    if options.anneal_steps >= plan.num_steps:
         raise ValueError(
-            f"anneal_steps must be below the fit's {plan.strategy.num_steps} steps, or the KL "
+            f"anneal_steps must be below the fit's {plan.num_steps} steps, or the KL "
             "term never reaches its weight. Lower it, or raise num_steps."
         )
     return plan

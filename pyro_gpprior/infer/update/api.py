@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ..._util import limits
 from ..._util.progress import progress
+from ...gaussian.covariance import Covariance
+from ...gaussian.weights import Quadratic
 from ...io.posterior import Fit
 from ...network.arrow import GroupedRows
 from ...network.chosen import Chosen, described
-from ...network.covariance import Covariance
-from ...network.weights import Quadratic
 from ...nn.tags import is_weight
 from ...program.arguments import Arguments
 from ...program.left_out import Signature

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from ..._util import limits
 from ..._util.warnings import PosteriorWarning, warn
+from ...latent.joint import Call
 from ...network.anchors import AnchoredBlock
 from ...network.architecture import Setting
 from ...network.arrow import Arrow, blocked_layers
@@ -21,8 +22,7 @@ from ...network.groups import Groups
 from ...network.network import OUTPUT_SITES, Network
 from ...nn.events import Layer
 from ...program.replay import Values
-from ..auto.anchoring import most_weights_of_a_group
-from ..auto.density import Result
+from .. import budget
 from .reading import Gaussian, Terms, X, unsound
 
 _LINEAR = "linear latents "
@@ -98,7 +98,7 @@ class Weights:
             return self
         parts, states, is_seen = list(basis.parts), list(self.chosen.states), channel.slopes.any(0)
         x = channel.x.reshape(-1, *channel.x.shape[-2:])[0, channel.rows[is_seen]]
-        most = 2 * most_weights_of_a_group(self.groups) if self.layer.num_groups else math.inf
+        most = 2 * budget.weights_of_a_group(self.groups) if self.layer.num_groups else math.inf
         for index in channel.result.blocks:
             if isinstance(part := parts[index], AnchoredBlock) and len(x):
                 parts[index], missed = part.extended(
@@ -129,7 +129,7 @@ class Weights:
 
 
 class _Channel(NamedTuple):
-    result: Result
+    result: Call
     # Among its layer's functions for one group.
     place: int
     x: Tensor
@@ -227,7 +227,7 @@ def _channels(terms: Terms) -> Iterator[_Channel]:
     for result, call in zip(terms.results, terms.at_zero.calls, strict=True):
         architecture = result.event.layer.network.architecture
         ranks = {X: 2} | {name: value.ndim for name, value in architecture.defaults.items()}
-        members = torch.arange(result.groups.numel()).view(result.groups).expand(result.batch)
+        members = torch.arange(result.plates.numel()).view(result.plates).expand(result.batch)
         for member in product(*map(range, result.batch)):
             values = {name: _of_member(call[name], member, rank) for name, rank in ranks.items()}
             x, setting = values.pop(X).double(), architecture.setting(values)

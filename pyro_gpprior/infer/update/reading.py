@@ -20,13 +20,13 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ..._util import limits
 from ..._util.lockstep import in_lockstep
+from ...latent.joint import Call
 from ...network.draws import stretches
 from ...nn.events import LayerEvaluated, LayerListener
 from ...nn.tags import is_weight, role_of
 from ...program.arguments import Arguments
 from ...program.replay import Replay, Values
 from ...program.sites import Run, Site, is_latent, is_observation, is_subsampled, log_density
-from ..auto.density import Result
 
 X = ""
 # Beside so large a probe, rounding does not notice the rest of the mean.
@@ -68,7 +68,7 @@ class Reading(NamedTuple):
 class Terms(NamedTuple):
     """For some sets of draws, which each share the latents that are held."""
 
-    results: list[Result]
+    results: list[Call]
     at_zero: Reading
     # (sets, channels and then linear values, observations).
     slopes: Tensor
@@ -106,7 +106,7 @@ class Gaussian:
         return self.replay.run(self.data, 0, layers=_Channels(None))
 
     @cached_property
-    def results(self) -> list[Result]:
+    def results(self) -> list[Call]:
         layers = self.example.layers
         assert isinstance(layers, _Channels)
         return layers.results
@@ -267,7 +267,7 @@ class _Channels(LayerListener):
 
     def __init__(self, values: Tensor | None) -> None:
         super().__init__()
-        self.values, self.results = values, list[Result]()
+        self.values, self.results = values, list[Call]()
 
     def on_evaluated(self, event: LayerEvaluated) -> None:
         layer, x, parts = event.layer, event.x, []
@@ -276,10 +276,10 @@ class _Channels(LayerListener):
         plates = event.weights["output_weight"].shape[: -len(layer.shapes["output_weight"])]
         for part in range(len(layer.network.widths) if event.is_split else 1):
             start = sum(result.size for result in self.results)
-            result = Result(event, part, plates, torch.broadcast_shapes(plates, x.shape[:-2]))
+            result = Call(event, part, plates, torch.broadcast_shapes(plates, x.shape[:-2]))
             ones = self.values is None
             values = torch.ones(result.rows, result.size) if ones else self.values[:, start:]  # type: ignore[index]
-            parts.append(result.value(values[:, : result.size].to(x.device, x.dtype)))
+            parts.append(result.result(values[:, : result.size].to(x.device, x.dtype)))
             self.results.append(result)
         event.parts = parts
         super().on_evaluated(event)

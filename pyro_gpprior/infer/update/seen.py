@@ -13,8 +13,8 @@ from torch import Tensor
 from ..._util.random import seed_for
 from ..._util.tables import stacked
 from ..._util.warnings import InputWarning, warn
+from ...gaussian.covariance import Covariance
 from ...io.posterior import Fit
-from ...network.covariance import Covariance
 from ...network.network import Network
 from ...program.agreement import agree
 from ...program.arguments import Arguments

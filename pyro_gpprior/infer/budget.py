@@ -1,0 +1,54 @@
+"""What each stage of a fit may spend. Work is in multiplications, of which a core does some 2e10 a
+second. It is never in seconds, so a seed repeats a fit on any machine.
+"""
+
+from .._util import limits
+
+# What these cost: an entry of a kernel's matrix, a row's likelihood at one node, and an entry of
+# any tensor that the model computes.
+KERNEL_ENTRY, NODE, OPERATION = 150, 400, 50
+# The solves that a likelihood other than a Gaussian takes, from a nearby solution.
+UPDATES = 3
+
+# Up to here, every row can be an anchor. Beyond, the search begins on a sample of the rows.
+EXACT_ROWS, SAMPLED_ROWS = 10_000, 8192
+# The predictors in a cell of the search, at first and at most.
+FIRST_CELL, LARGEST_CELL = 256, 2500
+# One solve of the search, all those that measure its curvature, and one on more than the sample.
+SEARCH_STEP, CURVATURE, SEARCH_ON_MORE_ROWS = 4e9, 6e10, 5e9
+# The hyperparameters whose curvature can be measured. Any more latents than this need NUTS.
+HYPERPARAMETERS = 100
+
+# The importance sample of the hyperparameters, and its extension while too few points count.
+IMPORTANCE, LONG_IMPORTANCE = 3e10, 2e11
+# The solves at the points of their design: at its full size, and at its smallest.
+DESIGN, SMALLEST_DESIGN = 5e10, 3e11
+
+# The Gram matrix of the last solve: on few rows, on many, and after an interrupt.
+SOLVE, SOLVE_ON_MANY_ROWS, SALVAGE = 1e12, 5e11, 1e10
+ANCHORS_ON_MANY_ROWS = 2048
+# That of a learned layer. Past it, Adam's weights stay, and some rows stand for all.
+LEARNED_SOLVE, ROWS_FOR_SPREAD = 4e11, 60_000
+
+# A Gram matrix at each step of a stochastic guide: to aim at, and at most.
+GUIDE_STEP, LONGEST_GUIDE_STEP = 1e9, 2e10
+# At each step of NUTS: the anchors' Gram matrix, without and with a marginal.
+NUTS_STEP, NUTS_STEP_WITH_MARGINAL = 2e10, 1e12
+# To integrate the Gaussian latents out there, and to whiten them anew.
+COLLAPSE, WHITENING = 3e10, 3e8
+# Either of those, where a fixed whitening would serve almost as well.
+CONVENIENCE = 1e7
+# The whole of a run of NUTS that run_svi starts by itself.
+MENDING = 2e13
+
+# The values in the largest tensor of a batch of solves, or of a chunk of rows.
+BATCH, CHUNK = 2**21, 2**23
+
+# Of all the groups together: a thousand draws of them take a gigabyte.
+_GROUPED_WEIGHTS, _FEWEST_WEIGHTS_OF_A_GROUP = 250_000, 8
+
+
+def weights_of_a_group(count: int) -> int:
+    """The most that each of ``count`` groups can have."""
+    most = min(_GROUPED_WEIGHTS / count, (limits.ARROW.most / 8 / count) ** 0.5)
+    return max(int(most), _FEWEST_WEIGHTS_OF_A_GROUP)

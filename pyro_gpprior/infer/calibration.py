@@ -1,0 +1,67 @@
+"""Whether predictive intervals cover what they claim, by the probability integral transform.
+
+Dawid (1984), "Statistical theory: the prequential approach".
+"""
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ..program.likelihood import likelihood_terms
+from ..program.sites import Run, is_observation
+
+# One in forty is then each tail of a 95% interval.
+PREDICTIVE_DRAWS = 39
+MOST_ROWS = 2000
+_FALSE_ALARM = 1e-3
+
+
+def miscalibration(pit: Tensor, *, is_held_out: bool = True) -> str | None:
+    """What is wrong with predictive intervals, from each value's predictive CDF, if anything is.
+
+    A fault must be large, and beyond binomial error. Rows that a fit has seen lie closer to its
+    predictions than new ones, so only held-out rows can show that intervals are too wide.
+    """
+    count, off_centre = pit.numel(), (pit - 0.5).abs()
+    inside = int((off_centre <= 0.95 / 2).sum())
+    if _at_most(inside, count, 0.9) < _FALSE_ALARM:
+        return f"95% intervals are too narrow: they cover {inside / count:.0%} of {count} values"
+    inside = int((off_centre <= 0.8 / 2).sum())
+    if is_held_out and _at_most(count - inside, count, 0.05) < _FALSE_ALARM:
+        return f"80% intervals are too wide: they cover {inside / count:.0%} of {count} values"
+    return None
+
+
+def ranks_among(observed: dict[str, Tensor], drawn: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Some observed values' ranks among predictive draws, as shares, with ties broken at random."""
+    pits = {}
+    for name, value in observed.items():
+        below = sum((one[name] < value).cpu().double() for one in drawn)
+        tied = sum((one[name] == value).cpu().double() for one in drawn)
+        pit = (below + (tied + 1) * torch.rand(value.shape)) / (PREDICTIVE_DRAWS + 1)
+        pit = pit[value.isfinite().cpu()]
+        pits[name] = pit[torch.randperm(len(pit))[:MOST_ROWS]]
+    return pits
+
+
+def plain_observations(run: Run) -> dict[str, Tensor]:
+    """A mask, a weight or a factor may select rows by their values, and so skew their ranks."""
+    terms = likelihood_terms(run)
+    sites = run.where(lambda site: is_observation(site) and len(terms[site["name"]]) == 1)
+    return {
+        name: torch.as_tensor(site["value"])
+        for name, site in sites.items()
+        if site["mask"] is None and not isinstance(site["fn"], dist.MaskedDistribution)
+        if not _has_repeats(torch.as_tensor(site["scale"]), torch.as_tensor(site["value"]))
+    }
+
+
+def _has_repeats(scale: Tensor, value: Tensor) -> bool:
+    """Whether rows of a few values have unequal weights, which may count how often each occurs."""
+    return bool(scale.max() > 1.01 * scale.min()) and 2 * len(value.unique()) <= value.numel()
+
+
+def _at_most(hits: int, count: int, chance: float) -> float:
+    """The binomial distribution's CDF."""
+    binomial = torch.distributions.Binomial(count, torch.tensor(chance, dtype=torch.float64))
+    return float(binomial.log_prob(torch.arange(hits + 1.0, dtype=torch.float64)).exp().sum())

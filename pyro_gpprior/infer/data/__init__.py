@@ -1,0 +1,1 @@
+"""The rows of a fit: its batches, samples and shards."""

@@ -1,0 +1,1 @@
+"""A hidden layer that is learned, for rough functions of many rows."""

@@ -1,0 +1,94 @@
+"""Rows that training does not see, on which a fit is scored and its noise is set."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ...gaussian.solver import Conditional, Marginals, PseudoLikelihood, Solver, times
+from ...latent.marginal import Marginal
+from ...latent.model import LatentModel
+from ..data.rows import Rows
+from ..nested.anchors import precisions
+from ..nested.mode import Mode, new_search
+from ..nested.solvers import Costed
+
+_SHARE, _FEWEST, _MOST = 0.05, 1000, 10_000
+_MOST_STEPS = 30
+
+
+class Refit(NamedTuple):
+    """``covariance`` is that of theta along the ``axes`` that were free."""
+
+    theta: Tensor
+    log_density: float
+    axes: list[int]
+    covariance: Tensor
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """``spare`` is the rows that training does not see, and ``model`` is on them."""
+
+    mode: Mode
+    training: Rows
+    spare: Rows
+    model: LatentModel
+
+    @classmethod
+    def of(cls, mode: Mode, rows: Rows) -> "HeldOut":
+        count = max(int(_SHARE * rows.total), min(_FEWEST, rows.total // 5))
+        training, spare = rows.split(min(count, _MOST))
+        return cls(mode, training, spare, mode.model.on(spare.sample(spare.total)))
+
+    def refit(self, theta: Tensor, predicted: Marginals) -> Refit:
+        """The likelihood's own scales, such as the noise, that predict these rows best."""
+        is_free = ~(self.mode.moving_features() | torch.logical_or(*self.mode.moving_design()))
+        objective = Costed(Marginal(self.model, lambda _: _RowSolver(predicted)), 0, 1)
+        search = new_search(self.model, theta, tqdm(disable=True), is_free)
+        if (here := objective.at(theta, with_gradient=True)) is None:
+            return Refit(theta, -math.inf, [], torch.empty(0, 0).double())
+        here = search.climb(objective := objective.tuned(here), here, _MOST_STEPS)
+        search.measure(objective, here)
+        log_density = float(here.value) - float(here.point.log_prior)
+        return Refit(search.theta, log_density, list(search.axes), search.covariance)
+
+    @torch.no_grad()
+    def precisions(self, theta: Tensor, call: int) -> Tensor:
+        """What each of the mode's rows says of a call's value."""
+        model, point = self.mode.model, self.mode.model.at(theta[None])
+        by_channel = precisions(model, point, self.mode.here.conditional.marginals)
+        return model.precisions(point, by_channel, call).clamp_min(1e-12)
+
+
+def exactly(mean: Tensor) -> Marginals:
+    return Marginals(mean, torch.diag_embed(0 * mean))
+
+
+class _RowSolver(Solver):
+    """Each row has a prior of its own, so the marginal likelihood is the predictive density."""
+
+    def __init__(self, prior: Marginals) -> None:
+        self.offset, self.covariance = prior
+
+    def condition(self, pseudo: PseudoLikelihood) -> Conditional:
+        return _RowConditional(self, pseudo)
+
+
+class _RowConditional(Conditional):
+    def __init__(self, prior: _RowSolver, pseudo: PseudoLikelihood) -> None:
+        self.pseudo, self._prior, mean = pseudo, prior.covariance, prior.offset
+        self._system = torch.eye(mean.shape[-1]).to(mean) + pseudo.precision @ self._prior
+        alpha = torch.linalg.solve_ex(self._system, pseudo.gradient(mean)[..., None]).result[..., 0]
+        self.mean = mean + (step := times(self._prior, alpha))
+        self.complexity = ((alpha * step).sum(2) + torch.linalg.det(self._system).log()).sum(1) / 2
+
+    def surrogate(self) -> Tensor:
+        return self.mean.new_zeros(())
+
+    def _covariance(self) -> Tensor:
+        narrowed = torch.linalg.solve_ex(self._system.mT, self._prior).result
+        return (narrowed + narrowed.mT) / 2

@@ -1,0 +1,221 @@
+"""What the sampler sees of the Gaussian latents. Neither choice changes the posterior.
+
+Under a Gaussian likelihood it sees none of them: they are integrated out, and drawn afterwards.
+Otherwise it sees their distance, in sds, from their approximate conditional given the other latents
+(Christensen, Roberts and Sköld 2006, "Robust Markov chain Monte Carlo methods for spatial
+generalized linear mixed models"). The density is then the model's own.
+"""
+
+import logging
+import math
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..._util.random import seeded
+from ...gaussian.evidence import Spectrum, by_covariance
+from ...gaussian.solver import PseudoLikelihood, eigh
+from ...gaussian.weight_space import Factor
+from ...gaussian.weights import LogEvidence
+from ...latent import rules
+from ...latent.joint import Unsuited, Values
+from ...latent.kernels import Kernels
+from ...latent.model import LatentModel, Point
+from ...latent.terms import Terms
+from ...network.anchors import AnchoredBlock
+from ...program.summary import Program
+from .. import budget
+from ..nested.mode import Mode, small_latents
+from ..nested.plug_in import PlugIn
+from ..nested.solvers import Costed
+
+logger = logging.getLogger("pyro_gpprior")
+
+# A masked row has none.
+_LEAST_PRECISION = 1e-30
+
+
+class Integrated:
+    """The Gaussian latents of a model, as one vector."""
+
+    def __init__(self, model: LatentModel) -> None:
+        self.model, self.terms, joint = model, Terms(model, {}), model.joint
+        self.size, self._parameters = self.terms.size, joint.start[joint.latents.size :]
+        rows, columns = math.prod(model.shape), self.terms.blocks.size
+        self.is_by_rows = rows < columns and not self.terms.blocks.terms
+        self.work = (
+            rows**2 * columns if self.is_by_rows else self.terms.pattern.work(model.shape[0])
+        )
+        traced = (value for inputs in model.structure.inputs for value in inputs.values())
+        self.is_moving = any(model.is_scaled) or any(value.constant is None for value in traced)
+
+    @staticmethod
+    def find(program: Program) -> "Collapsed | Whitened | None":
+        """``None`` leaves the sampler the model's own coordinates."""
+        try:
+            with seeded(0):
+                return _best(program)
+        except (Unsuited, ValueError, torch.linalg.LinAlgError) as error:
+            logger.info("NUTS samples the Gaussian latents as they are written: %s", error)
+            return None
+
+    @property
+    def sites(self) -> list[str]:
+        return [*self.terms.weight_sites(self._zeros), *self.model.joint.effects]
+
+    def point(self, free: Values) -> Point:
+        """At the other latents' unconstrained values."""
+        return self.model.at(
+            torch.cat([self.model.joint.latents.join(free), self._parameters])[None]
+        )
+
+    def given(self, weights: Tensor | None = None) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The layers' weights by site, and the effects' white noise. By default they are zero."""
+        weights = self._zeros if weights is None else weights
+        return self.terms.weight_sites(weights), self.terms.white(weights)
+
+    def conditional(
+        self, point: Point, pseudo: PseudoLikelihood, white: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The weights that are ``white`` sds from their mean, and the log Jacobian of that map."""
+        solver, white = self.terms.solver(point), white.to(point.offset)
+        if not self.is_by_rows:
+            gram, shift = solver.statistics(pseudo)
+            factor = Factor(self.terms.blocks, gram)
+            return factor.solve(shift, white[None, :, None])[0, :, 0], -factor.half_log_det[0]
+        # With L L' = I + A A', the covariance has the root I - A' L^-T (L + I)^-1 A.
+        design, (values, vectors) = solver.design.dense()[0], eigh(pseudo.precision[0])
+        roots = values.clamp_min(_LEAST_PRECISION).sqrt()[..., None] * vectors.mT
+        scaled = (roots[..., None] * design.view(len(roots), 1, -1, self.size)).sum(2).flatten(0, 1)
+        shift, identity = (
+            pseudo.gradient(point.offset).flatten() @ design,
+            torch.eye(len(scaled)).to(scaled),
+        )
+        root = torch.linalg.cholesky(scaled @ scaled.T + identity)
+        pairs = (root, shift), (root + identity, white)
+        half = sum(
+            torch.linalg.solve_triangular(a, scaled @ b[:, None], upper=False) for a, b in pairs
+        )
+        step = torch.linalg.solve_triangular(root.T, half, upper=True)[:, 0] @ scaled
+        return shift + white - step, -root.diagonal().log().sum()
+
+    @property
+    def _zeros(self) -> Tensor:
+        return torch.zeros(self.size, dtype=torch.float64, device=self.model.structure.device)
+
+
+class Collapsed(Integrated):
+    """Under a Gaussian likelihood."""
+
+    @torch.no_grad()
+    def __init__(self, model: LatentModel) -> None:
+        super().__init__(model)
+        start = model.joint.start
+        point = model.at(torch.cat([start[None], start + 0.3 * torch.randn(2, len(start))]))
+        precision, shift = (one.flatten(1) for one in rules.conjugate(model, point)[0])
+        self._is_plain = bool(((precision > 0) | ((precision == 0) & (shift == 0))).all())
+        layers, point = model.joint.layers.items(), model.at(start[None])
+        anchored = [name for name, layer in layers if _is_anchored(layer.network.basis)]
+        # Features take two factors, and several solves and products. A kernel takes one.
+        cells = Costed.in_function_space(model, point, model.shape[0], anchored)
+        self._kernels = self._spectrum = None
+        if anchored and cells and cells.work < 2 * Costed.in_weight_space(self.terms).work:
+            self._kernels = Kernels(
+                model, anchored, [torch.arange(model.shape[0], device=point.offset.device)]
+            )
+            self.work = min(self.work, cells.work)
+        self._roots = precision[0].clamp_min(0).sqrt()
+        shares = precision / precision.sum(1, True)
+        is_even = self._is_plain and shares.allclose(shares[:1], 1e-8, 0) and not self.is_moving
+        if is_even and self.work <= budget.COLLAPSE and not self.terms.blocks.terms:
+            self._spectrum = self._fixed_spectrum(point)
+
+    @property
+    def is_worthwhile(self) -> bool:
+        """A fixed whitening serves almost as well while the design stays the same."""
+        return bool(self._spectrum) or self.work <= (
+            budget.COLLAPSE if self.is_moving else budget.CONVENIENCE
+        )
+
+    def log_likelihood(self, point: Point) -> Tensor:
+        pseudo, at_zero = rules.conjugate(self.model, point)
+        if not self._is_plain or (self.terms.blocks.terms and not self._kernels):
+            found = self.terms.solver(point).condition(pseudo)
+            at_mean = ((pseudo.shift + pseudo.gradient(found.mean)) * found.mean).sum() / 2
+            return (point.log_rest + at_zero.sum() + at_mean - found.complexity)[0]
+        precision, shift = (
+            pseudo.precision.flatten().clamp_min(_LEAST_PRECISION),
+            pseudo.shift.flatten(),
+        )
+        residual = shift / precision - point.offset.flatten()
+        rest = point.log_rest[0] + (at_zero + shift.square() / precision / 2).sum()
+        if self._spectrum:
+            noise = (self._roots.square().sum() / precision.sum()).sqrt()
+            found = self._spectrum.log_evidence(noise, self._roots * residual)
+            return rest + found + len(residual) * (noise.log() + math.log(math.tau) / 2)
+        noise = precision.rsqrt()
+        if self._kernels:
+            evidence = by_covariance(self._kernels.covariances(point)[0][0], noise, residual)
+        else:
+            evidence = LogEvidence.apply(self.terms.design(point).dense()[0], noise, residual)
+        return rest + evidence + (noise.log() + math.log(math.tau) / 2).sum()
+
+    def draw(self, point: Point) -> Tensor:
+        pseudo = rules.conjugate(self.model, point)[0]
+        return self.conditional(point, pseudo, torch.randn_like(self._zeros))[0]
+
+    def _fixed_spectrum(self, point: Point) -> Spectrum:
+        if self._kernels:
+            covariance = self._kernels.covariances(point)[0][0]
+            return Spectrum.of_covariance(self._roots[:, None] * covariance * self._roots)
+        return Spectrum.of_features(self._roots[:, None] * self.terms.design(point).dense()[0])
+
+
+class Whitened(Integrated):
+    """By the pseudo-likelihood at the other latents' mode.
+
+    If it ``follows``, the conditional is made anew at each step, since no one whitening serves
+    every lengthscale or scale. Otherwise only its mean moves, to first order.
+    """
+
+    def __init__(self, model: LatentModel) -> None:
+        super().__init__(model)
+        mode = Mode.start(model, tqdm(disable=True), small_latents(model))
+        mode.climb(is_rough=True)
+        near, self.follows = mode.here.conditional, self.is_moving and self.work <= budget.WHITENING
+        self._pseudo = near.pseudo.log_concave(near.mean)
+        if not self.follows:
+            self._fixed = PlugIn.at(mode, self.terms, near.pseudo)
+            _ = self._fixed.sensitivity
+
+    def weights(self, free: Values, white: Tensor) -> tuple[Tensor, Tensor | float]:
+        """With the log Jacobian, up to a constant."""
+        if self.follows:
+            return self.conditional(self.point(free), self._pseudo, white)
+        fixed, latents = self._fixed, self.model.joint.latents.join(free)
+        moves = (latents - fixed.theta[: len(latents)])[fixed.columns].to(fixed.mean)
+        step = fixed.factor.deviations(white.to(moves)[None, :, None])[0, :, 0]
+        return fixed.mean[0] + fixed.sensitivity @ moves + step, 0.0
+
+
+def _best(program: Program) -> Collapsed | Whitened | None:
+    summary = program.summary
+    model = LatentModel.find(program)
+    if not model.reads:
+        return None
+    is_proved = model.is_conjugate and model.joint.latents.size and not model.structure.guards
+    if is_proved and ((collapsed := Collapsed(model)).is_worthwhile or summary.has_marginal):
+        return collapsed
+    frozen = [name for name in summary.evaluated if summary.layers[name].is_frozen]
+    if not set(frozen) >= model.joint.layers.keys():
+        model = LatentModel.find(program, layers=frozen)
+    # Among a layer's weights, the search would find no mode for the effects.
+    is_alone = model.joint.layers or not summary.layers
+    if not (model.reads and is_alone) or Integrated(model).work > budget.SOLVE_ON_MANY_ROWS:
+        return None
+    return Whitened(model)
+
+
+def _is_anchored(basis: object) -> bool:
+    return all(isinstance(part, AnchoredBlock) for part in getattr(basis, "parts", [None]))

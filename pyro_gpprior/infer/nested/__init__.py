@@ -1,0 +1,1 @@
+"""Nested inference: a few points of the hyperparameters, and the Gaussian latents given each."""

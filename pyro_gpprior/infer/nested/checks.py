@@ -1,0 +1,129 @@
+"""Whether the Gaussian stands for the model's own posterior, and the model for its rows."""
+
+import numpy as np
+import torch
+from scipy.sparse import coo_array, identity
+from scipy.sparse.linalg import splu
+from torch import Tensor
+
+from ..._util.pyro_compat import validation
+from ...gaussian.solver import Marginals
+from ...gaussian.weight_space import WeightConditional
+from ...latent import rules
+from ...latent.groups import log_ratios
+from ...latent.joint import Unsuited
+from ...latent.marginal import Solution
+from ...latent.model import LatentModel
+from ...program.sites import Run
+from .. import budget
+from ..calibration import PREDICTIVE_DRAWS, miscalibration, plain_observations, ranks_among
+
+_DRAWS, _SCANNED = 128, 33
+# The variance of the log ratios for each weight that the rows inform. Where the Gaussian is off
+# by half an sd in every direction, it is this.
+_MOST_MISFIT = 0.25
+# In nats: a valley between two peaks, and how far below a row's own peak a rival still counts.
+_VALLEY, _RIVAL = 0.5, 5.0
+_RIVALLED_SHARE, _WIDEST_SCAN = 0.05, 10.0
+
+
+@torch.no_grad()
+def check_gaussian(model: LatentModel, solution: Solution) -> None:
+    """Raises unless a solution in weight space is close to the latents' posterior given theta."""
+    conditional = solution.conditional
+    assert isinstance(conditional, WeightConditional)
+    if model.is_conjugate:
+        return
+    if not solution.is_settled:
+        raise Unsuited("the Gaussian approximation of its latents does not settle")
+    if _has_rival_peaks(model, solution, conditional):
+        raise Unsuited("a row's likelihood has several peaks")
+    totals = []
+    for count in map(
+        len, torch.arange(_DRAWS).split(budget.CHUNK // conditional.mean.numel() // 8 + 1)
+    ):
+        steps = conditional.design.times(conditional.sample(count) - conditional.weights[..., None])
+        totals.append(log_ratios(model, solution, steps.movedim(-1, 1))[0].sum(1))
+    # Some draws fall outside a bounded support, which says little of the rest.
+    inside = (joined := torch.cat(totals))[joined.isfinite()]
+    quartiles = (
+        inside.quantile(inside.new_tensor([0.25, 0.75])) if len(inside) > _DRAWS // 8 else None
+    )
+    informed = (conditional.pseudo.precision * conditional.marginals.covariance).sum().clamp_min(1)
+    misfit = torch.inf if quartiles is None else (quartiles.diff() / 1.349) ** 2 / informed
+    print("misfit", float(misfit), float(informed)) if __import__("os").environ.get("DBG") else None
+    if misfit > _MOST_MISFIT:
+        raise Unsuited("its latents' posterior is far from a Gaussian")
+
+
+def _has_rival_peaks(
+    model: LatentModel, solution: Solution, conditional: WeightConditional
+) -> bool:
+    """As a circular likelihood has, within three sds of the prior. No local check could see it."""
+    design, mean = conditional.design, conditional.mean
+    widths = 3 * design.times(
+        conditional.weights.new_empty(*conditional.weights.shape, 8).normal_()
+    ).std(-1)
+    grid = torch.linspace(-1, 1, _SCANNED).to(mean)[None, :, None, None]
+    is_rivalled = torch.zeros_like(mean[0, :, 0], dtype=torch.bool)
+    for axis in torch.eye(model.shape[1]).to(mean):
+        nodes = mean[:, None] + grid * widths.clamp_max(_WIDEST_SCAN)[:, None] * axis
+        values = model.log_likelihoods(solution.point, nodes)[0].nan_to_num(-torch.inf, -torch.inf)
+        lower = values.cummax(0).values.minimum(values.flip(0).cummax(0).values.flip(0))
+        is_rivalled |= ((lower - values > _VALLEY) & (lower > values[_SCANNED // 2] - _RIVAL)).any(
+            0
+        )
+    return bool(is_rivalled.double().mean() > _RIVALLED_SHARE)
+
+
+@torch.no_grad()
+def about_calibration(model: LatentModel, theta: Tensor, predicted: Marginals) -> list[str]:
+    """``predicted`` is the predictors at rows that it does not rest on, such as their cavities."""
+    point, joint = model.at(theta[None]), model.joint
+    predicted = Marginals(predicted.mean, predicted.covariance.nan_to_num(0, 0, 0))
+    moves = torch.cat([rules.draw(predicted) for _ in range(PREDICTIVE_DRAWS)]) - point.offset
+    if (results := _results_for(model, point.coefficients, moves.nan_to_num(0, 0, 0))) is None:
+        return []
+    joint.set_parameters(theta)
+    white = joint.no_effects()
+    draws = []
+    for values in zip(*results, strict=True):
+        run = joint.run(model.data, joint.split(theta)[0], white, joint.giving(model.calls, values))
+        sites = plain_observations(Run(run.observed, joint.program.run.layers))
+        try:
+            with validation(False):
+                draws.append({name: run.observed[name]["fn"].sample() for name in sites})
+        except (NotImplementedError, RuntimeError):  # The likelihood cannot be drawn from.
+            return []
+    faults = {name: miscalibration(pit) for name, pit in ranks_among(sites, draws).items()}
+    return [
+        f"On held-out rows of {name!r}, the predictive {fault}. The model does not suit these "
+        "rows. Give the noise and the kernel's scales priors, or choose another likelihood."
+        for name, fault in faults.items()
+        if fault
+    ]
+
+
+def _results_for(
+    model: LatentModel, coefficients: list[Tensor], moves: Tensor
+) -> list[Tensor] | None:
+    """Values of the layers that move the predictors so, if each row has values of its own."""
+    sizes, entries = [call.rows * call.size for call in model.calls], []
+    for source, start in zip(range(len(sizes)), np.cumsum([0, *sizes]), strict=False):
+        values = coefficients[source][0].flatten(0, 1).cpu()
+        index = model.reads[source].index.expand(*model.shape, -1).flatten(0, 1).cpu()
+        row, colour = (values != 0).nonzero().T
+        entries.append((values[row, colour], row, index[row, colour] + start))
+    if not entries:
+        return None
+    values, row, column = (torch.cat(parts).numpy() for parts in zip(*entries, strict=True))
+    if not len(column) or np.bincount(column).max() > model.shape[1]:
+        return None
+    matrix = coo_array((values, (row, column)), shape=(moves[0].numel(), sum(sizes))).tocsc()
+    gram, wanted = matrix @ matrix.T, moves.flatten(1).T.cpu().numpy()
+    found = matrix.T @ splu((gram + 1e-10 * gram.max() * identity(len(wanted))).tocsc()).solve(
+        wanted
+    )
+    if np.abs(matrix @ found - wanted).mean() > 1e-3 * np.abs(wanted).mean():
+        return None
+    return list(torch.from_numpy(found.T).to(moves).split(sizes, 1))

@@ -1,0 +1,282 @@
+"""From the hyperparameters' mode to draws of every latent, on rows that one solve can hold."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from ...gaussian.covariance import Covariance
+from ...gaussian.weight_space import Factor, WeightConditional
+from ...latent.groups import GroupQuadrature
+from ...latent.joint import Unsuited
+from ...latent.marginal import Solution
+from ...latent.terms import Terms
+from ...network.chosen import Chosen
+from ...nn.tags import AT_MODE
+from ...program.replay import join_draws
+from .. import budget
+from ..record import TRACKED_ROWS
+from ..update.seen import Solved
+from . import checks, integrate
+from .anchors import Anchors, copies, most_anchors, terms_on
+from .integrate import FEWEST_EFFECTIVE, Proposal, Sample
+from .mode import Mode
+from .plug_in import PlugIn
+from .solvers import Costed
+
+# A prediction computes the features anew for each point that changes them.
+_POINTS, _POINTS_WITHOUT_FEATURES, _FEWEST_POINTS = 50, 250, 8
+_TRIALS, _WIDENING = 6, 1.7
+_FEW_ANCHORS, _FINER = 400, 100
+_EFFECTIVE_A_DIMENSION, _MOST_EFFECTIVE, _MOST_EVALUATIONS = 64, 320, 8192
+# With this many for each dimension, a sample that still fails shows that the posterior is to blame.
+_AMPLE = 200
+# In sds of the hyperparameters.
+_NEGLIGIBLE_SHIFT = 0.05
+_WITHOUT_SPREAD = (
+    "The latents that shape a layer's inputs, or the kernel of a layer of a given width, are held "
+    'at their mode, so their draws have no spread. To infer them, use the width "auto" or run_nuts.'
+)
+_ROUGH = (
+    "The hyperparameters' posterior is far from Gaussian, so their own intervals are rough. "
+    "Predictions depend on them little. To infer them, use run_nuts."
+)
+
+
+@dataclass(frozen=True)
+class Draws:
+    """``theta`` has the parameters. ``doubt`` says why they are not the model's posterior."""
+
+    samples: dict[str, Tensor]
+    bases: dict[str, Chosen]
+    theta: Tensor
+    method: str
+    # What to warn of now, and what only a summary need say.
+    faults: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+    solved: Solved | None = None
+    doubt: str | None = None
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """``count`` draws about a mode."""
+
+    mode: Mode
+    count: int
+
+    @cached_property
+    def laplace(self) -> Proposal:
+        """The Gaussian of theta's latents at their mode, given its parameters."""
+        axes = self._axes
+        precision = self.mode.search.covariance.inverse()[: len(axes), : len(axes)]
+        return Proposal(self.mode.theta[axes], torch.linalg.cholesky(precision.inverse()))
+
+    def whole(self, latents: Tensor) -> Tensor:
+        """With the rest of theta."""
+        thetas = self.mode.theta.repeat(len(latents), 1)
+        thetas[:, self._axes] = latents
+        return thetas
+
+    def trials(self, count: int, widening: float) -> Tensor:
+        wider = self.laplace._replace(root=widening * self.laplace.root)
+        return self.whole(wider.gaussian(count if len(wider.mean) else 0))
+
+    def draws(self) -> Draws:
+        mode, model = self.mode, self.mode.model
+        fitting = budget.EXACT_ROWS**2 // max(model.shape[0], budget.EXACT_ROWS)
+        most = min(most_anchors(model, budget.SOLVE), fitting // copies(model))
+        anchors = mode.anchors(most)
+        points = self._points(mode.terms(anchors))
+        if points:
+            anchors = mode.anchors(most, self.trials(_TRIALS, _WIDENING), start=anchors)
+        elif anchors.count <= _FEW_ANCHORS and not any(c.event.groups for c in model.calls):
+            # A smooth function extrapolates from faint directions, which a few more anchors catch.
+            anchors = mode.anchors(min(most, anchors.count * 4 // 3 + 2), repeats=_FINER)
+        terms = mode.terms(anchors)
+        objective = Costed.in_weight_space(terms)
+        here = objective.at(mode.theta, mode.here) if points or not model.is_conjugate else None
+        objective, doubt, faults = (
+            objective.tuned(here) if here else objective,
+            None,
+            about(anchors),
+        )
+        if here and mode.search.is_settled and not self._wants_only_predictions:
+            try:
+                checks.check_gaussian(model, here)
+            except Unsuited as error:
+                doubt = str(error)
+        found = (
+            self._by_design(terms, objective, here, points)
+            if here and points and not doubt
+            else None
+        )
+        found = replace(found, bases=anchors.bases()) if found else self.plugged_in(anchors, here)
+        near = (here or mode.here).conditional
+        faults += checks.about_calibration(model, mode.theta, near.pseudo.cavity(near.marginals))
+        return replace(found, faults=faults, doubt=doubt or found.doubt)
+
+    def plugged_in(self, anchors: Anchors, near: Solution | None = None) -> Draws:
+        """From one solve on the mode's rows."""
+        bases = self.held(anchors)
+        pseudo = (near or self.mode.here).conditional.pseudo
+        return self.of(PlugIn.at(self.mode, terms_on(self.mode.model, bases), pseudo), bases)
+
+    def of(self, found: PlugIn, bases: dict[str, Chosen], is_held: Tensor | None = None) -> Draws:
+        """Theta varies where it ``is_held`` by no features."""
+        is_held = self.mode.moving_features(but_wide=True) if is_held is None else is_held
+        steps = self.whole(self.laplace.gaussian(self.count)) - self.mode.theta
+        samples = found.draw(found.theta + steps * ~is_held)
+        caveats = [_WITHOUT_SPREAD] if is_held[: len(self.laplace.mean)].any() else []
+        method = "a Gaussian at the hyperparameters' mode"
+        return Draws(
+            samples, bases, found.theta, method, [], caveats, _solved(found.terms, [found.factor])
+        )
+
+    def held(self, anchors: Anchors) -> dict[str, Chosen]:
+        """Bases that keep the kernel at the mode, whatever a draw's hyperparameters."""
+        values = held_values(self.mode)
+        return {name: Chosen(basis.states, values[name]) for name, basis in anchors.bases().items()}
+
+    @property
+    def _axes(self) -> list[int]:
+        return [axis for axis in self.mode.search.axes if axis < self.mode.model.joint.latents.size]
+
+    @property
+    def _wants_only_predictions(self) -> bool:
+        return any(
+            AT_MODE in site["infer"] for site in self.mode.model.joint.program.run.latents.values()
+        )
+
+    def _points(self, terms: Terms) -> int:
+        """How many of the hyperparameters' points can each have a solve, if enough can."""
+        mode = self.mode
+        if not len(self.laplace.mean) or self._wants_only_predictions:
+            return 0
+        work, most = Costed.in_weight_space(terms).work, _POINTS_WITHOUT_FEATURES
+        if mode.moving_features()[: len(self.laplace.mean)].any():
+            most = _POINTS
+            rows = min(max(call.rows for call in mode.model.calls), TRACKED_ROWS)
+            work += sum(
+                budget.KERNEL_ENTRY * (rows + w) * min(16 * w, 2048)
+                for _, w in terms.shapes.values()
+                if w > 1
+            )
+        if work * _FEWEST_POINTS > budget.SMALLEST_DESIGN:
+            return 0
+        points = min(max(int(budget.DESIGN / work), _FEWEST_POINTS), most, self.count)
+        return -(-self.count // -(-self.count // points))
+
+    def _by_design(
+        self, terms: Terms, objective: Costed, here: Solution, points: int
+    ) -> Draws | None:
+        """``None`` if some point has no solution."""
+        sample, doubt, caveats = self._sample(terms, objective, here, points)
+        if not sample.log_ratios.isfinite().any():
+            return None
+        thetas = self.whole(integrate.design(sample, points, self._constrained))
+        each, parts, factors = -(-self.count // points), [], []
+        for some, solution in objective.each(thetas, here):
+            self.mode.search.bar.update(len(some))
+            if solution is None or not solution.value.isfinite().all():
+                return None
+            conditional = cast(WeightConditional, solution.conditional)
+            parts.append(terms.sites(some, conditional.sample(each).mT))
+            factors += [conditional.factor] if _is_plain(terms) else []
+        samples = {k: v[: self.count] for k, v in join_draws(parts, points * each).items()}
+        method = f"the Gaussian latents integrated out at {points} points of the hyperparameters"
+        return Draws(
+            samples, {}, self.mode.theta, method, [], caveats, _solved(terms, factors), doubt
+        )
+
+    def _sample(
+        self, terms: Terms, objective: Costed, here: Solution, points: int
+    ) -> tuple[Sample, str | None, list[str]]:
+        mode, size = self.mode, len(self.laplace.mean)
+        if (
+            kernel := Costed.in_function_space(mode.model, here.point, budget.LARGEST_CELL)
+        ) and kernel.is_whole:
+            objective = min(objective, kernel.tuned(here), key=lambda one: one.work)
+        laplace, correction = self._corrected(GroupQuadrature.of(terms), objective, here)
+
+        def log_density(latents: Tensor) -> Tensor:
+            mode.search.bar.update(len(latents))
+            found = objective.each(self.whole(latents), here)
+            failed = latents.new_full((1,), -torch.inf)
+            return torch.cat(
+                [s.value + (correction(s) if correction else 0) if s else failed for _, s in found]
+            )
+
+        # Where values cost next to nothing, each point of the design can be another.
+        spare = min(2 * points, budget.IMPORTANCE / 10 / objective.work)
+        wanted = max(min(_EFFECTIVE_A_DIMENSION * size, _MOST_EFFECTIVE), spare)
+        most, longest = (
+            min(int(work / objective.work), _MOST_EVALUATIONS)
+            for work in (budget.IMPORTANCE, budget.LONG_IMPORTANCE)
+        )
+        if longest < 16 * (size + 1) or not mode.search.is_settled:
+            return Sample.of_gaussian(laplace), None, []
+        sample = integrate.importance_sample(
+            log_density, [laplace], wanted, max(most, 8 * (size + 1)), longest
+        )
+        print(
+            "IS", size, len(sample.points), sample.effective_size, most, longest, objective.work
+        ) if __import__("os").environ.get("DBG") else None
+        if sample.effective_size >= min(FEWEST_EFFECTIVE, len(sample.points) / 3):
+            return sample, None, []
+        is_ample = longest >= min(_AMPLE * size, _MOST_EVALUATIONS)
+        return (
+            sample,
+            "its hyperparameters' posterior is far from a Gaussian" if is_ample else None,
+            [_ROUGH],
+        )
+
+    def _corrected(
+        self, correction: GroupQuadrature | None, objective: Costed, here: Solution
+    ) -> tuple[Proposal, GroupQuadrature | None]:
+        """The Gaussian, moved by the groups' quadrature, and that quadrature if it matters."""
+        mean, root = self.laplace
+        if correction is None:
+            return self.laplace, None
+        found = objective.each(self.whole(torch.cat([mean[None], mean + root.T])), here)
+        values = torch.cat([correction(s) if s else mean.new_zeros(1) for _, s in found])
+        slopes = values[1:] - values[0]
+        if slopes.abs().max() < _NEGLIGIBLE_SHIFT:
+            return self.laplace, None
+        return Proposal(mean + root @ slopes, root), correction
+
+    def _constrained(self, latents: Tensor) -> Tensor:
+        values = self.mode.model.joint.constrained(latents).values()
+        return torch.cat([one.reshape(len(latents), -1).to(latents) for one in values], 1)
+
+
+def held_values(mode: Mode) -> dict[str, Mapping[str, Tensor]]:
+    """Each layer's hyperparameters at the mode."""
+    model = mode.model
+    settings = {c.layer: model.setting(mode.here.point, i, 0)[1] for i, c in enumerate(model.calls)}
+    return {name: {k: v.clone() for k, v in own.values.items()} for name, own in settings.items()}
+
+
+def about(anchors: Anchors) -> list[str]:
+    return [
+        f"The layer {name!r} needs more anchors than its outputs, groups and rows leave room for, "
+        "so its width limits the answer. Fit fewer outputs or groups at a time. On many rows, do "
+        "any work across rows, such as standardising, outside the model, so that they can be split."
+        for name, excess in anchors.excess.items()
+        if excess > 30
+    ]
+
+
+def _is_plain(terms: Terms) -> bool:
+    return terms.model.is_conjugate and not (terms.blocks.terms or terms.model.joint.effects)
+
+
+def _solved(terms: Terms, factors: Sequence[Factor]) -> Solved | None:
+    """What spares an update the fit's rows."""
+    if not _is_plain(terms):
+        return None
+    roots = [factor.shared_root for factor in factors]
+    return Solved(Covariance.of(torch.cat(roots) if roots[1:] else roots[0]), terms.networks)  # type: ignore[arg-type]

@@ -1,0 +1,148 @@
+"""The hyperparameters' posterior as a weighted sample, and as a design of few equal points.
+
+The sample is by adaptive multiple importance sampling (Cornuet, Marin, Mira and Robert 2012), from
+Student's t at each mode. The design matches its moments, by herding (Welling 2009), as the central
+composite design of INLA matches a Gaussian's.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from scipy.special import gammaincinv
+from torch import Tensor
+
+from ..._util.random import fresh_seed, sobol_normal, sobol_uniform
+
+# Of the sample's effective size: with less, the weights are tempered.
+FEWEST_EFFECTIVE = 40
+_CANDIDATES, _SWEEPS = 1024, 2
+_MOST_FOR_CROSS_MOMENTS = 10
+
+
+class Proposal(NamedTuple):
+    """A Gaussian's mean, and the root of its covariance."""
+
+    mean: Tensor
+    root: Tensor
+
+    @property
+    def freedom(self) -> float:
+        """Of the t that stands for it. Heavy tails waste more draws in more dimensions."""
+        return 4 + len(self.mean) / 2
+
+    def gaussian(self, count: int) -> Tensor:
+        """Opposite pairs."""
+        half = sobol_normal(-(-count // 2), len(self.mean), fresh_seed())
+        return self.mean + torch.stack([half, -half], 1).flatten(0, 1)[:count] @ self.root.T
+
+    def sample(self, count: int) -> Tensor:
+        uniform, shape = sobol_uniform(count, len(self.mean) + 1, fresh_seed()), self.freedom / 2
+        mixing = torch.from_numpy(gammaincinv(shape, uniform[:, -1:].numpy())) / shape
+        return self.mean + torch.special.ndtri(uniform[:, :-1]) * mixing.rsqrt() @ self.root.T
+
+    def log_density(self, points: Tensor) -> Tensor:
+        white = torch.linalg.solve_triangular(self.root, (points - self.mean).T, upper=False)
+        tail = (white.square().sum(0) / self.freedom).log1p() * (self.freedom + len(self.mean)) / 2
+        return -tail - self.root.diagonal().log().sum()
+
+
+class Sample(NamedTuple):
+    """``log_ratios`` are those of the posterior to what drew the ``points``."""
+
+    points: Tensor
+    log_ratios: Tensor
+
+    @classmethod
+    def of_gaussian(cls, proposal: Proposal) -> "Sample":
+        return cls(points := proposal.gaussian(_CANDIDATES), points.new_zeros(len(points)))
+
+    @property
+    def effective_size(self) -> float:
+        return _effective_size(self.log_ratios.softmax(0))
+
+    def weights(self, least: float = FEWEST_EFFECTIVE) -> Tensor:
+        """To the highest power that leaves the sample an effective size of ``least``."""
+        for power in 0.8 ** torch.arange(200.0):
+            if _effective_size(weights := (power * self.log_ratios).softmax(0)) >= least:
+                break
+        return weights
+
+
+def importance_sample(
+    log_density: Callable[[Tensor], Tensor],
+    modes: Sequence[Proposal],
+    wanted: float,
+    most: int,
+    longest: int,
+) -> Sample:
+    """Until its effective size is ``wanted``, or it has ``most`` points.
+
+    It goes on to the ``longest`` sample while under a third of that size.
+    """
+    size = len(modes[0].mean)
+    count = min(2 ** math.ceil(math.log2(max(64, wanted / 2))), most)
+    proposals, counts = list(modes), [-(-count // len(modes))] * len(modes)
+    points = torch.cat([one.sample(n) for one, n in zip(proposals, counts, strict=True)])
+    values = log_density(points)
+    while True:
+        mixture = [
+            one.log_density(points) + math.log(n) for one, n in zip(proposals, counts, strict=True)
+        ]
+        sample = Sample(points, values - torch.stack(mixture).logsumexp(0))
+        effective = sample.effective_size if values.isfinite().any() else 0
+        left = (most if effective > wanted / 3 else longest) - len(points)
+        if effective >= wanted or left < count // 4 or not effective:
+            return sample
+        weights = sample.weights(min(3 * size + 8, len(points) / 4))
+        share, mean = 1 / (1 + size / _effective_size(weights)), weights @ points
+        spread = (points - mean).T * weights @ (points - mean)
+        # A few points know the variances better than the correlations.
+        before = proposals[-1].root @ proposals[-1].root.T
+        scales = (spread.diagonal() / before.diagonal()).sqrt().clamp_min(0.3)
+        covariance = share * spread + (1 - share) * scales[:, None] * before * scales
+        proposals.append(Proposal(mean, torch.linalg.cholesky(covariance)))
+        lacking = (wanted / effective - 1) * len(points)
+        counts.append(min(max(count // 4, int(min(lacking, len(points) / 2))), left))
+        points = torch.cat([points, new := proposals[-1].sample(counts[-1])])
+        values = torch.cat([values, log_density(new)])
+
+
+def design(sample: Sample, count: int, constrained: Callable[[Tensor], Tensor]) -> Tensor:
+    """``count`` points with the sample's first two moments, both as they are and ``constrained``."""
+    points, weights = sample.points, sample.weights()
+    marks = (torch.arange(max(_CANDIDATES, 4 * count)) + 0.5).double()
+    rows = torch.searchsorted(weights.cumsum(0), marks / len(marks)).clamp_max(len(points) - 1)
+    rows, repeats = rows.unique(return_counts=True)
+    points, weights = points[rows], repeats / repeats.sum().double()
+    plain, own = (_standardised(one, weights) for one in (points, constrained(points)))
+    features = [plain, own, plain.square() / 2, own.square() / 2]
+    if points.shape[1] <= _MOST_FOR_CROSS_MOMENTS:
+        features.append(plain[:, torch.triu_indices(*[points.shape[1]] * 2, 1)].prod(1) / 3)
+    joined = torch.cat(features, 1)
+    joined, step = joined - weights @ joined, len(marks) / count
+    # Herding alone would repeat a few points, so each has a stratum of its own to choose from.
+    members = torch.repeat_interleave(repeats)
+    strata = [members[round(i * step) : round((i + 1) * step)].unique() for i in range(count)]
+    chosen = [int(one[len(one) // 2]) for one in strata]
+    excess = joined[chosen].sum(0)
+    for index in [*range(count)] * _SWEEPS:
+        trials = excess - joined[chosen[index]] + joined[strata[index]]
+        best = int(trials.square().sum(1).argmin())
+        chosen[index], excess = int(strata[index][best]), trials[best]
+    found = points[chosen]
+    if count < 3 * points.shape[1]:  # Too few to choose well, so each axis is stretched to fit.
+        mean = weights @ points
+        equal = weights.new_full((count,), 1 / count)
+        found = mean + _standardised(found, equal) * (weights @ (points - mean).square()).sqrt()
+    return found
+
+
+def _standardised(values: Tensor, weights: Tensor) -> Tensor:
+    centred = values - weights @ values
+    return (centred / (weights @ centred.square()).sqrt()).nan_to_num(0, 0, 0)
+
+
+def _effective_size(weights: Tensor) -> float:
+    return float(1 / weights.square().sum())

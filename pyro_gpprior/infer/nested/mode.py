@@ -1,0 +1,267 @@
+"""The hyperparameters' mode, or type-II MAP estimate, on the cheapest solver that is adequate.
+
+A smooth function takes a few anchors from the start. A rough one takes small cells of rows first,
+and then anchors or large cells.
+"""
+
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from tqdm.auto import tqdm
+
+from ...latent.joint import Unsuited
+from ...latent.marginal import Solution
+from ...latent.model import LatentModel
+from ...latent.structure import FEW_VALUES, X
+from ...latent.terms import Terms
+from ...nn.tags import Role, role_of
+from .. import budget
+from . import starts
+from .anchors import Anchors, Demand, copies, demands, most_anchors, terms_on
+from .optimise import Search
+from .solvers import Costed
+
+_MOST_STEPS, _MOST_STEPS_TO_REFINE, _MOST_ROUNDS = 150, 25, 4
+# Anchors for a climb are enough for rows this many times as precise, so that they last.
+_FORESIGHT = 8.0
+
+
+class NoDensity(Unsuited):
+    def __init__(self) -> None:
+        super().__init__("its density is zero or NaN where the search starts")
+
+
+@dataclass
+class Mode:
+    """``here`` is the ``objective``'s solution at ``search.theta``, on the anchors ``used``."""
+
+    model: LatentModel
+    search: Search
+    objective: Costed
+    here: Solution
+    used: Anchors | None = None
+
+    @classmethod
+    def start(cls, model: LatentModel, bar: tqdm, is_free: Tensor | bool = True) -> "Mode":
+        """At the best of several starts."""
+        periods, joint = starts.periods(model), model.joint
+        search, scales = (
+            new_search(model, joint.start, bar, is_free),
+            starts.lengthscales(model, periods),
+        )
+        trials, fitting = (
+            starts.with_shorter(joint.start, scales),
+            starts.in_the_inputs_units(model, periods),
+        )
+        objective, used = _first_objective(model, trials[:1], prefers_cells=bool(periods))
+        is_cheap, near, best = used is not None, objective.at(joint.start), -math.inf
+        for index, trial in enumerate(trials):
+            own = _on_few_anchors(model, trial[None]) if is_cheap and index else (objective, used)
+            own = (own[0].tuned(near), own[1]) if near else own
+            if (value := float(own[0].values(trial[None], near))) > best:
+                best, search.theta, (objective, used) = value, trial, own
+        if fitting is not None:
+            others = starts.with_shorter(fitting, scales)
+            objective, used = _first_objective(
+                model, torch.cat([others, search.theta[None]]), prefers_cells=not is_cheap
+            )
+            search.higher_hill(objective, others)
+        for column in periods:
+            search.best_of(
+                objective, starts.scan(model, search.theta, column), objective.at(search.theta)
+            )
+        if used and (fitting is not None or not used.are_enough):
+            objective, used = _first_objective(model, search.theta[None])
+        near = objective.at(search.theta, near) or objective.at(search.theta)
+        if not near or (here := objective.at(search.theta, near, with_gradient=True)) is None:
+            objective.marginal(search.theta[None])  # Raises, if the cause is an error.
+            raise NoDensity
+        return cls(model, search, objective.tuned(here), here, used)
+
+    @classmethod
+    def at(cls, model: LatentModel, search: Search) -> "Mode":
+        """From a finished search's result alone, so that a resumed fit goes on as the first did."""
+        objective, used = _first_objective(model, search.theta[None])
+        if (here := objective.at(search.theta)) is None:
+            raise NoDensity
+        return cls(model, search, objective, here, used)
+
+    @property
+    def theta(self) -> Tensor:
+        return self.search.theta
+
+    def climb(self, most_steps: int | None = None, *, is_rough: bool = False) -> None:
+        """Find the mode, and the curvature there. If it ``is_rough``, small cells will do."""
+        search, steps = self.search, min(most_steps or _MOST_STEPS, _MOST_STEPS)
+        self.here = search.settle(self.objective, self.here, steps)
+        if self.used is None and self.objective.is_whole:
+            return
+        first = self.objective
+        if not self._in_weight_space(steps):
+            if self.used and self._go_on(self._in_cells(budget.FIRST_CELL)):
+                self.here = search.settle(first := self.objective, self.here, steps)
+            if not is_rough:
+                self.refine(steps)
+        if self.objective.marginal.solver is not first.marginal.solver:
+            self._measure()
+
+    def refine(self, steps: int = _MOST_STEPS_TO_REFINE) -> None:
+        """Finish a rough climb, in large cells."""
+        if not self.objective.is_whole and self._go_on(self._in_cells(budget.LARGEST_CELL)):
+            self.here = self.search.climb(
+                self.objective, self.here, min(steps, _MOST_STEPS_TO_REFINE)
+            )
+
+    def on_more_rows(self, model: LatentModel, anchors: Anchors) -> "Mode":
+        """With few anchors, the search can go on with far more rows."""
+        objective = Costed.in_weight_space(terms_on(model, anchors.bases()))
+        search, ratio = self.search, self.model.shape[0] / model.shape[0]
+        if (here := objective.at(self.theta, with_gradient=True)) is None:
+            return self
+        mode = Mode(model, search, objective.tuned(here), here, anchors)
+        search.rescale(ratio**0.5)
+        mode.here = search.climb(mode.objective, here, _MOST_STEPS_TO_REFINE)
+        search.measure(mode.objective, mode.here)
+        if search.promise(mode.here) > 0.05:
+            mode.here = search.climb(mode.objective, mode.here, _MOST_STEPS_TO_REFINE)
+        return mode
+
+    def anchors(
+        self,
+        most: int,
+        thetas: Iterable[Tensor] = (),
+        repeats: float = 1.0,
+        start: Anchors | None = None,
+    ) -> Anchors:
+        """Enough at the mode, as those of ``start`` are, and at some other values too."""
+        anchors = start or Anchors().extended(self._demands(self.theta), most, repeats)
+        for theta in thetas if self.model.joint.wide else ():
+            with suppress(ValueError, RuntimeError):  # The model refuses a value this far out.
+                more = anchors.extended(self._demands(theta), most, repeats)
+                anchors = Anchors(more.rows, anchors.excess)
+        return anchors
+
+    def terms(self, anchors: Anchors) -> Terms:
+        return terms_on(self.model, anchors.bases())
+
+    def moving_features(self, *, but_wide: bool = False) -> Tensor:
+        """Which entries of theta change a layer's features. A wide layer's basis can hold its own."""
+        is_held = [but_wide and call.layer in self.model.joint.wide for call in self.model.calls]
+        return self.model.moving(
+            self.theta,
+            lambda point: tree_leaves(
+                [one[X] if held else one for one, held in zip(point.inputs, is_held, strict=True)]
+            ),
+        )
+
+    def moving_design(self) -> tuple[Tensor, Tensor]:
+        """Which entries of theta change the predictors' offset, and which their coefficients."""
+        moving = self.model.moving
+        return moving(self.theta, lambda p: [p.offset]), moving(
+            self.theta, lambda p: p.coefficients
+        )
+
+    def _measure(self) -> None:
+        if 3 * self.objective.work * len(self.search.axes) < budget.CURVATURE:
+            self.search.measure(self.objective, self.here)
+
+    def _in_weight_space(self, steps: int) -> bool:
+        """Whether it reached the mode on enough anchors, or on the most where cells cannot serve."""
+        cells = self._in_cells(budget.LARGEST_CELL)
+        most = most_anchors(
+            self.model, min(budget.SEARCH_STEP, cells.work / 3 if cells else math.inf)
+        )
+        for _ in range(_MOST_ROUNDS):
+            if self.used:
+                missing = self.used.extended(self._demands(self.theta), 0)
+                if missing.are_enough:
+                    break
+            needed = self.anchors(most)
+            if cells and not needed.are_enough:
+                return False
+            if self.used and needed.count <= self.used.count and not needed.are_enough:
+                break
+            if needed.count < budget.FIRST_CELL:
+                needed = self.anchors(most, [self.theta], _FORESIGHT, needed)
+            objective = Costed.in_weight_space(self.terms(needed))
+            if (cells and objective.work > max(cells.work, budget.SEARCH_STEP)) or not self._go_on(
+                objective
+            ):
+                return False
+            self.used = needed
+            self.here = self.search.climb(
+                self.objective, self.here, min(steps, _MOST_STEPS_TO_REFINE)
+            )
+        return True
+
+    def _demands(self, theta: Tensor) -> dict[str, list[Demand]]:
+        near = None if self.model.is_conjugate else self.here.conditional.marginals
+        return demands(self.model, theta, near)
+
+    def _in_cells(self, most: int) -> Costed | None:
+        return Costed.in_function_space(self.model, self.here.point, most)
+
+    def _go_on(self, objective: Costed | None) -> bool:
+        if (
+            not objective
+            or (here := objective.at(self.theta, self.here, with_gradient=True)) is None
+        ):
+            return False
+        self.objective, self.here, self.used = objective.tuned(here), here, None
+        return True
+
+
+def new_search(
+    model: LatentModel, theta: Tensor, bar: tqdm, is_free: Tensor | bool = True
+) -> Search:
+    """It measures the curvature of the latents, and that of the parameters if they are few."""
+    axes = (torch.ones(len(theta), dtype=torch.bool) & is_free).nonzero().flatten()
+    axes = axes if len(axes) <= budget.HYPERPARAMETERS else axes[axes < model.joint.latents.size]
+    return Search(theta, bar, axes.tolist(), is_free)
+
+
+def small_latents(model: LatentModel) -> Tensor:
+    """Which entries of theta have a mode worth finding. That of a large site is a funnel's neck."""
+    is_small = torch.zeros(len(model.joint.start), dtype=torch.bool)
+    columns = model.joint.columns(
+        lambda site: (
+            role_of(site) in (Role.INPUT_SCALE, Role.OUTPUT_SCALE)
+            or site["value"].numel() <= FEW_VALUES
+        )
+    )
+    is_small[columns[: budget.HYPERPARAMETERS]] = True
+    return is_small
+
+
+@torch.no_grad()
+def _first_objective(
+    model: LatentModel, thetas: Tensor, *, prefers_cells: bool = False
+) -> tuple[Costed, Anchors | None]:
+    """Few anchors if they are enough for the first of ``thetas``, and otherwise small cells."""
+    cells = Costed.in_function_space(model, model.at(thetas[:1]), budget.FIRST_CELL)
+    is_moving = any(one[X].constant is None for one in model.structure.inputs)
+    if cells and model.joint.wide and (cells.is_whole or prefers_cells or is_moving):
+        return cells, None
+    weights, anchors = _on_few_anchors(model, thetas, is_alone=cells is None)
+    if cells and max(anchors.excess.values(), default=0) > _FORESIGHT:
+        return cells, None
+    if cells and weights.work > max(cells.work, 0 if cells.is_whole else budget.SEARCH_STEP):
+        return cells, None
+    return weights, anchors
+
+
+def _on_few_anchors(
+    model: LatentModel, thetas: Tensor, *, is_alone: bool = False
+) -> tuple[Costed, Anchors]:
+    """As many as cost what small cells do, unless there ``is_alone`` no such choice."""
+    work = budget.SEARCH_STEP if is_alone else math.prod(model.shape) * budget.FIRST_CELL**2 / 2
+    most, anchors = most_anchors(model, work * copies(model)), Anchors()
+    for theta in thetas if model.joint.wide else ():
+        more = anchors.extended(demands(model, theta, None), most, _FORESIGHT)
+        anchors = Anchors(more.rows, anchors.excess or more.excess)
+    return Costed.in_weight_space(terms_on(model, anchors.bases())), anchors

@@ -1,0 +1,223 @@
+"""The plug-in posterior, for where one solve is all that can be afforded.
+
+The features stay at the hyperparameters' mode, so that one Gaussian serves every draw.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...gaussian.blocks import Blocks
+from ...gaussian.solver import Marginals, PseudoLikelihood
+from ...gaussian.weight_space import Factor, WeightConditional
+from ...latent import rules
+from ...latent.terms import Terms
+from ...program.replay import join_draws
+from .. import budget
+from ..data.ranks import Ranks
+from ..data.rows import Rows
+from .mode import Mode
+
+_MOST_NEWTON_STEPS = 8
+# In nats.
+_SETTLED = 1.0
+_STRIDE, _LONGEST_CHUNK = 1e-4, 2**16
+
+
+@dataclass(frozen=True)
+class PlugIn:
+    r""":math:`q(\theta)\, N(u; m + J (\theta - \hat\theta), (I + P)^{-1})`.
+
+    ``gram`` and ``shift`` are the likelihood's, as a solver gives them. ``cross`` is that shift's
+    derivative by the ``columns`` of theta that move the predictors, which gives :math:`J`.
+    """
+
+    terms: Terms
+    theta: Tensor
+    gram: Tensor
+    shift: Tensor
+    cross: Tensor
+    columns: Sequence[int]
+    # The weights' mean, if it is not the one that those give.
+    centre: Tensor | None = None
+
+    @classmethod
+    @torch.no_grad()
+    def at(cls, mode: Mode, terms: Terms, pseudo: PseudoLikelihood) -> "PlugIn":
+        """On the mode's own rows."""
+        solver, columns = terms.solver(terms.model.at(mode.theta[None])), _columns(mode)
+        found = cls(terms, mode.theta, *solver.statistics(pseudo), pseudo.shift, columns)
+        for _ in range(_MOST_NEWTON_STEPS):
+            if found.mean.isfinite().all():
+                break
+            # As on constant targets, the rows are too precise for float64, or else have saddles.
+            concave = pseudo.log_concave(mode.here.conditional.mean)
+            is_concave = concave.precision.equal(pseudo.precision)
+            pseudo = PseudoLikelihood(*(one / 100 for one in pseudo)) if is_concave else concave
+            found = cls(terms, mode.theta, *solver.statistics(pseudo), pseudo.shift, columns)
+        cross = _cross(terms, mode.theta, columns, found.mean, pseudo)
+        return found.but(cross=cross)
+
+    @cached_property
+    def factor(self) -> Factor:
+        return Factor(self.terms.blocks, self.gram)
+
+    @cached_property
+    def mean(self) -> Tensor:
+        """``(1, weights)``."""
+        return self.factor.solve(self.shift)[..., 0] if self.centre is None else self.centre
+
+    @cached_property
+    def sensitivity(self) -> Tensor:
+        """:math:`J`, as ``(weights, columns)``."""
+        return self.factor.solve(self.cross)[0]
+
+    def joined(self, other: "PlugIn") -> "PlugIn":
+        """Given the rows of both."""
+        sums = self.gram + other.gram, self.shift + other.shift, self.cross + other.cross
+        return PlugIn(self.terms, self.theta, *sums, self.columns)
+
+    def widened(self, factor: float) -> "PlugIn":
+        """About the same mean, as if the rows said that much less."""
+        parts = (part / factor for part in (self.gram, self.shift, self.cross))
+        return PlugIn(self.terms, self.theta, *parts, self.columns, self.mean)  # type: ignore[call-arg, arg-type]
+
+    def marginals(self, terms: Terms) -> Marginals:
+        """The predictors of other rows, which the sweep's blocks allow for."""
+        terms = Terms(terms.model, terms.networks, self.terms.blocks)
+        design = terms.design(terms.model.at(self.theta[None]))
+        return WeightConditional(design, None, self.factor, self.mean).marginals  # type: ignore[arg-type]
+
+    def draw(self, thetas: Tensor) -> dict[str, Tensor]:
+        """The latents, with a draw of the weights for each of ``thetas``."""
+
+        def sites(some: Tensor) -> dict[str, Tensor]:
+            white = self.mean.new_empty(*self.mean.shape, len(some)).normal_()
+            moves = (some - self.theta)[:, self.columns].to(white) @ self.sensitivity.T
+            weights = self.mean + self.factor.deviations(white)[0].T + moves
+            return self.terms.sites(some, weights[:, None])
+
+        parts = thetas.split(2 * budget.BATCH // max(self.terms.size, len(self.theta)) + 1)
+        return join_draws(map(sites, parts), len(thetas))
+
+    def but(self, **changes: Tensor) -> "PlugIn":
+        """With another mean or theta, and without factoring it again."""
+        found = replace(self, **changes)  # type: ignore[arg-type]
+        vars(found)["factor"] = self.factor
+        return found
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Newton's method over ``chunks`` of the rows, each of which stands for ``repeats``.
+
+    ``spread`` is the predictors' covariance that smooths the likelihood.
+    """
+
+    mode: Mode
+    chunks: Sequence[Terms]
+    theta: Tensor
+    spread: Tensor
+    ranks: Ranks
+    repeats: float
+
+    @classmethod
+    def of(
+        cls,
+        mode: Mode,
+        terms: Terms,
+        theta: Tensor,
+        rows: Rows,
+        share: float = 1.0,
+        blocks: Blocks | None = None,
+    ) -> "Sweep":
+        """Over a ``share`` of many rows, whose posterior is narrower than that on the mode's."""
+        covariance = mode.here.conditional.marginals.covariance[0]
+        spread = covariance.mean(0) * min(1, len(mode.model.data.inputs) / rows.total) / 2
+        columns = sum(part.weights.shape[1] for part in terms.pattern.parts)
+        size = min(
+            budget.CHUNK * len(mode.model.data.inputs) // (mode.model.shape[0] * max(columns, 16)),
+            _LONGEST_CHUNK,
+        )
+        chunks = [Terms(terms.model.on(data), terms.networks) for data in rows.chunks(size, share)]
+        blocks = blocks or _blocks_for_all(terms, [*chunks, terms], rows.ranks)
+        chunks = [Terms(one.model, one.networks, blocks) for one in chunks]
+        return cls(mode, chunks, theta, spread, rows.ranks, 1 / share)
+
+    def solve(self, mean: Tensor, *, stays: bool = False) -> PlugIn:
+        """From the weights ``mean``, unless it ``stays`` there."""
+        (value, gradient, found), rate = self._pass(mean), 1.0
+        for _ in range(0 if stays else _MOST_NEWTON_STEPS):
+            if (
+                self.mode.model.is_conjugate
+                or (gradient * (found.mean - mean)).sum() / 2 < _SETTLED
+            ):
+                return found
+            trial = self._pass(moved := mean.lerp(found.mean, rate))
+            if trial[0] > value:
+                mean, (value, gradient, found) = moved, trial
+            else:
+                rate /= 3
+        return found.but(centre=mean)
+
+    @torch.no_grad()
+    def _pass(self, weights: Tensor) -> tuple[float, Tensor, PlugIn]:
+        """The log posterior at some weights, its gradient, and its Gaussian about them."""
+        totals, columns = list[Tensor](), _columns(self.mode)
+        for terms in self.chunks:
+            solver = terms.solver(point := terms.model.at(self.theta[None]))
+            mean = solver.design.predictors(weights)
+            near = Marginals(mean, self.spread.expand(*mean.shape, -1))
+            zero = PseudoLikelihood(0 * near.covariance, 0 * mean)
+            update = rules.natural_gradient(terms.model, point, zero, near)
+            pseudo = update.pseudo.log_concave(mean)
+            cross = _cross(terms, self.theta, columns, weights, pseudo)
+            gradient = solver.design.transposed(pseudo.gradient(mean)[..., None])[..., 0]
+            parts = update.value, gradient, *solver.statistics(pseudo), cross
+            totals = [a.add_(b) for a, b in zip(totals, parts, strict=True)] if totals else [*parts]
+        value, gradient, *sums = self.ranks.mean(
+            [one.mul_(self.repeats / self.ranks.share) for one in totals]
+        )
+        found = PlugIn(self.chunks[0], self.theta, sums[0], sums[1], sums[2], columns)
+        return float(value - weights.square().sum() / 2), gradient - weights, found
+
+
+def _columns(mode: Mode) -> list[int]:
+    """The latents that move the predictors, but no layer's features."""
+    is_moving = torch.logical_or(*mode.moving_design()) & ~mode.moving_features(but_wide=True)
+    return [i for i in mode.search.axes if is_moving[i] and i < mode.model.joint.latents.size]
+
+
+def _cross(
+    terms: Terms, theta: Tensor, columns: Iterable[int], weights: Tensor, pseudo: PseudoLikelihood
+) -> Tensor:
+    """``(1, weights, columns)``: how each changes the log-likelihood's gradient by the weights."""
+
+    def gradient(column: int) -> Tensor:
+        design = terms.design(
+            terms.model.at(theta[None] + _STRIDE * (torch.arange(len(theta)) == column))
+        )
+        return design.transposed(pseudo.gradient(design.predictors(weights))[..., None])
+
+    if not (ends := [gradient(column) for column in columns]):
+        return weights.new_zeros(*weights.shape, 0)
+    return (torch.cat(ends, 2) - gradient(-1)) / _STRIDE
+
+
+def _blocks_for_all(like: Terms, chunks: Sequence[Terms], ranks: Ranks) -> Blocks:
+    """Blocks that no row of any chunk, on any rank, joins."""
+    shapes, device = list(like.shapes.values()), like.model.structure.device
+    wanted = [term for term, (count, _) in enumerate(shapes) if count > 1]
+    own = [{t: one.levels[t].cpu() for t in wanted if t in one.levels} for one in chunks]
+    parts = [part for shard in ranks.gather(own) for part in shard]
+    levels = {}
+    for term in (term for term in wanted if all(term in part for part in parts)):
+        width = max(part[term].shape[1] for part in parts)
+        levels[term] = torch.cat(
+            [pad(p[term], (0, width - p[term].shape[1]), value=-1) for p in parts]
+        )
+    return Blocks.cheapest(shapes, levels, device)

@@ -1,0 +1,141 @@
+"""A model's marginal likelihood under each solver, with what it costs."""
+
+import math
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..._util import limits
+from ...latent.kernels import Kernels, kernel_rows
+from ...latent.marginal import Marginal, Solution
+from ...latent.model import LatentModel, Point
+from ...latent.terms import Terms
+from ...network.wide import WideKernel
+from .. import budget
+
+# The nodes that a row's likelihood usually takes.
+_NODES = 16
+
+
+@dataclass(frozen=True)
+class Costed:
+    """``work`` is that of one value. ``at_once`` settings of the hyperparameters make a batch."""
+
+    marginal: Marginal
+    work: float
+    at_once: int
+    # Whether it takes all the rows together, and not in cells.
+    is_whole: bool = True
+
+    @classmethod
+    def in_weight_space(cls, terms: Terms) -> "Costed":
+        model, blocks = terms.model, terms.blocks
+        remedy = 'Give the layers the width "auto" or a smaller one, or cross fewer levels.'
+        limits.MATRIX.check(blocks.size * blocks.columns, "The size of the precision", remedy)
+        widths = [terms.shapes[call.layer][1] for call in model.calls]
+        features = [call.rows * width for call, width in zip(model.calls, widths, strict=True)]
+        prior = sum(
+            n * (budget.KERNEL_ENTRY + w / 2) for n, w in zip(features, widths, strict=True)
+        )
+        columns = sum(part.weights.shape[1] for part in terms.pattern.parts)
+        largest = max(*features, model.shape[0] * columns, blocks.size * blocks.columns, 1)
+        solve = terms.pattern.work(model.shape[0]) + model.shape[0] * columns * budget.KERNEL_ENTRY
+        return cls._of(Marginal(model, terms.solver), prior, solve, largest)
+
+    @classmethod
+    def in_function_space(
+        cls, model: LatentModel, point: Point, most: int, wide: Collection[str] | None = None
+    ) -> "Costed | None":
+        """In cells of up to ``most`` predictors. ``None`` if the rows do not allow it."""
+        wide = model.joint.wide if wide is None else wide
+        if not model.calls or (rows := kernel_rows(model, wide)) is None:
+            return None
+        cells = _cells(model, point, rows, most)
+        size = math.prod(model.shape) / len(cells)
+        layers = [(call, call.event.layer.network) for call in model.calls]
+        each = [
+            budget.KERNEL_ENTRY * len(call.blocks) if call.layer in wide else sum(n.widths)
+            for call, n in layers
+        ]
+        entries = len(cells) * size**2
+        prior = (
+            sum(each) * entries / model.shape[1] ** 2
+            + bool(model.joint.effects) * entries * size / 4
+        )
+        solver = Kernels(model, wide, cells).solver
+        found = cls._of(Marginal(model, solver), prior, entries * (size / 3 + 50), entries)
+        return replace(found, is_whole=len(cells) == 1)
+
+    @classmethod
+    def _of(cls, marginal: Marginal, prior: float, solve: float, largest: float) -> "Costed":
+        nodes = math.prod(marginal.model.shape) * (3 if marginal.model.is_conjugate else _NODES)
+        work = solve + nodes * budget.NODE
+        if not marginal.model.is_conjugate:  # Each update needs the rows' variances too.
+            work = budget.UPDATES * (work + solve)
+        work += prior + budget.OPERATION * marginal.model.operations
+        return cls(
+            marginal, work, int(budget.BATCH / max(largest, nodes, marginal.model.largest)) or 1
+        )
+
+    def tuned(self, near: Solution) -> "Costed":
+        return replace(self, marginal=self.marginal.with_fewest_nodes(near))
+
+    def at(
+        self, theta: Tensor, start: Solution | None = None, *, with_gradient: bool = False
+    ) -> Solution | None:
+        """For one theta. ``None`` if it has no value: a wild trial can fail any check."""
+        with suppress(torch.linalg.LinAlgError, ValueError):
+            found = self.marginal(theta[None], start, with_gradient=with_gradient)
+            return found if found.value.isfinite() else None
+        return None
+
+    def each(
+        self, thetas: Tensor, start: Solution | None, *, with_gradient: bool = False
+    ) -> Iterator[tuple[Tensor, Solution | None]]:
+        """Batches of them, each with its solution or, if it is one that failed, ``None``."""
+        for some in thetas.split(self.at_once):
+            try:
+                yield (
+                    some,
+                    self.marginal(
+                        some, start, with_gradient=with_gradient, is_rough=not with_gradient
+                    ),
+                )
+            except (torch.linalg.LinAlgError, ValueError):
+                yield from ((v[None], self.at(v, start, with_gradient=with_gradient)) for v in some)
+
+    def values(self, thetas: Tensor, start: Solution | None) -> Tensor:
+        failed = thetas.new_full((1,), -torch.inf)
+        return torch.cat(
+            [found.value if found else failed for _, found in self.each(thetas, start)]
+        )
+
+
+@torch.no_grad()
+def _cells(model: LatentModel, point: Point, read: dict[int, Tensor], most: int) -> list[Tensor]:
+    """Equal sets of neighbouring rows, from splits along the longest side in lengthscales."""
+    (rows, channels), device = model.shape, model.structure.device
+    z = torch.arange(rows, dtype=torch.float64, device=device)[:, None]
+    if (count := math.ceil(rows / max(most // channels, 8))) > 1 and read:
+        source = max(read, key=lambda source: model.calls[source].rows)
+        x, setting, _ = model.setting(point, source, 0)
+        blocks = model.calls[source].event.layer.network.architecture.blocks
+        parts = [WideKernel(block, setting).coordinates(x) for block in blocks]
+        z = torch.cat([part.reshape(-1, *part.shape[-2:])[0] for part in parts], -1)[read[source]]
+        grouped = {s: groups for s in read if (groups := model.calls[s].event.groups)}
+        if grouped:  # A group stays in one cell for as long as it can.
+            source = max(grouped, key=lambda source: grouped[source].count)
+            index = grouped[source].index[read[source]]
+            z = torch.column_stack([z, index * (1 + z.abs().max()) * rows])
+
+    def split(members: Tensor, count: int) -> list[Tensor]:
+        if count == 1:
+            return [members]
+        ordered = members[z[members, z[members].var(0).argmax()].argsort(stable=True)]
+        middle = len(members) * (count // 2) // count
+        return split(ordered[:middle], count // 2) + split(ordered[middle:], count - count // 2)
+
+    return split(torch.arange(rows, device=device), count)

@@ -1,0 +1,192 @@
+"""Which method a call of ``run_svi`` gets, and the next if that one does not suit the model."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from pyro.infer.autoguide import AutoGuide
+
+from ..._util.pyro_compat import private_param_store, rewrap_model, validation, wrapped_model
+from ..._util.random import seeded
+from ..._util.warnings import PosteriorWarning, warn
+from ...latent.joint import Stochastic, Unsuited
+from ...latent.model import LatentModel
+from ...network.chosen import Chosen
+from ...nn.auto import WithBases
+from ...nn.events import ZeroResults
+from ...nn.tags import is_weight
+from ...program.arguments import Arguments, Model
+from ...program.parameters import leaf_of, restored
+from ...program.scales import warn_if_off_scale
+from ...program.sites import LimitLatents, Run, is_subsampled
+from ...program.summary import Program
+from .. import budget
+from ..data.batches import Batches, LoaderBatches
+from ..data.feed import Feed, read_rows
+from ..data.rows import Rows
+from ..nested.bases import choose_bases
+from ..posterior import Posterior
+from .given import with_learned_layers
+from .mend import mended
+from .nested_fit import NestedFit
+from .options import Options
+from .plan import data_poor, with_frozen
+from .problem import Problem
+from .stochastic import fit_stochastically
+
+_PROBED_ROWS, _USUAL_BATCH = 256, 1024
+
+
+def fit(
+    model: Model,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    options: Options,
+    picks_batches: bool,
+) -> Posterior:
+    """If it ``picks_batches``, stochastic gradients take minibatches where those pay."""
+    size, row_args, ranks, seed = options.batch_size, options.row_args, options.ranks, options.seed
+    with seeded(seed, stream=1):  # The ranks draw unequally here, and must not later.
+        data, batches = read_rows(args, kwargs, size, row_args, ranks)
+        is_batched = picks_batches or size is not None or isinstance(batches, LoaderBatches)
+        is_wide, is_nested = ranks.gather(_survey(model, data, batches, options, is_batched))[0]
+        if is_wide or is_nested:
+            whole = batches.whole() if isinstance(batches, LoaderBatches) else data
+    if row_args is not None and batches is None and not (picks_batches or is_wide):
+        raise ValueError("row_args names what batch_size slices. Pass batch_size too.")
+    problem = (
+        Problem.of(model, Rows.of(whole, row_args, ranks, seed)) if is_wide or is_nested else None
+    )
+
+    def stochastically() -> Posterior:
+        bases = _bases_for_guide(problem, options) if problem and is_wide else {}
+        fitted = WithBases(model, bases) if bases else model
+        with seeded(seed, stream=1):
+            if (
+                problem
+                and options.guide is None
+                and not problem.is_large
+                and ranks.count == 1
+                and (is_wide or is_nested)
+                and problem.program.summary.layers
+            ):
+                feed = Feed.of(fitted, problem.program.data, None, ranks)
+            elif (
+                (picks_batches or problem)
+                and size is None
+                and not isinstance(batches, LoaderBatches)
+            ):
+                feed = Feed.as_pays(fitted, data, row_args, ranks)
+            else:
+                feed = Feed.of(fitted, data, batches, ranks)
+        return fit_stochastically(model, feed, bases, options)
+
+    if problem is None or not (is_nested and options.leaves_the_method):
+        return stochastically()
+    problem.program.check_draws(options.num_samples)
+    rough = partial(_quietly, stochastically)
+    with restored(own := [leaf_of(site) for site in problem.program.run.params.values()]):
+        ranks.agree_on(own)
+        try:
+            nested = _nested(problem, options)
+            posterior = nested.posterior()
+        except Stochastic:
+            reason = None
+        except Unsuited as error:
+            reason = str(error)
+        else:
+            if nested.doubt is None:
+                return posterior
+            reason, rough = nested.doubt, lambda: posterior  # type: ignore[assignment]
+    return stochastically() if reason is None else mended(problem, options, reason, rough)
+
+
+def _survey(
+    model: Model, data: Arguments, batches: Batches | None, options: Options, is_batched: bool
+) -> tuple[bool, bool]:
+    """Whether the runner chooses a layer's basis, and whether the layers can be integrated out.
+
+    Whatever goes wrong here, the fit will report.
+    """
+    trials, most = [data], options.batch_size or budget.EXACT_ROWS
+    if len(data.inputs) > most and data.tensors:
+        trials.insert(0, data.take(data.row_keys(None), slice(min(most, _PROBED_ROWS))))
+    quiet = warnings.catch_warnings(action="ignore")
+    with seeded(0), private_param_store(), validation(False), torch.no_grad(), quiet:
+        for rows in trials:
+            with suppress(Exception):
+                run = Run.of(LimitLatents()(model), rows, ZeroResults())
+                break
+        else:
+            return False, False
+    layers, summary = run.layers.used.values(), Program(model, rows, run).summary
+    is_wide = any(
+        (layer.is_auto and (options.guide is None or layer.has_width)) or layer.num_groups
+        for layer in layers
+    )
+    total = (batches.rows if batches else len(data.inputs)) * options.ranks.count
+    is_poor = bool(data_poor(summary, total / (len(rows.inputs) or 1) or 1))
+    is_linear = is_poor or all(layer.is_frozen for layer in layers) if layers else not is_batched
+    has_all_rows = not any(map(is_subsampled, run.where(lambda s: s["type"] == "sample").values()))
+    is_ours = options.guide is None and options.beta > 0 and has_all_rows
+    return is_wide, is_ours and (is_wide or is_linear) and (
+        bool(layers) or options.leaves_the_method
+    )
+
+
+def _nested(problem: Problem, options: Options) -> NestedFit:
+    program, layers = problem.program, problem.program.run.layers.used
+    program.run.check_continuous("Sum it out, for example with MixtureSameFamily, or pass a guide.")
+    warn_if_off_scale(program, 1 / problem.repeats)
+    wide = [name for name, layer in layers.items() if layer.is_auto]
+    program, frozen = with_frozen(program, [name for name in layers if name not in wide])
+    for name, layer in program.run.layers.used.items():
+        if not (layer.is_auto or layer.is_frozen):
+            raise Unsuited(f"the hidden layer of {name!r} is sampled")
+    model = LatentModel.find(program, options.beta, wide=wide)
+    for name in layers.keys() - model.joint.layers.keys():
+        raise Unsuited(f"{name!r} feeds a layer or a prior, or has weights that the model changes")
+    latents = model.joint.latents
+    for name in (name for name in problem.program.row_latents if name in latents.slices):
+        raise Unsuited(f"{name!r} has a value for each row, which the rows do not read linearly")
+    if latents.size > budget.HYPERPARAMETERS:
+        raise Unsuited(f"{latents.size:,} of its latent values cannot be integrated out")
+    return NestedFit(
+        problem, model, options, frozen, partial(with_learned_layers, problem, options)
+    )
+
+
+def _bases_for_guide(problem: Problem, options: Options) -> dict[str, Chosen]:
+    """None if the guide is for the default width, as a hand-written or a trained one may be."""
+    if isinstance(seen := wrapped_model(guide := options.guide), WithBases):
+        return dict(seen.bases)
+    program, is_new = problem.program, isinstance(guide, AutoGuide) and not guide.prototype_trace
+    layers = program.run.layers.used
+    if not (wide := [k for k, a in layers.items() if a.is_auto and (guide is None or a.has_width)]):
+        return {}
+    if guide is not None and not is_new:
+        sampled = Run.of(guide, program.data).sites
+        if any(name in sampled for name in program.run.where(is_weight)):
+            return {}
+    rows = len(program.data.inputs)
+    batch = options.batch_size or (_USUAL_BATCH if problem.is_large else rows) or 1
+    if program.summary.is_subsampled:
+        warn(
+            "The model subsamples its own rows, which hides them from a layer of width 'auto'. It "
+            "gets a far worse fit. Write pyro.plate(name, len(x)), and run_svi makes the batches.",
+            PosteriorWarning,
+        )
+    chosen = choose_bases(program, wide, budget.GUIDE_STEP * max(rows / batch, 1), problem.repeats)
+    bases = problem.rows.ranks.gather(chosen)[0]
+    if is_new:
+        rewrap_model(guide, lambda model: WithBases(model, bases))
+    return bases
+
+
+def _quietly(function: Any) -> Any:
+    """A rough fit is known to be one."""
+    with warnings.catch_warnings(action="ignore", category=PosteriorWarning):
+        return function()

@@ -1,0 +1,1 @@
+"""Stochastic gradient steps on any loss, with their schedule and checkpoint."""
