@@ -145,17 +145,17 @@ def lowered_thresholds(frequencies=8):
     from pyro_gpprior.infer.learned.learner import Recipe
 
     lowered = {
-        "problem.MOST_EXACT_ROWS": 300,
-        "problem._SAMPLED_ROWS": 200,
-        "learning._RESTRAINED": Recipe(frequencies, 5, 1.0),
-        "learning._BETWEEN": Recipe(frequencies, 5, 0.3),
-        "learning._FREE": Recipe(frequencies, 5, 0.0),
-        "fit._MOST_ANCHORS_ON_MANY_ROWS": 2,
-        "given._FEWEST_ROWS_TO_LEARN": 200,
+        "budget.EXACT_ROWS": 300,
+        "budget.SAMPLED_ROWS": 200,
+        "learned.learning._RESTRAINED": Recipe(frequencies, 5, 1.0),
+        "learned.learning._BETWEEN": Recipe(frequencies, 5, 0.3),
+        "learned.learning._FREE": Recipe(frequencies, 5, 0.0),
+        "budget.ANCHORS_ON_MANY_ROWS": 2,
+        "svi.given._FEWEST_ROWS_TO_LEARN": 200,
     }
     with ExitStack() as stack:
         for name, value in lowered.items():
-            stack.enter_context(mock.patch(f"pyro_gpprior.infer.auto.{name}", value))
+            stack.enter_context(mock.patch(f"pyro_gpprior.infer.{name}", value))
         yield
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 _VALUES_AT_ONCE = 2**22
+# Where vmap has to loop over an operation, each turn can copy the whole batch.
+_MOST_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +108,11 @@ class Graph:
         """The outputs, which can be differentiated, mapped and traced again."""
         return self._function(*inputs)[0]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """PyTorch's operators cannot be pickled, but their names can."""
+        nodes = [node._replace(op=str(node.op)) for node in self.nodes]
+        return _unpickled, (self.inputs, nodes, self.outputs, self.guards)
+
     @cached_property
     def constants(self) -> list[Value]:
         used = [value for node in self.nodes for value in node.operands] + [*self.outputs]
@@ -121,7 +129,7 @@ class Graph:
     def mapped(self, first: Tensor, *others: Tensor) -> tuple[list[Tensor], bool]:
         """The outputs for each entry of ``first``, and whether the guards hold for them all."""
         sizes = (torch.Size(v.shape).numel() for node in self.nodes for v in node.results if v)
-        count = _VALUES_AT_ONCE // max(sizes, default=1)
+        count = min(_VALUES_AT_ONCE // max(sizes, default=1), _MOST_AT_ONCE)
         run = torch.vmap(self._function, (0, *[None] * len(others)), randomness="different")
         with _without_notices():
             groups = zip(*(run(part, *others) for part in first.split(max(count, 1))), strict=True)
@@ -167,6 +175,12 @@ def values_in(items: Iterable[Any]) -> Iterator[Value]:
             yield item
         elif isinstance(item, list | tuple):
             yield from values_in(item)
+
+
+def _unpickled(inputs: Any, nodes: Sequence[Node], outputs: Any, guards: Any) -> Graph:
+    return Graph(
+        inputs, [n._replace(op=attrgetter(n.op)(torch.ops)) for n in nodes], outputs, guards
+    )
 
 
 def _unless(value: Value | None, given: set[Value]) -> Value | None:

@@ -138,8 +138,7 @@ class WeightConditional(Conditional):
 
 
 def _plus_identity(matrices: Tensor) -> Tensor:
-    diagonal = matrices.diagonal(dim1=-2, dim2=-1)
-    return matrices.diagonal_scatter(diagonal + 1, dim1=-2, dim2=-1)
+    return matrices + torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
 
 
 def _inverse(roots: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from .._util.pyro_compat import is_deterministic
 from .._util.random import seeded
 from ..distributions import MarginalNormal
 from ..io.posterior import Fit
+from ..network.bases import HIDDEN_SITES
 from ..network.chosen import Chosen
 from ..network.groups import fresh_seeds
 from ..network.network import OUTPUT_SITES
@@ -66,7 +67,9 @@ class Recorder:
         with suppress(Exception, KeyboardInterrupt):
             fit = self._described(fit)
         caveats = [_UNCHECKED]
-        wanted = [*self.program.run.latents, *self._marginals_weights()]
+        run = self.program.run
+        unused = [k for a in self.bases for k in run.layers.used[a].site_names(HIDDEN_SITES)]
+        wanted = [name for name in (*run.latents, *self._marginals_weights()) if name not in unused]
         if missing := [name for name in wanted if name not in samples]:
             caveats.append(f"It has no draws of {missing}, so its predictions ignore the data.")
         return replace(fit, caveats=[" ".join(caveats)])

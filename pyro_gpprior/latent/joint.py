@@ -27,13 +27,24 @@ from ..nn.events import Layer, LayerEvaluated, LayerListener
 from ..nn.tags import role_of
 from ..program.arguments import Arguments
 from ..program.parameters import leaf_of
-from ..program.sites import Run, Site, is_latent, is_likelihood
+from ..program.sites import (
+    Run,
+    Site,
+    is_latent,
+    is_likelihood,
+    is_observation,
+    is_off_support,
+    is_unconstrained,
+    log_density,
+)
 from ..program.summary import Program
 
 Values = Mapping[Any, Tensor]
 Evaluate = Callable[[LayerEvaluated], Sequence[Tensor]]
 
 _GAUSSIANS = Normal, MultivariateNormal, LowRankMultivariateNormal
+# In a scale's logarithm, below where it starts.
+_DEEPEST = 20.0
 
 
 class Unsuited(Exception):
@@ -144,6 +155,14 @@ class Joint:
         parameters = (leaf.detach().flatten().cpu() for leaf in self.leaves)
         return torch.cat([self.latents.join(self.latents.templates), *parameters])
 
+    @cached_property
+    def floor(self) -> Tensor:
+        """Of theta. A scale that constant targets drive to zero stops short of underflow."""
+        floor = torch.full_like(self.start, -torch.inf)
+        bounded = self.columns(lambda site: not is_unconstrained(site))
+        floor[bounded] = self.start[bounded] - _DEEPEST
+        return floor
+
     def columns(self, test: Callable[[Site], Any]) -> list[int]:
         """The entries of theta that belong to the latent sites that pass."""
         slices, sites = self.latents.slices, self.program.run.sites
@@ -201,7 +220,10 @@ class Joint:
             return [call.result(event.x.new_zeros(call.rows, call.size)) for call in own]
 
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            self.run(data, self.split(theta)[0], self.no_effects(), evaluate)
+            run = self.run(data, self.split(theta)[0], self.no_effects(), evaluate)
+            if any(map(is_off_support, run.observed.values())):
+                for site in Run.at_start(self.program.model, data).where(is_observation).values():
+                    log_density(site)  # Raises, unless the user has turned this check off.
         return calls
 
     def inputs(self, theta: Tensor, data: Arguments) -> dict[str, Tensor]:

@@ -82,6 +82,7 @@ class Marginal:
                 conditional, update, is_settled = self._settle(fixed, solver, start, tolerance)
                 value, nodes, weights = update.value, update.nodes, update.weights  # type: ignore[assignment]
             value = (value + fixed.log_prior + fixed.log_rest - conditional.complexity).cpu()
+            value = value.where((theta >= model.joint.floor).all(1), torch.nan)
         gradient = None
         if with_gradient:
             with torch.enable_grad():

@@ -262,11 +262,11 @@ class LatentModel:
         self._coefficients = {
             s: apply(operands, s, one)[None] for s, one in seeds.items() if not self.is_scaled[s]
         }
-        sizes = [
+        outer, linear = [
             [math.prod(v.shape) for node in graph.nodes for v in node.results if v]
             for graph in (self._theta, self._linear)
         ]
-        sizes = sizes[0] + [size * len(self._seeds[0]) for size in sizes[1]]
+        sizes = outer + [size * len(self._seeds[0]) for size in linear]
         # The entries of the tensors that make a point: in all, and in the largest.
         self.operations, self.largest = sum(sizes), max(sizes, default=1)
         self.scale = 1 + float(self._along(self._stacked({}), operands).abs().mean())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from .._util.checks import as_rows, check_count, check_matrix_size
 from .._util.limits import MATRIX, check_network
 from ..io.prior import fingerprint
+from ..network.architecture import Architecture
 from ..network.bases import Basis, SampledBasis
 from ..network.frozen import FrozenBasis
 from ..network.groups import grouped_shapes
@@ -81,8 +83,9 @@ class Design:
         """On a basis, by default the one that the user asked for."""
         basis = basis or (FrozenBasis if self.freeze_hidden else SampledBasis)
         if basis not in self._networks:
-            features = basis(self.architecture, self.widths, self.seed)
-            self._networks[basis] = Network(features, self.output_dim)
+            self._networks[basis] = _network(
+                basis, self.architecture, self.widths, self.seed, self.output_dim
+            )
         return self._networks[basis]
 
     def shapes(self, network: Network) -> dict[str, tuple[int, ...]]:
@@ -142,6 +145,18 @@ class Design:
         width = repr(self.width) if self.is_open else width
         groups = f", num_groups={self.num_groups}" if self.num_groups else ""
         return f"{self.prior!r}, width={width}{groups}, freeze_hidden={self.freeze_hidden}"
+
+
+@lru_cache(16)
+def _network(
+    basis: type[Basis],
+    architecture: Architecture,
+    widths: tuple[int, ...],
+    seed: int,
+    outputs: int | None,
+) -> Network:
+    """A model may build its layer anew in each run, and a trace must not see the frozen draw."""
+    return Network(basis(architecture, widths, seed), outputs)
 
 
 def repeated_site(site: str) -> RuntimeError:

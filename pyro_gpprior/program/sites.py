@@ -61,6 +61,14 @@ def is_observation(site: Site) -> bool:
     return is_likelihood(site) and not site_is_factor(site) and not site["infer"].get(HELD)
 
 
+def is_off_support(site: Site) -> bool:
+    """A value outside a likelihood's support, such as a label of 2, can have a finite density."""
+    if is_observation(site) and isinstance(site["value"], Tensor):
+        with suppress(AttributeError, NotImplementedError, ValueError):  # It states no support.
+            return not site["fn"].support.check(site["value"]).all()
+    return False
+
+
 def log_density(site: Site) -> Tensor:
     log_prob = site["fn"].log_prob(site["value"])
     return scale_and_mask(log_prob, site["scale"], site["mask"]).sum()

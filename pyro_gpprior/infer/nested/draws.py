@@ -36,6 +36,8 @@ _EFFECTIVE_A_DIMENSION, _MOST_EFFECTIVE, _MOST_EVALUATIONS = 64, 320, 8192
 _AMPLE = 200
 # In sds of the hyperparameters.
 _NEGLIGIBLE_SHIFT = 0.05
+# The signal's variance over the noise's, beyond which rounding shapes the marginal likelihood.
+_NOISELESS = 1e9
 _WITHOUT_SPREAD = (
     "The latents that shape a layer's inputs, or the kernel of a layer of a given width, are held "
     'at their mode, so their draws have no spread. To infer them, use the width "auto" or run_nuts.'
@@ -154,7 +156,12 @@ class Drawing:
     def _points(self, terms: Terms) -> int:
         """How many of the hyperparameters' points can each have a solve, if enough can."""
         mode = self.mode
-        if not len(self.laplace.mean) or self._wants_only_predictions:
+        near = mode.here.conditional
+        signal = (
+            near.pseudo.precision.diagonal(dim1=2, dim2=3)
+            * (near.mean - mode.here.point.offset) ** 2
+        )
+        if not len(self.laplace.mean) or self._wants_only_predictions or signal.mean() > _NOISELESS:
             return 0
         work, most = Costed.in_weight_space(terms).work, _POINTS_WITHOUT_FEATURES
         if mode.moving_features()[: len(self.laplace.mean)].any():
@@ -271,7 +278,7 @@ def about(anchors: Anchors) -> list[str]:
 
 
 def _is_plain(terms: Terms) -> bool:
-    return terms.model.is_conjugate and not (terms.blocks.terms or terms.model.joint.effects)
+    return terms.model.is_conjugate and not terms.blocks.terms
 
 
 def _solved(terms: Terms, factors: Sequence[Factor]) -> Solved | None:
@@ -279,4 +286,5 @@ def _solved(terms: Terms, factors: Sequence[Factor]) -> Solved | None:
     if not _is_plain(terms):
         return None
     roots = [factor.shared_root for factor in factors]
-    return Solved(Covariance.of(torch.cat(roots) if roots[1:] else roots[0]), terms.networks)  # type: ignore[arg-type]
+    covariance = Covariance.of(torch.cat(roots) if roots[1:] else roots[0])
+    return Solved(covariance, terms.networks, terms.model.joint.effects)  # type: ignore[arg-type]

@@ -96,8 +96,12 @@ class Mode:
         return self.search.theta
 
     def climb(self, most_steps: int | None = None, *, is_rough: bool = False) -> None:
-        """Find the mode, and the curvature there. If it ``is_rough``, small cells will do."""
-        search, steps = self.search, min(most_steps or _MOST_STEPS, _MOST_STEPS)
+        """Find the mode, and the curvature there. If it ``is_rough``, small cells will do.
+
+        ``most_steps`` is for a network's parameters, which never settle.
+        """
+        search, steps = self.search, _MOST_STEPS
+        steps = most_steps or steps if search.has_a_network else steps
         self.here = search.settle(self.objective, self.here, steps)
         if self.used is None and self.objective.is_whole:
             return

@@ -51,6 +51,17 @@ class Search:
         return (self._newton(units) if is_known else _UNKNOWN_VARIANCE * units)[:, self.axes]
 
     @property
+    def has_a_network(self) -> bool:
+        """Whether too many parameters move for their curvature to be measured."""
+        return int((torch.ones_like(self.theta) * self.is_free).sum()) > len(self.axes)
+
+    def posterior_covariance(self, here: Solution) -> Tensor:
+        """Where the search has ended on a slope, as at a bound, the density falls that fast."""
+        return (
+            self.covariance.inverse() + self._gradient(here)[0, self.axes].square().diag()
+        ).inverse()
+
+    @property
     def strides(self) -> Tensor:
         """Steps along each axis that are short beside the posterior, but long beside rounding."""
         return (0.3 * self.covariance.inverse().diagonal().rsqrt()).clamp_max(_LONGEST_DIFFERENCE)

@@ -101,7 +101,7 @@ class PlugIn:
             weights = self.mean + self.factor.deviations(white)[0].T + moves
             return self.terms.sites(some, weights[:, None])
 
-        parts = thetas.split(2 * budget.BATCH // max(self.terms.size, len(self.theta)) + 1)
+        parts = thetas.split(2 * budget.BATCH // max(self.terms.size, len(self.theta), 1) + 1)
         return join_draws(map(sites, parts), len(thetas))
 
     def but(self, **changes: Tensor) -> "PlugIn":

@@ -29,6 +29,7 @@ from ...program.arguments import Model
 from ...program.summary import Program
 from .. import budget
 from ..nested.solvers import Costed
+from ..record import LARGEST_TRACE
 
 
 class ConditionalGuide(nn.Module):
@@ -117,7 +118,11 @@ class ConditionalGuide(nn.Module):
         else:  # At its fixed point, the bound's gradient needs none of the pseudo-likelihood's.
             pseudo = self._objective.marginal(thetas, self._start).conditional.pseudo
         gram, shift = self._terms.solver(point).statistics(pseudo)
-        check_signal(gram.diagonal(dim1=1, dim2=2).sum(1))
+        signal = gram.diagonal(dim1=1, dim2=2).sum(1)[:, None, None]
+        if torch.is_grad_enabled():
+            check_signal(signal)
+        else:  # A draw's noise may be too small to factor, and a larger pins the weights as well.
+            gram, shift = (one * (LARGEST_TRACE / signal).clamp(0, 1) for one in (gram, shift))
         white = shift.new_empty(*shift.shape[:2], each).normal_()
         factor = Factor(self._terms.blocks, gram)
         weights = factor.solve(shift.expand_as(white), white).mT.flatten(0, 1)

@@ -19,7 +19,7 @@ from ...nn.auto import WithBases
 from ...nn.events import ZeroResults
 from ...nn.tags import is_weight
 from ...program.arguments import Arguments, Model
-from ...program.parameters import leaf_of, restored
+from ...program.parameters import CollectLeaves, leaf_of, restored
 from ...program.scales import warn_if_off_scale
 from ...program.sites import LimitLatents, Run, is_subsampled
 from ...program.summary import Program
@@ -29,8 +29,9 @@ from ..data.feed import Feed, read_rows
 from ..data.rows import Rows
 from ..nested.bases import choose_bases
 from ..posterior import Posterior
+from ..record import prepare
 from .given import with_learned_layers
-from .mend import mended
+from .mend import is_affordable, mended
 from .nested_fit import NestedFit
 from .options import Options
 from .plan import data_poor, with_frozen
@@ -96,7 +97,8 @@ def fit(
         except Stochastic:
             reason = None
         except Unsuited as error:
-            reason = str(error)
+            # Whoever asks for minibatches has chosen stochastic gradients over no fit at all.
+            reason = None if is_batched and not is_affordable(problem) else str(error)
         else:
             if nested.doubt is None:
                 return posterior
@@ -119,10 +121,11 @@ def _survey(
         for rows in trials:
             with suppress(Exception):
                 run = Run.of(LimitLatents()(model), rows, ZeroResults())
+                summary = Program(model, rows, run).summary
                 break
         else:
             return False, False
-    layers, summary = run.layers.used.values(), Program(model, rows, run).summary
+    layers = run.layers.used.values()
     is_wide = any(
         (layer.is_auto and (options.guide is None or layer.has_width)) or layer.num_groups
         for layer in layers
@@ -140,6 +143,9 @@ def _survey(
 def _nested(problem: Problem, options: Options) -> NestedFit:
     program, layers = problem.program, problem.program.run.layers.used
     program.run.check_continuous("Sum it out, for example with MixtureSameFamily, or pass a guide.")
+    prepare(program)
+    if program.run.params:
+        Run.of(CollectLeaves()(program.model), program.data)  # It refuses two of one name.
     warn_if_off_scale(program, 1 / problem.repeats)
     wide = [name for name, layer in layers.items() if layer.is_auto]
     program, frozen = with_frozen(program, [name for name in layers if name not in wide])

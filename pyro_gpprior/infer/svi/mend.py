@@ -52,6 +52,12 @@ class NoSoundMethod(RuntimeError):
         return RuntimeError, (str(self),)
 
 
+def is_affordable(problem: Problem) -> bool:
+    """Whether NUTS is."""
+    steps = _STEPS_A_DRAW * _CHAINS * (_WARMUP + _FEWEST_DRAWS)
+    return steps * _work_of_a_step(problem) <= budget.MENDING
+
+
 def mended(
     problem: Problem, options: Options, reason: str, rough: Callable[[], Posterior]
 ) -> Posterior:
@@ -59,7 +65,7 @@ def mended(
     because = f"nested inference is unsound because {reason}"
     logger.info("run_svi goes on with NUTS: %s.", because)
     step, draws = _work_of_a_step(problem), max(-(-options.num_samples // _CHAINS), _FEWEST_DRAWS)
-    if step * _STEPS_A_DRAW * _CHAINS * (_WARMUP + _FEWEST_DRAWS) > budget.MENDING:
+    if not is_affordable(problem):
         raise NoSoundMethod(f"{because}, and it is too large for NUTS", rough())
     params = fit_of(rough()).params if problem.program.run.params else {}
     params = {name: params[name] for name in problem.program.run.params}

@@ -35,7 +35,7 @@ from ..nested.optimise import Search
 from ..nested.plug_in import PlugIn, Sweep
 from ..nested.solvers import Costed
 from ..posterior import Posterior
-from ..record import Recorder, prepare
+from ..record import Recorder
 from ..training.trainer import NotFinite
 from ..update.seen import Seen, Solved
 from ..width import too_narrow
@@ -85,7 +85,6 @@ class NestedFit:
         self.doubt: str | None = None
         self._rows_searched = 0
         self._trained: tuple[Learning, Learner] | None = None
-        prepare(problem.program)
 
     def posterior(self) -> Posterior:
         warm_heap()
@@ -100,20 +99,23 @@ class NestedFit:
             self._reseed(0)
             search = (mode := Mode.start(self.model, bar)).search
             try:
-                rows = len(self.climb(mode).model.data.inputs)
+                rows = len((mode := self.climb(mode)).model.data.inputs)
             except KeyboardInterrupt:
                 warn("Interrupted during the search: the fit is unfinished.", PosteriorWarning)
                 notes.is_kept, search.is_settled, rows = False, True, 0
             # A network's parameters never settle, and are better stopped early.
-            if not search.is_settled and len(search.axes) == len(search.theta):
+            if not search.is_settled and not search.has_a_network:
                 warn(
                     "SVI has not converged: the hyperparameters were still moving at the end. "
-                    "Raise num_steps, or standardise the data so that the values are of order one.",
+                    "Standardise the data, so that the values are of order one.",
                     PosteriorWarning,
                 )
+            covariance = search.posterior_covariance(mode.here)
             losses = torch.tensor(search.losses, dtype=torch.float64)
-            state = torch.tensor([rows, search.is_settled and notes.is_kept])
-            notes.add(theta=search.theta, covariance=search.covariance, losses=losses, state=state)
+            state = torch.tensor(
+                [rows, (search.is_settled or search.has_a_network) and notes.is_kept]
+            )
+            notes.add(theta=search.theta, covariance=covariance, losses=losses, state=state)
         self.losses, search = (
             notes.values["losses"].tolist(),
             new_search(self.model, notes.values["theta"], bar),
@@ -334,7 +336,7 @@ class NestedFit:
         row_args = self.rows.keys if problem.is_large else None
         return Recorder(
             problem.model,
-            problem.program,
+            self.model.joint.program,
             self._data,
             shown,
             row_args,

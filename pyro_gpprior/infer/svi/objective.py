@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 
 import torch
 from pyro import poutine
@@ -13,7 +13,15 @@ from torch import Tensor
 from ..._util.pyro_compat import validation
 from ...program.arguments import Arguments, CastObservations, Model
 from ...program.parameters import leaf_of
-from ...program.sites import Run, Site, has_density, is_latent, is_observation, log_density
+from ...program.sites import (
+    Run,
+    Site,
+    has_density,
+    is_latent,
+    is_observation,
+    is_off_support,
+    log_density,
+)
 from .conditional import ConditionalGuide
 from .plan import Plan
 
@@ -99,14 +107,10 @@ class _KeepLatents(Messenger):
 
 
 class _WatchSupport(Messenger):
-    """A value outside a likelihood's support, such as a label of 2, can have a finite density."""
-
     is_breached = False
 
     def _pyro_post_sample(self, msg: Site) -> None:
-        if is_observation(msg) and isinstance(msg["value"], Tensor):
-            with suppress(AttributeError, NotImplementedError, ValueError):  # It states no support.
-                self.is_breached |= not msg["fn"].support.check(msg["value"]).all()
+        self.is_breached |= is_off_support(msg)
 
 
 class _TemperLatents(Messenger):
