@@ -1,25 +1,32 @@
 """Whether a layer's width limits a finished fit, by two comparisons with the wide limit.
 
-Each row's likelihood becomes a noisy value of the function. The wide limit should then explain
-those values no better than a frozen layer's features do, and find nothing in any layer's residuals.
+Each row's Gaussian pseudo-likelihood is a noisy value of the function. By their marginal likelihood
+(Rasmussen and Williams 2006, section 5.4), the wide limit should explain those values no better
+than a frozen layer's features do, and find nothing in any layer's residuals.
 """
 
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._util.pyro_compat import validation
 from .._util.random import seeded
+from ..gaussian.solver import Marginals, PseudoLikelihood
 from ..io.posterior import Fit
-from ..network.architecture import Setting
+from ..latent import rules
+from ..latent.joint import Unsuited
+from ..latent.kernels import wide_kernel
+from ..latent.model import LatentModel, Point
+from ..latent.structure import X
+from ..latent.terms import Terms
 from ..network.chosen import Chosen
-from ..network.wide import WideKernel
-from ..nn.events import LayerEvaluated, LayerListener
 from ..program.arguments import Arguments, Model
 from ..program.replay import Replay
-from ..program.sites import is_likelihood, log_density
+from .update.fitted import Fitted, fitted_weights, inputs_read, reads_one_input, thetas_of
 
 logger = logging.getLogger("pyro_gpprior")
 
@@ -30,30 +37,23 @@ _LEAST_GAIN_A_ROW, _LEAST_GAIN = 0.05, 10.0
 _SHORTER = 4.0
 
 
-@dataclass(frozen=True)
-class _Rows:
-    """For a layer's first channel: one draw of it, the residuals, and their precision."""
+class _Rows(NamedTuple):
+    """``(rows, channels)``: the residuals of the first draw and of all, and their precision."""
 
-    event: LayerEvaluated
-    x: Tensor
-    values: Tensor
-    residuals: Tensor
+    first: Tensor
+    mean: Tensor
     precision: Tensor
-    # Which pairs of rows share a function.
-    together: Tensor | float
 
 
 def too_narrow(model: Model, fit: Fit, data: Arguments, *, is_settled: bool) -> dict[str, str]:
     """A warning for each such layer. Unless the fit ``is_settled``, residuals prove nothing."""
     found = {}
     try:
-        with seeded(0), validation(False):
-            for name, rows in _linearised(model, fit, data).items():
-                with torch.no_grad():
-                    gain = max(_frozen_gain(rows, fit), _residual_gain(rows) if is_settled else 0)
-                if gain > max(_LEAST_GAIN, _LEAST_GAIN_A_ROW * len(rows.x)):
-                    found[name] = _message(name, name in fit.bases, gain / len(rows.x))
-    except KeyboardInterrupt:
+        with seeded(0), validation(False), torch.no_grad():
+            for name, gain, rows in _gains(model, fit, data, is_settled):
+                if gain > max(_LEAST_GAIN, _LEAST_GAIN_A_ROW * rows):
+                    found[name] = _message(name, name in fit.bases, gain / rows)
+    except (KeyboardInterrupt, Unsuited):
         pass
     except Exception:  # The fit is worth more than its check.
         logger.exception("The layers' widths could not be checked.")
@@ -73,110 +73,111 @@ def _message(name: str, is_auto: bool, gain: float) -> str:
     )
 
 
-class _Leaves(LayerListener):
-    def on_evaluated(self, event: LayerEvaluated) -> None:
-        with torch.no_grad():
-            parts = event.parts
-        event.parts = [part.detach().requires_grad_() for part in parts]
-        super().on_evaluated(event)
-
-
-@torch.enable_grad()
-def _linearised(model: Model, fit: Fit, data: Arguments) -> dict[str, _Rows]:
+def _gains(
+    users: Model, fit: Fit, data: Arguments, is_settled: bool
+) -> Iterator[tuple[str, float, int]]:
+    """For each layer with fixed inputs, what the wide limit gains in nats, and on how many rows."""
     bases = {name: Chosen.from_tensors(own) for name, own in fit.bases.items()}
-    replay = Replay(model, fit.samples, fit.params, False, fit.held, bases)
-    found: dict[str, list[tuple[LayerEvaluated, Tensor]]] = {}
-    for index in range(_DRAWS):
-        with seeded(0):  # A model that subsamples itself must take the same rows each time.
-            run = replay.run(data, index * fit.num_draws // _DRAWS, layers=_Leaves())
-        total = torch.stack([log_density(s).double() for s in run.where(is_likelihood).values()])
-        first = {e.layer.name: e for e in reversed(run.layers.evaluated)}
-        for name, event in first.items():
-            value = sum(event.parts[1:], event.parts[0])
-            terms = [_first_channel(event, t) for t in (value, *_derivatives(total.sum(), event))]
-            found.setdefault(name, []).append((event, torch.stack(terms)))
-    result = {}
-    for name, draws in found.items():
-        event, (values, slope, _) = draws[0]
-        _, mean_slope, curvature = torch.stack([terms for _, terms in draws]).mean(0)
-        # A likelihood with a kink has no curvature, but the slopes' variance says the same.
-        usual = curvature.mean() if curvature.mean() > 0 else slope.square().mean()
-        precision, x = curvature.clamp_min(usual / 4), event.x.detach().double()
-        is_fixed = all(other.x.equal(event.x) for other, _ in draws)
-        if usual > 0 and is_fixed and x.shape[-2] > _LEAST_GAIN:
-            kept = torch.randperm(len(values))
-            if groups := event.groups:  # Whole groups.
-                ranks = torch.randperm(groups.count)[groups.index.cpu()[kept]]
-                kept = kept[ranks.argsort(stable=True)]
-            kept = kept[:_MOST_ROWS]
-            together = groups.same(kept) if groups else 1.0
-            parts = values + slope / precision, mean_slope / precision, precision
-            x = x.reshape(-1, *x.shape[-2:])[0]
-            result[name] = _Rows(event, x[kept], *(part[kept] for part in parts), together)  # type: ignore[call-arg]
-    return result
+    draws = torch.arange(_DRAWS) * fit.num_draws // _DRAWS
+    samples = {name: value[draws] for name, value in fit.samples.items()}
+    fitted = Fitted(Replay(users, samples, fit.params, False, fit.held, bases), data)
+    if not fit.fingerprints or fitted.example.latents.keys() - samples.keys():
+        return
+    model = LatentModel.find(fitted.program, with_effects=False)
+    terms = Terms(model, {k: v for k, v in fitted.networks.items() if k in model.joint.layers})
+    if not terms.pattern.parts:
+        return
+    thetas = thetas_of(model.joint.latents.templates, samples, _DRAWS)
+    every, point = model.at(thetas), model.at(thetas[:1])
+    weights = point.offset.new_zeros(_DRAWS, terms.size)
+    for places, values in fitted_weights(terms, samples):
+        weights[:, places] = values.to(weights)
+    pairs = zip(thetas.split(1), weights.split(1), strict=True)  # One draw's features at a time.
+    predictors = torch.cat([terms.design(model.at(theta)).predictors(own) for theta, own in pairs])
+    rows = _pseudo_observations(model, every, predictors)
+    for name, event in {call.layer: call.event for call in reversed(model.calls)}.items():
+        sources = [source for source, call in enumerate(model.calls) if call.event is event]
+        is_fixed = (every.inputs[sources[0]][X] == point.inputs[sources[0]][X]).all()
+        if is_fixed and all(reads_one_input(model, source) for source in sources):
+            own = terms.own(weights[:1], name)
+            yield name, *_gain(terms, sources, point, own, rows, is_settled)
 
 
-def _derivatives(total: Tensor, event: LayerEvaluated) -> tuple[Tensor, Tensor]:
-    """The slope and, if the rows are independent, the downward curvature of the first output."""
-    leaf = event.parts[0]
-    (slope,) = torch.autograd.grad(total, leaf, create_graph=True, materialize_grads=True)
-    if not slope.requires_grad:
-        return slope, 0 * slope
-    first = (slope[..., 0] if event.layer.network.output_dim else slope).sum()
-    return slope, -torch.autograd.grad(first, leaf, retain_graph=True, materialize_grads=True)[0]
+def _pseudo_observations(model: LatentModel, point: Point, predictors: Tensor) -> _Rows:
+    """From the likelihood's slope and curvature at each draw's predictors."""
+    zero = PseudoLikelihood(torch.diag_embed(0 * predictors), 0 * predictors)
+    near, order = Marginals(predictors, zero.precision), rules.orders(model.shape[1])[0]
+    pseudo = rules.natural_gradient(model, point, zero, near, order).pseudo
+    slopes = pseudo.gradient(predictors).nan_to_num(0, 0, 0)
+    curvature = pseudo.precision.diagonal(dim1=-2, dim2=-1).nan_to_num(0, 0, 0).quantile(0.5, 0)
+    # A likelihood with a kink has no curvature, but the slopes' variance says the same.
+    usual, variance = curvature.mean(0), slopes[0].square().mean(0)
+    precision = curvature.maximum(usual.where(usual > 1e-8 * variance, variance) / 4)
+    return _Rows(slopes[0] / precision, slopes.mean(0) / precision, precision)
 
 
-def _first_channel(event: LayerEvaluated, value: Tensor) -> Tensor:
-    value = value[..., 0] if event.layer.network.output_dim else value
-    return value.detach().double().reshape(-1, value.shape[-1])[0]
+def _gain(
+    terms: Terms, sources: list[int], point: Point, weights: Tensor, rows: _Rows, is_settled: bool
+) -> tuple[float, int]:
+    """For the ``sources`` that are one call of a layer, in the first channel that reads it."""
+    model, layer = terms.model, terms.model.calls[sources[0]].event.layer
+    own = Terms(model, terms.networks, only=sources)
+    if not own.pattern.parts:
+        return 0.0, 0
+    part, reads = own.pattern.parts[0], [inputs_read(model, s).amax(1) for s in sources]
+    channel, channels, levels = part.channel, model.shape[1], part.rows.index
+    is_read = (torch.stack(reads) >= 0).any(0) & (rows.precision[:, channel] > 0)
+    is_read &= (levels == 0) | (not model.has_own_kernels(sources[0]))
+    kept = (kept := torch.randperm(len(levels)).to(levels))[is_read[kept]]
+    ranks = torch.randperm(part.rows.count).to(kept)[levels[kept]]
+    if len(kept := kept[ranks.argsort(stable=True)][:_MOST_ROWS]) <= _LEAST_GAIN:  # Whole groups.
+        return 0.0, 0
+    (first, residuals, precision), gains = (one[kept, channel] for one in rows), [0.0]
+
+    def covariance(of: Terms) -> Tensor:
+        features = of.design(point).dense(kept)[0, channel::channels]
+        return features @ features.T
+
+    def wide(at: Point) -> Tensor:
+        total = precision.new_zeros(())
+        for source, read in zip(sources, reads, strict=True):
+            (x, setting, _), blocks = model.setting(at, source), model.calls[source].blocks
+            kernel = wide_kernel(layer.network, blocks, x[..., read[kept], :], setting)
+            factors = covariance(Terms(model, {layer.name: None}, only=[source]))
+            total = total + factors * kernel.reshape(-1, *factors.shape)[0]
+        return total
+
+    limits = [wide(point)]
+    if layer.is_frozen:
+        values = first + own.design(point).times(weights[..., None])[0, kept, channel, 0]
+        frozen, limit = (
+            _log_evidence(kernel, values, precision, torch.ones(1))
+            for kernel in (covariance(own), limits[0])
+        )
+        gains.append(limit - frozen)
+    if is_settled:
+        if layer.learns_inputs:
+            factors = layer.network.architecture.factors
+            names = {f.roles["lengthscale"].name for f in factors if "lengthscale" in f.roles}
+            inputs = [
+                {k: v / _SHORTER if k in names else v for k, v in one.items()}
+                for one in point.inputs
+            ]
+            limits.append(wide(replace(point, inputs=inputs)))
+        residuals = residuals - residuals @ precision / precision.sum()
+        null = _log_evidence(None, residuals, precision, torch.zeros(1))
+        shares = torch.logspace(-6, 0, 19)
+        gains += [_log_evidence(one, residuals, precision, shares) - null for one in limits]
+    return max(gains), len(kept)
 
 
-def _frozen_gain(rows: _Rows, fit: Fit) -> float:
-    layer, setting = rows.event.layer, rows.event.setting
-    if not layer.is_frozen:
-        return 0.0
-    network = layer.network
-    if layer.name in fit.bases:  # As it was in the fit, without its prior networks.
-        basis = replace(Chosen.from_tensors(fit.bases[layer.name]), is_complete=False)
-        network = basis.network(network.architecture, network.output_dim)
-    features = network.features(rows.x, setting, {})
-    frozen, wide = (
-        _evidence(rows, kernel, rows.values, torch.ones(1))
-        for kernel in (features @ features.mT, _wide(rows, setting))
-    )
-    return wide - frozen
-
-
-def _residual_gain(rows: _Rows) -> float:
-    layer, settings = rows.event.layer, [rows.event.setting]
-    architecture, values = layer.network.architecture, rows.event.setting.values
-    if layer.learns_inputs:
-        names = {
-            f.roles["lengthscale"].name for f in architecture.factors if "lengthscale" in f.roles
-        }
-        shorter = {k: v / _SHORTER if k in names else v for k, v in values.items()}
-        settings.append(Setting(shorter, rows.event.setting.units))
-    level = rows.residuals @ rows.precision / rows.precision.sum()
-    shares, residuals = torch.logspace(-6, 0, 19), rows.residuals - level
-    best = max(_evidence(rows, _wide(rows, one), residuals, shares) for one in settings)
-    return best - _evidence(rows, None, residuals, torch.zeros(1))
-
-
-def _wide(rows: _Rows, setting: Setting) -> Tensor:
-    network = rows.event.layer.network
-    parts = [WideKernel(block, setting)(rows.x, rows.x) for block in network.architecture.blocks]
-    parts += [gain**2 for gain in network.bias_gains(rows.x, setting) if gain is not None]
-    return sum(parts[1:], parts[0])
-
-
-def _evidence(rows: _Rows, kernel: Tensor | None, values: Tensor, shares: Tensor) -> float:
+def _log_evidence(
+    kernel: Tensor | None, values: Tensor, precision: Tensor, shares: Tensor
+) -> float:
     """The best log density of ``values`` over some shares of the kernel, and sizes of the noise."""
-    root = rows.precision.sqrt()
+    root = precision.sqrt()
     spectrum, white = torch.zeros_like(root), root * values
     if kernel is not None:
-        kernel = kernel.reshape(-1, len(root), len(root))[0] * rows.together
-        if (tasks := rows.event.layer.network.architecture.task_root) is not None:
-            kernel = kernel * tasks[0].square().sum()
         spectrum, axes = torch.linalg.eigh(root[:, None] * kernel * root)
         white = white @ axes
     # The model's noise may be too small. Were it allowed to be too large, the tiny residuals of

@@ -74,7 +74,7 @@ class AnchoredBlock:
         """With anchors for ``x`` too, and the most that a row misses, over its noise's variance.
 
         The old features stay as they are, so their weights keep their meaning. ``precision`` is
-        ``(settings, len(x))``, and the function has seen ``rows`` in all.
+        ``(*settings, len(x))``, and the function has seen ``rows`` in all.
         """
         block, worst, size = self, 0.0, _CANDIDATES // 4 if len(precision) > 1 else _CANDIDATES
         for some, own in zip(x.split(size), precision.split(size, -1), strict=True):
@@ -94,7 +94,8 @@ class AnchoredBlock:
         jitter, kept = _JITTER * largest[..., None], list[int]()
         left = first = gram - known @ known.mT + jitter[..., None] * torch.eye(len(x)).to(x)
         while True:
-            missed = (precision * (left.diagonal(dim1=-2, dim2=-1) - 8 * jitter)).amax(0)
+            missed = precision * (left.diagonal(dim1=-2, dim2=-1) - 8 * jitter)
+            missed = missed.flatten(0, -2).amax(0)
             if not missed.max() > allowed or self.size + len(kept) >= most:
                 break
             kept.append(row := int(missed.argmax()))

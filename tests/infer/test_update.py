@@ -2,6 +2,7 @@
 
 import pickle
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import pandas
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyro_gpprior import GPPriorBNN, InputWarning, Posterior
+from pyro_gpprior.infer.nested import integrate
 from tests import helpers, stored
 from tests.helpers import (
     NOISE,
@@ -161,9 +163,9 @@ def sampled_hyperparameters():
     return model
 
 
-@pytest.mark.parametrize("work", [5e9, 0], ids=["in sets", "at the mode"])
+@pytest.mark.parametrize("work", [3e11, 0], ids=["in sets", "at the mode"])
 def test_each_draw_is_of_the_gp_at_its_own_hyperparameters(work, monkeypatch):
-    monkeypatch.setattr("pyro_gpprior.infer.auto.fit._WORK_FOR_GROUPS", work)
+    monkeypatch.setattr("pyro_gpprior.infer.budget.SMALLEST_DESIGN", work)
     count = 30 if work else 120
     x = torch.cat([points(count, 1, 2.0)[:, 0], torch.tensor([0.1, 2.5, 4.0, 4.2])])
     y = (1.5 * x).sin() + NOISE * torch.randn(len(x))
@@ -180,6 +182,70 @@ def test_each_draw_is_of_the_gp_at_its_own_hyperparameters(work, monkeypatch):
             mean, sd = exact(scale * covariance(torch.cat([x, at]), length), y - level, noise)
             scores.append((value - mean) / sd)
         assert_matches(torch.stack(scores), 0.0, 1.0, len(scores))
+
+
+def hierarchical(is_centred, count):
+    f = layer()
+
+    def model(x, index, y=None):
+        level = pyro.sample("level", dist.Normal(1.0, 2.0))
+        # This support depends on another latent.
+        scale = pyro.sample("scale", dist.Uniform(0.1, pyro.sample("top", dist.Uniform(1.0, 2.0))))
+        with pyro.plate("groups", count):
+            z = pyro.sample("z", dist.Normal(level, scale) if is_centred else dist.Normal(0.0, 1.0))
+        effects = pyro.deterministic("effects", z if is_centred else level + scale * z)
+        observing(lambda x: f(x) + effects[index])(x, y)
+
+    return model
+
+
+@pytest.mark.parametrize("is_centred", [True, False])
+@pytest.mark.parametrize("count", [1, 5], ids=["dense", "blocks"])
+def test_hierarchical_effects_move_to_their_closed_form(rows, is_centred, count):
+    """The last group has only new rows."""
+    (x, y), groups = rows, torch.arange(count)
+    index = torch.cat([torch.arange(30) % max(count - 1, 1), groups[-1].expand(7)])
+    y = y + 1.5 * (index == count - 1)
+    old = svi(hierarchical(is_centred, count), x[OLD], index[OLD], y[OLD], num_samples=300)
+    assert old.samples["scale"].std() > 0.05
+    at, members = torch.cat([x, 0 * groups]), torch.cat([index, groups])
+    is_row = torch.arange(len(at)) < len(x)
+    for new in (old, Posterior(*old.__reduce__()[1][:3])):
+        for part in (slice(30, 34), slice(34, None)):
+            new = new.update(x[part], index[part], y[part])
+        assert new.samples["scale"].equal(old.samples["scale"])
+        assert new.method.endswith("holding ['top', 'scale']")
+        found, scores = new.predict(x, index, return_sites=["effects"])["effects"], []
+        for value, scale in zip(found, old.samples["scale"].double(), strict=True):
+            joint = 4 + scale**2 * (members[:, None] == members)
+            mean, sd = exact(joint + covariance(at) * torch.outer(is_row, is_row), y - 1)
+            scores.append((value - 1 - mean) / sd)
+        assert_matches(torch.stack(scores), 0.0, 1.0, len(scores))
+
+
+def test_an_intercept_and_a_repeated_point_cost_nothing_for_the_earlier_rows(rows, monkeypatch):
+    (x, y), f = rows, layer()
+    design = integrate.design
+    monkeypatch.setattr(integrate, "design", lambda *args: design(*args)[[0, *range(11)]])
+    monkeypatch.setattr("pyro_gpprior.infer.update.api._chunks", None)
+    monkeypatch.setattr("pyro_gpprior.infer.nested.draws._POINTS_WITHOUT_FEATURES", 12)
+
+    def model(x, y=None):
+        level = pyro.sample("level", dist.Normal(3.0, 0.5))
+        noise = pyro.sample("noise", dist.Uniform(0.999 * NOISE, 1.001 * NOISE))
+        observing(lambda x: level + f(x), noise)(x, y)
+
+    mean, sd = exact(0.25 + covariance(torch.cat([x, GRID])), y - 3)
+    assert_matches(mean_of(updated(model, x, y), GRID), mean + 3, sd, DRAWS)
+
+
+def test_many_rows_are_solved_for_in_chunks(rows, monkeypatch):
+    (x, y), model = rows, regression(layer(128, freeze_hidden=True))
+    old = svi(model, x[OLD], y[OLD])
+    fit = replace(old.__reduce__()[1][1], row_args=[0, 1])
+    monkeypatch.setattr("pyro_gpprior.infer.budget.CHUNK", 128 * 12)
+    new = Posterior(model, fit, old.__reduce__()[1][2]).update(x[NEW], y[NEW])
+    assert_matches(mean_of(new, GRID), *exact(covariance(torch.cat([x, GRID])), y), DRAWS)
 
 
 def test_old_and_new_groups(rows, tmp_path):
@@ -343,7 +409,14 @@ UNSOUND = {
     "not linear": lambda f: observing(lambda x: f(x).relu()),
     "noise depends on a layer": lambda f: with_site(f, lambda v: dist.Normal(0.0, v.exp())),
     "couples its rows": lambda f: observing(lambda x: f(x - x.mean())),
+    "one row at a time": lambda f: observing(lambda x: (value := f(x)) - 0.5 * value.roll(1)),
     "a factor": with_a_factor,
+    "a latent's prior": lambda f: observing(
+        lambda x: (value := f(x)) + pyro.sample("u", dist.Normal(value[0], 1.0))
+    ),
+    "cannot be read": lambda f: observing(
+        lambda x: f(x) + pyro.sample("u", dist.Normal(0.0, 1.0)).detach().numpy().item()
+    ),
     "each training row": with_row_latents,
     "depend on another layer": lambda f: observing(
         lambda x, g=layer(4, name="g", freeze_hidden=True): g(f(x))  # noqa: B008

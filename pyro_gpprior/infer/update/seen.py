@@ -19,7 +19,9 @@ from ...network.network import Network
 from ...program.agreement import agree
 from ...program.arguments import Arguments
 from ...program.left_out import Signature, snapshot
-from .reading import Gaussian, observations, unsound
+from ...program.sites import is_observation
+from .fitted import Fitted
+from .reading import observations, unsound
 
 _MOST_VALUES_COPIED = 2**22
 
@@ -30,8 +32,8 @@ class Solved:
 
     covariance: Covariance
     networks: Mapping[str, Network]
-    # The linear latents that it covers, or None for a fit's, which has not looked for any.
-    linear: Sequence[str] | None = None
+    # The user's Gaussian sites that it covers, after the layers' weights.
+    effects: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -72,21 +74,21 @@ def with_categories(fit: Fit, data: Arguments, signature: Signature) -> Fit:
     return replace(fit, columns=columns)
 
 
-def joined(old: Gaussian, new: Gaussian, signature: Signature) -> list[Arguments]:
+def joined(old: Fitted, new: Fitted, signature: Signature) -> list[Arguments]:
     """As one batch, if the arguments allow. Raises if the model then treats the rows otherwise."""
     before, after = (_by_row(one) for one in (old, new))
-    together = None
+    together, rows = None, (_rows(old), _rows(new))
     with suppress(ValueError, TypeError, KeyError, IndexError, RuntimeError):
         named = {signature.name(key): value for key, value in new.data.values.items()}
         values = {
-            key: _joined(value, named.pop(signature.name(key)), old.shape[0], new.shape[0])
+            key: _joined(value, named.pop(signature.name(key)), *rows)
             for key, value in old.data.values.items()
         }
-        both = Gaussian(old.replay, replace(old.data, values=values))
-        together = _by_row(both) if not named and both.size == old.size + new.size else None
+        both = Fitted(old.replay, replace(old.data, values=values))
+        together = _by_row(both) if not named and _size(both) == _size(old) + _size(new) else None
     if together is None or not together.keys() == before.keys() == after.keys():
         return [_owned(old.data), _owned(new.data)]
-    repeats = new.size >= old.size > 2
+    repeats = _size(new) >= _size(old) > 2
     for key, value in together.items():
         axes = [axis for axis, size in enumerate(before[key].shape) if size != value.shape[axis]]
         apart = torch.cat([before[key], after[key]], axes[0]) if axes else after[key]
@@ -105,7 +107,16 @@ def joined(old: Gaussian, new: Gaussian, signature: Signature) -> list[Arguments
     return [both.data]
 
 
-def _by_row(model: Gaussian) -> dict[tuple[str, int], Tensor]:
+def _rows(model: Fitted) -> int:
+    return max(event.x.shape[-2] for event in model.example.layers.evaluated)
+
+
+def _size(model: Fitted) -> int:
+    sites = model.example.where(is_observation).values()
+    return sum(torch.as_tensor(site["value"]).numel() for site in sites)
+
+
+def _by_row(model: Fitted) -> dict[tuple[str, int], Tensor]:
     found = {name: list(own) for name, own in observations(model.example).items()}
     for event in model.example.layers.evaluated:
         found.setdefault(event.layer.name, []).extend([event.x, *event.setting.values.values()])
