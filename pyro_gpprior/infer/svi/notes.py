@@ -40,9 +40,13 @@ class Notes:
         if self.file and self.is_kept and self.ranks.index == 0:
             start = saved.Schedule(0, may_extend=False, start=0, peak=1.0, is_stopping=False)
             snapshot, losses = saved.Snapshot(self._parameters(), None), torch.empty(0).double()
-            self.file.save(
-                saved.Training(snapshot, None, {}, start, saved.Drift(0, {}), losses, {})
-            )
+            state = saved.Training(snapshot, None, {}, start, saved.Drift(0, {}), losses, {})
+            try:
+                self.file.save(state)
+            except KeyboardInterrupt:
+                # As in a trainer's last write, it stops the write and spares the finished work.
+                if not values:
+                    raise
 
     def attach(self, trainer: Trainer) -> Checkpoint | None:
         """The file for a last stage of Adam, which goes on from where the file left it."""

@@ -73,9 +73,8 @@ class Plan:
             )
         if not summary.num_latents:
             steps = steps if is_batched else _FEW_STEPS
-            return cls(
-                program, _no_latents, "maximum_likelihood", "maximum likelihood", steps, 0.05
-            )
+            names = "maximum_likelihood", "maximum likelihood"
+            return cls(program, _no_latents, *names, steps, 0.05, frozen=frozen)
         guide = _gaussian(program, [], summary.num_latents)
         is_sound = summary.num_latents <= _MOST_FOR_FULL_RANK or _has_many_rows(summary)
         warnings = []
