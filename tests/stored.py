@@ -28,9 +28,10 @@ from pyro_gpprior import AutoRealNVP, GPPriorBNN, LearnedPrior, Posterior
 from pyro_gpprior.io import checkpoint
 
 FILES = Path(__file__).parent / "files"
-ROWS = torch.linspace(-2, 2, 24, dtype=torch.float64)
-X = torch.stack([ROWS, (3 * ROWS).cos()], 1)
-Y = (1.5 * ROWS).sin() + 0.2 * (17 * ROWS).cos()
+# Files know their rows to the last bit, and processors round a sine differently. With t from -2
+# to 2, x is (t, cos 3t) and y is sin 1.5t + 0.2 cos 17t.
+ROWS = safetensors.torch.load_file(FILES / "rows.safetensors")
+X, Y = ROWS["x"], ROWS["y"]
 NEW = X[::8] + 0.1
 QUIET = {"disable_progbar": True}
 
@@ -169,10 +170,8 @@ def as_if_many_rows(model):
 
 
 def waves(count):
-    """Rows that fill a square, the same under any random number generator."""
-    steps = torch.arange(count, dtype=torch.float64)
-    x = 4 * (steps[:, None] * steps.new_tensor([0.754877666, 0.569840291])).frac() - 2
-    return {"x": x, "y": (2 * x).sin().sum(1) + 0.2 * steps.square().sin()}
+    """Up to 400 rows that fill a square. ``y`` is the sum of sin 2x, with errors of up to 0.2."""
+    return {name: ROWS[f"waves/{name}"][:count] for name in "xy"}
 
 
 def too_narrow_to_freeze(model):
@@ -273,7 +272,7 @@ LATER_POSTERIORS = {
     "to_update_auto": (with_enough_draws, lambda: observed(layer("plain", "auto"))),
     "to_update_frozen": (with_enough_draws, lambda: observed(layer("plain", 12, **FROZEN))),
 }
-# One for each guide that run_svi chooses, and one of the user's.
+# One for each guide that run_svi chose, and one of the user's.
 CHECKPOINTS = {
     "laplace": lambda: (observed(layer("plain", lengthscale=SCALE)), {}),
     "running_laplace": lambda: (observed(layer("plain")), {"batch_size": 8}),

@@ -15,7 +15,7 @@ from matplotlib import pyplot as plt
 from scipy import stats
 
 from pyro_gpprior import GPPriorBNN, plots
-from tests.helpers import assert_covariance, matern, nuts, rbf, scaled, svi, transfer
+from tests.helpers import assert_covariance, marginal, matern, nuts, rbf, scaled, svi, transfer
 
 matplotlib.use("agg")
 
@@ -109,11 +109,17 @@ def test_activation_draws_each_part():
 def test_losses(matern_prior):
     ax = plots.losses(matern_prior)
     assert tuple(curves(ax)[0]) == matern_prior.report.losses and ax.get_yscale() == "log"
-    posterior = svi(normal_mean, torch.tensor(3.0), num_steps=40, num_samples=2)
+    posterior = svi(normal_mean, torch.tensor(3.0), num_steps=40, num_samples=2, anneal_steps=1)
     ax = plots.losses(posterior)
     np.testing.assert_array_equal(curves(ax)[0], posterior.losses)
     low, high = ax.get_ylim()
     assert ((low < posterior.losses) & (posterior.losses <= high)).sum() == 38
+
+
+def test_losses_of_a_search(matern_prior, data):
+    posterior = svi(marginal(GPPriorBNN(matern_prior), noise=None), *data, num_samples=2)
+    assert len(posterior.losses) > 1
+    np.testing.assert_array_equal(curves(plots.losses(posterior))[0], posterior.losses)
 
 
 def test_losses_after_nuts_points_to_the_summary():

@@ -20,10 +20,11 @@ import torch
 from pyro_gpprior import AutoRealNVP, GPPriorBNN, LearnedPrior, Posterior
 from pyro_gpprior.io import checkpoint, container
 from tests.helpers import marginal, normal_mean, nuts, regression, svi
-from tests.infer.test_training import Crash, acting_at, crash
+from tests.infer.test_training import ADAM, Crash, acting_at, crash
 
 FILES = Path(__file__).parent / "files"
 X = torch.tensor([-1.0, 0.3, 2.0], dtype=torch.float64)
+FOUR_STEPS = {"num_steps": 4, "num_samples": 1} | ADAM
 
 
 def model_for(prior):
@@ -58,12 +59,21 @@ def checkpointed_fit(guide, path, action=None):
     return svi(model, X, X, num_steps=12, num_samples=2, checkpoint=path, **options)
 
 
-@pytest.mark.parametrize("guide", ["default", "flow"])
-def test_old_checkpoints_resume_where_they_stopped(guide, tmp_path):
-    recorded = json.loads((FILES / "values_v1.json").read_text())[f"{guide} losses"]
-    path = shutil.copy(FILES / f"checkpoint_{guide}_v1.safetensors", tmp_path)
-    losses = checkpointed_fit(guide, path, action=(7, crash)).losses
+def test_an_old_checkpoint_of_the_users_guide_resumes_where_it_stopped(tmp_path):
+    recorded = json.loads((FILES / "values_v1.json").read_text())["flow losses"]
+    path = shutil.copy(FILES / "checkpoint_flow_v1.safetensors", tmp_path)
+    losses = checkpointed_fit("flow", path, action=(7, crash)).losses
     assert len(losses) == 12 and losses[:6].tolist() == recorded
+
+
+def test_an_old_checkpoint_of_the_default_method_starts_todays(tmp_path, caplog):
+    recorded = json.loads((FILES / "values_v1.json").read_text())["default losses"]
+    path = shutil.copy(FILES / "checkpoint_default_v1.safetensors", tmp_path)
+    assert checkpoint.read(path).training.losses.float().tolist() == recorded
+    with caplog.at_level("INFO", "pyro_gpprior"):
+        found = checkpointed_fit("default", path).samples
+    assert "starts its present method" in caplog.text
+    torch.testing.assert_close(found, checkpointed_fit("default", None).samples, rtol=0, atol=0)
 
 
 def test_a_frozen_draw_never_moves():
@@ -82,7 +92,7 @@ def predict_and_resume(folder, device="cpu", dtype=torch.float64):
 
 
 def resumable(folder, model, y):
-    return svi(model, y, num_steps=4, num_samples=1, checkpoint=folder / "fit", checkpoint_every=2)
+    return svi(model, y, checkpoint=folder / "fit", checkpoint_every=2, **FOUR_STEPS)
 
 
 @pytest.fixture
@@ -94,7 +104,7 @@ def expected(matern_prior, tmp_path):
     posterior.save(tmp_path / "posterior")
     with pytest.raises(Crash):
         resumable(tmp_path, acting_at(4, crash, normal_mean), X)
-    return posterior.predict(X)["mean"], svi(normal_mean, X, num_steps=4, num_samples=1).losses
+    return posterior.predict(X)["mean"], svi(normal_mean, X, **FOUR_STEPS).losses
 
 
 @pytest.mark.slow
@@ -311,6 +321,14 @@ def test_numpy_integers_serve_as_counts(tmp_path):
     two, y = np.int64(2), torch.ones(3)
     fits = [
         svi(normal_mean, y, num_steps=two, num_samples=two, checkpoint=tmp_path / "checkpoint"),
+        svi(
+            normal_mean,
+            y,
+            num_steps=two,
+            batch_size=two,
+            checkpoint=tmp_path / "of batches",
+            num_samples=two,
+        ),
         nuts(normal_mean, y, num_samples=two, warmup_steps=two, num_chains=two, max_tree_depth=two),
     ]
     for fit in fits:

@@ -1,16 +1,12 @@
-"""What docs/contributing.md says that a new kernel kind, basis or guide takes, is all it takes."""
+"""What docs/contributing.md says that a new kernel kind or basis takes, is all it takes."""
 
 import gpytorch.kernels as gk
 import numpy as np
 import pyro
 import pytest
 import torch
-from pyro.infer.autoguide import AutoDelta
-from pyro_gpprior.infer.svi.policy import Choice
-from pyro_gpprior.infer.svi.strategies import Strategy
 
 from pyro_gpprior import GPPriorBNN, LearnedPrior
-from pyro_gpprior.infer.svi import plan
 from pyro_gpprior.network.backend import backend_of
 from pyro_gpprior.network.bases import Basis
 from pyro_gpprior.network.maps import InputMap
@@ -23,7 +19,6 @@ from tests.helpers import (
     error,
     gp_posterior,
     gram,
-    normal_mean,
     rbf,
     regression,
     svi,
@@ -88,18 +83,3 @@ def test_a_basis_is_one_class(rbf_prior, data):
     assert list(posterior.samples) == ["f.output_weight"]
     wanted = gp_posterior(gram(rbf(), torch.cat([x, x])), y, NOISE)
     assert_matches(posterior.predict(x)["mean"], *wanted, ess=300)
-
-
-class PointEstimate(Strategy):
-    key, description = "point", "a point estimate"
-
-    def build(self, program):
-        return AutoDelta(program.model)
-
-
-def test_a_guide_is_one_class(monkeypatch, tmp_path):
-    monkeypatch.setattr(plan, "choose", lambda *_: Choice((), [PointEstimate(200, 0.05)]))
-    for _ in range(2):
-        posterior = svi(normal_mean, torch.ones(9), num_samples=1, checkpoint=tmp_path / "fit")
-        assert posterior.method == "SVI with a point estimate"
-        assert posterior.samples["mu"].item() == pytest.approx(0.9, abs=1e-3)

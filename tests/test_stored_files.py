@@ -103,6 +103,18 @@ def test_later_posteriors(name):
     assert_recorded(f"posterior_{name}", stored.posterior_values(posterior))
 
 
+@pytest.mark.parametrize("form", [stored.observed, stored.marginal])
+def test_a_new_posterior_of_no_width_loads_but_not_under_the_former_default(form, tmp_path):
+    posterior = stored.svi(form(stored.no_width(lengthscale=stored.SCALE)))
+    posterior.save(path := tmp_path / "posterior")
+    loaded = Posterior.load(path, form(stored.no_width(lengthscale=stored.SCALE)))
+    found, wanted = map(stored.posterior_values, (loaded, posterior))
+    assert "f.value" in wanted
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="layer"):
+        Posterior.load(path, form(stored.layer("plain", 256, lengthscale=stored.SCALE)))
+
+
 @pytest.mark.parametrize("name", ["to_update_auto", "to_update_frozen"])
 def test_a_loaded_posterior_takes_new_rows(name):
     path, model = NEWER / f"posterior_{name}.safetensors", stored.LATER_POSTERIORS[name][1]()
@@ -120,7 +132,10 @@ def test_a_checkpoint_of_the_users_guide_repeats_its_losses(name, tmp_path, capl
     with caplog.at_level("INFO", "pyro_gpprior"):
         losses = stored.checkpointed(name, copied(name, tmp_path)).losses
     assert f"resumes from step {len(wanted) // 2}" in caplog.text
-    torch.testing.assert_close(losses, wanted, rtol=1e-4, atol=0)
+    # The guide beneath this flow is now another approximation, so only the stored half repeats.
+    steps = len(wanted) // 2 if name == "flow_over_variational" else len(wanted)
+    assert len(losses) == len(wanted)
+    torch.testing.assert_close(losses[:steps], wanted[:steps], rtol=1e-4, atol=0)
 
 
 @SHORT_FITS
@@ -139,9 +154,9 @@ def test_a_checkpoint_ends_near_the_posterior_that_it_gave(name, tmp_path):
 
 
 @SHORT_FITS
-@pytest.mark.parametrize("name", ["laplace", "running_laplace", "full_rank"])
+@pytest.mark.parametrize("name", ["laplace", "running_laplace", "full_rank", "scoped"])
 def test_a_checkpoint_of_eight_steps_ends_near_the_exact_posterior(name, tmp_path):
-    """So few steps leave the noise near its start, which widens the function."""
+    """The call now takes nested inference, with the layer frozen."""
     scales = stored.SCALE.icdf((torch.arange(40.0).double() + 0.5) / 40)
     changes = [{"lengthscale": scale} for scale in scales] if name == "laplace" else [{}]
     f = stored.layer("plain", **stored.FROZEN)
@@ -150,10 +165,9 @@ def test_a_checkpoint_of_eight_steps_ends_near_the_exact_posterior(name, tmp_pat
 
 
 @SHORT_FITS
-@pytest.mark.parametrize("name", ["scoped", "mean_field"])
-def test_a_checkpoint_of_sampled_hidden_weights_halves_the_priors_error(name, tmp_path):
+def test_a_checkpoint_of_sampled_hidden_weights_halves_the_priors_error(tmp_path):
     """Eight steps of a plain Gaussian guide end too far from the posterior to ask for more."""
-    assert rms(resumed_moments(name, tmp_path)["mean"] - stored.Y) < rms(stored.Y) / 2
+    assert rms(resumed_moments("mean_field", tmp_path)["mean"] - stored.Y) < rms(stored.Y) / 2
 
 
 @SHORT_FITS

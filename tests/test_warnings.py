@@ -1,6 +1,7 @@
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro.infer.autoguide import AutoDelta
 
 import pyro_gpprior
 from pyro_gpprior import GPPriorBNN
@@ -14,7 +15,7 @@ def test_warnings_can_be_told_apart_by_class(rbf_prior, data):
         transfer(rbf(), (-3, 3), activation="relu", num_steps=1)
         svi(regression(f), data[0], 1e4 + data[1], batch_size=10, **quick)
         svi(regression(GPPriorBNN(rbf_prior, 2)), *data, **quick)
-        svi(normal_mean, torch.zeros(100_001), **quick)
+        svi(normal_mean, torch.zeros(100_001), guide=AutoDelta(normal_mean), **quick)
     found = {str(one.message)[:13]: one.category for one in caught}
     assert found["The fit is po"] is pyro_gpprior.PriorWarning
     assert found["The values of"] is pyro_gpprior.InputWarning

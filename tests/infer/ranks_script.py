@@ -50,7 +50,7 @@ def main(folder):
     fit = svi(normal_mean, levels, batch_size=3 + rank, num_steps=300, num_particles=2)
     results["batches"] = fit.samples
     model = regression(GPPriorBNN(prior, 32, name="f"))
-    results["default"] = svi(model, *shard(10, X, Y), num_steps=150, num_samples=400).predict(X)
+    results["default"] = svi(model, *shard(10, X, Y), num_samples=400).predict(X)
 
     model = regression(GPPriorBNN(prior, "auto", name="f"))
     results["auto"] = svi(model, *shard(10, X, Y), num_samples=400).predict(X)

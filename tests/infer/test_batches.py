@@ -151,4 +151,10 @@ def test_loaders_that_would_mislead_are_named():
 
 def test_many_rows_without_batches_get_advice():
     with pytest.warns(UserWarning, match="Pass batch_size"):
-        svi(normal_mean, torch.zeros(100_001), num_steps=1, num_samples=1)
+        svi(
+            normal_mean,
+            torch.zeros(100_001),
+            guide=AutoDelta(normal_mean),
+            num_steps=1,
+            num_samples=1,
+        )

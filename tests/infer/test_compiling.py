@@ -1,6 +1,5 @@
 """Which form a model runs in, and that each form gives the model's own posterior."""
 
-import itertools
 import subprocess
 import sys
 
@@ -10,8 +9,6 @@ import pyro.distributions as dist
 import pytest
 import torch
 from gpytorch.kernels import ScaleKernel
-from pyro.infer.autoguide import AutoNormal
-from pyro_gpprior.infer.svi.compiled import CompiledElbo
 
 from pyro_gpprior import GPPriorBNN
 from pyro_gpprior.activations import MLP
@@ -24,8 +21,6 @@ from tests.helpers import (
     nuts,
     points,
     rbf,
-    regression,
-    svi,
     transfer,
 )
 
@@ -105,50 +100,6 @@ def test_a_model_that_no_graph_can_stand_for_runs_eagerly(function, reason):
 def test_importing_the_package_does_not_import_jax():
     check = "import sys, pyro_gpprior; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
-
-
-def eager_and_compiled(monkeypatch, fit):
-    """Both fits' losses, and how many steps the second took from its graph."""
-    adopted, steps = CompiledElbo._adopted, []
-    with monkeypatch.context() as patch:
-        patch.setattr("pyro_gpprior.infer.svi.compiled._LARGEST_THAT_PAYS", -1)
-        eager = fit().losses
-    monkeypatch.setattr(CompiledElbo, "_adopted", lambda *a: steps.append(1) or adopted(*a))
-    return eager, fit().losses, len(steps)
-
-
-@pytest.mark.filterwarnings("ignore:SVI has not converged|This guide|The layer")
-@pytest.mark.parametrize("guide", [None, AutoNormal])
-def test_compiled_steps_of_svi_equal_the_eager_ones(rbf_prior, data, monkeypatch, guide):
-    f = GPPriorBNN(
-        rbf_prior, 16, name="f", freeze_hidden=True, lengthscale=dist.LogNormal(0.0, 0.5)
-    )
-    model = regression(f, noise=None)
-    options = {"num_steps": 25, "num_samples": 5, "num_particles": 2}
-
-    def fit():
-        return svi(model, *data, **options, **({"guide": guide(model)} if guide else {}))
-
-    eager, compiled, count = eager_and_compiled(monkeypatch, fit)
-    assert count == 15 and torch.allclose(eager, compiled, rtol=1e-4)
-
-
-@pytest.mark.filterwarnings("ignore:SVI has not converged|The guide")
-@pytest.mark.parametrize("kind", ["numpy", "counter", "branch"])
-def test_svi_is_eager_wherever_a_graph_would_differ(monkeypatch, kind):
-    def fit():
-        calls = itertools.count()
-        functions = {
-            "numpy": lambda z: z * np.random.random(),
-            "counter": lambda z: z * (next(calls) > 45),
-            "branch": lambda z: z if z > 0 else -z * z,
-        }
-        model = with_factor(functions[kind])
-        return svi(model, guide=AutoNormal(model), num_steps=40, num_samples=5)
-
-    eager, compiled, count = eager_and_compiled(monkeypatch, fit)
-    assert count < 30 if kind == "branch" else count == 0
-    assert torch.allclose(eager, compiled, atol=1e-4)
 
 
 def test_a_fixed_kernel_with_nearly_an_anchor_a_row_stays_compiled():

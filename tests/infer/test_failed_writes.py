@@ -9,10 +9,10 @@ import torch
 
 from pyro_gpprior import GPPriorBNN, PerformanceWarning
 from tests.helpers import marginal, normal_mean, svi
-from tests.infer.test_training import acting_at
+from tests.infer.test_training import ADAM, acting_at
 
 Y = torch.arange(5.0)
-OPTIONS = {"num_steps": 10, "num_samples": 2, "checkpoint_every": 4}
+OPTIONS = {"num_steps": 10, "num_samples": 2, "checkpoint_every": 4} | ADAM
 
 
 def fail_writes(monkeypatch, failing, error=None):
@@ -58,6 +58,13 @@ def test_a_finished_fit_opens_from_a_read_only_folder(tmp_path, monkeypatch, los
 def test_an_interrupt_in_the_last_write_leaves_the_fit(tmp_path, monkeypatch, losses):
     fail_writes(monkeypatch, {4}, KeyboardInterrupt)
     assert svi(normal_mean, Y, checkpoint=tmp_path / "fit", **OPTIONS).losses.equal(losses)
+
+
+def test_an_interrupt_in_the_write_after_a_search_leaves_the_fit(tmp_path, monkeypatch):
+    whole = svi(normal_mean, Y, num_samples=2)
+    fail_writes(monkeypatch, {2}, KeyboardInterrupt)
+    posterior = svi(normal_mean, Y, num_samples=2, checkpoint=tmp_path / "fit")
+    assert posterior.samples["mu"].equal(whole.samples["mu"])
 
 
 def test_the_width_auto_outlives_its_file_too(rbf_prior, data, tmp_path, monkeypatch):

@@ -131,7 +131,10 @@ def test_validation_rows_are_preferred_and_a_point_guide_is_judged_by_them():
 
 def test_masked_rows_do_not_count():
     y = torch.cat([torch.randn(100), torch.full((100,), 99.0)])
-    svi(rows_of(dist.Normal(0.0, 1.0), y < 99), y, **JUDGED)
+    options = JUDGED | {"optim": pyro.optim.Adam({})}
+    svi(rows_of(dist.Normal(0.0, 1.0), y < 99), y, **options)
+    with pytest.warns(PosteriorWarning, match="training rows of 'y'.*too narrow"):
+        svi(rows_of(dist.Normal(0.0, 1.0)), y, **options)
 
 
 @pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
@@ -142,4 +145,5 @@ def test_a_judge_that_fails_loses_and_changes_nothing(failure, monkeypatch, capl
     judged = svi(gaussian(2), guide=fixed(2), **JUDGED)
     monkeypatch.setattr(Judge, "_about_ratios", fail)
     assert torch.equal(svi(gaussian(2), guide=fixed(2), **JUDGED).samples["z"], judged.samples["z"])
-    assert "could not judge" in caplog.text
+    assert ("could not judge" in caplog.text) == (failure is RuntimeError)
+    caplog.clear()  # Any other logged error fails its test.

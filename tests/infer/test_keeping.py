@@ -15,6 +15,7 @@ from pyro_gpprior import AutoRealNVP, GPPriorBNN, PosteriorWarning
 from pyro_gpprior.infer.svi.nested_fit import NestedFit
 from pyro_gpprior.infer.training.trainer import Trainer
 from tests.helpers import NOISE, gp_posterior, marginal, regression, svi
+from tests.infer.test_training import ADAM, BY_EITHER_METHOD
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_gpprior.PosteriorWarning")
 QUICK = {"num_steps": 2, "num_samples": 20}
@@ -46,36 +47,49 @@ def failing(monkeypatch):
     return wrapped
 
 
+@BY_EITHER_METHOD
 @pytest.mark.parametrize("width, form", FITS)
-def test_an_interrupt_returns_a_posterior_that_predicts(width, form, failing, rbf_prior, data):
+def test_an_interrupt_returns_a_posterior_that_predicts(
+    width, form, failing, rbf_prior, data, options
+):
     f, (x, y) = GPPriorBNN(rbf_prior, 32 if width == 8 else width, name="f"), data
     with pytest.warns(PosteriorWarning, match="Interrupted.*unchecked"):
-        posterior = svi(failing(form(f), KeyboardInterrupt, 1), x, y, num_steps=2, num_samples=50)
+        posterior = svi(
+            failing(form(f), KeyboardInterrupt, 1), x, y, num_steps=2, num_samples=50, **options
+        )
     draws = posterior.predict(x[:3], return_sites=["f.value"])["f.value"]
-    if form is regression:  # Two steps do not fit a marginal's hidden layer.
+    if form is regression or not options:  # Two steps do not fit a marginal's hidden layer.
         mean, sd = gp_posterior(rbf_prior.covariance(torch.cat([x, x[:3]])), y)
         assert ((draws.mean(0) - mean).abs() < sd).all()
     assert draws.std(0).max() < 2 * NOISE
 
 
+@BY_EITHER_METHOD
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
 @pytest.mark.parametrize("width, form", FITS)
-def test_a_model_that_fails_for_good_leaves_the_rest(width, form, error, failing, rbf_prior, data):
+def test_a_model_that_fails_for_good_leaves_the_rest(
+    width, form, error, failing, rbf_prior, data, options
+):
     f = GPPriorBNN(rbf_prior, width, name="f")
     try:
-        posterior = svi(failing(form(f, noise=None), error, 1000), *data, **QUICK)
+        posterior = svi(failing(form(f, noise=None), error, 1000), *data, **QUICK, **options)
     except ZeroDivisionError as raised:
         posterior = raised.posterior
     assert posterior.samples["noise"].shape == (20,) and len(posterior.losses)
-    with pytest.warns(PosteriorWarning, match=r"no draws of \[.*'f.output_weight'"):
+    # The engine draws the weights from its trace of the model, where a fit has one.
+    has_weights = not options or form is regression
+    assert ("f.output_weight" in posterior.samples) == has_weights
+    said = "no function values.$" if has_weights else r"no draws of \[.*'f.output_weight'"
+    with pytest.warns(PosteriorWarning, match=said):
         posterior.summary()
 
 
-def test_a_warning_that_is_an_error_carries_the_posterior(rbf_prior, data):
+@BY_EITHER_METHOD
+def test_a_warning_that_is_an_error_carries_the_posterior(rbf_prior, data, options):
     model = regression(GPPriorBNN(rbf_prior, 2, name="f", freeze_hidden=True))
     with pytest.raises(PosteriorWarning, match="width") as raised, warnings.catch_warnings():
         warnings.filterwarnings("error", "The width")
-        svi(model, *data, **QUICK)
+        svi(model, *data, **QUICK, **options)
     assert raised.value.posterior.samples["f.output_weight"].shape == (20, 2)
 
 
@@ -100,6 +114,8 @@ def by_hand(model):
     [
         (8, None, {"batch_size": 10}),
         (8, None, {"model_kwargs": {"link": lambda value: value}}),
+        (8, None, ADAM | {"batch_size": 10}),
+        (8, None, ADAM | {"model_kwargs": {"link": lambda value: value}}),
         (8, AutoNormal, {}),
         (8, AutoRealNVP, {}),
         (8, by_hand, {}),
@@ -111,7 +127,7 @@ def test_a_posterior_pickles_if_its_model_does(width, guide, options, rbf_prior,
     posterior = svi(model, *data, guide=guide and guide(model), **QUICK, **options)
     again = pickle.loads(pickle.dumps(posterior))
     assert again.predict(*data, None)["y"].equal(posterior.predict(*data, None)["y"])
-    assert (again.guide is None) == (guide is by_hand or "model_kwargs" in options)
+    assert (again.guide is None) == (guide is by_hand or {"model_kwargs", *ADAM} <= set(options))
     assert copy.copy(posterior).guide is posterior.guide
 
 

@@ -7,6 +7,7 @@ import torch
 
 from pyro_gpprior import GPPriorBNN
 from tests.helpers import NOISE, marginal, regression, svi
+from tests.infer.test_training import BY_EITHER_METHOD
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_gpprior.PosteriorWarning")
 COUNT = 99  # Too few for a fit to judge itself, which takes seconds.
@@ -17,21 +18,25 @@ def assert_unrelated(a, b):
     assert abs(correlation) < 4.5 / len(a) ** 0.5
 
 
+@BY_EITHER_METHOD
 @pytest.mark.parametrize("width, form", [(8, regression), (8, marginal), ("auto", regression)])
-def test_fits_to_other_targets_draw_other_noise(width, form, rbf_prior, data):
+def test_fits_to_other_targets_draw_other_noise(width, form, rbf_prior, data, options):
     (x, y), model = data, form(GPPriorBNN(rbf_prior, width, name="f"))
-    a, again, b = (svi(model, x, one, num_steps=1, num_samples=COUNT) for one in (y, y.clone(), -y))
+    a, again, b = (
+        svi(model, x, one, num_steps=2, num_samples=COUNT, **options) for one in (y, y.clone(), -y)
+    )
     a, again, b = (one.samples["f.output_weight"][:, 0] for one in (a, again, b))
     assert a.equal(again)
     assert_unrelated(a, b)
 
 
-def test_fits_of_another_model_draw_other_noise():
+@BY_EITHER_METHOD
+def test_fits_of_another_model_draw_other_noise(options):
     def draws(centre):
         def model():
             pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(centre, 1.0)), 1.0), obs=y)
 
-        return svi(model, num_steps=1, num_samples=COUNT).samples["z"]
+        return svi(model, num_steps=2, num_samples=COUNT, **options).samples["z"]
 
     y = torch.ones(())
     assert_unrelated(draws(0.0), draws(0.5))

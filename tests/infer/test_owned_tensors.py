@@ -12,12 +12,12 @@ from torch import nn
 
 from pyro_gpprior import GPPriorBNN
 from tests.helpers import nuts, svi
-from tests.infer.test_training import Crash, acting_at, crash
+from tests.infer.test_training import ADAM, Crash, acting_at, crash
 
 pytestmark = pytest.mark.filterwarnings("ignore:SVI has not converged")
 
 Y = torch.tensor([[0.1, -0.2, 0.3], [-0.3, 0.2, 0.15]])
-SHORT = {"num_steps": 12, "num_samples": 1}
+SHORT = {"num_steps": 12, "num_samples": 1} | ADAM
 LAYOUTS = {
     "contiguous": lambda table: table.view(-1)[3:9].view(2, 3),
     "strided": lambda table: table[::2, ::2],
@@ -69,9 +69,19 @@ def by_hand(copies=1, fixed=0.0):
     return value.detach()
 
 
+def best(copies=1, fixed=0.0):
+    return (Y - fixed) / copies
+
+
+BY_EITHER_METHOD = pytest.mark.parametrize(
+    ("options", "wanted"), [(SHORT, by_hand), ({"num_samples": 1}, best)], ids=["Adam", "search"]
+)
+
+
+@BY_EITHER_METHOD
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("form", FORMS)
-def test_any_layout_is_fitted_and_never_written_to(form, layout):
+def test_any_layout_is_fitted_and_never_written_to(form, layout, options, wanted):
     start = LAYOUTS[layout](table := torch.zeros(4, 6))
     model = FORMS[form](start)
 
@@ -79,34 +89,37 @@ def test_any_layout_is_fitted_and_never_written_to(form, layout):
         assert not table.any()
         model(y)
 
-    (found,) = svi(watched, Y, **SHORT).params.values()
-    torch.testing.assert_close(found, by_hand())
+    (found,) = svi(watched, Y, **options).params.values()
+    torch.testing.assert_close(found, wanted())
     assert not table.any() and not start.requires_grad and not vars(start)
 
 
-def test_a_parameter_gets_its_own_memory_and_gradient_back(either_param_mode):
+@BY_EITHER_METHOD
+def test_a_parameter_gets_its_own_memory_and_gradient_back(either_param_mode, options, wanted):
     table, slope = torch.zeros(4, 6), torch.ones(2, 3)
     model = Holder(mean=(mean := nn.Parameter(table[::2, ::2])))
     mean.grad = slope
-    torch.testing.assert_close(svi(model, Y, **SHORT).params["mean"], by_hand())
+    torch.testing.assert_close(svi(model, Y, **options).params["mean"], wanted())
     assert mean.data_ptr() == table.data_ptr() and mean.stride() == (12, 2)
     assert mean.grad is slope and (slope == 1).all()
 
 
-def test_one_parameter_under_two_names_stays_tied():
+@BY_EITHER_METHOD
+def test_one_parameter_under_two_names_stays_tied(options, wanted):
     shared = nn.Parameter(torch.zeros(3, 2).T)
-    params = svi(Holder(a=shared, b=shared), Y, **SHORT).params
-    torch.testing.assert_close(dict(params), dict.fromkeys("ab", by_hand(copies=2)))
+    params = svi(Holder(a=shared, b=shared), Y, **options).params
+    torch.testing.assert_close(dict(params), dict.fromkeys("ab", wanted(copies=2)))
 
 
-def test_parameters_that_start_from_one_tensor_are_not_tied():
+@BY_EITHER_METHOD
+def test_parameters_that_start_from_one_tensor_are_not_tied(options, wanted):
     zero = torch.zeros(2, 3)
 
     def model(y):
         observe(pyro.param("a", zero) - pyro.param("b", zero) + zero, y)
 
-    params = svi(model, Y, **SHORT).params
-    torch.testing.assert_close([params["a"], -params["b"]], [by_hand(copies=2)] * 2)
+    params = svi(model, Y, **options).params
+    torch.testing.assert_close([params["a"], -params["b"]], [wanted(copies=2)] * 2)
 
 
 def test_a_guide_is_trained_in_place_but_not_the_tensor_it_started_from():
@@ -126,16 +139,25 @@ def with_a_frozen_part(form=nn.Parameter, value=0.5):
 
 
 @pytest.mark.parametrize("form", [nn.Parameter, PyroParam])
-@pytest.mark.parametrize("optim", [None, pyro.optim.AdamW({"lr": 0.1})])
-def test_a_frozen_parameter_stays_frozen(either_param_mode, form, optim):
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [
+        (SHORT, by_hand),
+        ({"num_samples": 1}, best),
+        (SHORT | {"optim": pyro.optim.AdamW({"lr": 0.1})}, None),
+    ],
+    ids=["Adam", "search", "AdamW"],
+)
+def test_a_frozen_parameter_stays_frozen(either_param_mode, form, options, wanted):
     model, frozen = with_a_frozen_part(form)
-    params = svi(model, Y, optim=optim, **SHORT).params
+    params = svi(model, Y, **options).params
     assert (params["fixed"] == 0.5).all() and not frozen.requires_grad and frozen.grad is None
-    if optim is None:
-        torch.testing.assert_close(params["free"], by_hand(fixed=0.5))
+    if wanted:
+        torch.testing.assert_close(params["free"], wanted(fixed=0.5))
 
 
-def test_a_frozen_parameter_does_not_hide_why_a_fit_failed():
+@pytest.mark.parametrize("options", [SHORT, {"num_samples": 1}], ids=["Adam", "search"])
+def test_a_frozen_parameter_does_not_hide_why_a_fit_failed(options):
     model, _ = with_a_frozen_part()
 
     def steep(y):
@@ -143,7 +165,7 @@ def test_a_frozen_parameter_does_not_hide_why_a_fit_failed():
         pyro.factor("root", model.free.abs().sqrt().sum())
 
     with pytest.raises(FloatingPointError, match="gradient at the site 'root'"):
-        svi(steep, Y, **SHORT)
+        svi(steep, Y, **options)
 
 
 def test_a_resume_is_exact_unless_something_else_is_frozen(tmp_path):
@@ -192,7 +214,11 @@ def test_the_width_auto_keeps_the_same_rules(rbf_prior, tmp_path):
 @pytest.mark.filterwarnings("ignore:NUTS holds")
 @pytest.mark.parametrize(
     ("run", "options"),
-    [(svi, {"num_steps": 1}), (nuts, {"warmup_steps": 0, "num_chains": 1, "jit_compile": False})],
+    [
+        (svi, {}),
+        (svi, ADAM | {"num_steps": 2}),
+        (nuts, {"warmup_steps": 0, "num_chains": 1, "jit_compile": False}),
+    ],
 )
 def test_a_module_can_still_be_pickled(run, options):
     module = nn.Linear(3, 3)
@@ -204,12 +230,13 @@ def test_a_module_can_still_be_pickled(run, options):
     assert pickle.loads(pickle.dumps(module)).weight.equal(module.weight)
 
 
-def test_a_tensor_that_pyro_does_not_know_of_gets_no_gradient():
+@pytest.mark.parametrize("options", [{}, ADAM], ids=["search", "Adam"])
+def test_a_tensor_that_pyro_does_not_know_of_gets_no_gradient(options):
     own = torch.ones((), requires_grad=True)
     scale = own.exp()  # A second backward pass through this would raise.
 
     def model(y):
         pyro.sample("y", dist.Normal(pyro.param("level", torch.zeros(())), scale), obs=y)
 
-    posterior = svi(model, torch.tensor(0.3), num_steps=200, num_samples=2)
+    posterior = svi(model, torch.tensor(0.3), num_steps=200, num_samples=2, **options)
     assert own.grad is None and posterior.params["level"] == pytest.approx(0.3, abs=0.02)

@@ -1,3 +1,5 @@
+import html
+
 import arviz
 import matplotlib
 import numpy as np
@@ -239,5 +241,6 @@ def test_another_layer_is_refused(request, sampled, change, tmp_path):
 
 def test_a_notebook_shows_the_method_and_the_sites(rbf_prior, data):
     model = regression(GPPriorBNN(rbf_prior, 8, name="<f>", freeze_hidden=True))
-    shown = svi(model, *data, num_steps=1, num_samples=3)._repr_html_()
-    assert "SVI with Laplace" in shown and "&lt;f&gt;.output_weight (8,)" in shown
+    posterior = svi(model, *data, num_samples=3)
+    shown = posterior._repr_html_()
+    assert html.escape(posterior.method) in shown and "&lt;f&gt;.output_weight (8,)" in shown

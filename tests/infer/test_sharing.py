@@ -191,7 +191,10 @@ def test_an_error_that_the_model_catches_concerns_only_the_draws_that_cause_it()
         pyro.deterministic("root", root)
         pyro.sample("y", dist.Normal(level, 10.0), obs=y)
 
-    posterior = svi(model, torch.tensor(0.0), num_samples=200, num_steps=300)
+    def guide(y):
+        pyro.sample("level", dist.Normal(0.0, 1.0))
+
+    posterior = svi(model, torch.tensor(0.0), guide=guide, num_samples=200, num_steps=1)
     wanted = (1.5 + posterior.samples["level"]).sqrt().nan_to_num(-1.0)
     assert 0 < (wanted < 0).sum() < 30
     torch.testing.assert_close(posterior.predict(None)["root"], wanted)

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from pyro_gpprior import AutoRealNVP, GPPriorBNN, Posterior
 from pyro_gpprior.infer.data.feed import Feed
 from pyro_gpprior.infer.data.ranks import Ranks
+from pyro_gpprior.infer.nested.optimise import Search
 from pyro_gpprior.infer.training.resume import checksum
 from pyro_gpprior.program.arguments import Arguments
 from tests.helpers import normal_mean, regression, slow, svi
@@ -57,21 +58,24 @@ def scheduler():
     return pyro.optim.MultiStepLR(options)
 
 
+# The least that asks for stochastic gradients, with the runner's own guide and optimiser.
+ADAM = {"anneal_steps": 1}
+BY_EITHER_METHOD = pytest.mark.parametrize("options", [{}, ADAM], ids=["search", "Adam"])
 CASES = {
-    "laplace": lambda model, x, y: ((x, y), {}),
-    "laplace on batches": lambda model, x, y: ((x, y), {"batch_size": 7, "anneal_steps": 20}),
+    "conditional": lambda model, x, y: ((x, y), ADAM),
+    "batches": lambda model, x, y: ((x, y), {"batch_size": 7, "anneal_steps": 20}),
     "flow": lambda model, x, y: ((x, y), {"batch_size": 7, "guide": AutoRealNVP(model)}),
     "scheduler": lambda model, x, y: ((x, y), {"guide": AutoNormal(model), "optim": scheduler()}),
-    "validation": lambda model, x, y: ((x, y), {"validation": (x, -y), "patience": 12}),
+    "validation": lambda model, x, y: ((x, y), ADAM | {"validation": (x, -y), "patience": 12}),
     "loader": lambda model, x, y: (
         (DataLoader(TensorDataset(x, y), 7, True, generator=torch.Generator().manual_seed(3)),),
-        {},
+        ADAM,
     ),
 }
 
 
 @pytest.mark.filterwarnings("ignore:There are fewer than")
-@pytest.mark.parametrize("case", [slow(c) if c in ("laplace", "flow") else c for c in CASES])
+@pytest.mark.parametrize("case", [slow(c) if c in ("conditional", "flow") else c for c in CASES])
 def test_a_resumed_fit_reaches_the_same_result(rbf_prior, data, tmp_path, case):
     def fit(action=None, at=0, **options):
         f = GPPriorBNN(rbf_prior, 6, name="f", outputscale=PyroParam(2.0))
@@ -86,6 +90,35 @@ def test_a_resumed_fit_reaches_the_same_result(rbf_prior, data, tmp_path, case):
     with pytest.warns(UserWarning, match="Interrupted at step 9 of 24"):
         assert len(fit(interrupt, 5, **saving).losses) == 4 + 5
     for resumed in (fit(**saving), fit(crash, 1, **saving)):
+        assert torch.equal(resumed.losses, whole.losses)
+        assert resumed.validation_losses == whole.validation_losses
+        assert torch.equal(resumed.params["f.outputscale"], whole.params["f.outputscale"])
+        assert {"noise", "f.output_weight"} <= whole.samples.keys()
+        torch.testing.assert_close(resumed.samples, whole.samples, rtol=0, atol=0)
+
+
+def after_a_search_step(patch, action):
+    update = Search._update
+    patch.setattr(Search, "_update", lambda *args: (update(*args), action()))
+
+
+@pytest.mark.parametrize("width", [None, 32])
+def test_a_resumed_search_reaches_the_same_result(rbf_prior, data, tmp_path, monkeypatch, width):
+    def fit(action=None, **options):
+        f = GPPriorBNN(rbf_prior, width, name="f", outputscale=PyroParam(2.0))
+        with monkeypatch.context() as patch:
+            if action:
+                after_a_search_step(patch, action)
+            return svi(regression(f, noise=None), *data, num_samples=3, validation=data, **options)
+
+    whole, saving = fit(), {"checkpoint": tmp_path / "fit"}
+    with pytest.raises(Crash):
+        fit(crash, **saving)
+    with pytest.warns(UserWarning, match="Interrupted during the search"):
+        unfinished = fit(interrupt, **saving)
+    assert len(unfinished.losses) < len(whole.losses)
+    assert unfinished.predict(data[0])["y"].isfinite().all()
+    for resumed in (fit(**saving), fit(crash, **saving)):
         assert torch.equal(resumed.losses, whole.losses)
         assert resumed.validation_losses == whole.validation_losses
         assert torch.equal(resumed.params["f.outputscale"], whole.params["f.outputscale"])
@@ -142,6 +175,28 @@ def test_another_fits_checkpoint_is_refused_and_kept(tmp_path, change, message):
     assert (tmp_path / "fit").read_bytes() == before
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"beta": 0.5}, r"other beta \(1.0, not 0.5\)"),
+        ({"seed": 1}, "other seed"),
+        ({"y": torch.ones(6)}, "other rows"),
+        ({"y": torch.ones(5).index_fill(0, torch.tensor(2), -1)}, "other data"),
+        ({"model": wide_mean}, "another model at the site 'mu'"),
+        ({"guide": AutoDelta(normal_mean)}, "other guide"),
+    ],
+)
+def test_another_searchs_checkpoint_is_refused_and_kept(tmp_path, change, message):
+    def fit(model=normal_mean, y=torch.ones(5), **options):  # noqa: B008
+        svi(model, y, checkpoint=tmp_path / "fit", num_samples=1, **options)
+
+    fit()
+    before = (tmp_path / "fit").read_bytes()
+    with pytest.raises(ValueError, match=message):
+        fit(**change)
+    assert (tmp_path / "fit").read_bytes() == before
+
+
 def test_repeating_a_finished_call_with_the_same_objects_changes_nothing(tmp_path):
     def dropping(y):
         normal_mean(torch.nn.functional.dropout(y))
@@ -161,13 +216,19 @@ def test_the_checksum_ignores_the_order_of_the_rows_but_not_their_pairing():
     assert len({of(x, y), of(x, y[order]), of(x, -y), of(-x, -y), of(x.flip(1), y)}) == 5
 
 
-def test_a_file_that_is_no_checkpoint_is_never_overwritten(tmp_path):
+@BY_EITHER_METHOD
+def test_a_file_that_is_no_checkpoint_is_never_overwritten(tmp_path, options):
     (tmp_path / "notes").write_text("mine")
     with pytest.raises(ValueError, match="not a saved checkpoint"):
-        svi(normal_mean, torch.ones(5), checkpoint=tmp_path / "notes")
+        svi(normal_mean, torch.ones(5), checkpoint=tmp_path / "notes", **options)
     assert (tmp_path / "notes").read_text() == "mine"
     with pytest.raises(FileNotFoundError, match="create the folder"):
-        svi(acting_at(1, crash, normal_mean), torch.ones(5), checkpoint=tmp_path / "no" / "fit")
+        svi(
+            acting_at(1, crash, normal_mean),
+            torch.ones(5),
+            checkpoint=tmp_path / "no" / "fit",
+            **options,
+        )
 
 
 def descend(model, *args, rate=0.1, **options):
@@ -256,24 +317,39 @@ def test_a_scheduler_that_watches_the_loss_gets_it():
     assert posterior.samples["mu"][0] == pytest.approx((1 - 0.8**2) / 2, abs=1e-4)
 
 
-def test_bad_validation_rows_raise_before_the_first_step(rbf_prior, data):
-    (x, y), model = data, acting_at(1, crash, regression(GPPriorBNN(rbf_prior, 4)))
+@BY_EITHER_METHOD
+def test_bad_validation_rows_raise_before_the_first_step(rbf_prior, data, monkeypatch, options):
+    after_a_search_step(monkeypatch, crash)
+    (x, y), model = data, acting_at(1, crash, regression(GPPriorBNN(rbf_prior, 4), noise=None))
     with pytest.raises(TypeError, match=r"as \(x, y\)"):
-        svi(model, x, y, validation=x)
+        svi(model, x, y, validation=x, **options)
     with pytest.raises(ValueError, match=r"no held-out rows for the model's arguments \[1\]"):
-        svi(model, x, y, validation=(x,))
-    with pytest.raises(ValueError, match="squeeze"), pytest.warns(UserWarning, match="broadcast"):
-        svi(model, x, y, validation=(x, y[:, None].repeat(1, 2)), anneal_steps=5)
+        svi(model, x, y, validation=(x,), **options)
 
 
-def test_the_default_fit_goes_on_until_it_settles():
+@BY_EITHER_METHOD
+def test_misshapen_validation_rows_cost_no_work(rbf_prior, data, options):
+    """Adam scores them before its first step. A search scores them last, and keeps its fit."""
+    (x, y), model = data, acting_at(1, crash, regression(GPPriorBNN(rbf_prior, 32)))
+    with (
+        pytest.raises(ValueError, match="squeeze") as caught,
+        pytest.warns(UserWarning, match="broadcast"),
+    ):
+        svi(model, x, y, validation=(x, y[:, None].repeat(1, 2)), num_samples=3, **options)
+    if not options:
+        assert caught.value.posterior.predict(x)["y"].shape == (3, 30)
+
+
+@BY_EITHER_METHOD
+def test_a_fit_goes_on_until_it_settles(options):
     def model(y):
         with pyro.plate("data", len(y)):
             pyro.sample("y", dist.Normal(pyro.param("level", torch.zeros(())), 1.0), obs=y)
 
     with warnings.catch_warnings(action="error"):
-        posterior = svi(model, torch.full((3,), 25.0), num_samples=1)
-    assert len(posterior.losses) > 600 and posterior.params["level"] == pytest.approx(25, abs=0.01)
+        posterior = svi(model, torch.full((3,), 25.0), num_samples=1, **options)
+    assert (len(posterior.losses) > 600) == bool(options)
+    assert posterior.params["level"] == pytest.approx(25, abs=0.01)
 
 
 def test_an_error_during_training_carries_the_fit_so_far(rbf_prior, data):
@@ -281,5 +357,5 @@ def test_an_error_during_training_carries_the_fit_so_far(rbf_prior, data):
         raise OSError("The model's own fault.")
 
     with pytest.raises(OSError) as caught:
-        svi(acting_at(5, fail, regression(GPPriorBNN(rbf_prior, 4))), *data, num_samples=3)
+        svi(acting_at(5, fail, regression(GPPriorBNN(rbf_prior, 4))), *data, num_samples=3, **ADAM)
     assert len(caught.value.posterior.losses) == 4
