@@ -21,7 +21,7 @@ class Notes:
     def __init__(
         self, options: Options, held_out: Arguments | None, feed: Feed, run: Run, size: int
     ) -> None:
-        """``size`` is that of theta. An older release's, which had the effects too, is of no use."""
+        """``size`` is that of theta. An older release's had the effects too, and is of no use."""
         self.file, self.ranks, self.is_kept = options.file, feed.ranks, True
         settings = options.settings(held_out, saved.NESTED, saved.DEFAULT_OPTIMISER)
         self.state = self.file.open(settings, feed, run) if self.file else None

@@ -81,7 +81,8 @@ class Plan:
         if unserved := [name for name in linear if name in poor or not is_sound]:
             warnings.append(
                 f"A plain Gaussian guide covers the weights of {listed(unserved)}. On this little "
-                "data, its uncertainty can be far off. Leave the method to run_svi, or use run_nuts."
+                "data, its uncertainty can be far off. Leave the method to run_svi, or use "
+                "run_nuts."
             )
         rest = warnings, _caveats(summary), frozen
         if summary.num_latents > _MOST_FOR_FULL_RANK:
@@ -100,17 +101,17 @@ class Plan:
         warnings = []
         if ignoring := [name for name in poor if name in summary.evaluated]:
             warnings.append(
-                f"There are fewer than {ROWS_PER_WEIGHT} observations a weight of {listed(ignoring)}. "
-                "On so little data, SVI over sampled hidden weights tends to ignore the data. "
-                "Leave out guide= so that run_svi chooses one, or use run_nuts."
+                f"There are fewer than {ROWS_PER_WEIGHT} observations a weight of "
+                f"{listed(ignoring)}. On so little data, SVI over sampled hidden weights tends to "
+                "ignore the data. Leave out guide= so that run_svi chooses one, or use run_nuts."
             )
         if frozen := [
             n for n in _with_sampled_lengthscales(summary) if summary.layers[n].is_frozen
         ]:
             warnings.append(
                 f"This guide cannot let the output weights of {listed(frozen)} follow the "
-                "lengthscales, whose posterior then comes out falsely narrow. Leave out guide= so that "
-                "run_svi chooses one, or use marginal or run_nuts."
+                "lengthscales, whose posterior then comes out falsely narrow. Leave out guide= "
+                "so that run_svi chooses one, or use marginal or run_nuts."
             )
         # A few latents are far from their start, in units of a narrow scale, and need long strides.
         is_small, many = summary.num_latents <= _MOST_FOR_FULL_RANK, _has_many_rows(summary)
