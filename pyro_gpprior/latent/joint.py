@@ -193,12 +193,12 @@ class Joint:
             leaf.data.copy_(value)
 
     def giving(self, calls: Sequence[Call], values: Sequence[Tensor]) -> Evaluate:
-        """For one run, whose ``calls`` then have these values."""
+        """For one run, whose ``calls`` then have these values. The model may change its copies."""
         left = iter(zip(calls, values, strict=True))
 
         def evaluate(event: LayerEvaluated) -> list[Tensor]:
             pairs = [next(left) for _ in Call.all_of(event, self.plates(event.layer.name))]
-            return [call.result(own.to(event.x)) for call, own in pairs]
+            return [call.result(own.to(event.x)).clone() for call, own in pairs]
 
         return evaluate
 

@@ -7,7 +7,7 @@ tells which entry it was. A random direction verifies the result.
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -18,7 +18,8 @@ _FEW_ENTRIES = 64
 _MOST_COEFFICIENTS = 2**26
 
 
-class Reads(NamedTuple):
+@dataclass(frozen=True)
+class Reads:
     """``seeds`` marks each colour's entries, as ``(colours, *shape)``.
 
     ``index`` has the entry that is read in each colour, or -1, as ``(rows, channels, colours)``.

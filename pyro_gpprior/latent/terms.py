@@ -6,9 +6,10 @@ member of its plates and output, and a weight for each feature. An effect has a 
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -22,7 +23,8 @@ from ..network.network import OUTPUT_SITES, Network
 from .model import LatentModel, Point
 
 
-class _Piece(NamedTuple):
+@dataclass(frozen=True)
+class _Piece:
     """Some colours of a source that one channel reads, all at one level in each row."""
 
     source: int
@@ -184,7 +186,7 @@ class Terms:
                 key = b"" if is_dense else level[:, colour].cpu().numpy().tobytes()
                 colours.setdefault(key, []).append(colour)
             for key, own in colours.items():
-                weights, index = table, level[:, own[0]]
+                weights, index = table, cast(Tensor | None, level[:, own[0]])
                 if is_fixed[own[0]]:
                     weights, index = table[level[0, own[: 1 if key else None]]].view(1, -1), None
                 read = rows[:, channel, own] if is_layer else None

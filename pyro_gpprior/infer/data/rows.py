@@ -48,9 +48,10 @@ class Rows:
         shuffled = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
         return replace(self, members=self.members[shuffled[inverse].argsort(stable=True)])
 
-    def sample(self, count: int) -> Arguments:
-        """About this many of all the ranks' rows, the same on each."""
-        own = self.members[: math.ceil(count * self.ranks.share)] if count < self.total else None
+    def sample(self, count: int, skipped: int = 0) -> Arguments:
+        """About this many of all the ranks' rows, less the first ``skipped``. The same on each."""
+        start, end = (math.ceil(number * self.ranks.share) for number in (skipped, count))
+        own = self.members[start:end] if skipped or count < self.total else None
         if own is None and self.ranks.count == 1 and len(self.members) == self._own_rows:
             return self.data
         rows = self.data.take(self.keys, (self.members if own is None else own).sort().values)

@@ -152,8 +152,8 @@ class Collapsed(Integrated):
         rest = point.log_rest[0] + (at_zero + shift.square() / precision / 2).sum()
         if self._spectrum:
             noise = (self._roots.square().sum() / precision.sum()).sqrt()
-            found = self._spectrum.log_evidence(noise, self._roots * residual)
-            return rest + found + len(residual) * (noise.log() + math.log(math.tau) / 2)
+            evidence = self._spectrum.log_evidence(noise, self._roots * residual)
+            return rest + evidence + len(residual) * (noise.log() + math.log(math.tau) / 2)
         noise = precision.rsqrt()
         if self._kernels:
             evidence = by_covariance(self._kernels.covariances(point)[0][0], noise, residual)

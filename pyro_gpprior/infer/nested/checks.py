@@ -1,5 +1,7 @@
 """Whether the Gaussian stands for the model's own posterior, and the model for its rows."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from scipy.sparse import coo_array, identity
@@ -51,7 +53,6 @@ def check_gaussian(model: LatentModel, solution: Solution) -> None:
     )
     informed = (conditional.pseudo.precision * conditional.marginals.covariance).sum().clamp_min(1)
     misfit = torch.inf if quartiles is None else (quartiles.diff() / 1.349) ** 2 / informed
-    print("misfit", float(misfit), float(informed)) if __import__("os").environ.get("DBG") else None
     if misfit > _MOST_MISFIT:
         raise Unsuited("its latents' posterior is far from a Gaussian")
 
@@ -105,7 +106,7 @@ def about_calibration(model: LatentModel, theta: Tensor, predicted: Marginals) -
 
 
 def _results_for(
-    model: LatentModel, coefficients: list[Tensor], moves: Tensor
+    model: LatentModel, coefficients: Sequence[Tensor], moves: Tensor
 ) -> list[Tensor] | None:
     """Values of the layers that move the predictors so, if each row has values of its own."""
     sizes, entries = [call.rows * call.size for call in model.calls], []
@@ -116,10 +117,10 @@ def _results_for(
         entries.append((values[row, colour], row, index[row, colour] + start))
     if not entries:
         return None
-    values, row, column = (torch.cat(parts).numpy() for parts in zip(*entries, strict=True))
+    data, rows, column = (torch.cat(parts).numpy() for parts in zip(*entries, strict=True))
     if not len(column) or np.bincount(column).max() > model.shape[1]:
         return None
-    matrix = coo_array((values, (row, column)), shape=(moves[0].numel(), sum(sizes))).tocsc()
+    matrix = coo_array((data, (rows, column)), shape=(moves[0].numel(), sum(sizes))).tocsc()
     gram, wanted = matrix @ matrix.T, moves.flatten(1).T.cpu().numpy()
     found = matrix.T @ splu((gram + 1e-10 * gram.max() * identity(len(wanted))).tocsc()).solve(
         wanted

@@ -229,9 +229,6 @@ class Drawing:
         sample = integrate.importance_sample(
             log_density, [laplace], wanted, max(most, 8 * (size + 1)), longest
         )
-        print(
-            "IS", size, len(sample.points), sample.effective_size, most, longest, objective.work
-        ) if __import__("os").environ.get("DBG") else None
         if sample.effective_size >= min(FEWEST_EFFECTIVE, len(sample.points) / 3):
             return sample, None, []
         is_ample = longest >= min(_AMPLE * size, _MOST_EVALUATIONS)

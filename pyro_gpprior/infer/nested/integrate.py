@@ -119,7 +119,7 @@ def design(sample: Sample, count: int, constrained: Callable[[Tensor], Tensor]) 
     plain, own = (_standardised(one, weights) for one in (points, constrained(points)))
     features = [plain, own, plain.square() / 2, own.square() / 2]
     if points.shape[1] <= _MOST_FOR_CROSS_MOMENTS:
-        features.append(plain[:, torch.triu_indices(*[points.shape[1]] * 2, 1)].prod(1) / 3)
+        features.append(plain[:, torch.combinations(torch.arange(points.shape[1]))].prod(2) / 3)
     joined = torch.cat(features, 1)
     joined, step = joined - weights @ joined, len(marks) / count
     # Herding alone would repeat a few points, so each has a stratum of its own to choose from.

@@ -26,7 +26,7 @@ from .anchors import Anchors, Demand, copies, demands, most_anchors, terms_on
 from .optimise import Search
 from .solvers import Costed
 
-_MOST_STEPS, _MOST_STEPS_TO_REFINE, _MOST_ROUNDS = 150, 25, 4
+MOST_STEPS, _MOST_STEPS_TO_REFINE, _MOST_ROUNDS = 150, 25, 4
 # Anchors for a climb are enough for rows this many times as precise, so that they last.
 _FORESIGHT = 8.0
 
@@ -58,7 +58,7 @@ class Mode:
             starts.with_shorter(joint.start, scales),
             starts.in_the_inputs_units(model, periods),
         )
-        objective, used = _first_objective(model, trials[:1], prefers_cells=bool(periods))
+        objective, used = first_objective(model, trials[:1], prefers_cells=bool(periods))
         is_cheap, near, best = used is not None, objective.at(joint.start), -math.inf
         for index, trial in enumerate(trials):
             own = _on_few_anchors(model, trial[None]) if is_cheap and index else (objective, used)
@@ -67,7 +67,7 @@ class Mode:
                 best, search.theta, (objective, used) = value, trial, own
         if fitting is not None:
             others = starts.with_shorter(fitting, scales)
-            objective, used = _first_objective(
+            objective, used = first_objective(
                 model, torch.cat([others, search.theta[None]]), prefers_cells=not is_cheap
             )
             search.higher_hill(objective, others)
@@ -76,7 +76,7 @@ class Mode:
                 objective, starts.scan(model, search.theta, column), objective.at(search.theta)
             )
         if used and (fitting is not None or not used.are_enough):
-            objective, used = _first_objective(model, search.theta[None])
+            objective, used = first_objective(model, search.theta[None])
         near = objective.at(search.theta, near) or objective.at(search.theta)
         if not near or (here := objective.at(search.theta, near, with_gradient=True)) is None:
             objective.marginal(search.theta[None])  # Raises, if the cause is an error.
@@ -84,10 +84,10 @@ class Mode:
         return cls(model, search, objective.tuned(here), here, used)
 
     @classmethod
-    def at(cls, model: LatentModel, search: Search) -> "Mode":
+    def at(cls, model: LatentModel, search: Search, *, with_gradient: bool = False) -> "Mode":
         """From a finished search's result alone, so that a resumed fit goes on as the first did."""
-        objective, used = _first_objective(model, search.theta[None])
-        if (here := objective.at(search.theta)) is None:
+        objective, used = first_objective(model, search.theta[None])
+        if (here := objective.at(search.theta, with_gradient=with_gradient)) is None:
             raise NoDensity
         return cls(model, search, objective, here, used)
 
@@ -95,31 +95,25 @@ class Mode:
     def theta(self) -> Tensor:
         return self.search.theta
 
-    def climb(self, most_steps: int | None = None, *, is_rough: bool = False) -> None:
-        """Find the mode, and the curvature there. If it ``is_rough``, small cells will do.
-
-        ``most_steps`` is for a network's parameters, which never settle.
-        """
-        search, steps = self.search, _MOST_STEPS
-        steps = most_steps or steps if search.has_a_network else steps
-        self.here = search.settle(self.objective, self.here, steps)
+    def climb(self, *, is_rough: bool = False) -> None:
+        """Find the mode, and the curvature there. If it ``is_rough``, small cells will do."""
+        search = self.search
+        self.here = search.settle(self.objective, self.here, MOST_STEPS)
         if self.used is None and self.objective.is_whole:
             return
         first = self.objective
-        if not self._in_weight_space(steps):
+        if not self._in_weight_space():
             if self.used and self._go_on(self._in_cells(budget.FIRST_CELL)):
-                self.here = search.settle(first := self.objective, self.here, steps)
+                self.here = search.settle(first := self.objective, self.here, MOST_STEPS)
             if not is_rough:
-                self.refine(steps)
+                self.refine()
         if self.objective.marginal.solver is not first.marginal.solver:
             self._measure()
 
-    def refine(self, steps: int = _MOST_STEPS_TO_REFINE) -> None:
+    def refine(self) -> None:
         """Finish a rough climb, in large cells."""
         if not self.objective.is_whole and self._go_on(self._in_cells(budget.LARGEST_CELL)):
-            self.here = self.search.climb(
-                self.objective, self.here, min(steps, _MOST_STEPS_TO_REFINE)
-            )
+            self.here = self.search.climb(self.objective, self.here, _MOST_STEPS_TO_REFINE)
 
     def on_more_rows(self, model: LatentModel, anchors: Anchors) -> "Mode":
         """With few anchors, the search can go on with far more rows."""
@@ -174,7 +168,7 @@ class Mode:
         if 3 * self.objective.work * len(self.search.axes) < budget.CURVATURE:
             self.search.measure(self.objective, self.here)
 
-    def _in_weight_space(self, steps: int) -> bool:
+    def _in_weight_space(self) -> bool:
         """Whether it reached the mode on enough anchors, or on the most where cells cannot serve."""
         cells = self._in_cells(budget.LARGEST_CELL)
         most = most_anchors(
@@ -198,9 +192,7 @@ class Mode:
             ):
                 return False
             self.used = needed
-            self.here = self.search.climb(
-                self.objective, self.here, min(steps, _MOST_STEPS_TO_REFINE)
-            )
+            self.here = self.search.climb(self.objective, self.here, _MOST_STEPS_TO_REFINE)
         return True
 
     def _demands(self, theta: Tensor) -> dict[str, list[Demand]]:
@@ -243,7 +235,7 @@ def small_latents(model: LatentModel) -> Tensor:
 
 
 @torch.no_grad()
-def _first_objective(
+def first_objective(
     model: LatentModel, thetas: Tensor, *, prefers_cells: bool = False
 ) -> tuple[Costed, Anchors | None]:
     """Few anchors if they are enough for the first of ``thetas``, and otherwise small cells."""

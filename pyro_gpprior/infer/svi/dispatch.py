@@ -143,12 +143,12 @@ def _survey(
 def _nested(problem: Problem, options: Options) -> NestedFit:
     program, layers = problem.program, problem.program.run.layers.used
     program.run.check_continuous("Sum it out, for example with MixtureSameFamily, or pass a guide.")
-    prepare(program)
     if program.run.params:
         Run.of(CollectLeaves()(program.model), program.data)  # It refuses two of one name.
     warn_if_off_scale(program, 1 / problem.repeats)
     wide = [name for name, layer in layers.items() if layer.is_auto]
     program, frozen = with_frozen(program, [name for name in layers if name not in wide])
+    prepare(program)
     for name, layer in program.run.layers.used.items():
         if not (layer.is_auto or layer.is_frozen):
             raise Unsuited(f"the hidden layer of {name!r} is sampled")

@@ -147,9 +147,6 @@ def _diagnosed(draws: NutsDraws) -> tuple[str | None, bool]:
         fault = f"the effective sample size is only {size:.0f}"
     elif (share := _divergent_share(draws)) > _MOST_DIVERGENT:
         fault = f"{share:.0%} of the draws diverged"
-    print("diag", fault, size, r_hat, _divergent_share(draws)) if __import__("os").environ.get(
-        "DBG"
-    ) else None
     return fault, fault is None and size >= _WANTED_ESS
 
 

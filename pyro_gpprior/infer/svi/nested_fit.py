@@ -27,7 +27,7 @@ from ..keeping import kept
 from ..learned.held_out import HeldOut
 from ..learned.learner import Learner, Recipe
 from ..learned.learning import Learned, Learning
-from ..nested import checks
+from ..nested import checks, early_stopping
 from ..nested.anchors import Anchors, copies, most_anchors, terms_on
 from ..nested.draws import Drawing, Draws, about
 from ..nested.mode import Mode, new_search
@@ -42,13 +42,13 @@ from ..width import too_narrow
 from .notes import Notes
 from .options import Options
 from .plan import about_frozen, hidden_sites
-from .problem import Problem
+from .problem import Problem, can_be_split
 from .result import held_out_losses, with_validation
 
 logger = logging.getLogger("pyro_gpprior")
 
 _STREAM = 2**22
-_BATCH_SIZE, _DRAWS_TO_SCORE = 512, 8
+_BATCH_SIZE, _DRAWS_TO_SCORE, _NETWORK_STEPS = 512, 8, 30
 _ON_A_SAMPLE = (
     "The hyperparameters were fitted on {:,} of the rows, so their intervals are wider than all the "
     "rows would make them."
@@ -97,13 +97,15 @@ class NestedFit:
         notes = self.notes
         if "theta" not in notes.values:
             self._reseed(0)
-            search = (mode := Mode.start(self.model, bar)).search
+            mode, rows = Mode.start(self.model, bar), 0
             try:
-                rows = len((mode := self.climb(mode)).model.data.inputs)
+                mode = self.climb(mode)
+                rows = len(mode.model.data.inputs)
             except KeyboardInterrupt:
                 warn("Interrupted during the search: the fit is unfinished.", PosteriorWarning)
-                notes.is_kept, search.is_settled, rows = False, True, 0
-            # A network's parameters never settle, and are better stopped early.
+                notes.is_kept, mode.search.is_settled = False, True
+            search = mode.search
+            # A network's parameters never settle.
             if not search.is_settled and not search.has_a_network:
                 warn(
                     "SVI has not converged: the hyperparameters were still moving at the end. "
@@ -128,10 +130,8 @@ class NestedFit:
 
     def climb(self, mode: Mode) -> Mode:
         """On as many rows as few anchors leave room for."""
-        mode.climb(
-            self.options.num_steps,
-            is_rough=self.problem.is_large or mode.model.shape[0] > budget.EXACT_ROWS,
-        )
+        mode = self._with_network_trained(mode)
+        mode.climb(is_rough=self.problem.is_large or mode.model.shape[0] > budget.EXACT_ROWS)
         if not self.problem.is_large or not self._are_anchors_used(
             anchors := self._anchors_for_all(mode)
         ):
@@ -147,6 +147,15 @@ class NestedFit:
             )
         mode.refine()
         return mode
+
+    def _with_network_trained(self, mode: Mode) -> Mode:
+        if (is_network := early_stopping.network_of(mode)) is None:
+            return mode
+        if not self.options.num_steps and can_be_split(self.problem.model, self.rows):
+            theta = early_stopping.best_on_held_out(mode, self.rows)
+        else:
+            theta = early_stopping.after_steps(mode, self.options.num_steps or _NETWORK_STEPS)
+        return early_stopping.held(mode, theta, is_network)
 
     @cached_property
     def _whole(self) -> LatentModel:

@@ -1,0 +1,74 @@
+"""A network, which overfits the marginal likelihood unless it is stopped early.
+
+Ober, Rasmussen and van der Wilk (2021), "The promises and pitfalls of deep kernel learning".
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...latent.model import LatentModel
+from .. import budget
+from ..data.rows import Rows
+from .mode import MOST_STEPS, Mode, first_objective, new_search
+from .solvers import Costed
+
+_STRIDE, _PATIENCE = 3, 8
+# A row is held out for every so many that predict it.
+_MOST_HELD_OUT, _ONE_IN = 250, 5
+
+
+def network_of(mode: Mode) -> Tensor | None:
+    """Which entries of theta are a module's parameters, or shape features, if they are many."""
+    if not mode.search.has_a_network:
+        return None
+    joint, is_network = mode.model.joint, mode.moving_features()
+    latents, *parameters = joint.split(is_network)
+    latents.fill_(False)
+    for leaf, entries in zip(joint.leaves, parameters, strict=True):
+        entries |= isinstance(leaf, torch.nn.Parameter)
+    return is_network if is_network.sum() > budget.HYPERPARAMETERS else None
+
+
+def after_steps(mode: Mode, steps: int) -> Tensor:
+    """Theta after a climb of that length."""
+    objective = _objective(mode.model, mode.theta)
+    if here := objective.at(mode.theta, with_gradient=True):
+        mode.search.climb(objective, here, steps)
+    return mode.theta
+
+
+def best_on_held_out(mode: Mode, rows: Rows) -> Tensor:
+    """The theta of a climb without a few of the ``rows`` that predicts those best."""
+    count = min(len(mode.model.data.inputs), rows.total)
+    held = min(count // _ONE_IN, _MOST_HELD_OUT)
+    fitted, given, joint = (
+        _objective(mode.model.on(rows.sample(end, start)), mode.theta)
+        for start, end in ((held, count), (held, _ONE_IN * held), (0, _ONE_IN * held))
+    )
+    search, path = mode.search, [(-math.inf, mode.theta)]
+    here, best = fitted.at(mode.theta, with_gradient=True), 0
+    while here and not search.is_settled and len(path) <= best + _PATIENCE:
+        here, theta = search.climb(fitted, here, _STRIDE), search.theta[None]
+        score = (joint.values(theta, None) - given.values(theta, None)).nan_to_num(-math.inf)
+        path.append((float(score), search.theta))
+        best = max(range(len(path)), key=lambda index: path[index][0])
+        if len(path) * _STRIDE > 4 * MOST_STEPS:
+            break
+    return path[best][1]
+
+
+def held(mode: Mode, theta: Tensor, is_network: Tensor) -> Mode:
+    """At ``theta``, with the rest still free to move."""
+    search = new_search(mode.model, theta, mode.search.bar, ~is_network)
+    return Mode.at(mode.model, replace(search, losses=mode.search.losses), with_gradient=True)
+
+
+@torch.no_grad()
+def _objective(model: LatentModel, theta: Tensor) -> Costed:
+    """Cells as large as a step can afford, since they follow the features only as those start."""
+    size = max(math.isqrt(int(budget.SEARCH_STEP / model.shape[0])), budget.FIRST_CELL)
+    cells = Costed.in_function_space(model, model.at(theta[None]), size)
+    return cells or first_objective(model, theta[None])[0]
