@@ -2,6 +2,7 @@
 
 import ast
 import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,26 @@ def test_imports_point_down():
     pairs = {(part_of(p), part) for p, text in SOURCES.items() for part in imported_parts(p, text)}
     assert ("infer", "nn") in pairs and ("infer", "transfer") not in pairs
     assert [(a, b) for a, b in pairs if a != b and LEVEL[b] >= LEVEL[a]] == []
+
+
+def imported_modules(path, source):
+    """Each as its parts below the package. A name taken from a module counts as one more part."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = (*path.parts[: -node.level], *(node.module or "").split("."))
+            yield from ((*filter(None, base), alias.name) for alias in node.names)
+
+
+@pytest.mark.parametrize("depth", [2, 3], ids=["sub-packages", "modules"])
+def test_imports_inside_infer_have_no_cycle(depth):
+    modules = {path.with_suffix("").parts for path in SOURCES if part_of(path) == "infer"}
+    graph = {module[:depth]: set() for module in modules}
+    for path, text in SOURCES.items():
+        if (own := path.with_suffix("").parts) in modules:
+            found = (name[:n] for name in imported_modules(path, text) for n in (2, 3))
+            graph[own[:depth]] |= {one[:depth] for one in found if one in modules} - {own[:depth]}
+    assert ("infer", "budget") in graph[("infer", "svi", "dispatch")[:depth]]
+    TopologicalSorter(graph).prepare()  # Raises, with the cycle.
 
 
 @pytest.mark.parametrize("name", ["_PYRO_STACK", "_pyro_name", "_param_to_name", "_unpack_latent"])

@@ -1,0 +1,75 @@
+"""Where nested inference is unsound, ``run_svi`` goes on with NUTS, or raises."""
+
+import pickle
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+
+from pyro_gpprior import GPPriorBNN
+from pyro_gpprior.infer import budget
+from pyro_gpprior.infer.svi import mend
+from tests.helpers import assert_matches, regression, svi
+
+ANGLES = torch.tensor([2.0, 2.6, 1.7, 2.4])
+LEVELS = torch.tensor([0.3, -0.1, 0.5, 0.2])
+
+
+@pytest.fixture(autouse=True)
+def _short_chains(monkeypatch):
+    sizes = {"_CHAINS": 2, "_WARMUP": 60, "_FEWEST_DRAWS": 250, "_WANTED_ESS": 100}
+    for name, value in sizes.items():
+        monkeypatch.setattr(mend, name, value)
+
+
+def circular(y):
+    direction = pyro.sample("mu", dist.Normal(0.0, 2.0))
+    with pyro.plate("data", len(y)):
+        pyro.sample("y", dist.VonMises(direction, 2.0), obs=y)
+
+
+def branching(y):
+    mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+    with pyro.plate("data", len(y)):
+        pyro.sample("y", dist.Normal(mu if mu > 0 else 3 * mu, 1.0), obs=y)
+
+
+def moments(grid, log_density):
+    mean = (weights := log_density.softmax(0)) @ grid
+    return mean, (weights @ (grid - mean) ** 2).sqrt()
+
+
+def test_a_circular_likelihood_ends_in_nuts_which_gives_the_reason():
+    y, grid = ANGLES / 8, torch.linspace(-8, 8, 4000)
+    posterior = svi(circular, y, num_samples=500)
+    assert posterior.method.startswith("NUTS") and "several peaks" in posterior.method
+    log_density = 2 * (y - grid[:, None]).cos().sum(1) - grid**2 / 8
+    assert_matches(posterior.samples["mu"].sin(), *moments(grid.sin(), log_density), ess=100)
+
+
+def test_a_branch_on_a_latent_is_not_taken_for_the_one_that_was_traced():
+    posterior, grid = svi(branching, LEVELS, num_samples=500), torch.linspace(-4, 4, 4000)
+    assert posterior.method.startswith("NUTS") and "branches on a latent" in posterior.method
+    misses = LEVELS - grid.where(grid > 0, 3 * grid)[:, None]
+    wanted = moments(grid, -(misses.square().sum(1) + grid**2) / 2)
+    assert_matches(posterior.samples["mu"], *wanted, ess=100)
+
+
+def test_a_fit_that_cannot_afford_nuts_raises_with_a_rough_posterior(monkeypatch):
+    monkeypatch.setattr(budget, "MENDING", 1.0)
+    with pytest.raises(RuntimeError, match=r"several peaks.*too large for NUTS") as caught:
+        svi(circular, ANGLES, num_samples=50)
+    rough = caught.value.posterior
+    assert rough.samples["mu"].shape == (50,) and rough.samples["mu"].isfinite().all()
+    with pytest.warns(UserWarning, match="unsound, because a row's likelihood has several peaks"):
+        rough.summary()
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_a_deep_layer_that_cannot_afford_nuts_keeps_a_stochastic_fit(rbf_prior, data, monkeypatch):
+    monkeypatch.setattr(budget, "MENDING", 1.0)
+    f, g = (GPPriorBNN(rbf_prior, 8, name=name) for name in "fg")
+    with pytest.raises(RuntimeError, match="'f' feeds a layer") as caught:
+        svi(regression(lambda x: g(f(x))), *data, num_steps=2, num_samples=5)
+    assert caught.value.posterior.predict(data[0])["mean"].shape == (5, 30)
