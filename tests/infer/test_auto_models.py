@@ -7,7 +7,7 @@ import torch
 from gpytorch import kernels
 from pyro.contrib.autoname import scope
 
-from pyro_gpprior import GPPriorBNN, PosteriorWarning
+from pyro_gpprior import GPPriorBNN
 from tests.helpers import (
     NOISE,
     assert_matches,
@@ -154,24 +154,23 @@ def test_beta_tempers_the_likelihood(data):
     assert_matches(values(posterior, GRID), mean, sd, DRAWS)
 
 
-@pytest.mark.slow
-def test_a_hierarchical_model_gets_a_stochastic_guide_on_anchors(data):
+def test_a_hierarchy_of_intercepts_is_integrated_out_with_the_layer(data):
     (x, y), f = data, auto(matern())
 
     def model(x, y=None):
         level = pyro.sample("level", dist.Normal(pyro.sample("centre", dist.Normal(0.0, 0.6)), 0.8))
         regression(lambda x: level + f(x))(x, y)
 
-    posterior = svi(model, x, y, num_steps=200, num_samples=300)
-    assert "Laplace" in posterior.method and "anchors for 'f'" in posterior.method
+    posterior = svi(model, x, y, num_samples=300)
+    assert posterior.method.startswith("SVI") and "anchors for 'f'" in posterior.method
     mean, sd = gp_posterior(gram(matern(), torch.cat([x, GRID])) + 1, y)
     assert_matches(posterior.predict(GRID, **QUIET)["mean"], mean, sd, 300)
 
 
 @pytest.mark.slow
-def test_a_layer_that_another_feeds_gets_frozen_units(data):
+def test_a_layer_that_another_feeds_gets_frozen_units(data, xla):
     (x, y), f, g = data, auto(rbf(2.0)), auto(rbf(), name="g")
-    with pytest.warns(PosteriorWarning):
-        posterior = svi(regression(lambda x: g(x + f(x))), x, y, num_steps=150, num_samples=50)
+    posterior = svi(regression(lambda x: g(x + f(x))), x, y, num_samples=50)
+    assert posterior.method.startswith("NUTS") and "'f' feeds a layer" in posterior.method
     assert "anchors for 'f'" in posterior.method and "frozen units for 'g'" in posterior.method
     assert rms(posterior.predict_moments(x, **QUIET)["mean"][0] - (1.5 * x).sin()) < NOISE

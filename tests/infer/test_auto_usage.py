@@ -67,7 +67,7 @@ def test_a_saved_or_pickled_posterior_predicts_the_same_and_knows_its_layer(data
     assert list(loaded.summary().index) == ["noise", "f.lengthscale", "f.value (30 values)"]
     assert pickle.loads(pickle.dumps(posterior._bases))["f"].description in posterior.method
     given = GPPriorBNN(
-        cached_transfer(matern(), (-6, 6)), name="f", lengthscale=dist.LogNormal(0, 1)
+        cached_transfer(matern(), (-6, 6)), 256, name="f", lengthscale=dist.LogNormal(0, 1)
     )
     with pytest.raises(ValueError, match="another prior, width"):
         Posterior.load(path, marginal(given, None))
@@ -82,22 +82,22 @@ def test_arviz_gets_the_exact_leave_one_out_density_of_a_marginal(data):
     assert (torch.tensor(found.values[0, 0]) - exact).abs().max() < 0.05
 
 
-def test_a_checkpoint_skips_the_search_and_refuses_other_data(data, tmp_path):
-    (x, y), runs = data, []
-    inner = regression(auto(matern(), lengthscale=dist.LogNormal(0.0, 1.0)), None)
+def test_a_checkpoint_skips_the_search_and_refuses_other_data(data, tmp_path, monkeypatch):
+    (x, y), climbs, climb = data, [], Search.climb
+    model = regression(auto(matern(), lengthscale=dist.LogNormal(0.0, 1.0)), None)
+
+    def counted(*args):
+        climbs[-1] += 1
+        return climb(*args)
 
     def fit(y):
-        runs.append(0)
-
-        def model(x, y=None):
-            runs[-1] += 1
-            inner(x, y)
-
+        climbs.append(0)
         return svi(model, x, y, checkpoint=tmp_path / "state", num_samples=20)
 
+    monkeypatch.setattr(Search, "climb", counted)
     first, again = fit(y), fit(y)
     assert all(torch.equal(first.samples[name], again.samples[name]) for name in first.samples)
-    assert runs[1] < runs[0] - 20 and torch.equal(first.losses, again.losses)
+    assert climbs[0] > climbs[1] == 0 and torch.equal(first.losses, again.losses)
     with pytest.raises(ValueError, match="other data"):
         fit(y + 1)
 

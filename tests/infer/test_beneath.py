@@ -115,7 +115,7 @@ def test_sampled_hidden_weights_and_groups_keep_every_site(rbf_prior):
 
 def test_the_default_guide_keeps_the_fitted_parameters_too(rbf_prior):
     model = regression(layer(rbf_prior, lengthscale=LENGTHSCALE, outputscale=PyroParam(0.01)), None)
-    posterior = svi(model, X, Y, num_steps=30, num_samples=1)
+    posterior = svi(model, X, Y, num_samples=400)
     draws = Predictive(posterior.guide, num_samples=25)(X)
     assert_exact_weights(rbf_prior, draws, outputscale=posterior.params["f.outputscale"])
 

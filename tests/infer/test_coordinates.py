@@ -8,6 +8,7 @@ import torch
 from pyro_gpprior import GPPriorBNN
 from pyro_gpprior._util.pyro_compat import validation
 from pyro_gpprior.compiler.tracing import trace
+from pyro_gpprior.infer.mcmc.integrated import Collapsed, Whitened
 from pyro_gpprior.infer.mcmc.potential import Potential
 from pyro_gpprior.infer.nested.bases import choose_bases
 from pyro_gpprior.nn.auto import WithBases
@@ -27,8 +28,8 @@ def layer(prior, width, name="f"):
 
 def potential_of(model):
     program = Program.start(model, data := Arguments.of((X, Y), None))
-    if any(one.is_auto for one in program.run.layers.used.values()):
-        program = Program.start(WithBases(model, choose_bases(program, 1e9)), data)
+    if wide := [name for name, one in program.run.layers.used.items() if one.is_auto]:
+        program = Program.start(WithBases(model, choose_bases(program, wide, 1e9)), data)
     with validation(False):
         return Potential(program)
 
@@ -68,8 +69,9 @@ MODELS = {
 @pytest.mark.parametrize("kind", MODELS)
 def test_whitening_and_centring_are_a_change_of_variables(rbf_prior, kind):
     potential = potential_of(model := MODELS[kind](rbf_prior))
-    (point, reference), names = somewhere(potential), list(potential.position.slices)
-    assert potential.follows and potential.whitening.by_rows == ("rows" in kind)
+    (point, reference), names = somewhere(potential), list(potential.program.run.latents)
+    assert isinstance(whitened := potential.integrated, Whitened)
+    assert whitened.follows and whitened.is_by_rows == ("rows" in kind)
 
     def flat(function, point):
         return torch.cat([one.flatten() for one in function(point, reference)])
@@ -87,9 +89,8 @@ def test_whitening_and_centring_are_a_change_of_variables(rbf_prior, kind):
     joint = pyro.poutine.trace(pyro.poutine.condition(model, given)).get_trace(X, Y).log_prob_sum()
     energy, slope = potential.with_gradient(point, reference)
     assert abs(energy + joint + volume) < 1e-5
-    if "channels" not in kind:  # There a gradient leaves out the clipping of negative curvature.
-        graph = trace(potential.with_gradient, point.clone(), reference.clone())
-        assert torch.allclose(slope, slopes(lambda *args: graph(*args)[0][:1])[:, 0], atol=1e-5)
+    graph = trace(potential.with_gradient, point.clone(), reference.clone())
+    assert torch.allclose(slope, slopes(lambda *args: graph(*args)[0][:1])[:, 0], atol=1e-5)
 
 
 def gaussian(f, mean, extra=lambda value: None):
@@ -128,18 +129,33 @@ def test_integrated_weights_leave_the_gaussian_evidence(rbf_prior, width, is_fix
 
 
 @pytest.mark.parametrize(
+    "linear",
+    [lambda value: value - value.mean(0), lambda value: value + value.detach()],
+    ids=["coupled rows", "a detach"],
+)
+def test_weights_are_integrated_out_through_any_linear_map(rbf_prior, linear):
+    f = GPPriorBNN(rbf_prior, 4, name="f", freeze_hidden=True).double()
+    potential = potential_of(gaussian(f, lambda value, gain: gain * linear(value)))
+    point, reference = somewhere(potential)
+    logs, matrix = potential.position.split(point), linear(torch.eye(8, dtype=torch.float64))
+    covariance = (2 * logs["gain"]).exp() * matrix @ f.covariance(X) @ matrix.T
+    fn = dist.MultivariateNormal(0 * Y, covariance + (2 * logs["noise"]).exp() * torch.eye(8))
+    wanted = fn.log_prob(Y) + SPREAD.base_dist.log_prob(point).sum()
+    assert abs(potential.with_gradient(point, reference)[0] + wanted) < 1e-6
+
+
+@pytest.mark.parametrize(
     "parts",
     [
         (lambda value, gain: value.clamp(-50, 50),),
-        (lambda value, gain: value - value.mean(),),
-        (lambda value, gain: value + value.detach(),),
         (lambda value, gain: value if gain < 50 else value.square(),),
         (lambda value, gain: value, lambda value: pyro.factor("wall", -1e3 * (value > 50))),
     ],
-    ids=["a far kink", "coupled rows", "a detach", "a far branch", "a far wall"],
+    ids=["a far kink", "a far branch", "a far wall"],
 )
 def test_weights_are_not_integrated_where_that_could_be_wrong(rbf_prior, parts):
-    assert potential_of(gaussian(layer(rbf_prior, 4), *parts)).collapse is None
+    potential = potential_of(gaussian(layer(rbf_prior, 4), *parts))
+    assert not isinstance(potential.integrated, Collapsed)
 
 
 @pytest.mark.parametrize("noise", [10.0, 0.1], ids=["weak data", "strong data"])

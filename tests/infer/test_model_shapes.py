@@ -10,7 +10,15 @@ import torch
 from pyro.infer.reparam import LocScaleReparam
 
 from pyro_gpprior import GPPriorBNN
-from tests.helpers import NOISE, assert_matches, gp_posterior, nuts, regression, slow, svi
+from tests.helpers import (
+    NOISE,
+    assert_matches,
+    elliptical_slice,
+    gp_posterior,
+    nuts,
+    regression,
+    svi,
+)
 
 X = torch.linspace(-3, 3, 12).double()
 NEW = torch.linspace(-2, 2, 5).double()
@@ -21,7 +29,7 @@ def f(rbf_prior):
     return GPPriorBNN(rbf_prior, 12, name="f", freeze_hidden=True)
 
 
-@pytest.mark.parametrize(("groups", "own_inputs"), [slow(12, False), (4, True)])
+@pytest.mark.parametrize(("groups", "own_inputs"), [(12, False), (4, True)])
 def test_groups_are_not_taken_for_rows(groups, own_inputs, f):
     def model(x, y=None):
         with pyro.plate("groups", groups, dim=-2):
@@ -30,9 +38,9 @@ def test_groups_are_not_taken_for_rows(groups, own_inputs, f):
                 pyro.sample("y", dist.Normal(f(x), NOISE), obs=y)
 
     x, new = (v[:, None].expand(groups, -1, -1) if own_inputs else v[:, None] for v in (X, NEW))
-    y = (X + torch.arange(groups)[:, None]).sin()
-    with pytest.warns(UserWarning, match="far from the posterior"):  # One step.
-        posterior = svi(model, x, y, num_steps=1, num_samples=200)
+    y = (X + torch.arange(groups)[:, None]).sin() + NOISE * torch.randn(groups, len(X))
+    posterior = svi(model, x, y, num_samples=200)
+    assert_matches(posterior.samples["level"], 0, 1, ess=200)
     draws = posterior.predict(new, return_sites=["f.value", "level"])
     assert torch.equal(draws["level"], posterior.samples["level"])
     mean, sd = gp_posterior(f.covariance(torch.cat([X, NEW])), y.T)
@@ -48,15 +56,16 @@ def in_another_plate(rows):
         return pyro.sample("z", dist.Normal(0.0, 1.0))
 
 
-@pytest.mark.parametrize("effects", [as_one_event, slow(in_another_plate)])
+@pytest.mark.parametrize("effects", [as_one_event, in_another_plate])
 def test_a_latent_by_row_outside_the_row_plate_is_redrawn_for_new_rows(effects, f):
     def model(x, y=None):
         z = effects(len(x))
         with pyro.plate("data", len(x)):
             pyro.sample("y", dist.Normal(f(x) + z, NOISE), obs=y)
 
-    with pytest.warns(UserWarning, match="far from the posterior"):  # One step.
-        posterior = svi(model, X, X.sin(), num_steps=1, num_samples=200)
+    posterior, identity = svi(model, X, X.sin(), num_samples=200), torch.eye(len(X))
+    joint = identity.repeat(2, 2) + torch.block_diag(f.covariance(X), 0 * identity)
+    assert_matches(posterior.samples["z"], *gp_posterior(joint, X.sin()), ess=200)
     assert torch.equal(posterior.predict(X, return_sites=["z"])["z"], posterior.samples["z"])
     with pytest.warns(UserWarning, match="not the training inputs"):
         assert_matches(posterior.predict(X + 0.01, return_sites=["z"])["z"], 0, 1, ess=200)
@@ -70,7 +79,7 @@ def test_a_model_of_a_fixed_size_shows_its_row_latents_by_their_plate(f):
             pyro.sample("y", dist.Normal(f(x) + z, NOISE), obs=y)
 
     with pytest.warns(UserWarning, match=r"\['z'\], which have one value for each"):
-        svi(model, X, X.sin(), num_steps=1, num_samples=2).predict(X + 0.01)
+        svi(model, X, X.sin(), num_samples=2).predict(X + 0.01)
 
 
 @pytest.mark.parametrize("observes", [True, False], ids=["beside obs", "factors alone"])
@@ -87,14 +96,14 @@ def test_censored_rows_count_in_every_score(observes, f):
                 pyro.factor("y", is_event * rate.log() - rate * time)
 
     data = X, X.exp(), torch.arange(12) % 3 > 0
-    posterior = svi(model, *data, num_steps=1, num_samples=20, validation=data)
+    posterior = svi(model, *data, num_samples=20, validation=data)
     log_rate = posterior.predict(*data, return_sites=["f.value"])["f.value"]
     exact = data[2] * log_rate - log_rate.exp() * data[1]
     torch.testing.assert_close(posterior.log_predictive(*data), exact.logsumexp(0) - math.log(20))
     log_likelihood = posterior.to_arviz().log_likelihood
     assert list(log_likelihood.data_vars) == ["y"]
     np.testing.assert_allclose(log_likelihood["y"].values[0], exact)
-    censored = svi(model, *data, num_steps=1, validation=(X, X.exp(), X > 9), num_samples=2)
+    censored = svi(model, *data, validation=(X, X.exp(), X > 9), num_samples=2)
     assert min(censored.validation_losses.values()) > 0
 
 
@@ -104,25 +113,27 @@ def test_scores_without_the_targets_are_refused(f):
             pyro.factor("soft", -(value := f(x)).square())
             pyro.sample("y", dist.Normal(value, NOISE), obs=y)
 
-    posterior = svi(model, X, X.sin(), num_steps=1, num_samples=2)
+    posterior = svi(model, X, X.sin(), num_samples=2)
     for method in (posterior.log_predictive, posterior.to_arviz):
         with pytest.raises(ValueError, match="needs the targets"):
             method(X)
 
 
-@pytest.mark.slow
-def test_a_kink_beside_a_curved_term_gets_no_laplace_guide(f):
+def test_a_kink_beside_a_curved_term_matches_elliptical_slice_sampling(f):
     def model(x, y=None):
         with pyro.plate("data", len(x)):
             pyro.factor("soft", -0.01 * (value := f(x)).square())
             pyro.sample("y", dist.Laplace(value, NOISE), obs=y)
 
+    def log_likelihood(values):
+        return -(0.01 * values.square() + (values - y).abs() / NOISE).sum(1)
+
     x = torch.linspace(-3, 3, 60).double()
-    with pytest.warns(UserWarning, match="far from the posterior"):  # It stops four nats short.
-        posterior = svi(model, x, x.sin(), num_steps=400, num_samples=100)
-    draws = posterior.predict(x, return_sites=["f.value"])["f.value"]
-    assert "Laplace" not in posterior.method
-    assert (draws.mean(0) - x.sin()).abs().max() < NOISE
+    y = x.sin()
+    draws = svi(model, x, y, num_samples=100).predict(x, return_sites=["f.value"])["f.value"]
+    chains = elliptical_slice(f.marginal(x, 1.0).features, log_likelihood, 100, warmup=400)
+    assert_matches(draws, chains.mean(0), chains.std(0), ess=80)
+    assert (draws.mean(0) - y).abs().max() < NOISE
 
 
 @pytest.mark.slow
@@ -148,7 +159,7 @@ def test_a_likelihood_that_masks_nan_itself(f):
             pyro.sample("y", dist.NanMaskedNormal(f(x), NOISE), obs=y)
 
     y = torch.where(X < 1, X.sin(), torch.nan)
-    draws = svi(model, X, y, num_steps=1, num_samples=200).predict(NEW, return_sites=["f.value"])
+    draws = svi(model, X, y, num_samples=200).predict(NEW, return_sites=["f.value"])
     exact = gp_posterior(f.covariance(torch.cat([X[X < 1], NEW])), y[X < 1])
     assert_matches(draws["f.value"], *exact, ess=200)
 
@@ -160,7 +171,7 @@ def test_a_reparameterised_site_is_not_data(f):
         with pyro.plate("data", len(x)):
             pyro.sample("y", dist.Normal(a + f(x), NOISE), obs=y)
 
-    posterior = svi(model, X, X.sin(), num_steps=1, num_samples=8)
+    posterior = svi(model, X, X.sin(), num_samples=8)
     groups = posterior.to_arviz()
     assert posterior.log_predictive(X, X.sin()).shape == X.shape
     assert list(groups.observed_data.data_vars) == ["y"]

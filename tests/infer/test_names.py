@@ -95,7 +95,7 @@ def named_model(prior, layer, other, noise, level, per_row, y):
         ("f", "f.g", "f.hidden_bias", "f.output_bias", "my.hidden_weight", "f.hidden_weight"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:There are fewer than|The Laplace approximation")
+@pytest.mark.filterwarnings("ignore:There are fewer than")
 def test_own_sites_named_like_a_layers(rbf_prior, data, runner, names, tmp_path):
     def flow(model, *data):
         return svi(model, *data, guide=AutoRealNVP(model, num_transforms=1), **STEPS)
@@ -169,7 +169,6 @@ def test_sites_carry_their_role_whatever_a_hyperparameter_is_called():
     assert [role_of(site) for _, site in again.iter_stochastic_nodes()] == roles
 
 
-@pytest.mark.filterwarnings("ignore:No sound guide|The Laplace approximation")
 def test_hidden_weights_that_the_user_has_fixed_are_kept(rbf_prior, data):
     f, (x, y) = GPPriorBNN(rbf_prior, 6, name="f"), data
     fixed = {"a/f.hidden_weight": torch.randn(6), "a/f.hidden_bias": torch.randn(6)}

@@ -7,7 +7,7 @@ import torch
 from scipy.optimize import minimize
 
 from pyro_gpprior import AutoRealNVP, GPPriorBNN
-from tests.helpers import assert_matches, slow, svi
+from tests.helpers import assert_matches, svi
 from tests.infer.test_training import acting_at, interrupt
 
 X = torch.linspace(-3, 3, 60).double()
@@ -56,33 +56,29 @@ def importance_sampled(f, g, level):
 
 @pytest.mark.parametrize(
     ("level", "options"),
-    [
-        (-1.5, {"num_steps": 30}),
-        slow(None, {"num_steps": 250}),
-        slow(None, {"num_steps": 500, "batch_size": 15}),
-    ],
+    [(-1.5, {}), (None, {}), (None, {"batch_size": 15})],
 )
 def test_the_noise_agrees_with_importance_sampling(rbf_prior, level, options):
     f, g = layers(rbf_prior)
     posterior = svi(noisy(f, g, level), X, Y, num_samples=99, **options)
-    assert "natural gradients" in posterior.method
+    assert posterior.method.startswith("SVI with a Gaussian at the")
     mean, sd = importance_sampled(f, g, level)
-    # The reference's error and the last steps' noise leave 99 draws worth about 70.
+    # The reference's error leaves 99 draws worth about 70.
     assert_matches(posterior.predict(X)["log_noise"], mean[1:], sd[1:], ess=70)
     if level is None:
         assert_matches(posterior.samples["c"], mean[0], sd[0], ess=70)
 
 
-@pytest.mark.filterwarnings("ignore:Interrupted at step|The Laplace approximation")
-@pytest.mark.parametrize("case", ["batches", "flow"])
+@pytest.mark.filterwarnings("ignore:Interrupted at step")
+@pytest.mark.parametrize("case", ["gaussian", "flow"])
 def test_it_resumes_exactly(rbf_prior, case, tmp_path):
     def fit(stop=-1, **options):
         model = noisy(*layers(rbf_prior))
-        options |= {"batch_size": 10} if case == "batches" else {"guide": AutoRealNVP(model)}
+        options |= {"anneal_steps": 1} if case == "gaussian" else {"guide": AutoRealNVP(model)}
         model = acting_at(stop, interrupt, model)
         return svi(model, X[::3], Y[::3], num_steps=4, num_samples=2, **options)
 
     assert len(fit(2, checkpoint=tmp_path / "fit").losses) == 2
     whole, resumed = fit(), fit(checkpoint=tmp_path / "fit")
-    assert "natural gradients" in resumed.method
+    assert "the output weights integrated out" in resumed.method
     torch.testing.assert_close(resumed.samples, whole.samples, rtol=0, atol=0)

@@ -45,7 +45,7 @@ def test_a_linear_gaussian_model_gives_its_exact_posterior(rbf_prior, data):
 
 @pytest.mark.filterwarnings("ignore:R-hat|The effective")
 # The evidence of so narrow a layer ripples with the lengthscale.
-@pytest.mark.filterwarnings("ignore:[1-5] of 250 draws diverged")
+@pytest.mark.filterwarnings("ignore:[1-5] of 500 draws diverged")
 @pytest.mark.parametrize("form", [regression, marginal])
 @pytest.mark.slow
 def test_a_sampled_lengthscale_matches_quadrature(rbf_prior, data, form):
@@ -56,7 +56,7 @@ def test_a_sampled_lengthscale_matches_quadrature(rbf_prior, data, form):
     evidence = dist.MultivariateNormal(0 * y, torch.stack(noisy)).log_prob(y)
     weights = (evidence + prior.base_dist.log_prob(logs)).softmax(0)
     mean = weights @ logs
-    posterior = nuts(form(f), x, y, num_samples=250, warmup_steps=80, num_chains=1)
+    posterior = nuts(form(f), x, y, num_samples=500, warmup_steps=80, num_chains=1)
     draws, ess = posterior.samples["f.lengthscale"].log(), smallest_ess(posterior)
     assert ess > 40
     assert_matches(draws, mean, (weights @ (logs - mean) ** 2).sqrt(), ess=ess)

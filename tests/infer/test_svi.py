@@ -14,6 +14,7 @@ from tests.helpers import (
     NOISE,
     assert_matches,
     counts_with_a_level,
+    elliptical_slice,
     gp_posterior,
     gram,
     normal_mean,
@@ -42,8 +43,7 @@ def test_minibatches_and_beta_give_the_conjugate_posterior(batch_size, beta):
     assert_matches(posterior.samples["mu"], y.sum() / beta / precision, precision**-0.5, ess=300)
 
 
-@pytest.mark.parametrize("options", [{"num_steps": 1}, {"num_steps": 300, "batch_size": 10}])
-@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"batch_size": 10}])
 def test_the_default_on_small_data_is_the_exact_gp(rbf_prior, data, options):
     (x, y), model = data, regression(GPPriorBNN(rbf_prior, 64, name="f"))
     posterior = svi(model, x, y, **options)
@@ -85,7 +85,7 @@ def test_groups_outputs_and_sums_of_layers_are_exact_together(rbf_prior, data):
     prior = torch.kron(torch.ones(2, 2), shared.covariance(x)) + torch.kron(
         torch.eye(2), torch.kron(own.covariance(x), torch.eye(2))
     )
-    draws = svi(model, x, targets, num_steps=1, num_samples=400).predict(x)["mean"]
+    draws = svi(model, x, targets, num_samples=400).predict(x)["mean"]
     assert_matches(draws.flatten(1), *gp_posterior(prior.repeat(2, 2), targets.flatten()), ess=400)
 
 
@@ -97,7 +97,7 @@ def test_large_counts_do_not_overflow_the_link(rbf_prior):
         with pyro.plate("data", len(x)):
             pyro.sample("y", dist.Poisson(pyro.deterministic("f", f(x), 0).exp()), obs=y)
 
-    posterior = svi(model, x, torch.poisson(log_rate.exp()), num_steps=10, num_samples=200)
+    posterior = svi(model, x, torch.poisson(log_rate.exp()), num_samples=200)
     mean, sd = posterior.predict_moments(x)["f"]
     assert ((mean - log_rate).abs() < 4.5 * sd).all() and sd.mean() < 0.05
 
@@ -112,20 +112,27 @@ def test_a_far_intercept_is_reached_or_the_fit_says_that_it_was_not():
 
     y = 50 + torch.randn(100)
     with warnings.catch_warnings(action="error"):
-        level = svi(model, y, num_steps=400).samples["level"]
+        level = svi(model, y).samples["level"]
     assert_matches(level, y.mean(), y.std() / 10, ess=100)
     with pytest.warns(UserWarning, match="not converged"):
         svi(model, y, guide=AutoNormal(model), num_steps=200, num_samples=1)
 
 
-def test_a_hierarchical_scale_does_not_start_in_the_neck_of_its_funnel():
+def test_a_hierarchical_scale_fills_its_funnel():
     def model(y):
         spread = pyro.sample("log_spread", dist.Normal(0.0, 3.0)).exp()
         with pyro.plate("data", len(y)):
             pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0.0, spread)), 1.0), obs=y)
 
-    posterior = svi(model, 0.5 * torch.randn(20), num_steps=1, num_samples=10)
-    assert posterior.samples["log_spread"].mean().abs() < 2
+    y, logs = 0.5 * torch.randn(20), torch.linspace(-15, 3, 500)
+    evidence = dist.Normal(0.0, (1 + (2 * logs[:, None]).exp()).sqrt()).log_prob(y).sum(1)
+    weights = (evidence - logs**2 / 18).softmax(0)
+    mean = weights @ logs
+    draws = svi(model, y, num_samples=400).samples["log_spread"]
+    assert_matches(draws, mean, (weights @ (logs - mean) ** 2).sqrt(), ess=150)
+    # Stochastic gradients must not start in its neck, where the joint density peaks.
+    first = svi(model, y, optim=pyro.optim.Adam({}), num_steps=1, num_samples=10)
+    assert first.samples["log_spread"].mean().abs() < 2
 
 
 @pytest.mark.slow
@@ -136,7 +143,7 @@ def test_groups_with_their_own_lengthscales(rbf_prior, data):
         with pyro.plate("groups", 2, dim=-2), pyro.plate("data", len(x)):
             pyro.sample("y", dist.Normal(f(x), NOISE), obs=y)
 
-    posterior = svi(model, x, torch.stack([y, 0 * y + 1]), num_steps=100, num_samples=50)
+    posterior = svi(model, x, torch.stack([y, 0 * y + 1]), num_samples=50)
     wavy, flat = posterior.samples["f.lengthscale"].median(0).values
     assert wavy < 2 < flat
 
@@ -164,7 +171,7 @@ def test_targets_that_the_model_masks_may_be_missing():
 
 def test_a_product_of_layers_leaves_the_saddle_at_zero(rbf_prior, data):
     (x, y), (f, g) = data, (GPPriorBNN(rbf_prior, 8, name=name) for name in "fg")
-    posterior = svi(regression(lambda x: f(x) * g(x)), x, y, num_steps=20, num_samples=100)
+    posterior = svi(regression(lambda x: f(x) * g(x)), x, y, num_samples=100)
     mean, sd = posterior.predict_moments(x)["mean"]
     assert ((mean - torch.sin(1.5 * x)).abs() < 4.5 * sd).all() and sd.mean() < NOISE
 
@@ -176,7 +183,7 @@ def test_three_classes(rbf_prior):
         with pyro.plate("data", len(x)):
             pyro.sample("y", dist.Categorical(logits=f(x)), obs=y)
 
-    posterior = svi(model, x, ((x[:, 0] + 3) // 2).long(), num_steps=10, num_samples=200)
+    posterior = svi(model, x, ((x[:, 0] + 3) // 2).long(), num_samples=200)
     assert posterior.log_predictive(torch.tensor([-2.0, 0.0, 2.0]), torch.arange(3)).min() > -0.3
 
 
@@ -197,24 +204,47 @@ def test_with_many_rows_the_hidden_layer_is_learned(rbf_prior, guide_class):
 
 def test_unsound_fits_warn_with_the_remedy(rbf_prior, data):
     quick = {"num_steps": 1, "num_samples": 1}
-    f, g = GPPriorBNN(rbf_prior, 8, name="f"), GPPriorBNN(rbf_prior, 8, name="g")
+    f = GPPriorBNN(rbf_prior, 8, name="f")
+
+    def subsampling(x, y):
+        with pyro.plate("data", len(x), subsample_size=10) as rows:
+            pyro.sample("y", dist.Normal(f(x[rows]), NOISE), obs=y[rows])
+
     with pytest.warns(UserWarning, match="ignore the data. Leave out guide="):
         svi(regression(f), *data, guide=AutoNormal(regression(f)), **quick)
-    with pytest.warns(UserWarning, match="'f' feeds another layer"):
-        svi(regression(lambda x: g(f(x))), *data, **quick)
-    with pytest.warns(UserWarning, match="couples its rows"):
-        svi(regression(lambda x: f(x).view(-1, 3).mean(1).repeat_interleave(3)), *data, **quick)
-    with pytest.warns(UserWarning, match="suits this model poorly"):
-        svi(regression(lambda x: f(x) ** 3, noise=0.01), data[0], 0 * data[1], **quick)
-    sampled = GPPriorBNN(rbf_prior, 8, lengthscale=dist.LogNormal(0.0, 1.0))
-    with pytest.warns(UserWarning, match="lengthscales of 'bnn' is too narrow"):
-        svi(regression(sampled), *data, batch_size=10, **quick).summary()
+    with pytest.warns(UserWarning, match="can be far off. Leave the method to run_svi"):
+        svi(subsampling, *data, **quick)
     frozen = GPPriorBNN(rbf_prior, 8, freeze_hidden=True, lengthscale=dist.LogNormal(0.0, 1.0))
     with pytest.warns(UserWarning, match="falsely narrow. Leave out guide="):
         svi(regression(frozen), *data, guide=AutoNormal(regression(frozen)), **quick)
+    sampled = GPPriorBNN(rbf_prior, 8, lengthscale=dist.LogNormal(0.0, 1.0))
     many = svi(regression(sampled), *(part.repeat(30) for part in data), batch_size=10, **quick)
     with pytest.warns(UserWarning, match="lengthscales of 'bnn' is too narrow"):
         many.summary()
+
+
+def test_rows_that_share_an_average_of_a_layer_are_exact(rbf_prior, data):
+    (x, y), f = data, GPPriorBNN(rbf_prior, 8, name="f", freeze_hidden=True)
+    averages = torch.block_diag(*[torch.ones(3, 3).double() / 3] * 10)
+    model = regression(lambda x: f(x).view(-1, 3).mean(1).repeat_interleave(3))
+    draws = svi(model, x, y, num_samples=200).predict(x)["mean"]
+    joint = (averages @ f.covariance(x) @ averages).repeat(2, 2)
+    assert_matches(draws, *gp_posterior(joint, y), ess=200)
+
+
+def test_a_flat_likelihood_matches_elliptical_slice_sampling(rbf_prior, data):
+    x, f = data[0], GPPriorBNN(rbf_prior, 8, name="f", freeze_hidden=True)
+    posterior = svi(regression(lambda x: f(x) ** 3, noise=0.01), x, 0 * x, num_samples=200)
+    features = f.marginal(x, 1.0).features
+    chains = elliptical_slice(features, lambda v: -(v**6).sum(1) / (2 * 0.01**2), 100)
+    assert_matches(posterior.function("f")(x), chains.mean(0), chains.std(0), ess=150)
+
+
+def test_a_batch_size_on_few_rows_leaves_a_lengthscale_its_whole_spread(rbf_prior, data):
+    model = regression(GPPriorBNN(rbf_prior, 8, lengthscale=dist.LogNormal(0.0, 1.0)))
+    whole, batched = (svi(model, *data, batch_size=n, num_samples=200) for n in (None, 10))
+    wanted = whole.samples["bnn.lengthscale"].log()
+    assert_matches(batched.samples["bnn.lengthscale"].log(), wanted.mean(), wanted.std(), ess=50)
 
 
 @pytest.mark.usefixtures("either_param_mode")
@@ -243,15 +273,18 @@ def test_maximum_likelihood_is_replayed_and_leaves_the_model_alone():
     assert not list(pyro.get_param_store())
 
 
-def test_fits_repeat_and_change_no_global_state(rbf_prior, data):
+@pytest.mark.parametrize("options", [{}, {"anneal_steps": 1, "num_steps": 5}], ids=["own", "Adam"])
+def test_fits_repeat_and_change_no_global_state(rbf_prior, data, options):
     model = regression(GPPriorBNN(rbf_prior, 8, name="f", lengthscale=PyroParam(2.0)), noise=None)
     kept = pyro.param("f.lengthscale", torch.tensor(7.0))
     state = torch.get_rng_state()
-    first, again, other = (svi(model, *data, num_steps=5, num_samples=3, seed=s) for s in (1, 1, 2))
+    first, again, other = (svi(model, *data, num_samples=3, seed=s, **options) for s in (1, 1, 2))
     assert torch.equal(state, torch.get_rng_state())
     assert dict(pyro.get_param_store().items()) == {"f.lengthscale": kept} and kept == 7
     assert torch.equal(first.losses, again.losses) and not torch.equal(first.losses, other.losses)
-    assert 1.5 < first.params["f.lengthscale"] < 2
+    torch.testing.assert_close(first.samples, again.samples, rtol=0, atol=0)
+    low, high = (1.5, 2) if options else (0.5, 1.5)  # Five steps, or the top of the evidence.
+    assert low < first.params["f.lengthscale"] < high
 
 
 def test_a_handwritten_guide_and_optimiser():
@@ -339,15 +372,15 @@ def test_bad_targets_are_named(rbf_prior, data, spoil, message, batch_size):
         svi(regression(GPPriorBNN(rbf_prior, 8)), data[0], spoil(data[1]), batch_size=batch_size)
 
 
-@pytest.mark.parametrize(("batch_size", "num_steps"), [(None, 2), (10, 30)])
-def test_a_moved_layer_fits_and_resumes(rbf_prior, data, device, batch_size, num_steps, tmp_path):
+@pytest.mark.parametrize("batch_size", [None, 10])
+def test_a_moved_layer_fits_and_resumes(rbf_prior, data, device, batch_size, tmp_path):
     """On a CPU the dtype stands in for the device, since one call moves both."""
     x, y = (part.to(device) for part in data)
     exact = gp_posterior(gram(rbf(), data[0].repeat(2)), data[1])
     model = regression(GPPriorBNN(rbf_prior, 32).to(device, torch.float64))
     options = {"batch_size": batch_size, "validation": (x, y), "checkpoint": tmp_path / "fit"}
     for _ in range(2):
-        posterior = svi(model, x, y, num_steps=num_steps, num_samples=100, **options)
+        posterior = svi(model, x, y, num_samples=100, **options)
         mean = posterior.predict(x)["mean"]
         for value in (mean, posterior.samples["bnn.output_weight"]):
             assert (value.dtype, value.device) == (torch.float64, x.device)
@@ -358,7 +391,7 @@ def test_a_moved_layer_fits_and_resumes(rbf_prior, data, device, batch_size, num
 @pytest.mark.slow
 def test_an_intercept_beside_a_layer_keeps_its_width(rbf_prior, beta):
     model, data, mean, sd = counts_with_a_level(rbf_prior, beta)
-    posterior = svi(model, *data, beta=beta, num_steps=400, num_samples=400)
+    posterior = svi(model, *data, beta=beta, num_samples=400)
     assert_matches(posterior.samples["level"], mean, sd, ess=150)
 
 
@@ -377,14 +410,17 @@ def test_two_parameters_of_one_name_are_refused():
 
 
 @pytest.mark.parametrize("is_hierarchical", [True, False])
-def test_the_summary_doubts_a_scale_of_other_latents(is_hierarchical):
+def test_a_scale_of_other_latents_is_right_and_raises_no_doubt(is_hierarchical):
     def model(y):
         scale = pyro.sample("scale", dist.HalfNormal(1.0))
         with pyro.plate("groups", 5):
             effect = pyro.sample("effect", dist.Normal(0.0, scale if is_hierarchical else 1.0))
             pyro.sample("y", dist.Normal(effect, scale), obs=y)
 
-    posterior = svi(model, torch.randn(5), num_steps=2, num_samples=5)
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    y, grid = torch.randn(5), torch.linspace(0.005, 5, 500)
+    sds = (grid**2 + (grid**2 if is_hierarchical else 1)).sqrt()
+    weights = (dist.Normal(0.0, sds[:, None]).log_prob(y).sum(1) - grid**2 / 2).softmax(0)
+    mean, posterior = weights @ grid, svi(model, y, num_samples=400)
+    assert_matches(posterior.samples["scale"], mean, (weights @ (grid - mean) ** 2).sqrt(), ess=150)
+    with warnings.catch_warnings(action="error"):
         posterior.summary()
-    assert any("'scale' sets the spread" in str(one.message) for one in caught) == is_hierarchical

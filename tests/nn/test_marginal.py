@@ -98,6 +98,12 @@ def test_one_function_a_group(rbf_prior, data):
         poutine.trace(model).get_trace(x, both).log_prob_sum()
 
 
+def test_a_batch_size_does_not_split_a_marginal_of_few_rows(rbf_prior, data):
+    (x, y), f = data, GPPriorBNN(rbf_prior, 8, name="f", freeze_hidden=True)
+    draws = svi(marginal(f), x, y, batch_size=10, num_samples=200).predict(NEW)["f.value"]
+    assert_matches(draws, *gp_posterior(f.covariance(torch.cat([x, NEW])), y), ess=200)
+
+
 def test_misuse_is_refused(rbf_prior, data):
     (x, y), f = data, GPPriorBNN(rbf_prior, 8)
     with pytest.raises(ValueError, match="inside the plate"), pyro.plate("data", len(x)):
@@ -105,7 +111,7 @@ def test_misuse_is_refused(rbf_prior, data):
     with pytest.raises(ValueError, match="Drop the rows"), poutine.mask(mask=x > 0):
         f.marginal(x, NOISE)
     with pytest.raises(ValueError, match="batch_size"):
-        svi(marginal(f), x, y, batch_size=10)
+        svi(marginal(f), x, y, batch_size=10, guide=pyro.infer.autoguide.AutoNormal(marginal(f)))
     with pytest.raises(ValueError, match="no mask, scale"):
         nuts(poutine.scale(marginal(f), 0.5), x, y)
     with pytest.raises(ValueError, match="noise_scale has shape"):

@@ -116,8 +116,7 @@ def test_xla_compiles_a_layer_whose_categories_are_inferred(xla):
 
 
 @pytest.mark.parametrize("form", [dist.Normal(0.0, 1.0), PyroParam(torch.ones(3, 1))])
-def test_a_fit_finds_which_categories_move_together(form, monkeypatch):
-    monkeypatch.setattr(fit, "_WORK_FOR_GROUPS", 0)
+def test_a_fit_finds_which_categories_move_together(form):
     x, signs = table(90, 3), torch.tensor([1.0, 1.0, -1.0]).double()
     y = noisy((2 * x[:, 0]).sin() * signs[x[:, 1].long()])
     kernel = index(torch.ones(3, 1).double(), 0.01 + 0 * signs) * rbf(active_dims=[0])
