@@ -177,6 +177,14 @@ def _(posterior):
         assert abs(draws.mean() - truth) < 3 * draws.std() < truth / 2
 
 
+@checks("docs/how_to/random_effects.md")
+def _(posterior, spread, true_levels):
+    assert "integrated out" in posterior.method
+    assert abs(spread.mean() - true_levels.std()) < 2 * spread.std() < true_levels.std() / 2
+    # The levels share their mean with the layer, so only their differences are known.
+    assert (posterior.samples["level"].mean(0) - true_levels).std() < true_levels.std() / 2
+
+
 @checks("docs/how_to/groups.md")
 def _(posterior, y, truth, known, new):
     assert_finds_the_noise(posterior.samples["noise"], y - truth)

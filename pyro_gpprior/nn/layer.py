@@ -49,7 +49,8 @@ class GPPriorBNN(PyroModule):
         width: The number of hidden units, split equally among a sum's blocks, or one number each.
             With ``"auto"``, :func:`~pyro_gpprior.run_svi` and :func:`~pyro_gpprior.run_nuts` choose
             the basis and its size from the data, and any other Pyro code sees 256 units. ``None``
-            is the same, except that a guide of your own sees 256 units too.
+            is the same, except that it is also 256 units under a guide of your own, or with
+            ``freeze_hidden=False``.
         name: The sites' prefix. A parent module's attribute name replaces it.
         output_dim: The number of independent outputs, which share the hidden units.
         freeze_hidden: ``True`` fixes one low-discrepancy draw of the hidden layer, which makes the

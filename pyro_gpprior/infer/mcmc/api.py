@@ -45,6 +45,8 @@ def run_nuts(
 
     The model's density is compiled, by XLA if JAX and NumPyro are installed, and checked against
     the model itself. ``posterior.method`` says how it ran, and why if that is not the fastest way.
+    The layers and other Gaussian latents are integrated out under Gaussian noise, and otherwise
+    whitened, so a random effect may be written centred or not.
 
     Check ``posterior.summary()`` before trusting the draws. Parameters such as a ``PyroParam`` are
     held fixed, with a warning. An interrupt returns the draws so far.

@@ -51,7 +51,8 @@ def run_svi(
 
     With a ``guide``, ``optim`` or ``anneal_steps``, it is stochastic variational inference, which
     maximises :math:`E_q[\log p(y \mid z)] - \beta\, \mathrm{KL}(q(z) \| p(z))`. So it is for
-    a network of a given width on many rows, and for a model without layers on minibatches.
+    sampled hidden weights on many rows, for a model that subsamples its rows or has dropout, and
+    for a model without layers on minibatches.
 
     The global parameter store and the model's own parameters are left as they were: the optimised
     values are in ``posterior.params``. With no latents, this maximises the likelihood. An
@@ -62,12 +63,12 @@ def run_svi(
             stands for the arguments that its batches hold.
         guide: Trained in place.
         num_steps: The steps of stochastic gradients: by default from 600 to 12,000, by the guide,
-            the number of rows and how soon the fit settles. It also limits a search for the
-            hyperparameters.
+            the number of rows and how soon the fit settles. It also sets the steps of a network of
+            over 100 parameters, as in a deep kernel, which by default is stopped early.
         batch_size: The rows in each step. The model's row plate takes ``len(x)`` as its size, and
             its observed and factor sites are rescaled to all the rows. ``"auto"`` takes
-            minibatches where they pay and the rows are independent, as ``None`` does for a model
-            with a layer of width ``"auto"``.
+            minibatches where they pay and the rows are independent. Where the layers are
+            integrated out, only a learned hidden layer takes steps, and it needs no such option.
         row_args: The positions or keywords of the arguments to slice. By default, the tensors as
             long as the first.
         num_particles: The draws behind each gradient.
@@ -75,9 +76,11 @@ def run_svi(
         anneal_steps: The steps over which that weight first rises from zero to ``beta``.
         optim: A Pyro optimiser or scheduler. By default, Adam with a cosine decay to zero.
         validation: Held-out values for the model's first arguments, as ``(x, y)``, or a mapping
-            from positions and keywords. They are scored 40 times in a fit, which returns its best.
+            from positions and keywords. A guide's fit scores them 40 times and returns its best.
+            Any other scores them once.
         patience: The fit stops early after this many scores without a new best.
-        checkpoint: A file to save the fit's state to, and to resume from if it exists.
+        checkpoint: A file to save the fit's state to, and to resume from if it exists. NUTS's
+            chains are not saved.
         checkpoint_every: The steps between saves.
         distributed: Whether each rank of ``torch.distributed`` holds its own shard of the rows.
             By default, it does if a process group is running.
