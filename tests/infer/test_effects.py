@@ -146,7 +146,10 @@ def test_eight_schools():
     assert_matches(samples["z"], *schools, ESS)
 
 
-def test_effects_on_rows_too_many_for_one_solve(monkeypatch):
+@pytest.mark.parametrize("search", ["on all the rows", "on a sample"])
+def test_effects_on_many_rows(search, monkeypatch):
+    if search == "on a sample":
+        monkeypatch.setattr(budget, "SEARCH_ON_MORE_ROWS", 0)
     monkeypatch.setattr(budget, "EXACT_ROWS", 500)
     monkeypatch.setattr(budget, "SAMPLED_ROWS", 400)
     group, logs = torch.arange(3000) % 30, axis(-2, 2, 200)
@@ -157,9 +160,15 @@ def test_effects_on_rows_too_many_for_one_solve(monkeypatch):
 
     covariances = (2 * logs).exp()[:, None, None] * torch.eye(30)
     weights, effects = exact(-(logs**2) / 2, covariances, 0.1, y.view(100, 30).mean(0))
-    samples = nested(model, group, y).samples
-    assert_matches(samples["sd"].log(), *moments(weights, logs), ESS)
-    assert_matches(samples["z"], *effects, DRAWS)
+    posterior, (mean, sd) = nested(model, group, y), moments(weights, logs)
+    assert_matches(posterior.samples["z"], *effects, DRAWS)
+    draws = posterior.samples["sd"].log()
+    if search == "on all the rows":
+        assert_matches(draws, mean, sd, ESS)
+    else:
+        assert abs(draws.mean() - mean) < 3 * draws.std() and sd < draws.std()
+        with pytest.warns(UserWarning, match="fitted on 400 of the rows"):
+            posterior.summary()
 
 
 def test_binary_pairs_keep_their_wide_scale():
