@@ -141,7 +141,8 @@ def marginal(f, noise=NOISE):
 
 def normal_mean(y=None, rows=None):
     """A conjugate model: the posterior is N(sum(y) / (n + 1), 1 / (n + 1))."""
-    mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+    zero = torch.zeros((), device=None if y is None else y.device)
+    mu = pyro.sample("mu", dist.Normal(zero, 1.0))
     with pyro.plate("data", rows or len(y)):
         pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
 

@@ -222,6 +222,8 @@ def _cholesky_or_nan(matrix: Tensor, *, upper: bool = False, check_errors: bool 
 
 _STAND_INS: dict[str, Callable[..., Any]] = {
     "linalg_cholesky_ex": _cholesky_or_nan,
+    # The operator has no derivative.
+    "copy": lambda target, source, *_: source.to(target.dtype).expand_as(target),
     # Under vmap, these operators print warnings about resized results.
     "log_sigmoid_forward": lambda x: (torch.nn.functional.logsigmoid(x), (-x.abs()).exp()),
     "log_sigmoid_backward": lambda grad, x, buffer: grad * torch.sigmoid(-x),

@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_map, tree_structure, tree_unflatten
 
 from .._util.random import seeded
 from ..compiler.graph import Graph, Value, each
@@ -223,7 +223,7 @@ class LatentModel:
         self._likelihood = graph.between([*operands, *split.predictors], summed)
         self._factors, self._rest = ([f / self.beta for _, f in part] for part in (terms, rest))
         tree = [structure.log_prior, [value for value, _ in rest], operands, structure.inputs]
-        self._outputs, self._tree = tree_flatten(tree)
+        self._outputs, self._like = tree_leaves(tree), tree_map(lambda _: 0, tree)
         theta = graph.inputs[: len(graph.inputs) - len(structure.sources)]
         self._varying = [value for value in self._outputs if value.constant is None]
         self._theta = graph.between(theta, self._varying)
@@ -290,9 +290,11 @@ class LatentModel:
         flat = [
             varying[v] if v.constant is None else v.constant.expand(v.shape) for v in self._outputs
         ]
-        log_prior, rest, operands, inputs = tree_unflatten(flat, self._tree)
+        log_prior, rest, operands, inputs = tree_unflatten(
+            flat, shape := tree_structure(self._like)
+        )
         log_rest = theta.new_zeros(len(theta))
-        traced = tree_unflatten(self._outputs, self._tree)[1]
+        traced = tree_unflatten(self._outputs, shape)[1]
         for value, term, factor in zip(traced, rest, self._rest, strict=True):
             log_rest = log_rest + factor * term.reshape(
                 len(theta) if value in varying else 1, -1

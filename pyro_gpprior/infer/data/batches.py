@@ -111,8 +111,8 @@ class LoaderBatches(Batches):
     def whole(self) -> Arguments:
         """One pass, joined."""
         entries = self.rows * sum(self.data.values[key][0].numel() for key in self.keys)
-        advice = "Pass the rows as a memory map, which is read in place, or give the layer a width."
-        check_matrix_size(entries, "The DataLoader's rows, which width='auto' must hold,", advice)
+        advice = "Pass the rows as a memory map, which is read in place, or pass a guide."
+        check_matrix_size(entries, "The DataLoader's rows, which the fit must hold,", advice)
         batches = [self._read(batch) for batch in self.loader]
         return self._with_others(Arguments.joined(batches, self.keys))
 

@@ -76,7 +76,9 @@ class NUTS:
                 if count in ends[:_WINDOWS_RECENTRED]:
                     chain.recentre(settled)
                 search, window = StepSizeSearch(chain.first_step_size()), []
-        step_size, usual = math.exp(search.average), overshooting_depth(window, target.num_dense)
+        # In few dimensions, steps of over an sd are accepted, but diverge at a scale's steep side.
+        step_size = min(math.exp(search.average), 1.0)
+        usual = overshooting_depth(window, target.num_dense)
         for step in range(self.num_samples):
             depth = usual - 1 if usual and rng.random() < _SHARE_SHORTENED else self.max_tree_depth
             trajectory = chain.advance(step_size, depth)

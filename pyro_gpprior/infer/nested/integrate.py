@@ -92,7 +92,9 @@ def importance_sample(
         ]
         sample = Sample(points, values - torch.stack(mixture).logsumexp(0))
         effective = sample.effective_size if values.isfinite().any() else 0
-        left = (most if effective > wanted / 3 else longest) - len(points)
+        # Where the weights are nearly equal, Sobol's points do far better than their number says.
+        is_ample = effective > min(wanted / 3, max(len(points) / 2, FEWEST_EFFECTIVE))
+        left = (most if is_ample else longest) - len(points)
         if effective >= wanted or left < count // 4 or not effective:
             return sample
         weights = sample.weights(min(3 * size + 8, len(points) / 4))

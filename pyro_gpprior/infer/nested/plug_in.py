@@ -152,10 +152,9 @@ class Sweep:
         """From the weights ``mean``, unless it ``stays`` there."""
         (value, gradient, found), rate = self._pass(mean), 1.0
         for _ in range(0 if stays else _MOST_NEWTON_STEPS):
-            if (
-                self.mode.model.is_conjugate
-                or (gradient * (found.mean - mean)).sum() / 2 < _SETTLED
-            ):
+            if self.mode.model.is_conjugate:  # Only the sensitivity depends on where it was taken.
+                return self._pass(found.mean)[2] if found.columns else found
+            if (gradient * (found.mean - mean)).sum() / 2 < _SETTLED:
                 return found
             trial = self._pass(moved := mean.lerp(found.mean, rate))
             if trial[0] > value:

@@ -1,7 +1,7 @@
 """Which method a call of ``run_svi`` gets, and the next if that one does not suit the model."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -14,9 +14,11 @@ from ..._util.random import seeded
 from ..._util.warnings import PosteriorWarning, warn
 from ...latent.joint import Stochastic, Unsuited
 from ...latent.model import LatentModel
+from ...network.bases import HIDDEN_SITES
 from ...network.chosen import Chosen
+from ...network.network import OUTPUT_SITES
 from ...nn.auto import WithBases
-from ...nn.events import ZeroResults
+from ...nn.events import Layer, ZeroResults
 from ...nn.tags import is_weight
 from ...program.arguments import Arguments, Model
 from ...program.parameters import CollectLeaves, leaf_of, restored
@@ -149,12 +151,18 @@ def _nested(problem: Problem, options: Options) -> NestedFit:
     wide = [name for name, layer in layers.items() if layer.is_auto]
     program, frozen = with_frozen(program, [name for name in layers if name not in wide])
     prepare(program)
-    for name, layer in program.run.layers.used.items():
-        if not (layer.is_auto or layer.is_frozen):
+
+    def is_sampled(layer: Layer, attributes: Collection[str]) -> bool:
+        return any(site in program.run.latents for site in layer.site_names(attributes))
+
+    used = program.run.layers.used
+    for name, layer in used.items():
+        if not (layer.is_auto or layer.is_frozen) and is_sampled(layer, HIDDEN_SITES):
             raise Unsuited(f"the hidden layer of {name!r} is sampled")
     model = LatentModel.find(program, options.beta, wide=wide)
-    for name in layers.keys() - model.joint.layers.keys():
-        raise Unsuited(f"{name!r} feeds a layer or a prior, or has weights that the model changes")
+    for name in used.keys() - model.joint.layers.keys():
+        if name in wide or is_sampled(used[name], OUTPUT_SITES):
+            raise Unsuited(f"{name!r} feeds a layer or a prior, or the model changes its weights")
     latents = model.joint.latents
     for name in (name for name in problem.program.row_latents if name in latents.slices):
         raise Unsuited(f"{name!r} has a value for each row, which the rows do not read linearly")

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from pyro.poutine.messenger import Messenger
+from scipy.stats import rankdata
 from torch import Tensor
 
 from ..._util.random import reseed
@@ -31,7 +32,7 @@ logger = logging.getLogger("pyro_gpprior")
 
 _CHAINS, _WARMUP, _FEWEST_DRAWS, _GROWTH = 4, 250, 300, 4
 _HIGHEST_R_HAT, _LOWEST_ESS, _WANTED_ESS = 1.05, 100, 300
-_MOST_DIVERGENT = 0.02
+_MOST_DIVERGENT, _ROUNDING = 0.02, 1e-6
 # The gradients that a draw is taken to need, and the features of a layer with no basis yet.
 _STEPS_A_DRAW, _USUAL_ANCHORS = 50, 128
 _DRAWS_OF_FUNCTIONS = 400
@@ -152,11 +153,11 @@ def _diagnosed(draws: NutsDraws) -> tuple[str | None, bool]:
 
 def _convergence(draws: Tensor, chains: int) -> tuple[float, float]:
     """The worst R-hat and effective size of a site's ranks (Vehtari and others 2021)."""
-    flat = draws.reshape(len(draws), -1).cpu()
-    flat = flat[:, (flat != flat[:1]).any(0)]
+    flat = draws.reshape(len(draws), -1).cpu().double()
+    flat = flat[:, flat.std(0) > _ROUNDING * flat.abs().mean(0)]
     if not flat.numel():
         return 1.0, torch.inf
-    ranks = torch.special.ndtri((flat.argsort(0).argsort(0).double() + 0.5) / len(flat))
+    ranks = torch.special.ndtri((torch.from_numpy(rankdata(flat, axis=0)) - 0.5) / len(flat))
     ranks = ranks.view(chains, -1, flat.shape[1])
     sizes = effective_sample_size(ranks)
     return float(split_gelman_rubin(ranks).max()), float(sizes.where(sizes > 0, torch.inf).min())

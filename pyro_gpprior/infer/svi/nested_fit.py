@@ -39,6 +39,7 @@ from ..record import Recorder
 from ..training.trainer import NotFinite
 from ..update.seen import Seen, Solved
 from ..width import too_narrow
+from .mend import is_affordable
 from .notes import Notes
 from .options import Options
 from .plan import about_frozen, hidden_sites
@@ -49,6 +50,10 @@ logger = logging.getLogger("pyro_gpprior")
 
 _STREAM = 2**22
 _BATCH_SIZE, _DRAWS_TO_SCORE, _NETWORK_STEPS = 512, 8, 30
+_STILL_MOVING = (
+    "SVI has not converged: the hyperparameters were still moving at the end. Standardise the "
+    "data, so that the values are of order one."
+)
 _ON_A_SAMPLE = (
     "The hyperparameters were fitted on {:,} of the rows, so their intervals are wider than all the "
     "rows would make them."
@@ -83,7 +88,7 @@ class NestedFit:
         self.seed = self.rows.ranks.gather(fit_seed(options.seed, problem.program))[0]
         self.losses: list[float] = []
         self.doubt: str | None = None
-        self._rows_searched = 0
+        self._rows_searched, self._is_interrupted = 0, False
         self._trained: tuple[Learning, Learner] | None = None
 
     def posterior(self) -> Posterior:
@@ -103,20 +108,11 @@ class NestedFit:
                 rows = len(mode.model.data.inputs)
             except KeyboardInterrupt:
                 warn("Interrupted during the search: the fit is unfinished.", PosteriorWarning)
-                notes.is_kept, mode.search.is_settled = False, True
+                notes.is_kept, self._is_interrupted = False, True
             search = mode.search
-            # A network's parameters never settle.
-            if not search.is_settled and not search.has_a_network:
-                warn(
-                    "SVI has not converged: the hyperparameters were still moving at the end. "
-                    "Standardise the data, so that the values are of order one.",
-                    PosteriorWarning,
-                )
             covariance = search.posterior_covariance(mode.here)
             losses = torch.tensor(search.losses, dtype=torch.float64)
-            state = torch.tensor(
-                [rows, (search.is_settled or search.has_a_network) and notes.is_kept]
-            )
+            state = torch.tensor([rows, search.is_settled and not self._is_interrupted])
             notes.add(theta=search.theta, covariance=covariance, losses=losses, state=state)
         self.losses, search = (
             notes.values["losses"].tolist(),
@@ -169,8 +165,16 @@ class NestedFit:
             mode = Mode.at(self._whole if self.problem.is_large else self.model, search)
             draws = Drawing(mode, self.options.num_samples).draws()
         search.bar.close()
+        if not search.is_settled and not self._is_interrupted:
+            draws = self._unsettled(draws)
         self.doubt = self.rows.ranks.gather(draws.doubt)[0]
         return self._salvaged(draws) if self.doubt else self.recorded(draws)
+
+    def _unsettled(self, draws: Draws) -> Draws:
+        """NUTS needs no mode, but it cannot move a parameter."""
+        if not self.model.joint.leaves and is_affordable(self.problem):
+            return replace(draws, doubt="the search for its hyperparameters does not settle")
+        return replace(draws, faults=[_STILL_MOVING, *draws.faults])
 
     def _of_learner(self) -> Posterior:
         """The ranks cannot finish a learner unless all of them were stopped alike."""
