@@ -21,8 +21,13 @@ HYPERPARAMETERS = 100
 
 # The importance sample of the hyperparameters, and its extension while too few points count.
 IMPORTANCE, LONG_IMPORTANCE = 3e10, 2e11
+# Where there can be no such sample, the gradients that find their mean.
+SKEWNESS = 4e11
 # The solves at the points of their design: at its full size, and at its smallest.
 DESIGN, SMALLEST_DESIGN = 5e10, 3e11
+
+# To move the draws of a variational Gaussian toward the posterior.
+REFINEMENT = 1e11
 
 # The Gram matrix of the last solve: on few rows, on many, and after an interrupt.
 SOLVE, SOLVE_ON_MANY_ROWS, SALVAGE = 1e12, 5e11, 1e10

@@ -126,7 +126,6 @@ _VERSIONS = {1: _Version1, 2: _Version2}
 
 
 def write(path: PathLike, fit: Fit) -> None:
-    """In the oldest version that can hold the fit."""
     try:
         _check(fit)
     except ValueError as error:
@@ -148,13 +147,9 @@ def write(path: PathLike, fit: Fit) -> None:
             tensors |= {f"{group}/{index}/{name}": value for name, value in own.items()}
     newer["complex"] = [name for name, value in tensors.items() if value.is_complex()]
     tensors |= {name: torch.view_as_real(tensors[name].resolve_conj()) for name in newer["complex"]}
-    newer = {key: value for key, value in newer.items() if value}
-    newer |= {} if fit.beta == 1 else {"beta": fit.beta}
-    is_exact = fit.losses is None and not fit.statistics
-    version = 2 if newer or is_exact or fit.weight_sites != _named_like_weights(fit) else 1
-    if version > 1:
-        description |= {"weight_sites": fit.weight_sites} | newer
-    container.write(path, "posterior", version, description, tensors)
+    description |= {key: value for key, value in newer.items() if value}
+    description |= {"weight_sites": fit.weight_sites, "beta": fit.beta}
+    container.write(path, "posterior", max(_VERSIONS), description, tensors)
 
 
 def read(path: PathLike, device: torch.device | str) -> Fit:

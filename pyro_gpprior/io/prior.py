@@ -12,7 +12,7 @@ from .._util import limits
 from . import container
 from .container import PathLike, Record, require
 
-_SINCE_VERSION_2 = {"categories", "tasks", "pyro_circle", "pyro_cosine"}
+_VERSION = 2
 
 
 class Reference(Record):
@@ -85,14 +85,13 @@ class Prior(Network, kw_only=True):
 
 
 def write(path: PathLike, prior: Prior, tensors: Mapping[str, Tensor]) -> None:
-    is_newer = any(f.kind in _SINCE_VERSION_2 for block in prior.blocks for f in block.factors)
-    container.write(path, "prior", 1 + is_newer, msgspec.to_builtins(prior), tensors)
+    container.write(path, "prior", _VERSION, msgspec.to_builtins(prior), tensors)
 
 
 @contextmanager
 def reading(path: PathLike) -> Iterator[tuple[Prior, dict[str, Tensor]]]:
     """A description whose parts agree, and the tensors. A failure in the block blames the file."""
-    with container.reading(path, "prior", 2) as (_, description, tensors):
+    with container.reading(path, "prior", _VERSION) as (_, description, tensors):
         prior = msgspec.convert(description, Prior)
         factors, report = [f for block in prior.blocks for f in block.factors], prior.report
         require(0 < len(factors) <= limits.SAVED_FACTORS.most, f"it has {len(factors)} factors")

@@ -40,10 +40,6 @@ class Groups:
         if self.has_new:
             raise beyond_the_groups(layer, self.count, int(self.index.max()))
 
-    def same(self, rows: Tensor) -> Tensor:
-        """For each pair of these rows, whether they are in one group."""
-        return self.index[rows, None] == self.index[rows]
-
     def runs(self, longest: int) -> Tensor:
         """A number for each row, shared by up to ``longest`` rows of a group in their order."""
         order, sizes = self.index.argsort(stable=True), self.index.bincount()

@@ -111,10 +111,6 @@ class Arguments:
         indexes.update(self.indexes)
         return Arguments(values, columns, frozenset(gaps), frozenset(nulls), indexes)
 
-    def as_double(self) -> "Arguments":
-        floats = {k: v.double() for k, v in self.tensors.items() if v.is_floating_point()}
-        return dataclasses.replace(self, values={**self.values, **floats})
-
     def call(self, function: Model) -> Any:
         try:
             with CastObservations():

@@ -17,7 +17,7 @@ from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_factor, site_is_subsample
 from torch import Tensor
-from torch.distributions import Distribution, Independent
+from torch.distributions import Distribution, Independent, biject_to
 
 from .._util import limits
 from .._util.checks import base_constraint, check_finite
@@ -32,6 +32,7 @@ Site = Any  # Pyro's own Message type marks every field as optional.
 
 # Marks a site that is observed only to fix its value, as pyro.condition does to a hyperparameter.
 HELD = "gpprior_held"
+_FAR_OUT = 8.0
 _VALUES_FOR_A_MEDIAN = 2**25
 _WRAPPERS = (Independent, ExpandedDistribution, dist.MaskedDistribution)
 
@@ -90,7 +91,22 @@ def init_for_networks(site: Site | None = None) -> Any:
     size = _checked_size(site)
     if is_weight(site):
         return site["fn"].sample() * (1.0 if role_of(site) is Role.HIDDEN_WEIGHTS else 0.1)
-    return init_to_median(site, num_samples=min(101, max(3, _VALUES_FOR_A_MEDIAN // max(size, 1))))
+    count = min(101, max(3, _VALUES_FOR_A_MEDIAN // max(size, 1)))
+    return _unless_far_out(site["fn"], init_to_median(site, num_samples=count))
+
+
+def _unless_far_out(fn: Any, median: Tensor) -> Tensor:
+    """That of a vague prior such as Gamma(0.01, 0.01) is 1e-28, where 1 is likelier in logarithms."""
+    with suppress(NotImplementedError, ValueError):
+        link = biject_to(fn.support)
+        if not ((free := link.inv(median)).abs() <= _FAR_OUT).all():
+            far, near = (
+                fn.log_prob(link(one)).sum() + link.log_abs_det_jacobian(one, link(one)).sum()
+                for one in (free, torch.zeros_like(free))
+            )
+            if near.isfinite() and not far >= near:
+                return link(torch.zeros_like(free))
+    return median
 
 
 def _checked_size(site: Site) -> int:

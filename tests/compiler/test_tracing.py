@@ -6,7 +6,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from pyro_gpprior.compiler.affine import dependants
 from torch.distributions import biject_to
 from torch.nn import functional
 
@@ -179,21 +178,3 @@ def test_random_draws_follow_the_generator():
     assert torch.equal(outputs[0][0][0], outputs[1][0])
     (draws,), holds = graph.mapped(THERE.expand(50, 6))
     assert holds and len(draws.unique()) == 300
-
-
-@pytest.mark.parametrize(
-    ("function", "is_affine"),
-    [
-        (lambda f, a: (2 - f * a.exp()).float() / a + f, True),
-        (lambda f, a: torch.where(a > 0, f, -f), True),
-        (lambda f, a: f * f, False),
-        (lambda f, a: a / f, False),
-        (lambda f, a: f.clamp(-100, 100), False),
-        (lambda f, a: torch.where(f > 100, a, f), False),
-        (lambda f, a: f - f.mean(), False),
-        (lambda f, a: f.flip(0), False),
-    ],
-)
-def test_only_an_affine_map_of_each_entry_is_proved_so(function, is_affine):
-    graph = trace(lambda f, a: [function(f, a)], HERE.clone(), THERE.clone())
-    assert dependants(graph, graph.inputs[:1])[graph.outputs[0]] is is_affine

@@ -13,6 +13,7 @@ from ...gaussian.weight_space import Factor, WeightConditional
 from ...latent.groups import GroupQuadrature
 from ...latent.joint import Unsuited
 from ...latent.marginal import Solution
+from ...latent.refinement import refined_draws
 from ...latent.terms import Terms
 from ...network.chosen import Chosen
 from ...nn.tags import AT_MODE
@@ -30,12 +31,13 @@ from .solvers import Costed
 # A prediction computes the features anew for each point that changes them.
 _POINTS, _POINTS_WITHOUT_FEATURES, _FEWEST_POINTS = 50, 250, 8
 _TRIALS, _WIDENING = 6, 1.7
+_FEWEST_GRADIENTS, _MOST_GRADIENTS = 8, 100
 _FEW_ANCHORS, _FINER = 400, 100
 _EFFECTIVE_A_DIMENSION, _MOST_EFFECTIVE, _MOST_EVALUATIONS = 64, 320, 8192
 # With this many for each dimension, a sample that still fails shows that the posterior is to blame.
 _AMPLE = 200
 # In sds of the hyperparameters.
-_NEGLIGIBLE_SHIFT = 0.05
+_NEGLIGIBLE_SHIFT, _SKEWNESS_STEP = 0.05, 1.4
 # The signal's variance over the noise's, beyond which rounding shapes the marginal likelihood.
 _NOISELESS = 1e9
 _WITHOUT_SPREAD = (
@@ -186,18 +188,32 @@ class Drawing:
             return None
         thetas = self.whole(integrate.design(sample, points, self._constrained))
         each, parts, factors = -(-self.count // points), [], []
+        gradients = self._gradients_to_refine(terms)
         for some, solution in objective.each(thetas, here):
             self.mode.search.bar.update(len(some))
             if solution is None or not solution.value.isfinite().all():
                 return None
             conditional = cast(WeightConditional, solution.conditional)
-            parts.append(terms.sites(some, conditional.sample(each).mT))
+            weights = (
+                refined_draws(terms.model, solution, each, gradients)
+                if gradients
+                else conditional.sample(each)
+            )
+            parts.append(terms.sites(some, weights.mT))
             factors += [conditional.factor] if _is_plain(terms) else []
         samples = {k: v[: self.count] for k, v in join_draws(parts, points * each).items()}
         method = f"the Gaussian latents integrated out at {points} points of the hyperparameters"
         return Draws(
             samples, {}, self.mode.theta, method, [], caveats, _solved(terms, factors), doubt
         )
+
+    def _gradients_to_refine(self, terms: Terms) -> int:
+        """For each draw. Only rows with several predictors have a variational Gaussian."""
+        rows, channels = terms.model.shape
+        columns = sum(part.weights.shape[1] for part in terms.pattern.parts)
+        work = rows * (channels * budget.NODE + 2 * columns) + terms.size * terms.blocks.columns
+        count = min(int(budget.REFINEMENT / self.count / work), _MOST_GRADIENTS)
+        return count if channels > 1 and count >= _FEWEST_GRADIENTS else 0
 
     def _sample(
         self, terms: Terms, objective: Costed, here: Solution, points: int
@@ -225,7 +241,7 @@ class Drawing:
             for work in (budget.IMPORTANCE, budget.LONG_IMPORTANCE)
         )
         if longest < 16 * (size + 1) or not mode.search.is_settled:
-            return Sample.of_gaussian(laplace), None, []
+            return Sample.of_gaussian(self._about_the_mean(laplace, objective, here)), None, []
         sample = integrate.importance_sample(
             log_density, [laplace], wanted, max(most, 8 * (size + 1)), longest
         )
@@ -237,6 +253,21 @@ class Drawing:
             "its hyperparameters' posterior is far from a Gaussian" if is_ample else None,
             [_ROUGH],
         )
+
+    def _about_the_mean(self, laplace: Proposal, objective: Costed, here: Solution) -> Proposal:
+        """Moved by the third derivatives, where several predictors can make a widening ridge."""
+        mean, root = laplace
+        if self.mode.model.shape[1] == 1 or 6 * len(mean) * objective.work > budget.SKEWNESS:
+            return laplace
+        steps = _SKEWNESS_STEP * torch.cat([0 * root.T[:1], root.T, -root.T])
+        found = objective.each(self.whole(mean + steps), here, with_gradient=True)
+        gradients = torch.cat(
+            [s.gradient if s and s.gradient is not None else v * torch.nan for v, s in found]
+        )[:, self._axes]
+        shift = (
+            gradients[0] + (gradients[1:] - gradients[0]).sum(0) / 2 / _SKEWNESS_STEP**2
+        ) @ root
+        return Proposal(mean + root @ shift.nan_to_num(0, 0, 0).clamp(-2, 2), root)
 
     def _corrected(
         self, correction: GroupQuadrature | None, objective: Costed, here: Solution

@@ -1,0 +1,58 @@
+"""Draws of a variational Gaussian, moved toward the latents' own posterior.
+
+Where layers multiply, the posterior lies along a curve, and the Gaussian is too narrow. Each draw
+starts a short chain of Hamiltonian Monte Carlo, in which the Gaussian's share of the motion is
+exact (Shahbaba, Lan, Johnson and Neal 2014, "Split Hamiltonian Monte Carlo").
+"""
+
+import cmath
+import math
+
+import torch
+from torch import Tensor
+
+from ..gaussian.weight_space import WeightConditional
+from .groups import log_ratios
+from .marginal import Solution
+from .model import LatentModel
+
+# In radians, about the Gaussian's mean.
+_FIRST_STEP, _TRAJECTORY = 0.5, 2.0
+_TRAJECTORIES, _ACCEPTANCE = 8, 0.7
+
+
+def refined_draws(model: LatentModel, solution: Solution, count: int, gradients: int) -> Tensor:
+    """``(batch, weights, count)``, after no more than this many ``gradients``."""
+    conditional = solution.conditional
+    assert isinstance(conditional, WeightConditional)
+
+    @torch.enable_grad()
+    def tilt(white: Tensor) -> tuple[Tensor, Tensor]:
+        white = white.detach().requires_grad_()
+        steps = conditional.design.times(conditional.factor.deviations(white))
+        value = log_ratios(model, solution, steps.movedim(-1, 1)).sum(2)
+        return value.detach(), torch.autograd.grad(value.sum(), white)[0].nan_to_num(0, 0, 0)
+
+    white = conditional.weights.new_empty(*conditional.weights.shape, count).normal_()
+    (value, gradient), angle = tilt(white), _FIRST_STEP
+    for _ in range(_TRAJECTORIES):
+        length = min(math.ceil(_TRAJECTORY / angle), gradients)
+        gradients -= length
+        there, momentum, new_value, new_gradient = white, torch.randn_like(white), value, gradient
+        before = value - (white.square() + momentum.square()).sum(1) / 2
+        for _ in range(length):
+            turned = torch.complex(there, momentum + angle / 2 * new_gradient) * cmath.rect(
+                1, -angle
+            )
+            new_value, new_gradient = tilt(there := turned.real)
+            momentum = turned.imag + angle / 2 * new_gradient
+        after = new_value - (there.square() + momentum.square()).sum(1) / 2
+        is_taken = torch.rand_like(value).log() < after - before
+        white, gradient = (
+            a.where(is_taken[:, None], b) for a, b in ((there, white), (new_gradient, gradient))
+        )
+        value = new_value.where(is_taken, value)
+        angle *= math.exp(min(float(is_taken.double().mean()) - _ACCEPTANCE, 0.1))
+        if not gradients:
+            break
+    return conditional.weights[..., None] + conditional.factor.deviations(white)
