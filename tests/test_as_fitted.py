@@ -107,9 +107,9 @@ def test_a_count_of_the_training_rows_is_not_reused():
     assert seen(fit(model, X, Y, len(X)), ONE) == [1]
 
 
-def test_plain_options_need_no_newer_file(both, tmp_path):  # noqa: F811
+def test_plain_options_are_saved_in_the_skeleton_alone(both, tmp_path):  # noqa: F811
     both(with_option(), X, Y, 3.0)
-    assert header(tmp_path / "fit")[0] == "1"
+    assert "options" not in header(tmp_path / "fit")[1]
 
 
 class Wrapper(PyroModule):

@@ -68,7 +68,7 @@ class GroupQuadrature:
 
 
 def log_ratios(model: LatentModel, solution: Solution, steps: Tensor) -> Tensor:
-    r""":math:`\log p_i / t_i` and a constant, at ``(batch, nodes, rows, channels)`` from the mean."""
+    r""":math:`\log p_i / t_i` + c, at ``(batch, nodes, rows, channels)`` from the mean."""
     pseudo, mean = solution.conditional.pseudo, solution.conditional.mean
     slopes = pseudo.gradient(mean)[:, None] - times(pseudo.precision[:, None], steps) / 2
     found = model.log_likelihoods(solution.point, mean[:, None] + steps) - (slopes * steps).sum(-1)

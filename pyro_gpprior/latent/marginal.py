@@ -1,4 +1,4 @@
-r"""The one inner loop: :math:`\log p(\theta) + \log p(y \mid \theta)`, and :math:`q(u \mid \theta)`.
+r"""The inner loop: :math:`\log p(\theta) + \log p(y \mid \theta)`, and :math:`q(u \mid \theta)`.
 
 A solver and a rule take turns until the pseudo-likelihood stops moving. There the value is
 stationary in it, so the gradient by :math:`\theta` needs no derivative of the loop (Seeger 2005,

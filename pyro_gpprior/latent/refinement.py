@@ -19,6 +19,8 @@ from .model import LatentModel
 # In radians, about the Gaussian's mean.
 _FIRST_STEP, _TRAJECTORY = 0.5, 2.0
 _TRAJECTORIES, _ACCEPTANCE = 8, 0.7
+# The variance of the log ratios of the posterior to the Gaussian.
+_NEGLIGIBLE = 0.02
 
 
 def refined_draws(model: LatentModel, solution: Solution, count: int, gradients: int) -> Tensor:
@@ -35,7 +37,8 @@ def refined_draws(model: LatentModel, solution: Solution, count: int, gradients:
 
     white = conditional.weights.new_empty(*conditional.weights.shape, count).normal_()
     (value, gradient), angle = tilt(white), _FIRST_STEP
-    for _ in range(_TRAJECTORIES):
+    is_exact = (value - value.mean(1, True)).square().mean() < _NEGLIGIBLE
+    for _ in range(0 if is_exact and count > 1 else _TRAJECTORIES):
         length = min(math.ceil(_TRAJECTORY / angle), gradients)
         gradients -= length
         there, momentum, new_value, new_gradient = white, torch.randn_like(white), value, gradient

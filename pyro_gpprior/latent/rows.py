@@ -39,7 +39,7 @@ class Rows:
 
     @classmethod
     def of(cls, trials: Sequence[Terms], offsets: Sequence[Tensor]) -> "Rows":
-        """``trials`` are the terms at some hyperparameters, and ``offsets`` the predictors' mean."""
+        """``trials`` are the terms at some hyperparameters, and ``offsets`` the prior means."""
         reads, own = zip(*(_rows_of(trials, offsets, j) for j in range(len(offsets))), strict=True)
         counts = [int(one.max()) + 1 for one in own]
         labels = components(counts, _links(reads, counts)).split(counts)

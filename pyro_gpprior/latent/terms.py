@@ -1,7 +1,7 @@
 """The Gaussian latents as one vector, with a term for each layer and each effect.
 
 A term has some levels, each with the same number of weights. A layer has a level for each group,
-member of its plates and output, and a weight for each feature. An effect has a level for each value.
+member of its plates and output, and a weight for each feature. An effect's values are levels.
 """
 
 import math

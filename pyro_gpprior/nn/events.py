@@ -82,19 +82,6 @@ class LayerEvaluated:
     def joined(self, components: Sequence[Tensor]) -> Sequence[Tensor]:
         return components if self.is_split else [sum(components[1:], components[0])]
 
-    def features(self, network: Network | None = None) -> Sequence[Tensor]:
-        """For each part, the matrix that takes the output weights and biases of a group to it.
-
-        Those of another ``network`` with no hidden weights, if one is given, are in float64.
-        """
-        x, weights = (self.x, self.weights) if network is None else (self.x.double(), {})
-        network = network or self.layer.network
-        matrix = network.features(x, network.basis.setting(self.setting), weights)
-        if not self.is_split:
-            return [matrix]
-        owners = network.column_blocks().to(x.device)
-        return [matrix * (owners == block) for block in range(len(network.widths))]
-
 
 @dataclass(frozen=True)
 class LayerMarginalised:

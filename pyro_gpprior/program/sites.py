@@ -96,7 +96,7 @@ def init_for_networks(site: Site | None = None) -> Any:
 
 
 def _unless_far_out(fn: Any, median: Tensor) -> Tensor:
-    """That of a vague prior such as Gamma(0.01, 0.01) is 1e-28, where 1 is likelier in logarithms."""
+    """That of a vague prior such as Gamma(0.01, 0.01) is 1e-28, but its log peaks at 0."""
     with suppress(NotImplementedError, ValueError):
         link = biject_to(fn.support)
         if not ((free := link.inv(median)).abs() <= _FAR_OUT).all():
@@ -145,12 +145,16 @@ class Run:
         """A run at the latents' initial values, checked for mistakes that would be silent."""
         if not callable(model):
             raise TypeError(f"model must be a Pyro model, a callable; got {type(model).__name__}.")
+
+        def start(shrink: float) -> Run:
+            initial = InitMessenger(partial(_initial_value, starts or {}, shrink))
+            return cls.of(_RequireStart()(initial(model)), arguments, _CheckCalls())
+
         with torch.no_grad(), explained():
-            run = cls.of(
-                _RequireStart()(InitMessenger(partial(_initial_value, starts or {}))(model)),
-                arguments,
-                _CheckCalls(),
-            )
+            try:
+                run = start(1.0)
+            except ValueError:  # A slope near zero, times a raw covariate, can overflow a link.
+                run = start(0.0)
         check_observations(run)
         if not run.where(is_likelihood):
             raise ValueError(
@@ -215,10 +219,13 @@ class _RequireStart(Messenger):
             )
 
 
-def _initial_value(starts: Mapping[str, Tensor], site: Site) -> Tensor | None:
+def _initial_value(starts: Mapping[str, Tensor], shrink: float, site: Site) -> Tensor | None:
     if site["name"] in starts:
         return starts[site["name"]]
-    return None if site["fn"].support.is_discrete else init_for_networks(site)
+    if site["fn"].support.is_discrete:
+        return None
+    value = init_for_networks(site)
+    return shrink * value if is_unconstrained(site) and not is_weight(site) else value
 
 
 def check_observations(run: Run) -> None:

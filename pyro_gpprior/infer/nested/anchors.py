@@ -85,7 +85,7 @@ class Anchors:
 
 @torch.no_grad()
 def demands(model: LatentModel, theta: Tensor, near: Marginals | None) -> dict[str, list[Demand]]:
-    """By wide layer, with the likelihood's curvature ``near`` some predictors or the prior's mean."""
+    """By wide layer, with the likelihood's curvature ``near`` some predictors, or the prior's."""
     found, point = dict[str, list[Demand]](), model.at(theta[None])
     precision = precisions(model, point, near)
     for source, call in enumerate(model.calls):

@@ -27,7 +27,7 @@ _STREAM = 2**21
 _TRIALS = 8
 # A sampler visits shorter lengthscales than a Gaussian at the mode would.
 _WIDENING = 2.0
-# With no search to say how precise the rows are, they are taken to be this much more than the prior.
+# With no search to say how precise the rows are, they are taken to be this much over the prior.
 _ASSUMED_PRECISION = 300.0
 # For a block whose inputs are not known in advance. It is not the default width, by design.
 _FROZEN_WIDTH = 384

@@ -112,7 +112,7 @@ def importance_sample(
 
 
 def design(sample: Sample, count: int, constrained: Callable[[Tensor], Tensor]) -> Tensor:
-    """``count`` points with the sample's first two moments, both as they are and ``constrained``."""
+    """``count`` points with the sample's first two moments, as they are and ``constrained``."""
     points, weights = sample.points, sample.weights()
     marks = (torch.arange(max(_CANDIDATES, 4 * count)) + 0.5).double()
     rows = torch.searchsorted(weights.cumsum(0), marks / len(marks)).clamp_max(len(points) - 1)

@@ -148,7 +148,7 @@ class Mode:
         return terms_on(self.model, anchors.bases())
 
     def moving_features(self, *, but_wide: bool = False) -> Tensor:
-        """Which entries of theta change a layer's features. A wide layer's basis can hold its own."""
+        """Which entries of theta change a layer's features. A wide basis can hold its own."""
         is_held = [but_wide and call.layer in self.model.joint.wide for call in self.model.calls]
         return self.model.moving(
             self.theta,
@@ -169,7 +169,7 @@ class Mode:
             self.search.measure(self.objective, self.here)
 
     def _in_weight_space(self) -> bool:
-        """Whether it reached the mode on enough anchors, or on the most where cells cannot serve."""
+        """Whether it reached the mode on enough anchors, or on the most if cells cannot serve."""
         cells = self._in_cells(budget.LARGEST_CELL)
         most = most_anchors(
             self.model, min(budget.SEARCH_STEP, cells.work / 3 if cells else math.inf)

@@ -55,8 +55,8 @@ _STILL_MOVING = (
     "data, so that the values are of order one."
 )
 _ON_A_SAMPLE = (
-    "The hyperparameters were fitted on {:,} of the rows, so their intervals are wider than all the "
-    "rows would make them."
+    "The hyperparameters were fitted on {:,} of the rows, so their intervals are wider than all "
+    "the rows would make them."
 )
 
 # Given a fit's loss on any rows, a better posterior from learned hidden layers, or None.

@@ -43,7 +43,7 @@ class Checkpoint:
     def open(self, options: dict[str, Any], feed: Feed, run: Run) -> saved.Training | None:
         """The state to resume from, if any. ``run`` is the model's run on the feed's example.
 
-        A file of this very fit, by a method or on bases that the runner no longer chooses, has none.
+        A file of this fit, by a method or on bases that the runner no longer chooses, has none.
         """
         params = {name: whole_value(site) for name, site in run.params.items()}
         frozen = {name for name, site in run.params.items() if not leaf_of(site).requires_grad}

@@ -31,7 +31,8 @@ def observations(run: Run) -> dict[str, Sequence[Tensor]]:
     for name, site in run.where(is_observation).items():
         *wrappers, fn = _unwrapped(site)
         if type(fn) not in (Normal, dist.Normal, dist.NanMaskedNormal):
-            raise unsound(f"it needs Gaussian noise, and the site {name!r} is {type(fn).__name__}")
+            family = type(fn).__name__
+            raise unsound(f"it needs independent Gaussian noise, and the site {name!r} is {family}")
         if is_subsampled(site):
             raise unsound("the model subsamples its own rows", "Write pyro.plate(name, len(x)).")
         value = torch.as_tensor(site["value"]).to(fn.loc.device)

@@ -1,0 +1,81 @@
+"""The default fit where latents multiply, a prior is vague, or a network could overfit."""
+
+import pyro
+import pyro.distributions as dist
+import torch
+
+from pyro_gpprior import GPPriorBNN
+from tests.helpers import NOISE, assert_matches, points, regression, rms
+from tests.infer.auto_helpers import noisy
+from tests.infer.test_effects import ESS, SCALE, ZERO, axis, moments, nested, normal, observe
+
+
+def grid_moments(log_density, *axes):
+    grid = torch.cartesian_prod(*axes)
+    return moments(log_density(*grid.T[..., None]).sum(1).softmax(0), grid)
+
+
+def test_factors_of_a_product_keep_their_spread():
+    """Each of 20 alike groups lies on the curve exp(a) b = 1."""
+    y = torch.ones(20, dtype=torch.float64)
+
+    def model(y):
+        pyro.sample("idle", SCALE)
+        observe(dist.Normal(normal("a", 20, scale=0.5).exp() * normal("b", 20), 0.15), y)
+
+    def log_density(a, b):
+        return dist.Normal(a.exp() * b, 0.15).log_prob(y[0]) - 2 * a**2 - b**2 / 2
+
+    wanted = grid_moments(log_density, axis(-2, 2.5, 300), axis(-1, 5, 600))
+    samples = nested(model, y).samples
+    draws = torch.stack([samples["a"].flatten(), samples["b"].flatten()], 1)
+    assert_matches(draws, *wanted, 4 * ESS)
+
+
+def test_ordered_classes():
+    y = torch.tensor([0] * 10 + [1] * 25 + [2] * 15)
+
+    def cut(level, gap):
+        return dist.OrderedLogistic(level, torch.stack([0 * gap, gap], -1))
+
+    def model(y):
+        observe(cut(normal("level"), pyro.sample("gap", SCALE)), y)
+
+    def log_density(level, gap):
+        prior = SCALE.log_prob(gap) - level**2 / 2
+        return torch.cat([cut(level, gap).log_prob(y), prior], 1)
+
+    wanted = grid_moments(log_density, axis(-1, 3.5, 60), axis(0.5, 4.5, 60))
+    samples = nested(model, y).samples
+    assert_matches(torch.stack([samples["level"], samples["gap"]], 1), *wanted, ESS)
+
+
+def test_a_vague_gamma_prior_starts_near_one():
+    x = 4e4 + 1e4 * (1.3 * torch.arange(100.0, dtype=torch.float64)).sin()
+    y, vague = dist.Gamma(8, 8 / (1e-5 * x).exp()).sample(), dist.Gamma(ZERO + 0.01, 0.01)
+
+    def likelihood(slope, shape):
+        return dist.Gamma(shape, shape / (slope * x).exp())
+
+    def model(y):
+        observe(likelihood(normal("slope"), pyro.sample("shape", vague)), y)
+
+    def log_density(slope, shape):
+        return torch.cat([likelihood(slope, shape).log_prob(y), vague.log_prob(shape)], 1)
+
+    wanted = grid_moments(log_density, axis(0, 2e-5, 80), axis(2, 20, 80))
+    samples = nested(model, y).samples
+    assert_matches(torch.stack([samples["slope"], samples["shape"]], 1), *wanted, ESS)
+
+
+def test_a_large_network_stops_before_it_learns_the_noise(rbf_prior):
+    layers = [torch.nn.Linear(3, 200), torch.nn.Tanh(), torch.nn.Linear(200, 1)]
+    network, f = torch.nn.Sequential(*layers).double(), GPPriorBNN(rbf_prior, name="f")
+    truth = ((x := points(600, 3, 1.5))[:, 0] - x[:, 1]).sin()
+
+    def model(x, y=None):
+        regression(f, noise=None)(pyro.module("network", network)(x), y)
+
+    posterior = nested(model, x[:150], noisy(truth[:150]))
+    mean, _ = posterior.predict_moments(x[150:], disable_progbar=True)["y"]
+    assert rms(mean - truth[150:]) < 0.7 * NOISE and posterior.samples["noise"].mean() > 0.7 * NOISE
