@@ -23,7 +23,7 @@ WIDTH = Limit(2**22)
 DRAWS, CHAINS, PARTICLES = Limit(10**7), Limit(1024), Limit(2**16)
 TRANSFORMS = Limit(1024)
 CURVES = Limit(10_000)
-ARROW, SKIPPED_GROUPS = Limit(2**26), Limit(2000)
+SKIPPED_GROUPS = Limit(2000)
 
 # Sizes that a file declares, with no tensor behind them.
 SAVED_INPUTS, SAVED_FACTORS = Limit(2**24), Limit(2**12)

@@ -15,6 +15,10 @@ _LARGEST_TRACE = 1e14
 _DRAWN_AT_ONCE = 2**22
 
 
+class TooPrecise(torch.linalg.LinAlgError):
+    """No choice of coordinates or method would mend it."""
+
+
 class LinearGaussian:
     r"""Standard normal weights, given rows :math:`r \sim N(\Phi w, \mathrm{diag}(\sigma^2))`.
 
@@ -109,7 +113,7 @@ def check_signal(trace: Tensor) -> None:
     """``trace`` is the sum of the rows' variances, each over its noise's."""
     if trace.max() > _LARGEST_TRACE:
         # Pyro's samplers count an error with the word "singular" as a divergence.
-        raise torch.linalg.LinAlgError(
+        raise TooPrecise(
             "The noise is so small beside the signal that their covariance is singular in float64, "
             "and no jitter is added. Raise the noise's scale, or give it a prior that keeps it "
             "from zero."

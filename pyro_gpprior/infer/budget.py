@@ -2,8 +2,6 @@
 second. It is never in seconds, so a seed repeats a fit on any machine.
 """
 
-from .._util import limits
-
 # What these cost: an entry of a kernel's matrix, a row's likelihood at one node, and an entry of
 # any tensor that the model computes.
 KERNEL_ENTRY, NODE, OPERATION = 150, 400, 50
@@ -49,11 +47,13 @@ MENDING = 2e13
 # The values in the largest tensor of a batch of solves, or of a chunk of rows.
 BATCH, CHUNK = 2**21, 2**23
 
+# Of the precision's blocks for the groups.
+GROUPED_ENTRIES = 2**26
 # Of all the groups together: a thousand draws of them take a gigabyte.
 _GROUPED_WEIGHTS, _FEWEST_WEIGHTS_OF_A_GROUP = 250_000, 8
 
 
 def weights_of_a_group(count: int) -> int:
     """The most that each of ``count`` groups can have."""
-    most = min(_GROUPED_WEIGHTS / count, (limits.ARROW.most / 8 / count) ** 0.5)
+    most = min(_GROUPED_WEIGHTS / count, (GROUPED_ENTRIES / 8 / count) ** 0.5)
     return max(int(most), _FEWEST_WEIGHTS_OF_A_GROUP)

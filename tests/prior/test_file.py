@@ -46,9 +46,9 @@ def test_round_trip(target, options, tmp_path):
         (lambda data: b"", "cut short"),
         (lambda data: b"\xff" * 8 + data[8:], "cut short"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"9"'), "Upgrade"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"0"'), "corrupt: '0' is no"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"x"'), "corrupt: 'x' is no"),
+        (lambda data: data.replace(b'"version":"2"', b'"version":"9"'), "Upgrade"),
+        (lambda data: data.replace(b'"version":"2"', b'"version":"0"'), "corrupt: '0' is no"),
+        (lambda data: data.replace(b'"version":"2"', b'"version":"x"'), "corrupt: 'x' is no"),
         (lambda data: safetensors.torch.save({"a": torch.ones(1)}), "another program"),
     ],
 )

@@ -17,7 +17,7 @@ from ..._util.random import seeded
 from ...gaussian.evidence import Spectrum, by_covariance
 from ...gaussian.solver import PseudoLikelihood, eigh
 from ...gaussian.weight_space import Factor
-from ...gaussian.weights import LogEvidence
+from ...gaussian.weights import LogEvidence, TooPrecise
 from ...latent import rules
 from ...latent.joint import Unsuited, Values
 from ...latent.kernels import Kernels
@@ -56,6 +56,8 @@ class Integrated:
         try:
             with seeded(0):
                 return _best(program)
+        except TooPrecise:
+            raise
         except (Unsuited, ValueError, torch.linalg.LinAlgError) as error:
             logger.info("NUTS samples the Gaussian latents as they are written: %s", error)
             return None

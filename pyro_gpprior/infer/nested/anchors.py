@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._util import limits
 from ...gaussian.solver import Marginals
 from ...latent import rules
 from ...latent.model import LatentModel, Point
@@ -124,7 +123,9 @@ def most_anchors(model: LatentModel, work: float) -> int:
         # A block has at most as many rows as columns, and its draws must fit too.
         own = min(most, budget.weights_of_a_group(blocks.count) * len(blocks.terms))
         most = min(
-            most, (work / blocks.count / own) ** 0.5, limits.ARROW.most / 4 / blocks.count / own
+            most,
+            (work / blocks.count / own) ** 0.5,
+            budget.GROUPED_ENTRIES / 4 / blocks.count / own,
         )
     return max(int(most / copies(model)), 1)
 

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from tqdm.auto import tqdm
 
+from ...gaussian.weights import check_signal
+from ...latent import rules
 from ...latent.joint import Unsuited
 from ...latent.marginal import Solution
 from ...latent.model import LatentModel
@@ -80,6 +82,10 @@ class Mode:
         near = objective.at(search.theta, near) or objective.at(search.theta)
         if not near or (here := objective.at(search.theta, near, with_gradient=True)) is None:
             objective.marginal(search.theta[None])  # Raises, if the cause is an error.
+            if model.is_conjugate:  # For a signal of order one.
+                check_signal(
+                    rules.conjugate(model, model.at(search.theta[None]))[0].precision.sum()
+                )
             raise NoDensity
         return cls(model, search, objective.tuned(here), here, used)
 

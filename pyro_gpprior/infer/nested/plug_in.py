@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..._util.checks import base_constraint
 from ...gaussian.blocks import Blocks
 from ...gaussian.solver import Marginals, PseudoLikelihood
 from ...gaussian.weight_space import Factor, WeightConditional
@@ -94,10 +95,19 @@ class PlugIn:
 
     def draw(self, thetas: Tensor) -> dict[str, Tensor]:
         """The latents, with a draw of the weights for each of ``thetas``."""
+        scales = self.terms.model.joint.columns(
+            lambda site: (
+                not hasattr(support := base_constraint(site["fn"].support), "upper_bound")
+                and hasattr(support, "lower_bound")
+            )
+        )
 
         def sites(some: Tensor) -> dict[str, Tensor]:
             white = self.mean.new_empty(*self.mean.shape, len(some)).normal_()
-            moves = (some - self.theta)[:, self.columns].to(white) @ self.sensitivity.T
+            steps = some - self.theta
+            # Where the rows fix an effect, its white value falls as the inverse of its scale.
+            steps[:, scales] = -(-steps[:, scales]).expm1()
+            moves = steps[:, self.columns].to(white) @ self.sensitivity.T
             weights = self.mean + self.factor.deviations(white)[0].T + moves
             return self.terms.sites(some, weights[:, None])
 
