@@ -5,14 +5,15 @@ member of its plates and output, and a weight for each feature. An effect's valu
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..gaussian.blocks import Blocks
 from ..gaussian.design import Design, Part, Pattern
@@ -254,3 +255,20 @@ class Terms:
         weights = self.own(vectors, call.layer).unflatten(-1, shape).permute(0, 2, 3, 1)
         values = Segments(levels, shape[0]).times(features[:, rows], weights)
         return values.mT.unflatten(-1, (call.rows, call.size))
+
+
+def blocks_for_all(
+    like: Terms, chunks: Sequence[Terms], gather: Callable[[Any], Sequence[Any]] = lambda own: [own]
+) -> Blocks:
+    """Blocks that no row of any chunk joins, here or in the processes that ``gather`` asks."""
+    shapes, device = list(like.shapes.values()), like.model.structure.device
+    wanted = [term for term, (count, _) in enumerate(shapes) if count > 1]
+    own = [{t: one.levels[t].cpu() for t in wanted if t in one.levels} for one in chunks]
+    parts = [part for shard in gather(own) for part in shard]
+    levels = {}
+    for term in (term for term in wanted if all(term in part for part in parts)):
+        width = max(part[term].shape[1] for part in parts)
+        levels[term] = torch.cat(
+            [pad(p[term], (0, width - p[term].shape[1]), value=-1) for p in parts]
+        )
+    return Blocks.cheapest(shapes, levels, device)

@@ -9,14 +9,13 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..._util.checks import base_constraint
 from ...gaussian.blocks import Blocks
 from ...gaussian.solver import Marginals, PseudoLikelihood
 from ...gaussian.weight_space import Factor, WeightConditional
 from ...latent import rules
-from ...latent.terms import Terms
+from ...latent.terms import Terms, blocks_for_all
 from ...program.replay import join_draws
 from .. import budget
 from ..data.ranks import Ranks
@@ -154,7 +153,7 @@ class Sweep:
             _LONGEST_CHUNK,
         )
         chunks = [Terms(terms.model.on(data), terms.networks) for data in rows.chunks(size, share)]
-        blocks = blocks or _blocks_for_all(terms, [*chunks, terms], rows.ranks)
+        blocks = blocks or blocks_for_all(terms, [*chunks, terms], rows.ranks.gather)
         chunks = [Terms(one.model, one.networks, blocks) for one in chunks]
         return cls(mode, chunks, theta, spread, rows.ranks, 1 / share)
 
@@ -215,18 +214,3 @@ def _cross(
     if not (ends := [gradient(column) for column in columns]):
         return weights.new_zeros(*weights.shape, 0)
     return (torch.cat(ends, 2) - gradient(-1)) / _STRIDE
-
-
-def _blocks_for_all(like: Terms, chunks: Sequence[Terms], ranks: Ranks) -> Blocks:
-    """Blocks that no row of any chunk, on any rank, joins."""
-    shapes, device = list(like.shapes.values()), like.model.structure.device
-    wanted = [term for term, (count, _) in enumerate(shapes) if count > 1]
-    own = [{t: one.levels[t].cpu() for t in wanted if t in one.levels} for one in chunks]
-    parts = [part for shard in ranks.gather(own) for part in shard]
-    levels = {}
-    for term in (term for term in wanted if all(term in part for part in parts)):
-        width = max(part[term].shape[1] for part in parts)
-        levels[term] = torch.cat(
-            [pad(p[term], (0, width - p[term].shape[1]), value=-1) for p in parts]
-        )
-    return Blocks.cheapest(shapes, levels, device)

@@ -54,7 +54,8 @@ def fit(
     size, row_args, ranks, seed = options.batch_size, options.row_args, options.ranks, options.seed
     with seeded(seed, stream=1):  # The ranks draw unequally here, and must not later.
         data, batches = read_rows(args, kwargs, size, row_args, ranks)
-        is_batched = picks_batches or size is not None or isinstance(batches, LoaderBatches)
+        are_batches_given = size is not None or isinstance(batches, LoaderBatches)
+        is_batched = picks_batches or are_batches_given
         is_wide, is_nested = ranks.gather(_survey(model, data, batches, options, is_batched))[0]
         if is_wide or is_nested:
             whole = batches.whole() if isinstance(batches, LoaderBatches) else data
@@ -67,21 +68,12 @@ def fit(
     def stochastically() -> Posterior:
         bases = _bases_for_guide(problem, options) if problem and is_wide else {}
         fitted = WithBases(model, bases) if bases else model
+        is_small = problem and not problem.is_large and ranks.count == 1
         with seeded(seed, stream=1):
-            if (
-                problem
-                and options.guide is None
-                and not problem.is_large
-                and ranks.count == 1
-                and (is_wide or is_nested)
-                and problem.program.summary.layers
-            ):
+            # Only on all the rows can the guide hold a layer's exact conditional.
+            if problem and is_small and options.guide is None and problem.program.summary.layers:
                 feed = Feed.of(fitted, problem.program.data, None, ranks)
-            elif (
-                (picks_batches or problem)
-                and size is None
-                and not isinstance(batches, LoaderBatches)
-            ):
+            elif (picks_batches or problem) and not are_batches_given:
                 feed = Feed.as_pays(fitted, data, row_args, ranks)
             else:
                 feed = Feed.of(fitted, data, batches, ranks)

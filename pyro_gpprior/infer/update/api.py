@@ -13,19 +13,17 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from torch.utils._pytree import tree_leaves
 
 from ..._util import limits
 from ..._util.progress import progress
-from ...gaussian.blocks import Blocks
 from ...gaussian.covariance import Covariance
 from ...gaussian.weight_space import Factor
 from ...io.posterior import Fit
 from ...latent import rules
 from ...latent.joint import Unsuited
 from ...latent.model import LatentModel, Point
-from ...latent.terms import Terms
+from ...latent.terms import Terms, blocks_for_all
 from ...network.chosen import Chosen, described
 from ...network.draws import stretches
 from ...network.network import Network
@@ -336,10 +334,6 @@ def _chunks(like: Terms, batches: Sequence[Arguments], fit: Fit, size: int) -> l
             parts += [data.take(keys, slice(start, start + size)) for start in starts]
         else:
             parts.append(data)
-    chunks, levels = [Terms(checked(like.model.on(data)), like.networks) for data in parts], {}
-    for term in set.intersection(*(set(one.levels) for one in chunks)):
-        own = [one.levels[term] for one in chunks]
-        width = max(one.shape[1] for one in own)
-        levels[term] = torch.cat([pad(one, (0, width - one.shape[1]), value=-1) for one in own])
-    blocks = Blocks.cheapest(list(like.shapes.values()), levels, like.model.structure.device)
+    chunks = [Terms(checked(like.model.on(data)), like.networks) for data in parts]
+    blocks = blocks_for_all(like, chunks)
     return [Terms(one.model, like.networks, blocks) for one in chunks]
