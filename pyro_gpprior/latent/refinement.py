@@ -44,9 +44,8 @@ def refined_draws(model: LatentModel, solution: Solution, count: int, gradients:
         there, momentum, new_value, new_gradient = white, torch.randn_like(white), value, gradient
         before = value - (white.square() + momentum.square()).sum(1) / 2
         for _ in range(length):
-            turned = torch.complex(there, momentum + angle / 2 * new_gradient) * cmath.rect(
-                1, -angle
-            )
+            momentum = momentum + angle / 2 * new_gradient
+            turned = torch.complex(there, momentum) * cmath.rect(1, -angle)
             new_value, new_gradient = tilt(there := turned.real)
             momentum = turned.imag + angle / 2 * new_gradient
         after = new_value - (there.square() + momentum.square()).sum(1) / 2

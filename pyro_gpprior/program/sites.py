@@ -92,7 +92,9 @@ def init_for_networks(site: Site | None = None) -> Any:
     if is_weight(site):
         return site["fn"].sample() * (1.0 if role_of(site) is Role.HIDDEN_WEIGHTS else 0.1)
     count = min(101, max(3, _VALUES_FOR_A_MEDIAN // max(size, 1)))
-    return _unless_far_out(site["fn"], init_to_median(site, num_samples=count))
+    median = init_to_median(site, num_samples=count)
+    # Zero itself would be a saddle for a factor.
+    return median if is_unconstrained(site) else _unless_far_out(site["fn"], median)
 
 
 def _unless_far_out(fn: Any, median: Tensor) -> Tensor:

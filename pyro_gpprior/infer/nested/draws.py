@@ -264,9 +264,8 @@ class Drawing:
         gradients = torch.cat(
             [s.gradient if s and s.gradient is not None else v * torch.nan for v, s in found]
         )[:, self._axes]
-        shift = (
-            gradients[0] + (gradients[1:] - gradients[0]).sum(0) / 2 / _SKEWNESS_STEP**2
-        ) @ root
+        bends = (gradients[1:] - gradients[0]).sum(0) / _SKEWNESS_STEP**2
+        shift = (gradients[0] + bends / 2) @ root
         return Proposal(mean + root @ shift.nan_to_num(0, 0, 0).clamp(-2, 2), root)
 
     def _corrected(

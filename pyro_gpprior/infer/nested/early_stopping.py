@@ -17,7 +17,7 @@ from .solvers import Costed
 
 _STRIDE, _PATIENCE = 3, 8
 # A row is held out for every so many that predict it.
-_MOST_HELD_OUT, _ONE_IN = 250, 5
+_MOST_HELD_OUT, _ONE_IN, FEWEST_ROWS = 250, 5, 25
 
 
 def network_of(mode: Mode) -> Tensor | None:

@@ -51,8 +51,8 @@ logger = logging.getLogger("pyro_gpprior")
 _STREAM = 2**22
 _BATCH_SIZE, _DRAWS_TO_SCORE, _NETWORK_STEPS = 512, 8, 30
 _STILL_MOVING = (
-    "SVI has not converged: the hyperparameters were still moving at the end. Standardise the "
-    "data, so that the values are of order one."
+    "SVI has not converged: the hyperparameters or parameters were still moving at the end. "
+    "Standardise the data, so that the values are of order one, or give the parameters priors."
 )
 _ON_A_SAMPLE = (
     "The hyperparameters were fitted on {:,} of the rows, so their intervals are wider than all "
@@ -147,10 +147,14 @@ class NestedFit:
     def _with_network_trained(self, mode: Mode) -> Mode:
         if (is_network := early_stopping.network_of(mode)) is None:
             return mode
-        if not self.options.num_steps and can_be_split(self.problem.model, self.rows):
+        steps, has_spare_rows = (
+            self.options.num_steps,
+            self.rows.total >= early_stopping.FEWEST_ROWS,
+        )
+        if not steps and has_spare_rows and can_be_split(self.problem.model, self.rows):
             theta = early_stopping.best_on_held_out(mode, self.rows)
         else:
-            theta = early_stopping.after_steps(mode, self.options.num_steps or _NETWORK_STEPS)
+            theta = early_stopping.after_steps(mode, steps or _NETWORK_STEPS)
         return early_stopping.held(mode, theta, is_network)
 
     @cached_property
