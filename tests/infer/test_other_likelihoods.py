@@ -2,6 +2,7 @@
 
 import pyro
 import pyro.distributions as dist
+import pytest
 import torch
 
 from pyro_gpprior import GPPriorBNN
@@ -15,12 +16,14 @@ def grid_moments(log_density, *axes):
     return moments(log_density(*grid.T[..., None]).sum(1).softmax(0), grid)
 
 
-def test_factors_of_a_product_keep_their_spread():
+@pytest.mark.parametrize("has_a_hyperparameter", [True, False])
+def test_factors_of_a_product_keep_their_spread(has_a_hyperparameter):
     """Each of 20 alike groups lies on the curve exp(a) b = 1."""
     y = torch.ones(20, dtype=torch.float64)
 
     def model(y):
-        pyro.sample("idle", SCALE)
+        if has_a_hyperparameter:
+            pyro.sample("idle", SCALE)
         observe(dist.Normal(normal("a", 20, scale=0.5).exp() * normal("b", 20), 0.15), y)
 
     def log_density(a, b):

@@ -113,11 +113,13 @@ class Drawing:
                 checks.check_gaussian(model, here)
             except Unsuited as error:
                 doubt = str(error)
-        found = (
-            self._by_design(terms, objective, here, points)
-            if here and points and not doubt
-            else None
-        )
+        found = None
+        if here and points and not doubt:
+            found = self._by_design(terms, objective, here, points)
+        elif here and not (doubt or len(self.laplace.mean)) and self._gradients_to_refine(terms):
+            # Copies of the one point keep the batches of draws small.
+            thetas = mode.theta.repeat(min(_POINTS, self.count), 1)
+            found = self._at(thetas, terms, objective, here, "a Gaussian whose draws are refined")
         found = replace(found, bases=anchors.bases()) if found else self.plugged_in(anchors, here)
         near = (here or mode.here).conditional
         faults += checks.about_calibration(model, mode.theta, near.pseudo.cavity(near.marginals))
@@ -187,7 +189,15 @@ class Drawing:
         if not sample.log_ratios.isfinite().any():
             return None
         thetas = self.whole(integrate.design(sample, points, self._constrained))
-        each, parts, factors = -(-self.count // points), [], []
+        method = f"the Gaussian latents integrated out at {points} points of the hyperparameters"
+        found = self._at(thetas, terms, objective, here, method)
+        return found and replace(found, caveats=caveats, doubt=doubt)
+
+    def _at(
+        self, thetas: Tensor, terms: Terms, objective: Costed, here: Solution, method: str
+    ) -> Draws | None:
+        """With a solve for each."""
+        each, parts, factors = -(-self.count // len(thetas)), [], []
         gradients = self._gradients_to_refine(terms)
         for some, solution in objective.each(thetas, here):
             self.mode.search.bar.update(len(some))
@@ -201,11 +211,8 @@ class Drawing:
             )
             parts.append(terms.sites(some, weights.mT))
             factors += [conditional.factor] if _is_plain(terms) else []
-        samples = {k: v[: self.count] for k, v in join_draws(parts, points * each).items()}
-        method = f"the Gaussian latents integrated out at {points} points of the hyperparameters"
-        return Draws(
-            samples, {}, self.mode.theta, method, [], caveats, _solved(terms, factors), doubt
-        )
+        samples = {k: v[: self.count] for k, v in join_draws(parts, len(thetas) * each).items()}
+        return Draws(samples, {}, self.mode.theta, method, solved=_solved(terms, factors))
 
     def _gradients_to_refine(self, terms: Terms) -> int:
         """For each draw. Only rows with several predictors have a variational Gaussian."""
