@@ -40,6 +40,7 @@ _AMPLE = 200
 _NEGLIGIBLE_SHIFT, _SKEWNESS_STEP = 0.05, 1.4
 # The signal's variance over the noise's, beyond which rounding shapes the marginal likelihood.
 _NOISELESS = 1e9
+_AT_THE_MODE = "a Gaussian at the hyperparameters' mode"
 _WITHOUT_SPREAD = (
     "The latents that shape a layer's inputs, or the kernel of a layer of a given width, are held "
     'at their mode, so their draws have no spread. To infer them, use the width "auto" or run_nuts.'
@@ -119,7 +120,7 @@ class Drawing:
         elif here and not (doubt or len(self.laplace.mean)) and self._gradients_to_refine(terms):
             # Copies of the one point keep the batches of draws small.
             thetas = mode.theta.repeat(min(_POINTS, self.count), 1)
-            found = self._at(thetas, terms, objective, here, "a Gaussian whose draws are refined")
+            found = self._at(thetas, terms, objective, here, _AT_THE_MODE)
         found = replace(found, bases=anchors.bases()) if found else self.plugged_in(anchors, here)
         near = (here or mode.here).conditional
         faults += checks.about_calibration(model, mode.theta, near.pseudo.cavity(near.marginals))
@@ -137,10 +138,8 @@ class Drawing:
         steps = self.whole(self.laplace.gaussian(self.count)) - self.mode.theta
         samples = found.draw(found.theta + steps * ~is_held)
         caveats = [_WITHOUT_SPREAD] if is_held[: len(self.laplace.mean)].any() else []
-        method = "a Gaussian at the hyperparameters' mode"
-        return Draws(
-            samples, bases, found.theta, method, [], caveats, _solved(found.terms, [found.factor])
-        )
+        solved = _solved(found.terms, [found.factor])
+        return Draws(samples, bases, found.theta, _AT_THE_MODE, [], caveats, solved)
 
     def held(self, anchors: Anchors) -> dict[str, Chosen]:
         """Bases that keep the kernel at the mode, whatever a draw's hyperparameters."""
