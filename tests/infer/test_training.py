@@ -149,14 +149,19 @@ def wide_mean(y):
         pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
 
 
+CHANGES_UNDER_ANY_METHOD = [
+    ({"beta": 0.5}, r"other beta \(1.0, not 0.5\)"),
+    ({"seed": 1}, "other seed"),
+    ({"y": torch.ones(6)}, "other rows"),
+    ({"y": torch.ones(5).index_fill(0, torch.tensor(2), -1)}, "other data"),
+    ({"model": wide_mean}, "another model at the site 'mu'"),
+]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"beta": 0.5}, r"other beta \(1.0, not 0.5\)"),
-        ({"seed": 1}, "other seed"),
-        ({"y": torch.ones(6)}, "other rows"),
-        ({"y": torch.ones(5).index_fill(0, torch.tensor(2), -1)}, "other data"),
-        ({"model": wide_mean}, "another model at the site 'mu'"),
+        *CHANGES_UNDER_ANY_METHOD,
         ({"optim": pyro.optim.Adam({"lr": 0.2})}, "other optim"),
         ({"validation": (torch.zeros(2),)}, "other validation"),
         ({"guide": AutoDelta(normal_mean)}, "other guide"),
@@ -178,11 +183,7 @@ def test_another_fits_checkpoint_is_refused_and_kept(tmp_path, change, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"beta": 0.5}, r"other beta \(1.0, not 0.5\)"),
-        ({"seed": 1}, "other seed"),
-        ({"y": torch.ones(6)}, "other rows"),
-        ({"y": torch.ones(5).index_fill(0, torch.tensor(2), -1)}, "other data"),
-        ({"model": wide_mean}, "another model at the site 'mu'"),
+        *CHANGES_UNDER_ANY_METHOD,
         ({"guide": AutoDelta(normal_mean)}, "other guide"),
     ],
 )

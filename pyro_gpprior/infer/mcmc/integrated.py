@@ -11,7 +11,6 @@ import math
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from ..._util.random import seeded
 from ...gaussian.evidence import Spectrum, by_covariance
@@ -26,7 +25,7 @@ from ...latent.terms import Terms
 from ...network.anchors import AnchoredBlock
 from ...program.summary import Program
 from .. import budget
-from ..nested.mode import Mode, small_latents
+from ..nested.mode import rough_mode
 from ..nested.plug_in import PlugIn
 from ..nested.solvers import Costed
 
@@ -183,8 +182,7 @@ class Whitened(Integrated):
 
     def __init__(self, model: LatentModel) -> None:
         super().__init__(model)
-        mode = Mode.start(model, tqdm(disable=True), small_latents(model))
-        mode.climb(is_rough=True)
+        mode = rough_mode(model, moves_parameters=False)
         near, self.follows = mode.here.conditional, self.is_moving and self.work <= budget.WHITENING
         self._pseudo = near.pseudo.log_concave(near.mean)
         if not self.follows:

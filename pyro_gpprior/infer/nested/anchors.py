@@ -127,13 +127,16 @@ def most_anchors(model: LatentModel, work: float) -> int:
             (work / blocks.count / own) ** 0.5,
             budget.GROUPED_ENTRIES / 4 / blocks.count / own,
         )
-    return max(int(most / copies(model)), 1)
+    return max(int(most / _copies(terms)), 1)
 
 
 def copies(model: LatentModel) -> int:
     """The layers' functions that are solved for together, each with a weight for every anchor."""
-    terms = Terms(model, {})
-    counts = [count for count, _ in terms.shapes.values()][: len(model.joint.layers)]
+    return _copies(Terms(model, {}))
+
+
+def _copies(terms: Terms) -> int:
+    counts = [count for count, _ in terms.shapes.values()][: len(terms.model.joint.layers)]
     blocks = terms.blocks
     return sum(-(-n // blocks.count) if t in blocks.terms else n for t, n in enumerate(counts)) or 1
 

@@ -21,7 +21,7 @@ from .. import budget
 from . import starts
 from .anchors import Anchors, Demand, copies, most_anchors
 from .draws import Drawing
-from .mode import Mode, new_search, small_latents
+from .mode import Mode, new_search, rough_mode
 
 _STREAM = 2**21
 _TRIALS = 8
@@ -46,9 +46,7 @@ def choose_bases(
     with seeded(0, _STREAM), warnings.catch_warnings(action="ignore"):
         with suppress(Unsuited):
             model = _with_known_inputs(program, layers)
-            is_free = small_latents(model)
-            is_free[model.joint.latents.size :] = True
-            (mode := Mode.start(model, tqdm(disable=True), is_free)).climb(is_rough=True)
+            mode = rough_mode(model)
             trials = Drawing(mode, 0).trials(_TRIALS, _WIDENING)
             return mode.anchors(_most_anchors(model, work), trials, repeats).bases()
         return _from_the_prior(program, layers, work)

@@ -227,7 +227,16 @@ def new_search(
     return Search(theta, bar, axes.tolist(), is_free)
 
 
-def small_latents(model: LatentModel) -> Tensor:
+def rough_mode(model: LatentModel, *, moves_parameters: bool = True) -> Mode:
+    """That of the small latents, found quietly, as a start for another method."""
+    is_free = _small_latents(model)
+    is_free[model.joint.latents.size :] = moves_parameters
+    mode = Mode.start(model, tqdm(disable=True), is_free)
+    mode.climb(is_rough=True)
+    return mode
+
+
+def _small_latents(model: LatentModel) -> Tensor:
     """Which entries of theta have a mode worth finding. That of a large site is a funnel's neck."""
     is_small = torch.zeros(len(model.joint.start), dtype=torch.bool)
     columns = model.joint.columns(

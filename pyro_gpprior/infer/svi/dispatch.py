@@ -36,7 +36,7 @@ from .given import with_learned_layers
 from .mend import is_affordable, mended
 from .nested_fit import NestedFit
 from .options import Options
-from .plan import data_poor, with_frozen
+from .plan import REMEDY_FOR_DISCRETE, data_poor, with_frozen
 from .problem import Problem
 from .stochastic import fit_stochastically
 
@@ -136,7 +136,7 @@ def _survey(
 
 def _nested(problem: Problem, options: Options) -> NestedFit:
     program, layers = problem.program, problem.program.run.layers.used
-    program.run.check_continuous("Sum it out, for example with MixtureSameFamily, or pass a guide.")
+    program.run.check_continuous(REMEDY_FOR_DISCRETE)
     if program.run.params:
         Run.of(CollectLeaves()(program.model), program.data)  # It refuses two of one name.
     warn_if_off_scale(program, 1 / problem.repeats)

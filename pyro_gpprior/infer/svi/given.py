@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from ..._util.progress import progress
 from ..._util.random import seeded
@@ -20,11 +19,12 @@ from ...program.summary import Program
 from ..data.rows import Rows
 from ..learned.held_out import HeldOut
 from ..learned.learning import Learning
-from ..nested.mode import Mode, small_latents
+from ..nested.mode import Mode, rough_mode
 from ..posterior import Posterior
 from ..width import too_narrow
 from .nested_fit import NestedFit
 from .options import Options
+from .plan import listed
 from .problem import Problem, can_be_split
 
 _STREAM = 2**23
@@ -42,9 +42,7 @@ def wide_start(model: Model, rows: Rows, beta: float) -> dict[str, Tensor] | Non
         program = Program.start(model, rows.sample(ROWS_FOR_A_START))
         try:
             wide = LatentModel.find(program, beta, wide=program.run.layers.used.keys())
-            is_free = small_latents(wide)
-            is_free[wide.joint.latents.size :] = True
-            (mode := Mode.start(wide, tqdm(disable=True), is_free)).climb(is_rough=True)
+            mode = rough_mode(wide)
         except (Unsuited, ValueError, torch.linalg.LinAlgError):  # The fit will say why.
             return None
         joint, theta = wide.joint, rows.ranks.gather(mode.theta)[0]
@@ -124,7 +122,7 @@ class _LearnedFit(NestedFit):
             "The learned hidden layer holds the kernel's hyperparameters at their mode, so their "
             'draws have no spread. To infer them, give the layer the width "auto".'
         ][: len(draws.caveats)]
-        method = f"a learned hidden layer for {', '.join(map(repr, layers))}"
+        method = f"a learned hidden layer for {listed(list(layers))}"
         return self.recorded(replace(draws, bases={}, method=method, caveats=caveats))
 
     def climb(self, mode: Mode) -> Mode:

@@ -23,6 +23,7 @@ from .realnvp import NARROW_START, WIDE_START, AutoRealNVP
 # With fewer observations for each weight, a guide over sampled hidden weights ignores the data.
 ROWS_PER_WEIGHT = 20
 _MOST_FOR_FULL_RANK, _FEW_STEPS = 64, 600
+REMEDY_FOR_DISCRETE = "Sum it out, for example with MixtureSameFamily, or pass a guide."
 _CONDITIONAL = "the output weights integrated out"
 
 
@@ -53,9 +54,7 @@ class Plan:
         """A Gaussian, with the output weights beneath it if a step sees all the rows."""
         poor = data_poor(program.summary)
         program, frozen = with_frozen(program, poor)
-        program.run.check_continuous(
-            "Sum it out, for example with MixtureSameFamily, or pass a guide."
-        )
+        program.run.check_continuous(REMEDY_FOR_DISCRETE)
         program = with_far_locations_moved(program)
         summary, steps = program.summary, _usual_steps(program.summary, feed)
         is_batched, linear = feed.is_split or summary.is_subsampled, _linear(program.summary, poor)
