@@ -216,6 +216,25 @@ def test_data_far_off_the_priors_scale_warns(x, y, message, rbf_prior):
             run(model, x, y)
 
 
+@pytest.mark.parametrize("likelihood", [lambda mean: dist.Gamma(5.0, 5.0 / mean), dist.Poisson])
+def test_raw_targets_under_a_log_link_warn_only_beyond_the_prior(likelihood, rbf_prior):
+    f = GPPriorBNN(rbf_prior, 8, freeze_hidden=True)
+
+    def fit(log_level, sd, link=torch.exp):
+        def model(x, y):
+            level = pyro.sample("level", dist.Normal(0.0, sd))
+            pyro.sample("y", likelihood(link(level + f(x))).to_event(1), obs=y)
+
+        torch.manual_seed(0)
+        quick_nuts(model, LINE, likelihood((log_level + LINE.sin()).exp()).sample())
+
+    for sd in (2.0, 3.0, 5.0):  # The level is three of the prior's sds out.
+        fit(3 * sd, sd)
+    for link in (torch.exp, torch.nn.functional.softplus):
+        with pytest.warns(UserWarning, match="'y' lie far beyond.*intercept"):
+            fit(12.0, 1.0, link)
+
+
 @pytest.mark.filterwarnings("ignore:The fit is poor")
 def test_inputs_off_a_local_priors_domain_warn(rbf_prior):
     local = transfer(rbf(), (-3, 3), activation="rbf", num_steps=1)

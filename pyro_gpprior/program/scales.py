@@ -9,7 +9,7 @@ import torch
 from pyro.distributions import MaskedDistribution
 from torch import Tensor
 
-from .._util.checks import base_constraint, is_coarse
+from .._util.checks import base_constraint, has_positive_support, is_coarse
 from .._util.random import seeded
 from .._util.warnings import InputWarning, warn
 from ..network.coverage import Coverage
@@ -20,10 +20,10 @@ from .sites import Run, Site, is_observation
 from .summary import Program
 
 _MOST_DRAWS = 24
-_TOO_LARGE = 4.0
+_TOO_LARGE, _TOO_LARGE_IN_LOGS = 4.0, 2.0
 _TOO_SMALL = 0.01
 _REMEDY = "Standardise the targets, or set outputscale and the noise's prior in their units."
-_REMEDY_FOR_COUNTS = "Add an intercept or an offset, or raise outputscale."
+_REMEDY_UNDER_A_LINK = "Add an intercept or an offset, or raise outputscale."
 _OF_PARAMETERS = " Parameters are judged at their starting values."
 
 
@@ -104,11 +104,20 @@ def _complaints(run: Run, other: Run, share: float) -> Iterator[str]:
             )
         # A vague prior on the user's own sites does no harm, so the layers must be too wide too.
         least_spread = _TOO_SMALL * a.std().clamp_max(_spread(run))
-        remedy = (_REMEDY_FOR_COUNTS if is_count else _REMEDY) + note
-        if (y - a).abs().median() > _TOO_LARGE * (a - b).abs().median().clamp_min(float(is_count)):
+        is_far = _is_far(y, a, b, _TOO_LARGE, least=float(is_count))
+        if is_positive := has_positive_support(site["fn"]):
+            # Under a log link, a value that is usual for the prior can be many times most draws.
+            is_far = is_far and _is_far(y.log1p(), a.log1p(), b.log1p(), _TOO_LARGE_IN_LOGS)
+        remedy = (_REMEDY_UNDER_A_LINK if is_count or is_positive else _REMEDY) + note
+        if is_far:
             yield f"The values of {name!r} lie far beyond what the prior can produce. {remedy}"
         elif not is_count and len(y) > 2 and 0 < y.std() < least_spread:
             yield f"The values of {name!r} vary far less than any draw of the prior. {remedy}"
+
+
+def _is_far(y: Tensor, a: Tensor, b: Tensor, times: float, least: float = 0.0) -> bool:
+    """Whether the targets are that many ``times`` as far from the draw ``a`` as another draw is."""
+    return bool((y - a).abs().median() > times * (a - b).abs().median().clamp_min(least))
 
 
 def _spread(run: Run) -> float:
