@@ -132,6 +132,9 @@ SAVED_FORMS = {
     "zip": ZIP,
     "commas": TEXT.replace(";", ","),
     "tabs": TEXT.replace(";", "\t"),
+    "bars, and spaces in the header": TEXT.replace(";", " | ").replace("_", " "),
+    "spaces": TEXT.replace(";", " "),
+    "a comma in another column's name": TEXT.replace("_3", "_3;Notes, if any"),
     "padded cells": TEXT.replace(";", " ; "),
     "decimal commas": TEXT.replace(".", ","),
     "quoted decimal commas": re.sub(r"[^;\n]+", r'"\g<0>"', TEXT.replace(".", ",")).replace(
@@ -168,6 +171,7 @@ ISO = record("{:%Y-%m-%d}")
 BAD_FILES = {
     "empty": ("", "no header with Date"),
     "missing column": (TEXT.replace("Voltage", "V"), "no header with Voltage\\."),
+    "another separator": (TEXT.replace(";", "~"), "no clear separator"),
     "only a header": (HEADER, "0 complete rows"),
     "empty column": (record(time=""), "column Time has no values"),
     "cut zip": (ZIP[:-40], "zip is cut"),

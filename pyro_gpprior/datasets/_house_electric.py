@@ -1,17 +1,31 @@
 """The HouseElectric regression task."""
 
 import os
+from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from ._download import read_cached
-from ._split import Split, standardised_split
 
 URL = (
     "https://archive.ics.uci.edu/static/public/235/"
     "individual+household+electric+power+consumption.zip"
 )
 WATT_HOURS_PER_KILOWATT_MINUTE = 1000 / 60
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Float32 inputs `(rows, columns)` and targets `(rows,)`, standardised on the training rows."""
+
+    x_train: Tensor
+    y_train: Tensor
+    x_test: Tensor
+    y_test: Tensor
 
 
 def house_electric(path: str | os.PathLike[str] | None = None, *, seed: int = 0) -> Split:
@@ -51,4 +65,16 @@ def house_electric(path: str | os.PathLike[str] | None = None, *, seed: int = 0)
         record["Time"] / 1440,
     ]
     target = record["Global_active_power"] * WATT_HOURS_PER_KILOWATT_MINUTE - sum(sub_meters)
-    return standardised_split(inputs, target, num_train=7 * len(target) // 9, seed=seed)
+    num_train = 7 * len(target) // 9
+    # NumPy freezes RandomState's stream; Generator's and torch's may change between releases.
+    order = np.random.RandomState(seed).permutation(len(target))
+
+    def standardise(column: np.ndarray) -> Tensor:
+        shuffled = column[order]
+        train = shuffled[:num_train]
+        scale = train.std() if np.ptp(train) > 0 else 1.0
+        return torch.from_numpy((shuffled - train.mean()) / scale).float()
+
+    x = torch.stack([standardise(column) for column in inputs], dim=-1)
+    y = standardise(target)
+    return Split(x[:num_train], y[:num_train], x[num_train:], y[num_train:])
