@@ -13,7 +13,6 @@ from torch import Tensor
 from .limits import MATRIX
 from .tables import date_columns
 
-MOST_MATRIX_ENTRIES = MATRIX.most
 _LARGEST_EXACT_FLOAT32_INTEGER = 2**24
 _MOST_ROUNDING = 1e-2
 _NUMPY_DATES = {np.datetime64, np.timedelta64}
@@ -129,10 +128,10 @@ def check_observed_rows(shape: tuple[int, ...], batch_shape: tuple[int, ...], ro
 
 
 def check_matrix_size(entries: int, what: str, alternative: str) -> None:
-    if entries > MOST_MATRIX_ENTRIES:
+    if entries > MATRIX.most:
         raise ValueError(
             f"{what} would have {entries:,} entries ({entries / 2**27:,.1f} GiB in float64), over "
-            f"the limit of {MOST_MATRIX_ENTRIES:,}. {alternative}"
+            f"the limit of {MATRIX.most:,}. {alternative}"
         )
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -33,6 +34,13 @@ def seeded(seed: int | None, stream: int = 0) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def trial(seed: int = 0) -> Iterator[None]:
+    """For a run of a model that only answers a question: it repeats, and its warnings are moot."""
+    with seeded(seed), warnings.catch_warnings(action="ignore"):
+        yield
 
 
 def reseed(seed: int | None, *stream: int) -> None:

@@ -3,12 +3,12 @@
 Dawid (1984), "Statistical theory: the prequential approach".
 """
 
-import pyro.distributions as dist
 import torch
+from scipy.special import bdtr
 from torch import Tensor
 
 from ..program.likelihood import likelihood_terms
-from ..program.sites import Run, is_observation
+from ..program.sites import Run, is_observation, unwrapped
 
 # One in forty is then each tail of a 95% interval.
 PREDICTIVE_DRAWS = 39
@@ -22,12 +22,13 @@ def miscalibration(pit: Tensor, *, is_held_out: bool = True) -> str | None:
     A fault must be large, and beyond binomial error. Rows that a fit has seen lie closer to its
     predictions than new ones, so only held-out rows can show that intervals are too wide.
     """
+    # bdtr is the binomial distribution's CDF.
     count, off_centre = pit.numel(), (pit - 0.5).abs()
     inside = int((off_centre <= 0.95 / 2).sum())
-    if _at_most(inside, count, 0.9) < _FALSE_ALARM:
+    if bdtr(inside, count, 0.9) < _FALSE_ALARM:
         return f"95% intervals are too narrow: they cover {inside / count:.0%} of {count} values"
     inside = int((off_centre <= 0.8 / 2).sum())
-    if is_held_out and _at_most(count - inside, count, 0.05) < _FALSE_ALARM:
+    if is_held_out and bdtr(count - inside, count, 0.05) < _FALSE_ALARM:
         return f"80% intervals are too wide: they cover {inside / count:.0%} of {count} values"
     return None
 
@@ -51,7 +52,7 @@ def plain_observations(run: Run) -> dict[str, Tensor]:
     return {
         name: torch.as_tensor(site["value"])
         for name, site in sites.items()
-        if site["mask"] is None and not isinstance(site["fn"], dist.MaskedDistribution)
+        if not unwrapped(site)[1]
         if not _has_repeats(torch.as_tensor(site["scale"]), torch.as_tensor(site["value"]))
     }
 
@@ -59,9 +60,3 @@ def plain_observations(run: Run) -> dict[str, Tensor]:
 def _has_repeats(scale: Tensor, value: Tensor) -> bool:
     """Whether rows of a few values have unequal weights, which may count how often each occurs."""
     return bool(scale.max() > 1.01 * scale.min()) and 2 * len(value.unique()) <= value.numel()
-
-
-def _at_most(hits: int, count: int, chance: float) -> float:
-    """The binomial distribution's CDF."""
-    binomial = torch.distributions.Binomial(count, torch.tensor(chance, dtype=torch.float64))
-    return float(binomial.log_prob(torch.arange(hits + 1.0, dtype=torch.float64)).exp().sum())

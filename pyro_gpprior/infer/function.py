@@ -1,6 +1,5 @@
 """``posterior.function``: a layer's draws, taken out of their model."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from .._util.checks import as_rows, as_tensor, check_finite, from_array
 from .._util.pyro_compat import validation
-from .._util.random import seeded
+from .._util.random import seeded, trial
 from .._util.tables import Column, in_order, matched, names_of
 from .._util.warnings import PriorWarning, warn
 from ..io.posterior import Fit
@@ -23,9 +22,9 @@ from ..nn.events import LayerEvaluated, LayerListener, ZeroResults
 from ..nn.group_index import read_groups
 from ..program.arguments import Arguments, Model
 from ..program.as_fitted import arguments_as_fitted
-from ..program.replay import Cover, Replay, Values, join_draws
+from ..program.replay import Cover, Replay, Values
 from ..program.sites import Run
-from ..program.splitting import Reader
+from .same_model import CheckedReader
 
 # Gives the fitted model's replay, for some arguments.
 Replaying = Callable[[Arguments], AbstractContextManager[Replay]]
@@ -85,7 +84,6 @@ def layer_function(
     model: Model,
     data: Arguments | None,
     replaying: Replaying,
-    checked: Callable[[Reader], Reader],
     name: str,
     indices: Sequence[int],
 ) -> PosteriorFunction:
@@ -94,7 +92,7 @@ def layer_function(
     data = data or _stand_in(fit, replaying, until)
     with _up_to(until, replaying, data) as replay:
         until.skips_others = not _needs_other_layers(until, replay, data)
-        tensors = replay.reduced(Cover.whole(data), indices, checked(until.read), join_draws)
+        tensors = replay.reduced(Cover.whole(data), indices, CheckedReader(fit, until.read))
     draws = Draws(until.event.layer.network, until.event.layer.num_groups, tensors)
 
     def read_table(x: Any) -> tuple[Any, Tensor | None]:
@@ -170,7 +168,7 @@ def _traced_name(fit: Fit, name: str) -> str:
 
 
 def _hyperparameters(until: _Until, replay: Replay, data: Arguments) -> list[Any]:
-    with seeded(0), validation(False), warnings.catch_warnings(action="ignore"):
+    with trial(), validation(False):
         replay.run(data, 0, layers=LayerListener())
     return [value.tolist() for value in until.event.setting.values.values()]
 
@@ -189,9 +187,7 @@ def _stand_in(fit: Fit, replaying: Replaying, until: _Until) -> Arguments:
     found = []
     for seed in range(2):
         try:
-            with seeded(seed):
-                data = _made_up(fit)
-            with warnings.catch_warnings(action="ignore"), _up_to(until, replaying, data) as replay:
+            with trial(seed), _up_to(until, replaying, data := _made_up(fit)) as replay:
                 found.append(_hyperparameters(until, replay, data))
         except Exception as error:
             raise ValueError(

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from .._util.pyro_compat import mask_of
 from ..program.replay import Values
-from ..program.sites import Run, check_observations, is_observation
+from ..program.sites import Run, check_observations, is_observation, unmasked_entries, unwrapped
 from .posterior import Keywords, Posterior, mean_over_draws
 
 _PARTS = ("value", "below", "at most", "classes")
@@ -67,13 +66,10 @@ def _read(run: Run) -> Values:
         raise ValueError("calibration needs the targets too, as in calibration(posterior, x, y).")
     found = {}
     for name, site in sites.items():
-        base, value = site["fn"], torch.as_tensor(site["value"])
-        is_seen = _by_event(site["mask"], base, value)
-        while hasattr(base, "base_dist") and not isinstance(base, td.TransformedDistribution):
-            is_seen = is_seen & _by_event(mask_of(base), base, value)
-            base = base.base_dist
+        base, value = unwrapped(site)[0], torch.as_tensor(site["value"])
+        is_seen = unmasked_entries(site)
         if isinstance(base, td.OneHotCategorical):
-            value, is_seen = value.argmax(-1), is_seen[..., 0]
+            value, is_seen = value.argmax(-1), is_seen.all(-1)
         if isinstance(base, td.Bernoulli | td.Categorical | td.OneHotCategorical):
             p = base.probs.double()
             p = torch.stack([1 - p, p], -1) if isinstance(base, td.Bernoulli) else p
@@ -85,11 +81,6 @@ def _read(run: Run) -> Values:
             found[f"at most:{name}"] = (drawn <= value).double()
         found[f"value:{name}"] = value.double().where(is_seen, torch.nan).expand_as(like)
     return found
-
-
-def _by_event(mask: Any, fn: Any, value: Tensor) -> Tensor:
-    mask = torch.as_tensor(True if mask is None else mask, device=value.device)
-    return mask.reshape(mask.shape + (1,) * fn.event_dim)
 
 
 def _batch_shape(fn: Any, value: Tensor) -> torch.Size:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import pickle
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,24 +14,18 @@ from torch import Tensor
 from .._util.checks import check_count, check_list
 from .._util.display import html_table
 from .._util.heap import total_memory
-from .._util.progress import progress
 from .._util.pyro_compat import private_param_store, validation
 from .._util.random import seed_for, seeded
-from .._util.warnings import (
-    InputWarning,
-    PerformanceWarning,
-    warn,
-)
+from .._util.warnings import InputWarning, PerformanceWarning, warn
 from ..io import posterior as saved
 from ..io.container import PathLike
 from ..io.posterior import Fit
-from ..network.chosen import Chosen
 from ..nn.tags import is_weight
 from ..program.arguments import Arguments, Key, Model
 from ..program.as_fitted import arguments_as_fitted, model_as_fitted
 from ..program.left_out import Signature
 from ..program.likelihood import left_out_draws, pointwise_log_likelihood
-from ..program.replay import Cover, Replay, Values, function_values, join_draws
+from ..program.replay import Cover, Reduction, Replay, Values, function_values, join_draws
 from ..program.sites import Run, check_observations, has_density, is_observation
 from ..program.splitting import Reader
 from . import diagnostics
@@ -81,7 +75,7 @@ class Posterior:
     ) -> None:
         self._model, self._fit, self._data, self._guide = model, fit, data, guide
         self._seen = seen or (Seen.of(data) if data else Seen())
-        self._bases = {name: Chosen.from_tensors(own) for name, own in fit.bases.items()}
+        self._bases = Replay.of(model, fit).bases  # They keep their factors between calls.
 
     @property
     def samples(self) -> dict[str, Tensor]:
@@ -185,10 +179,9 @@ class Posterior:
 
         ``x`` is the layer's own input. The draws are those of :meth:`predict` with these options.
         """
-        fit, checked = self._fit, partial(CheckedReader, self._fit, is_whole=True)
         indices = self._indices(self._count(num_samples), seed)
         data = next(iter(self._seen.batches), self._data)
-        return layer_function(fit, self._model, data, self._replaying, checked, name, indices)
+        return layer_function(self._fit, self._model, data, self._replaying, name, indices)
 
     @torch.inference_mode(False)
     def update(
@@ -206,7 +199,7 @@ class Posterior:
 
         def check(run: Run) -> Values:
             self._check_targets(run, "update")
-            return CheckedReader(fit, lambda _: {}, is_whole=True)(run)
+            return CheckedReader(fit, lambda _: {})(run)
 
         first = {name: value[0] for name, value in fit.samples.items()}
         seed = seed_for(0, first, data.values)
@@ -411,7 +404,7 @@ class Posterior:
         self,
         data: Arguments,
         read: Reader,
-        reduce: Callable[[Iterable[Values], int], Values] = join_draws,
+        reduce: Reduction = join_draws,
         num_samples: int | None = None,
         batch_size: int | None = None,
         seed: int | None = 0,
@@ -438,16 +431,9 @@ class Posterior:
                 cover = replay.by_batch(data, read, batch_size, self._row_args(data))
             if reduce is join_draws:
                 _check_memory(cover, count)
-            total = count * len(cover.passes)
-            with (
-                seeded(self._noise_seed(seed, data, cover)),
-                progress(
-                    desc="Predicting", total=total, leave=False, quiet=disable_progbar, delay=2
-                ) as bar,
-            ):
-                return replay.reduced(
-                    cover, self._indices(count, seed), checked, reduce, bar.update
-                )
+            title = None if disable_progbar else "Predicting"
+            with seeded(self._noise_seed(seed, data, cover)):
+                return replay.reduced(cover, self._indices(count, seed), checked, reduce, title)
 
     def _noise_seed(self, seed: int | None, data: Arguments, cover: Cover) -> int | None:
         """Passing the targets, which are redrawn anyway, changes nothing."""
@@ -471,7 +457,7 @@ class Posterior:
         first = self._reduced(data, observations, num_samples=1, redraw=False)
         # Without its output weights, a marginal gives the leave-one-out density.
         without = list(self._reduced(data, drawn_exactly, num_samples=1, redraw=False))
-        if self._bases and len(data.inputs) > _MOST_ROWS_LEFT_OUT_EXACTLY:
+        if self._fit.bases and len(data.inputs) > _MOST_ROWS_LEFT_OUT_EXACTLY:
             without = []
         reduced = partial(self._reduced, data, disable_progbar=quiet)
         predictive = reduced(observations)

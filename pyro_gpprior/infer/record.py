@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from .._util.progress import progress
 from .._util.pyro_compat import is_deterministic
 from .._util.random import seeded
 from ..distributions import MarginalNormal
@@ -20,7 +19,7 @@ from ..nn.events import Layer
 from ..nn.tags import is_weight, role_of, site_of
 from ..program.arguments import Arguments, Key, Model
 from ..program.as_fitted import remember
-from ..program.replay import Cover, Replay, function_values, join_draws
+from ..program.replay import Cover, Replay, function_values
 from ..program.sites import Run, Site, is_observation, is_subsampled, log_density
 from ..program.splitting import Reader
 from ..program.summary import Program
@@ -54,7 +53,7 @@ class Recorder:
     def fit(self, samples: Draws, count: int, method: str, params: Draws, quiet: bool) -> Fit:
         samples = samples | {name: torch.empty(count, 0) for name in self.empty_sites}
         fit = self._bare(self._with_weights(samples, count, params, quiet), count, method, params)
-        tracked = tracked_values(self._replay(fit), self.shown, count, quiet)
+        tracked = tracked_values(Replay.of(self.model, fit), self.shown, count, quiet)
         return self._described(replace(fit, tracked=tracked))
 
     @torch.no_grad()
@@ -121,13 +120,9 @@ class Recorder:
         )
 
     def _described(self, fit: Fit) -> Fit:
-        held = _held_sites(self._replay(fit), self.shown)
+        held = _held_sites(Replay.of(self.model, replace(fit, held=[])), self.shown)
         fit = replace(fit, held=held, predicted=[k for k in fit.predicted if k not in held])
         return remember(fit, self.model, self.program, self.data)
-
-    def _replay(self, fit: Fit) -> Replay:
-        bases = {name: Chosen.from_tensors(own) for name, own in fit.bases.items()}
-        return Replay(self.model, fit.samples, fit.params, False, (), bases)
 
 
 def prepare(program: Program) -> None:
@@ -150,9 +145,7 @@ def of_each_draw(
     replay: Replay, cover: Cover, count: int, read: Reader, title: str, quiet: bool
 ) -> Draws:
     """What ``read`` takes from each, as ``(count, ...)``."""
-    total = count * len(cover.passes)
-    with progress(total=total, desc=title, quiet=quiet, leave=False, delay=2) as bar:
-        return replay.reduced(cover, range(count), read, join_draws, bar.update)
+    return replay.reduced(cover, range(count), read, title=None if quiet else title)
 
 
 def is_output(site: Site) -> bool:

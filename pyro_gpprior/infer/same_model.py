@@ -1,21 +1,14 @@
 """Checks that a posterior's draws are run through the model that was fitted."""
 
-import contextlib
-import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
 from pyro.distributions import Delta
 
 from .._util.pyro_compat import private_param_store
-from .._util.random import seeded
-from .._util.warnings import (
-    GPPriorWarning,
-    InputWarning,
-    PosteriorWarning,
-    PriorWarning,
-    warn,
-)
+from .._util.random import trial
+from .._util.warnings import GPPriorWarning, InputWarning, PosteriorWarning, PriorWarning, warn
 from ..io.posterior import Fit, extent
 from ..nn.events import LayerListener
 from ..program.arguments import Arguments, Model
@@ -37,7 +30,7 @@ class CheckedReader:
     fit: Fit
     read: Reader
     # Whether the runs get all the draws' sites.
-    is_whole: bool
+    is_whole: bool = True
     has_read: bool = False
     said: set[str] = field(default_factory=set)
 
@@ -77,11 +70,10 @@ def check_loaded(fit: Fit, model: Model, device: torch.device | str) -> None:
     layers = LayerListener()
     if (zeros := _trial_arguments(fit, device)) is not None:
         with (
-            seeded(0),
+            trial(),
             private_param_store(),
             torch.no_grad(),
-            warnings.catch_warnings(action="ignore"),
-            contextlib.suppress(Exception),
+            suppress(Exception),
             model_as_fitted(fit, model) as fitted,
         ):
             Run.of(fitted, zeros, layers)

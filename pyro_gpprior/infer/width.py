@@ -8,7 +8,7 @@ than a frozen layer's features do, and find nothing in any layer's residuals.
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +23,6 @@ from ..latent.kernels import wide_kernel
 from ..latent.model import LatentModel, Point
 from ..latent.structure import X
 from ..latent.terms import Terms
-from ..network.chosen import Chosen
 from ..program.arguments import Arguments, Model
 from ..program.replay import Replay
 from .update.fitted import Fitted, fitted_weights, inputs_read, reads_one_input, thetas_of
@@ -77,10 +76,9 @@ def _gains(
     users: Model, fit: Fit, data: Arguments, is_settled: bool
 ) -> Iterator[tuple[str, float, int]]:
     """For each layer with fixed inputs, what the wide limit gains in nats, and on how many rows."""
-    bases = {name: Chosen.from_tensors(own) for name, own in fit.bases.items()}
     draws = torch.arange(_DRAWS) * fit.num_draws // _DRAWS
     samples = {name: value[draws] for name, value in fit.samples.items()}
-    fitted = Fitted(Replay(users, samples, fit.params, False, fit.held, bases), data)
+    fitted = Fitted(replace(Replay.of(users, fit), samples=samples), data)
     if not fit.fingerprints or fitted.example.latents.keys() - samples.keys():
         return
     model = LatentModel.find(fitted.program, with_effects=False)
@@ -150,11 +148,8 @@ def _gain(
     limits = [wide(point)]
     if layer.is_frozen:
         values = first + own.design(point).times(weights[..., None])[0, kept, channel, 0]
-        frozen, limit = (
-            _log_evidence(kernel, values, precision, torch.ones(1))
-            for kernel in (covariance(own), limits[0])
-        )
-        gains.append(limit - frozen)
+        frozen, limit = (_log_evidence(k, values, precision) for k in (covariance(own), limits[0]))
+        gains.append(float(limit - frozen))
     if is_settled:
         if layer.learns_inputs:
             factors = layer.network.architecture.factors
@@ -165,23 +160,19 @@ def _gain(
             ]
             limits.append(wide(replace(point, inputs=inputs)))
         residuals = residuals - residuals @ precision / precision.sum()
-        null = _log_evidence(None, residuals, precision, torch.zeros(1))
-        shares = torch.logspace(-6, 0, 19)
-        gains += [_log_evidence(one, residuals, precision, shares) - null for one in limits]
+        shares = torch.cat([torch.zeros(1), torch.logspace(-6, 0, 19)])
+        by_share = (_log_evidence(one, residuals, precision, shares) for one in limits)
+        gains += [float(evidence.max() - evidence[0]) for evidence in by_share]
     return max(gains), len(kept)
 
 
-def _log_evidence(
-    kernel: Tensor | None, values: Tensor, precision: Tensor, shares: Tensor
-) -> float:
-    """The best log density of ``values`` over some shares of the kernel, and sizes of the noise."""
+def _log_evidence(kernel: Tensor, values: Tensor, precision: Tensor, shares: Any = 1.0) -> Tensor:
+    """For each share of the kernel, the best log density of ``values`` over sizes of the noise."""
     root = precision.sqrt()
-    spectrum, white = torch.zeros_like(root), root * values
-    if kernel is not None:
-        spectrum, axes = torch.linalg.eigh(root[:, None] * kernel * root)
-        white = white @ axes
+    spectrum, axes = torch.linalg.eigh(root[:, None] * kernel * root)
+    white = (root * values) @ axes
     # The model's noise may be too small. Were it allowed to be too large, the tiny residuals of
     # well separated classes would count as a pattern.
     noises = torch.logspace(0, 6, 139).to(root)[:, None, None]
-    variances = shares.to(root)[:, None] * spectrum.clamp_min(0) + noises
-    return float(-(white.square() / variances + variances.log()).sum(-1).min() / 2)
+    variances = torch.as_tensor(shares).to(root)[..., None] * spectrum.clamp_min(0) + noises
+    return -(white.square() / variances + variances.log()).sum(-1).amin(0) / 2

@@ -20,8 +20,7 @@ _GROUPS = ("samples", "params", "tracked", "statistics")
 _NESTED_GROUPS = ("bases", "modules")
 _WEIGHTS = ("hidden_weight", "hidden_bias", "output_weight", "output_bias")
 _DTYPES = {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
-# No tensor bounds these: a fit may have no latents, and a file holds no data.
-_MOST_DRAWS = DRAWS.most
+# No tensor bounds these, since a file holds no data.
 _MOST_ARGUMENT_VALUES = 2**36
 _MOST_AXES = 64
 
@@ -206,7 +205,8 @@ def _packed_options(fit: Fit, tensors: dict[str, Tensor]) -> dict[str, Any]:
 
 def _upgraded(fit: Fit) -> Fit:
     """Version 1 knows weights by their names, and may hold a marginal's without their scope."""
-    weights, samples = _named_like_weights(fit), dict(fit.samples)
+    names = {f"{layer}.{w}" if layer else w for layer in fit.fingerprints for w in _WEIGHTS}
+    weights, samples = [name for name in fit.samples if name in names], dict(fit.samples)
     empty = [
         name for name in fit.predicted if name in fit.tracked and not fit.tracked[name].numel()
     ]
@@ -219,15 +219,10 @@ def _upgraded(fit: Fit) -> Fit:
     return replace(fit, samples=samples, weight_sites=weights)
 
 
-def _named_like_weights(fit: Fit) -> list[str]:
-    names = {f"{layer}.{w}" if layer else w for layer in fit.fingerprints for w in _WEIGHTS}
-    return [name for name in fit.samples if name in names]
-
-
 def _check(fit: Fit) -> None:
     draws, chains = fit.num_draws, fit.num_chains
     require(
-        0 < chains <= draws <= _MOST_DRAWS and draws % chains == 0,
+        0 < chains <= draws <= DRAWS.most and draws % chains == 0,
         f"it declares {draws} draws in {chains} chain(s)",
     )
     for group in (fit.samples, fit.tracked, fit.statistics):

@@ -1,17 +1,15 @@
 """What a fit remembers of its model and arguments, so that prediction runs the same model."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from .._util.pyro_compat import validation
-from .._util.random import seeded
+from .._util.random import trial
 from .._util.tables import warn_if_labels_moved
 from .._util.warnings import InputWarning, warn
 from ..io.posterior import Fit
-from ..network.chosen import Chosen
 from ..nn.events import LayerListener, ZeroResults
 from .arguments import Arguments, Key, Model, indexes_in
 from .codes import WatchCodes
@@ -24,19 +22,17 @@ from .summary import Program
 
 def remember(fit: Fit, model: Model, program: Program, data: Arguments) -> Fit:
     """``data`` has the fit's rows, of which the ``program`` may have only some."""
-    bases = {name: Chosen.from_tensors(own) for name, own in fit.bases.items()}
+    replay = Replay.of(model, fit)
 
     def states(draw: int, layers: LayerListener | None = None) -> States:
-        with ExitStack() as undo, seeded(draw), validation(False):
+        with ExitStack() as undo, trial(draw), validation(False):
             lender = LendStates(model, {}, undo)
-            replay = Replay(lender(model), fit.samples, fit.params, False, fit.held, bases)
-            replay.run(program.data, draw, layers=layers)
+            replace(replay, model=lender(model)).run(program.data, draw, layers=layers)
         return lender.found(fit.params)
 
-    with warnings.catch_warnings(action="ignore"):  # The fit has given the model's own.
-        if modules := states(0, ZeroResults() if bases else None):
-            is_whole = len(program.data.inputs) == len(data.inputs)
-            modules = settled(states(0), states(fit.num_draws - 1), is_whole)
+    if modules := states(0, ZeroResults() if fit.bases else None):
+        is_whole = len(program.data.inputs) == len(data.inputs)
+        modules = settled(states(0), states(fit.num_draws - 1), is_whole)
     options, needed, unneeded = options_and_data(model, program, fit.held)
     fit = replace(fit, columns=dict(data.columns), indexes=_lookups(program, data))
     return replace(fit, options=options, needed=needed, unneeded=unneeded, modules=modules)

@@ -1,8 +1,8 @@
 """Group codes that PyTorch would take for others: a missing one's -1, and fractions."""
 
 import re
-import warnings
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._util.random import seeded
+from .._util.random import trial
 from .._util.tables import columns_of
+from .._util.warnings import InputWarning, warn
 from .arguments import Arguments, Key, Model, nested_values
 from .sites import Run
 
@@ -68,7 +69,7 @@ class WatchCodes(TorchFunctionMode):
         if self.complaints or not self.is_out_of_sight:
             return
         try:
-            with seeded(0), warnings.catch_warnings(action="ignore"):
+            with trial():
                 Run.of(model, Arguments(self._lowered(dict(data.values))))
         except Exception as error:  # Any other failure is only the made-up code's.
             if isinstance(error, IndexError) and re.search(_OUT_OF_TABLE, str(error)):
@@ -100,13 +101,18 @@ class WatchCodes(TorchFunctionMode):
         )
 
 
-def with_gaps_shown(data: Arguments) -> Arguments:
-    """Some of the rows, with a -1 wherever all of them have one."""
+def warn_of_missing_codes(model: Model, data: Arguments) -> None:
+    """``data`` may be only some of the rows, so it gets a -1 wherever all of them have one."""
     values = dict(data.values)
     for key in data.gaps & data.tensors.keys():
         values[key] = values[key].clone()
         values[key][0] = -1
-    return Arguments(values)
+    if (watch := WatchCodes(values)).is_needed:
+        with trial(), suppress(ValueError, RuntimeError), watch:
+            Run.of(model, Arguments(values))
+        watch.probe(model, Arguments(values))
+    for complaint in watch.complaints:
+        warn(complaint, InputWarning)
 
 
 def _may_have_gaps(argument: Any) -> bool:

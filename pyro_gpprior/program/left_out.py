@@ -10,15 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from pyro.distributions import MaskedDistribution
-from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor, nn
-from torch.distributions import Independent
 
 from .._util.warnings import InputWarning, warn
 from ..io.posterior import Fit
 from .arguments import Arguments, Key, Model, nested_values
-from .sites import Site, is_observation
+from .sites import Site, is_observation, unwrapped
 from .summary import Program
 
 _REQUIRED = inspect.Parameter.empty
@@ -103,15 +100,11 @@ def snapshot(value: Any) -> Any:
 
 def _masks_and_scale(site: Site) -> Iterator[Any]:
     """An argument may mark either the rows to keep or those to skip."""
-    masks, fn = [site["mask"]], site["fn"]
-    while isinstance(fn, Independent | ExpandedDistribution | MaskedDistribution):
-        if isinstance(fn, MaskedDistribution):  # Its mask is private, but shows as zeros.
-            kept = torch.atleast_1d(fn.log_prob(site["value"]) != 0)
-            masks += [kept, kept.unsqueeze(-1).flatten(1).any(1)]
-        fn = fn.base_dist
-    for mask in masks:
-        if isinstance(mask, Tensor):  # As booleans, all numbers but zero would be alike.
-            yield from (mask.float(), mask.logical_not().float())
+    for mask, _ in unwrapped(site)[1]:
+        if isinstance(mask, Tensor):  # A distribution spreads a row's over its columns.
+            for kept in (mask, torch.atleast_2d(mask.unsqueeze(-1)).flatten(1).any(1)):
+                # As booleans, all numbers but zero would be alike.
+                yield from (kept.float(), kept.logical_not().float())
     yield site["scale"]
 
 

@@ -20,8 +20,10 @@ from torch import Tensor
 from .._util.checks import check_count
 from .._util.heap import join_rows, warm_heap
 from .._util.lockstep import Lockstep, in_lockstep
+from .._util.progress import progress
 from .._util.pyro_compat import validation
 from .._util.random import seeded
+from ..io.posterior import Fit
 from ..network.chosen import Chosen
 from ..nn.auto import WithBases
 from ..nn.events import LayerListener, ZeroResults
@@ -43,25 +45,34 @@ _FEWEST_DRAWS = 12
 _TARGET = "gpprior_target"
 
 Values = dict[str, Tensor]
+# Takes a pass's values, (some draws, ...) at a time, and their number. It may add leading axes.
+Reduction = Callable[[Iterable[Values], int], Values]
+
+
+def join_draws(blocks: Iterable[Values], count: int) -> Values:
+    """As ``(count, ...)``, without holding every draw twice."""
+    blocks = iter(blocks)
+    first = next(blocks)
+    return join_rows(chain([first], blocks), dict.fromkeys(first, 0), count)
 
 
 @dataclass(frozen=True)
 class _Pass:
-    """One run of the model. A plate that subsamples itself gets ``indices``; ``keep`` are new."""
+    """One run of the model. A plate that subsamples itself gets ``indices``."""
 
     data: Arguments
     indices: Mapping[str, Tensor]
-    keep: int
 
 
 @dataclass(frozen=True)
 class Cover:
-    """The passes that cover the rows, and the ``axes`` along which their values join.
+    """The passes that cover the ``rows``, and the ``axes`` along which their values join.
 
     ``example`` is one pass's values, right only in shape.
     """
 
     passes: Sequence[_Pass]
+    rows: int
     axes: Mapping[str, int]
     example: Values
     # The addresses of the observed values that the runs ignore, since they redraw them.
@@ -69,11 +80,7 @@ class Cover:
 
     @classmethod
     def whole(cls, data: Arguments) -> "Cover":
-        return cls([_Pass(data, {}, 0)], {}, {})
-
-    @property
-    def rows(self) -> int:
-        return sum(one.keep for one in self.passes)
+        return cls([_Pass(data, {})], 0, {}, {})
 
     @property
     def bytes_of_a_draw(self) -> int:
@@ -120,6 +127,12 @@ class Replay:
     held: Collection[str] = ()
     bases: Mapping[str, Chosen] = dataclasses.field(default_factory=dict)
 
+    @classmethod
+    def of(cls, model: Model, fit: Fit) -> "Replay":
+        """Of a fit's draws, with the observed sites left at their values."""
+        bases = {name: Chosen.from_tensors(own) for name, own in fit.bases.items()}
+        return cls(model, fit.samples, fit.params, False, fit.held, bases)
+
     def run(
         self,
         data: Arguments,
@@ -136,7 +149,7 @@ class Replay:
         self, data: Arguments, draws: Sequence[int], read: Reader, most_rows: int | None = None
     ) -> list[Values]:
         """What ``read`` takes from each draw's run, joined over the passes that cover the rows."""
-        joined = self.reduced(self.by_plate(data, read, most_rows), draws, read, join_draws)
+        joined = self.reduced(self.by_plate(data, read, most_rows), draws, read)
         return [{name: v[index] for name, v in joined.items()} for index in range(len(draws))]
 
     def reduced(
@@ -144,17 +157,16 @@ class Replay:
         cover: Cover,
         draws: Sequence[int],
         read: Reader,
-        reduce: Callable[[Iterable[Values], int], Values],
-        advance: Callable[[int], Any] = int,
+        reduce: Reduction = join_draws,
+        title: str | None = None,
     ) -> Values:
-        """``reduce`` takes one pass's values, ``(some draws, ...)`` at a time, and their number.
-
-        It may add leading axes. ``advance`` is told of the draws as they are done.
-        """
+        """What ``read`` takes from each draw's run, reduced. A ``title`` shows the progress."""
         warm_heap()
-        blocks = _Blocks(self, list(draws), read, advance)
-        parts = (reduce(blocks.of(one), len(draws)) for one in cover.passes)
-        return join_rows(parts, cover.axes, cover.rows)
+        total = len(draws) * len(cover.passes)
+        with progress(desc=title, total=total, quiet=not title, leave=False, delay=2) as bar:
+            blocks = _Blocks(self, list(draws), read, bar.update)
+            parts = (reduce(blocks.of(one), len(draws)) for one in cover.passes)
+            return join_rows(parts, cover.axes, cover.rows)
 
     def drawn(self, run: Run) -> list[str]:
         """The sites whose values a run has drawn at random."""
@@ -175,11 +187,8 @@ class Replay:
                 axes = grown_axes(example := read(runs[0]), read(runs[1]), size)
             run_on = lambda rows, given: self.run(rows, 0, given)  # noqa: E731
             check_splits(run_on, self.drawn, read, data, keys, size)
-        starts = range(0, rows, size)
-        parts = [(data.take(keys, slice(s, s + size)), min(size, rows - s)) for s in starts]
-        return Cover(
-            [_Pass(part, {}, keep) for part, keep in parts], axes, example, _targets(runs[0])
-        )
+        passes = [_Pass(data.take(keys, slice(s, s + size)), {}) for s in range(0, rows, size)]
+        return Cover(passes, rows, axes, example, _targets(runs[0]))
 
     def by_plate(self, data: Arguments, read: Reader, most_rows: int | None = None) -> Cover:
         """A plate's ``subsample_size`` cannot be overridden, so step it through all its rows."""
@@ -188,24 +197,18 @@ class Replay:
             run = dataclasses.replace(self, model=probe(self.model))._shapes(data)
             example = read(run)
         if not probe.plates:
-            return Cover([_Pass(data, {}, 0)], {}, example, _targets(run))
+            return Cover([_Pass(data, {})], 0, {}, example, _targets(run))
         if len(probe.plates) > 1:
             raise ValueError(
                 f"The plates {list(probe.plates)} both subsample; prediction can cover only one. "
                 "Give the model an argument that turns the subsampling off."
             )
         ((plate, (rows, size)),) = probe.plates.items()
-        axes = {}
-        for name, value in example.items():
-            axis = _row_axis(run.sites.get(name), value, size)
-            if axis is not None:
-                axes[name] = axis - value.ndim
+        found = {name: _row_axis(run.sites.get(name), v, size) for name, v in example.items()}
+        axes = {k: axis - example[k].ndim for k, axis in found.items() if axis is not None}
         starts = range(0, min(rows, most_rows or rows), size)
-        indices = [torch.arange(start, start + size) % rows for start in starts]
-        pairs = zip(starts, indices, strict=True)
-        return Cover(
-            [_Pass(data, {plate: i}, min(size, rows - s)) for s, i in pairs], axes, example
-        )
+        passes = [_Pass(data, {plate: torch.arange(s, s + size) % rows}) for s in starts]
+        return Cover(passes, min(rows, len(passes) * size), axes, example)
 
     def _shapes(self, data: Arguments) -> Run:
         """A run whose layers cost nothing, unless the model cannot do with zeros from them."""
@@ -279,13 +282,6 @@ class _Blocks:
             logger.info("The model runs once for each draw, not on many at once: %r", error)
             return None
         return values
-
-
-def join_draws(blocks: Iterable[Values], count: int) -> Values:
-    """As ``(count, ...)``, without holding every draw twice."""
-    blocks = iter(blocks)
-    first = next(blocks)
-    return join_rows(chain([first], blocks), dict.fromkeys(first, 0), count)
 
 
 def _targets(run: Run) -> set[int]:

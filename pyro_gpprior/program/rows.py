@@ -1,12 +1,11 @@
 """Where the rows are in a model's sites: in whatever changes when the data gains one."""
 
-import warnings
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from .._util.random import seeded
+from .._util.random import trial
 from ..distributions import MarginalNormal
 from ..nn.tags import role_of
 from .arguments import Arguments, Model
@@ -50,7 +49,7 @@ def row_latents(model: Model, data: Arguments, run: Run) -> list[str]:
     longer = {key: _lengthened(value, rows, has_groups) for key, value in data.tensors.items()}
     if any(value is data.inputs for value in data.tensors.values()):
         try:
-            with seeded(0), warnings.catch_warnings(action="ignore"):
+            with trial():
                 grown = grown_latents(run, Run.of(model, data.replace(longer)))
             return [name for name in grown if name in latents]
         except Exception:  # The model has a fixed size, so only its plates can tell.

@@ -1,22 +1,20 @@
 """Warn if the data is far off the scale of the prior, outside its domain, or lacks a code."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
 import torch
-from pyro.distributions import MaskedDistribution
 from torch import Tensor
 
 from .._util.checks import base_constraint, has_positive_support, is_coarse
-from .._util.random import seeded
+from .._util.random import trial
 from .._util.warnings import InputWarning, warn
 from ..network.coverage import Coverage
 from ..nn.events import Layer
 from .arguments import Arguments
-from .codes import WatchCodes, with_gaps_shown
-from .sites import Run, Site, is_observation
+from .codes import warn_of_missing_codes
+from .sites import Run, Site, is_observation, unmasked_entries
 from .summary import Program
 
 _MOST_DRAWS = 24
@@ -34,12 +32,12 @@ def warn_if_off_scale(program: Program, share: float = 1.0) -> None:
     ``share`` is the part of all the rows that the program's data holds.
     """
     model, data = program.model, program.data
-    _warn_of_missing_codes(program)
+    warn_of_missing_codes(model, data)
     if not program.summary.layers:
         return
     complaints = None
     # A draw from far out in a prior's tail may upset the model, which is no matter here.
-    with seeded(0), warnings.catch_warnings(action="ignore"):
+    with trial():
         for _ in range(_MOST_DRAWS):
             with suppress(ValueError, RuntimeError):
                 found = set(_complaints(run := Run.of(model, data), Run.of(model, data), share))
@@ -48,17 +46,6 @@ def warn_if_off_scale(program: Program, share: float = 1.0) -> None:
                 if not complaints:
                     return
     for complaint in sorted(complaints or ()):
-        warn(complaint, InputWarning)
-
-
-def _warn_of_missing_codes(program: Program) -> None:
-    data = with_gaps_shown(program.data)
-    if (watch := WatchCodes(data.values)).is_needed:
-        quiet = warnings.catch_warnings(action="ignore")
-        with seeded(0), quiet, suppress(ValueError, RuntimeError), watch:
-            Run.of(program.model, data)
-        watch.probe(program.model, data)
-    for complaint in watch.complaints:
         warn(complaint, InputWarning)
 
 
@@ -95,7 +82,8 @@ def _complaints(run: Run, other: Run, share: float) -> Iterator[str]:
         if name not in other.sites or not _has_a_scale(site):
             continue
         draws = [one.sites[name]["fn"]() for one in (run, other)]
-        y, a, b = _unmasked(site, site["value"], *draws)
+        counts, *values = torch.broadcast_tensors(unmasked_entries(site), site["value"], *draws)
+        y, a, b = (value[counts].double() for value in values)
         is_count, dtype = site["fn"].support.is_discrete, draws[0].dtype
         if not is_count and site["value"].itemsize > dtype.itemsize and is_coarse(y, dtype):
             yield (
@@ -128,15 +116,6 @@ def _spread(run: Run) -> float:
 
 
 def _has_a_scale(site: Site) -> bool:
-    fn = site["fn"]
-    support = base_constraint(getattr(fn, "support", None))
-    while hasattr(fn, "base_dist") and not isinstance(fn, MaskedDistribution):
-        fn = fn.base_dist
-    is_plain = isinstance(site["value"], Tensor) and not isinstance(fn, MaskedDistribution)
-    return is_plain and support is not None and not hasattr(support, "upper_bound")
-
-
-def _unmasked(site: Site, *values: Tensor) -> list[Tensor]:
-    mask = torch.as_tensor(True if site["mask"] is None else site["mask"], device=values[0].device)
-    mask, *values = torch.broadcast_tensors(mask[(..., *[None] * site["fn"].event_dim)], *values)
-    return [value[mask].double() for value in values]
+    support = base_constraint(getattr(site["fn"], "support", None))
+    is_unbounded = support is not None and not hasattr(support, "upper_bound")
+    return is_unbounded and isinstance(site["value"], Tensor)

@@ -21,7 +21,7 @@ from torch.distributions import Distribution, Independent, biject_to
 
 from .._util import limits
 from .._util.checks import base_constraint, check_finite
-from .._util.pyro_compat import is_deterministic
+from .._util.pyro_compat import is_deterministic, mask_of
 from ..distributions import MarginalNormal
 from ..nn.events import LayerEvaluated, LayerListener, LayerMarginalised
 from ..nn.tags import Role, is_weight, role_of
@@ -34,7 +34,6 @@ Site = Any  # Pyro's own Message type marks every field as optional.
 HELD = "gpprior_held"
 _FAR_OUT = 8.0
 _VALUES_FOR_A_MEDIAN = 2**25
-_WRAPPERS = (Independent, ExpandedDistribution, dist.MaskedDistribution)
 
 
 def is_latent(site: Site) -> bool:
@@ -73,6 +72,28 @@ def is_off_support(site: Site) -> bool:
 def log_density(site: Site) -> Tensor:
     log_prob = site["fn"].log_prob(site["value"])
     return scale_and_mask(log_prob, site["scale"], site["mask"]).sum()
+
+
+def unwrapped(site: Site) -> tuple[Any, list[tuple[Any, int]]]:
+    """The distribution beneath any ``expand``, ``to_event`` and ``mask``, and the site's masks.
+
+    Each mask comes with the number of the value's last dimensions that it does not reach.
+    """
+    fn = site["fn"]
+    masks = [] if site["mask"] is None else [(site["mask"], fn.event_dim)]
+    while isinstance(fn, Independent | ExpandedDistribution | dist.MaskedDistribution):
+        if isinstance(fn, dist.MaskedDistribution):
+            masks.append((mask_of(fn), fn.event_dim))
+        fn = fn.base_dist
+    return fn, masks
+
+
+def unmasked_entries(site: Site) -> Tensor:
+    """Those of the value that count in the density, as booleans that broadcast against it."""
+    counts = torch.tensor(True, device=torch.as_tensor(site["value"]).device)
+    for mask, event_dim in unwrapped(site)[1]:
+        counts = counts & torch.as_tensor(mask).to(counts)[(..., *[None] * event_dim)]
+    return counts
 
 
 def row_plate(site: Site) -> Any:
@@ -268,17 +289,11 @@ def _check_observation(site: Site) -> None:
 
 def _check_gaps(site: Site) -> None:
     """Only a distribution that skips NaN itself can observe it, as NanMaskedNormal does."""
-    name, value, base = site["name"], site["value"].detach(), site["fn"]
-    is_masked = site["mask"] is not None
-    while isinstance(base, _WRAPPERS):
-        base, is_masked = base.base_dist, is_masked or isinstance(base, dist.MaskedDistribution)
-    with suppress(ValueError, RuntimeError), torch.enable_grad():
-        if site["mask"] is False:
+    name, value, (base, masks) = site["name"], site["value"].detach(), unwrapped(site)
+    with suppress(ValueError, RuntimeError):
+        if any(mask is False for mask, _ in masks) or base.log_prob(value).isfinite().all():
             return
-        is_off = is_masked and not site["fn"].log_prob(value.requires_grad_()).requires_grad
-        if is_off or base.log_prob(value).isfinite().all():
-            return
-    if is_masked:
+    if masks:
         raise ValueError(
             f"The observed site {name!r} holds NaN or infinity, which a mask hides from the "
             "density but not from its gradient. Keep the mask, and fill those entries with any "
