@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +13,20 @@ from .._util.tracing import is_tracing
 from .backend import backend_of
 
 _MOST_WEIGHTS_WRITTEN_OUT = 64
+_OPTIONS = ("num_terms", "hidden_dims", "nonlinearity", "degrees", "num_knots", "nu")
 
 
-class Periodic(nn.Module):
+def options_of(activation: nn.Module) -> dict[str, Any]:
+    """The arguments that a built-in activation was made with."""
+    return {name: vars(activation)[name] for name in _OPTIONS if name in vars(activation)}
+
+
+class _Activation(nn.Module):
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in options_of(self).items())
+
+
+class Periodic(_Activation):
     r"""A trainable sum of cosines, which makes the network's prior stationary.
 
     .. math:: \phi(u) = \sum_{k=1}^K c_k \cos(o_k u - t_k)
@@ -36,11 +48,8 @@ class Periodic(nn.Module):
     def forward(self, u: Tensor) -> Tensor:
         return backend_of(u).cosine_sum(u, self.amplitude, self.frequency, self.phase)
 
-    def extra_repr(self) -> str:
-        return f"num_terms={self.num_terms}"
 
-
-class MLP(nn.Module):
+class MLP(_Activation):
     """A small network from one number to one number. The default is 1-5-5-1 with SiLU.
 
     >>> MLP(hidden_dims=(8,), nonlinearity="relu")(torch.zeros(2, 3)).shape
@@ -73,11 +82,8 @@ class MLP(nn.Module):
             h = xp.addmm(self.biases[layer], self.weights[layer], nonlinearity(h))
         return h.reshape(u.shape)
 
-    def extra_repr(self) -> str:
-        return f"hidden_dims={self.hidden_dims}, nonlinearity={self.nonlinearity!r}"
 
-
-class Rational(nn.Module):
+class Rational(_Activation):
     r"""A ratio of polynomials whose denominator is at least one, so that it has no poles.
 
     .. math:: \phi(u) = \frac{\sum_{k=0}^m a_k u^k}{1 + |\sum_{k=1}^n b_k u^k|}
@@ -98,11 +104,8 @@ class Rational(nn.Module):
     def forward(self, u: Tensor) -> Tensor:
         return _polynomial(self.numerator, u) / (1 + abs(u * _polynomial(self.denominator, u)))
 
-    def extra_repr(self) -> str:
-        return f"degrees={self.degrees}"
 
-
-class PiecewiseLinear(nn.Module):
+class PiecewiseLinear(_Activation):
     r"""Straight lines that join at trainable knots.
 
     .. math:: \phi(u) = a + b u + \sum_{k=1}^K c_k |u - t_k|
@@ -122,9 +125,6 @@ class PiecewiseLinear(nn.Module):
         bent = self.bends @ abs(u.reshape(1, -1) - self.knots[:, None])
         return bent.reshape(u.shape) + _polynomial(self.line, u)
 
-    def extra_repr(self) -> str:
-        return f"num_knots={self.num_knots}"
-
 
 class RBF(nn.Module):
     r"""The fixed bump :math:`\phi(u) = e^{-u^2}`.
@@ -137,7 +137,7 @@ class RBF(nn.Module):
         return backend_of(u).exp(-(u**2))
 
 
-class Matern(nn.Module):
+class Matern(_Activation):
     r"""The fixed Matérn activation of Meronen et al. (2020), scaled to unit energy.
 
     .. math:: \phi(u) \propto u^{\nu - 1/2} e^{-\sqrt{2 \nu} u} \quad (u > 0), \text{ else } 0
@@ -157,9 +157,6 @@ class Matern(nn.Module):
         log_norm = self.nu * math.log(2 * rate) - math.lgamma(2 * self.nu) / 2
         positive = xp.where(u > 0, u, 1.0)
         return xp.exp(log_norm + (self.nu - 0.5) * xp.log(positive) - rate * positive) * (u > 0)
-
-    def extra_repr(self) -> str:
-        return f"nu={self.nu}"
 
 
 def _polynomial(coefficients: Tensor, u: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from .._util.limits import MATRIX
 from .._util.tracing import is_tracing
 from .architecture import Setting
 from .blocks import Block
+from .chunks import Function
 from .wide import WideKernel
 
 # As shares of the largest variance. The second serves where rounding defeats the first.
@@ -51,9 +52,7 @@ class AnchoredBlock:
         is_small = x[..., 0].numel() * self.size <= _MOST_ENTRIES_KEPT
         return self._features((x, *setting.values.values()), features) if is_small else features()
 
-    def function(
-        self, setting: Setting, weight: Tensor, prior: Callable[[Tensor], Tensor] | None
-    ) -> Callable[[Tensor], Tensor]:
+    def function(self, setting: Setting, weight: Tensor, prior: Function | None) -> Function:
         if prior is None and not any(value.requires_grad for value in setting.values.values()):
             return lambda x: self.features(x, setting) @ weight.double()  # Likely kept.
         kernel, z = WideKernel(self.block, setting), self.anchors.to(weight.device)

@@ -1,6 +1,6 @@
 """Everything that defines a prior's network except its width."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,8 +10,10 @@ from torch import Tensor
 
 from .._util.checks import as_tensor, check_matrix_size
 from .._util.warnings import PriorWarning, warn
+from .backend import total
 from .blocks import Block, Factor, Values
-from .hypernetwork import Hypernetwork
+from .chunks import by_rows
+from .hypernetwork import Hypernetwork, Ranges
 from .units import Unit
 
 _ENTRIES_AT_ONCE = 2**21
@@ -55,7 +57,7 @@ class Architecture:
     def signed(self) -> set[str]:
         """The hyperparameters that may be negative."""
         names = {r.name for f in self.factors for k, r in f.roles.items() if k in f.map.signed}
-        return names.union(self.hypernetwork.ranges if self.hypernetwork else ())
+        return names.union(self.ranges)
 
     @cached_property
     def codes(self) -> dict[int, int]:
@@ -73,6 +75,16 @@ class Architecture:
         return names
 
     @property
+    def ranges(self) -> Ranges:
+        """Of the hyperparameters that the prior is conditioned on."""
+        return self.hypernetwork.ranges if self.hypernetwork else {}
+
+    @property
+    def shaped(self) -> Collection[int]:
+        """The units whose shapes follow those hyperparameters."""
+        return self.hypernetwork.shaped if self.hypernetwork else ()
+
+    @property
     def num_tasks(self) -> int | None:
         return None if self.task_root is None else len(self.task_root)
 
@@ -85,17 +97,11 @@ class Architecture:
     def covariance(self, x1: Tensor, x2: Tensor, setting: Setting) -> Tensor:
         """The covariance of one output of the infinitely wide network."""
         self.check_covariance_size(x1, x2)
-        if len(chunks := x1.split(max(1, _ENTRIES_AT_ONCE // x2[..., 0].numel()), -2)) == 1:
-            return sum((b.covariance(x1, x2, *setting) for b in self.blocks), x1.new_zeros(()))
-        batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
-        result, start = x1.new_zeros(*batch, x1.shape[-2], x2.shape[-2]), 0
-        for chunk in chunks:
-            for block in self.blocks:
-                result.narrow(-2, start, chunk.shape[-2]).add_(
-                    block.covariance(chunk, x2, *setting)
-                )
-            start += chunk.shape[-2]
-        return result
+        return by_rows(
+            lambda some: total(block.covariance(some, x2, *setting) for block in self.blocks),
+            x1,
+            _ENTRIES_AT_ONCE // x2[..., 0].numel(),
+        )
 
     def check_covariance_size(self, x1: Tensor, x2: Tensor) -> None:
         batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2]).numel()
@@ -120,9 +126,6 @@ class Architecture:
                     f"Unknown hyperparameter {name!r}. This prior has {', '.join(self.defaults)}. "
                     "To vary a shape such as nu or alpha, use transfer_prior(condition_on=...)."
                 )
-
-    def is_conditioned_on(self, name: str) -> bool:
-        return self.hypernetwork is not None and name in self.hypernetwork.ranges
 
     def hyperparameter(self, name: str, value: Any) -> tuple[Tensor, torch.Size]:
         """A user's value as ``batch_shape + event_shape``, and that batch shape."""

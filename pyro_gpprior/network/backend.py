@@ -1,7 +1,8 @@
 """One arithmetic for PyTorch and JAX. In this package ``Tensor`` stands for either's arrays."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import singledispatch
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce, singledispatch
 from typing import Any
 
 import torch
@@ -111,3 +112,12 @@ _TORCH = Backend()
 def backend_of(array: Any) -> Backend:
     """The backend of an array. Importing ``pyro_gpprior.numpyro`` registers JAX's."""
     return _TORCH
+
+
+def total(parts: Iterable[Tensor]) -> Tensor:
+    """Unlike ``sum``, it spends no pass on adding a zero."""
+    return reduce(operator.add, parts)
+
+
+def product(parts: Iterable[Tensor]) -> Tensor:
+    return reduce(operator.mul, parts)

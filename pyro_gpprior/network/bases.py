@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from torch import Tensor
 
 from .architecture import Architecture, Setting
-from .backend import backend_of
-from .blocks import Factor, Values, product
+from .backend import backend_of, product
+from .blocks import Factor, Values
 
 HIDDEN_SITES = ("hidden_weight", "hidden_bias")
 

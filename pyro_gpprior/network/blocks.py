@@ -1,6 +1,5 @@
 """A kernel as a network: a sum of blocks, each a product of factors with their own units."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from functools import partial
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._util.warnings import InputWarning, PriorWarning, warn
-from .backend import backend_of
+from .backend import backend_of, product
 from .expectation import unit_covariance
 from .maps import Categories, InputMap, Tasks
 from .units import Points, Unit
@@ -158,7 +157,3 @@ class Block:
             b = a if x2 is x1 else factor.points(x2, values)
             covariance = covariance * unit_covariance(units[factor.unit], a, b)
         return covariance
-
-
-def product(parts: Sequence[Tensor]) -> Tensor:
-    return math.prod(parts[1:], start=parts[0])

@@ -13,13 +13,13 @@ from .anchors import AnchoredBlock
 from .architecture import Architecture, Setting
 from .bases import Basis, Weights
 from .blocks import Block, Values
+from .chunks import Function, by_rows
 from .frozen import FrozenBlock
 from .learned import LearnedBlock
 from .matern import fine_unit, smoothness
 from .network import Network
 from .units import Unit
 
-Function = Callable[[Tensor], Tensor]
 State = Mapping[str, Tensor]
 
 _ELEMENTS_AT_ONCE = 2**21
@@ -92,20 +92,21 @@ class ChosenBasis(Basis):
     def __init__(self, architecture: Architecture, chosen: Chosen) -> None:
         pairs = list(zip(architecture.blocks, chosen.states, strict=True))
         self.parts = [_part(architecture, block, state) for block, state in pairs]
-        self.extras = [part.prior_width * chosen.is_complete for part in self.parts]
         self.priors = [
-            _FinitePart(architecture, block, width, index) if width else None
-            for index, (block, width) in enumerate(zip(architecture.blocks, self.extras))  # noqa: B905
+            _FinitePart(architecture, block, part.prior_width, index)
+            if chosen.is_complete and part.prior_width
+            else None
+            for index, (block, part) in enumerate(zip(architecture.blocks, self.parts, strict=True))
         ]
-        widths = tuple(p.size + extra for p, extra in zip(self.parts, self.extras, strict=True))
+        widths = tuple(part.size + part.prior_width * chosen.is_complete for part in self.parts)
         super().__init__(architecture, widths)
         self.held, self.fitted = chosen.held, tuple(part.size for part in self.parts)
 
     def blocks(
         self, x: Tensor, setting: Setting, weights: Weights
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        features = (_features(*pair, x, setting) for pair in zip(self.parts, self.priors))  # noqa: B905
-        return ((one.to(x.dtype), x.new_ones(1, 1)) for one in features)
+        for part, prior in zip(self.parts, self.priors, strict=True):
+            yield _features(part, prior, x, setting).to(x.dtype), x.new_ones(1, 1)
 
     def functions(
         self, setting: Setting, weights: Weights, outputs: Sequence[Tensor]
@@ -124,9 +125,10 @@ class _FinitePart:
     prior_width = 0
 
     def __init__(self, architecture: Architecture, block: Block, size: int, seed: int) -> None:
-        shaped = architecture.hypernetwork.shaped if architecture.hypernetwork else {}
         found = {f.unit: smoothness(f, architecture.units[f.unit]) for f in block.factors}
-        self._fine = {k: fine_unit(nu) for k, nu in found.items() if nu and k not in shaped}
+        self._fine = {
+            k: fine_unit(nu) for k, nu in found.items() if nu and k not in architecture.shaped
+        }
         architecture = replace(architecture, units=self._units(architecture.units))
         self.size, self._frozen = size, FrozenBlock(architecture, block, size, seed)
 
@@ -138,7 +140,7 @@ class _FinitePart:
             units, gain = self._hidden(x, setting)
             return units @ (gain.mT * weight.to(x))
 
-        return partial(_by_chunks, of_rows, max(1, _ELEMENTS_AT_ONCE // self.size))
+        return partial(by_rows, of_rows, at_once=_ELEMENTS_AT_ONCE // self.size)
 
     def _hidden(self, x: Tensor, setting: Setting) -> tuple[Tensor, Tensor]:
         return self._frozen.hidden(x, Setting(setting.values, self._units(setting.units)))
@@ -160,10 +162,6 @@ def _features(part: Part, prior: _FinitePart | None, x: Tensor, setting: Setting
     return part.function(
         setting, identity, lambda rows: pad(prior.features(rows, setting), (part.size, 0))
     )(x)
-
-
-def _by_chunks(function: Function, rows: int, x: Tensor) -> Tensor:
-    return torch.cat([function(chunk) for chunk in x.split(rows, -2)], -2)
 
 
 def _part(architecture: Architecture, block: Block, state: State) -> Part:

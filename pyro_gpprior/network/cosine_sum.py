@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .chunks import by_entries, in_one_pass
+
 _CHUNK = 2**17
 # Only there does NumPy vectorise its tangent, which is then several times faster than PyTorch's.
 _NUMPY_IS_FASTER = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -28,7 +30,11 @@ def cosine_sum(u: Tensor, amplitude: Tensor, frequency: Tensor, phase: Tensor) -
         terms = zip(*(c.unbind(-1) for c in padded), strict=True)
         return sum((c * torch.cos(o * u - t) for c, o, t in terms), u.new_zeros(()))
     if torch.is_grad_enabled() and u.requires_grad:
-        return _CosineSum.apply(u, *coefficients)
+        return in_one_pass(
+            u,
+            lambda u, with_slope: _one_pass(u, *coefficients, with_slope),
+            lambda u: cosine_sum(u, amplitude * frequency, frequency, phase - math.pi / 2),
+        )
     return _one_pass(u.detach(), *(c.detach() for c in coefficients), False)[0]
 
 
@@ -55,29 +61,27 @@ def _value_and_slope(
     u: Tensor, amplitude: Tensor, frequency: Tensor, phase: Tensor, with_slope: bool
 ) -> tuple[Tensor, Tensor]:
     # Half precision cannot hold the square of a large tangent.
-    flat = u.detach().reshape(-1).to(torch.promote_types(u.dtype, torch.float32))
-    amplitudes, on_cpu = amplitude.tolist(), u.device.type == "cpu"
-    shifts = (phase.detach() / -2).to(flat).unbind()
-    terms = list(zip(amplitudes, frequency.tolist(), shifts, strict=True))
-    value = torch.full_like(flat, -sum(amplitudes))
-    slope = torch.zeros_like(flat) if with_slope else flat.new_empty(0)
-    size = _CHUNK if on_cpu else max(len(flat), 1)
-    scratch, one = flat.new_empty(2, min(size, len(flat))), flat.new_ones(())
-    for start in range(0, len(flat), size):
-        part, values, slopes = (a[start : start + size] for a in (flat, value, slope))
-        tangent, secant_squared = scratch[:, : len(part)]
+    wide = u.detach().to(torch.promote_types(u.dtype, torch.float32))
+    amplitudes, shifts = amplitude.tolist(), (phase.detach() / -2).to(wide).unbind()
+    terms, one = list(zip(amplitudes, frequency.tolist(), shifts, strict=True)), wide.new_ones(())
+
+    def fill(part: Tensor, value: Tensor, slope: Tensor) -> None:
+        value, slope = value.fill_(-sum(amplitudes)), slope.zero_()
+        tangent, secant_squared = part.new_empty(2, len(part))
         for c, o, shift in terms:
             torch.add(shift, part, alpha=o / 2, out=tangent)
-            if on_cpu and _NUMPY_IS_FASTER:
+            if u.is_cpu and _NUMPY_IS_FASTER:
                 with np.errstate(invalid="ignore"):
                     np.tan(tangent.numpy(), out=tangent.numpy())
             else:
                 tangent.tan_()
             torch.addcmul(one, tangent, tangent, out=secant_squared)
-            values.addcdiv_(one, secant_squared, value=2 * c)
+            value.addcdiv_(one, secant_squared, value=2 * c)
             if with_slope:
-                slopes.addcdiv_(tangent, secant_squared, value=-2 * c * o)
-    return value.view(u.shape).to(u.dtype), slope.view(u.shape if with_slope else 0).to(u.dtype)
+                slope.addcdiv_(tangent, secant_squared, value=-2 * c * o)
+
+    value, slope = by_entries(fill, _CHUNK, wide, with_slope)
+    return value.to(u.dtype), slope.to(u.dtype)
 
 
 @torch.library.register_fake("pyro_gpprior::cosine_sum")
@@ -92,22 +96,6 @@ def _mapped(info: Any, axes: tuple[int | None, ...], u: Tensor, *others: Any) ->
     if any(axis is not None for axis in axes[1:]):
         raise RuntimeError("The one pass takes one set of coefficients.")
     return _one_pass(u, *others), (axes[0], axes[0] if others[-1] else None)
-
-
-class _CosineSum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, u: Tensor, *coefficients: Tensor) -> Tensor:
-        value, slope = _one_pass(u, *coefficients, True)
-        ctx.save_for_backward(u, slope, *coefficients)
-        return value
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        u, slope, amplitude, frequency, phase = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            # A second derivative is wanted. The slope is itself a sum of cosines.
-            slope = _CosineSum.apply(u, amplitude * frequency, frequency, phase - math.pi / 2)
-        return grad * slope, None, None, None
 
 
 class _CosAndSin(torch.autograd.Function):

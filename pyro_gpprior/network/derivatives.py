@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._util.heap import join_rows
-
 # From ``(*batch, rows, inputs)`` to ``(draws, *batch, rows, ...)``. The batches may broadcast.
 Function = Callable[[Tensor], Tensor]
 # Gives the whole result, with each piece of the function changed as it is told.
@@ -47,13 +45,6 @@ class Derivative:
         for left in reversed(range(self._order)):
             value = _slopes(value, x, is_last=not left)
         return value
-
-
-def by_rows(function: Function, x: Tensor, at_once: int) -> Tensor:
-    if x.shape[-2] <= at_once:
-        return function(x)
-    parts = ({0: function(chunk)} for chunk in x.split(at_once, -2))
-    return join_rows(parts, {0: x.ndim - 1}, x.shape[-2])[0]
 
 
 def _slopes(value: Tensor, x: Tensor, *, is_last: bool) -> Tensor:

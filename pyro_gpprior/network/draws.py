@@ -10,8 +10,10 @@ from torch import Tensor
 
 from .._util.heap import join_rows
 from .architecture import Setting
+from .backend import backend_of, total
 from .bases import Weights
-from .derivatives import Derivative, Function, by_rows
+from .chunks import by_rows
+from .derivatives import Derivative, Function
 from .groups import SEED, Groups, grouped_shapes
 from .network import OUTPUT_SITES, Network
 
@@ -44,7 +46,7 @@ class Draws:
         return Derivative(self._in_pieces)(x)
 
     def _in_pieces(self, changed: Callable[[Function], Function], x: Tensor) -> Tensor:
-        parts = ({0: by_rows(changed(piece), x, rows)} for piece, rows in self._pieces)
+        parts = ({0: by_rows(changed(piece), x, rows, x.ndim - 1)} for piece, rows in self._pieces)
         return join_rows(parts, {0: 0}, self.count)[0]
 
     @cached_property
@@ -75,7 +77,9 @@ class Draws:
             count = len(list(alike))
             yield from ((min(most, count - start), size) for start in range(0, count, most))
 
-    def _shared(self, tensors: Mapping[str, Tensor]) -> tuple[Setting, Weights, list[Tensor]]:
+    def _shared(
+        self, tensors: Mapping[str, Tensor]
+    ) -> tuple[Setting, dict[str, Tensor], list[Tensor]]:
         """Each set's setting at scale one and its hidden weights, and each draw's blocks' gains."""
         architecture, sets = self.network.architecture, len(tensors["output_weight"])
         like = tensors["output_weight"].new_zeros((), dtype=torch.float64)
@@ -100,27 +104,17 @@ class Draws:
 
     def _piece(self, tensors: Mapping[str, Tensor]) -> Function:
         """For ``(sets, size, ...)`` tensors. A set's draws are the columns of one product."""
-        network, architecture = self.network, self.network.architecture
-        sets, size = tensors["output_weight"].shape[:2]
-        setting, hidden, gains = self._shared(tensors)
-
-        def columns(site: str, sizes: list[int]) -> list[Tensor]:
-            weight = (tensors[site] if network.output_dim else tensors[site][..., None]).double()
-            if architecture.task_root is not None:
-                weight = weight @ architecture.task_root.T.to(weight)
-            parts = (w * gain for w, gain in zip(weight.split(sizes, -2), gains, strict=True))
-            return [part.movedim(1, -2).flatten(-2).squeeze(0) for part in parts]
-
-        outputs = columns("output_weight", list(network.widths))
-        functions = network.basis.functions(setting, hidden, outputs)
-        biases = (
-            columns("output_bias", list(map(int, network.biased))) if any(network.biased) else []
-        )
+        network, (sets, size) = self.network, tensors["output_weight"].shape[:2]
+        setting, weights, gains = self._shared(tensors)
+        scales = backend_of(gains[0]).join_columns(gains).mT
+        outputs = network.in_columns({s: tensors[s].double() for s in OUTPUT_SITES if s in tensors})
+        owners = network.column_blocks().tensor_split([sum(network.widths)])
+        for (site, weight), blocks in zip(outputs.items(), owners, strict=False):
+            weights[site] = (weight * scales[..., blocks, :]).movedim(1, -2).flatten(-2).squeeze(0)
+        functions = network.functions(setting, weights)
 
         def piece(x: Tensor) -> Tensor:
-            pairs = zip(network.bias_gains(x, setting), biases, strict=False)
-            first, *others = functions(x) + [gain * b for gain, b in pairs if gain is not None]
-            value = sum(others, first)
+            value = total(functions(x))
             value = (value if sets > 1 else value[None]).unflatten(-1, (size, -1))
             return value.movedim(-2, 1).flatten(0, 1)
 
@@ -141,5 +135,4 @@ def _in_groups(
     groups = Groups(x.flatten(0, -2)[: x.shape[-2], -1].long(), count)
     parts = groups.components(network, x[..., :-1], setting, weights)
     parts = parts if network.output_dim else [part[..., None] for part in parts]
-    first, *others = (part * gain for part, gain in zip(parts, gains, strict=True))
-    return sum(others, first).reshape(parts[0].shape)
+    return total(map(torch.mul, parts, gains)).reshape(parts[0].shape)

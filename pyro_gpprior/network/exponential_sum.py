@@ -1,11 +1,12 @@
 """The wide limit's hot loop: a mixture of RBF kernels, with its slope, in cache-sized chunks."""
 
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .._util.tracing import is_tracing
+from .chunks import by_entries, in_one_pass
 
 _CHUNK = 2**15
 # Smaller values would fill a Cholesky factor with subnormal numbers, which are slow.
@@ -27,29 +28,15 @@ def exponential_sum(u: Tensor, weight: Tensor, rate: Tensor) -> Tensor:
     if u.numel() < _CHUNK // 8 or any(c.requires_grad or c.ndim > 1 for c in (weight, rate)):
         weight, rate = (c.to(u)[..., None, None, :] for c in (weight, rate))
         return (weight * (-rate * u[..., None]).clamp_min(_LOWEST_EXPONENT).exp()).sum(-1)
-    return _ExponentialSum.apply(u, weight, rate, torch.is_grad_enabled() and u.requires_grad)
+    both = partial(by_entries, partial(_fill, weight.tolist(), rate.tolist()), _CHUNK)
+    return in_one_pass(u, both, lambda u: exponential_sum(u, -weight * rate, rate))
 
 
-class _ExponentialSum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, u: Tensor, weight: Tensor, rate: Tensor, with_slope: bool) -> Tensor:
-        flat, terms = u.reshape(-1), list(zip(weight.tolist(), rate.tolist(), strict=True))
-        value, slope = torch.zeros_like(flat), flat.new_zeros(len(flat) * with_slope)
-        size = _CHUNK if u.is_cpu else len(flat)
-        scratch = flat.new_empty(min(size, len(flat)))
-        for start in range(0, len(flat), size):
-            part, values, slopes = (a[start : start + size] for a in (flat, value, slope))
-            for w, r in terms:
-                term = torch.mul(part, -r, out=scratch[: len(part)])
-                values.add_(term.clamp_min_(_LOWEST_EXPONENT).exp_(), alpha=w)
-                if with_slope:
-                    slopes.add_(term, alpha=-w * r)
-        ctx.save_for_backward(u, slope, weight, rate)
-        return value.view(u.shape)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        u, slope, weight, rate = ctx.saved_tensors
-        if torch.is_grad_enabled():  # A second derivative is wanted.
-            slope = exponential_sum(u, -weight * rate, rate)
-        return grad * slope.view(u.shape), None, None, None
+def _fill(
+    weights: list[float], rates: list[float], u: Tensor, value: Tensor, slope: Tensor
+) -> None:
+    term, value, slope = torch.empty_like(u), value.zero_(), slope.zero_()
+    for w, r in zip(weights, rates, strict=True):
+        value.add_(torch.mul(u, -r, out=term).clamp_min_(_LOWEST_EXPONENT).exp_(), alpha=w)
+        if len(slope):
+            slope.add_(term, alpha=-w * r)

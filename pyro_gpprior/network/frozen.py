@@ -8,15 +8,16 @@ because the rare high ones decide how well the data can be fitted. With one or t
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
 
 from .._util.random import sobol_normal, sobol_uniform
 from .architecture import Architecture, Setting
-from .backend import backend_of
+from .backend import backend_of, product, total
 from .bases import Basis, Weights, factor_units
-from .blocks import Block, Factor, product
+from .blocks import Block, Factor
 from .quadrature import radial_quadrature
 from .units import Unit
 
@@ -48,11 +49,11 @@ class FrozenBlock:
     """One block of :class:`FrozenBasis`."""
 
     def __init__(self, architecture: Architecture, block: Block, width: int, seed: int) -> None:
-        units, hypernetwork = architecture.units, architecture.hypernetwork
-        changes_shape = hypernetwork and any(f.unit in hypernetwork.shaped for f in block.factors)
+        units = architecture.units
+        changes_shape = any(f.unit in architecture.shaped for f in block.factors)
         self.block, self.width = block, width
-        self.spectral = [f for f in block.factors if _is_spectral(units[f.unit])]
-        self.direct = [f for f in block.factors if not _is_spectral(units[f.unit])]
+        self.spectral = [f for f in block.factors if units[f.unit].is_spectral]
+        self.direct = [f for f in block.factors if not units[f.unit].is_spectral]
         self.folded = len(block.factors) > 1
         if self.spectral and width < 2:
             raise ValueError("A frozen hidden layer pairs its units: give each block width >= 2.")
@@ -108,16 +109,15 @@ class FrozenBlock:
         share = product(totals) * share / share.sum(-1)[..., None]
         # A share that underflows would make the gradient of its root NaN.
         gain = gain * xp.sqrt(xp.clip(share, xp.finfo(share.dtype).tiny))
-        waves = [product([wave, *parts]) for wave in xp.cos_and_sin(sum(angles[1:], angles[0]))]
+        waves = [product([wave, *parts]) for wave in xp.cos_and_sin(total(angles))]
         idle = self.width % 2
         hidden = xp.concatenate([*waves, waves[0][..., :idle]], -1)
         return hidden, xp.concatenate([gain, gain, xp.zeros_like(gain[..., :idle])], -1)
 
     def _spectrum(self, factor: Factor, unit: Unit) -> tuple[Tensor, Tensor]:
         """The variance and frequency of each of a factor's terms, ``(..., terms)``."""
-        amplitude, frequency, _ = unit.terms
+        variance, frequency = unit.spectrum
         join = backend_of(frequency).join_columns
-        variance = (unit.values["output_weight"][..., None] * amplitude) ** 2 / 2
         if self.folded and factor.map.has_phase:
             # A product of waves has their difference in its spectrum as well as their sum.
             return join([variance, variance]) / 2, join([frequency, -frequency])
@@ -171,10 +171,7 @@ class FrozenBlock:
                 "Use freeze_hidden=False, or fewer factors."
             )
         # A term needs more units the larger and the rougher it is.
-        needs = [(v * (1 + o.abs())).sqrt() for v, o in spectra]
-        need = needs[0]
-        for other in needs[1:]:
-            need = torch.kron(need, other)
+        need = reduce(torch.kron, [(v * (1 + o.abs())).sqrt() for v, o in spectra])
         edges = need.cumsum(0) / need.sum()
         chosen = torch.searchsorted(edges, (torch.arange(count).double() + 0.5) / count)
 
@@ -198,7 +195,3 @@ def _orthogonal(rows: int, count: int, period: int) -> Tensor:
     """Weights that make the covariance between tasks exact over each ``period`` of units."""
     turns = torch.arange(rows).outer(torch.arange(count)).double() / period
     return 2**0.5 * torch.cos(math.tau * turns - math.pi / 4)
-
-
-def _is_spectral(unit: Unit) -> bool:
-    return unit.is_periodic and unit.is_global

@@ -1,7 +1,8 @@
 """A hidden layer that was learned from many rows, and that knows where those rows were."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .architecture import Architecture, Setting
+from .backend import product, total
 from .bases import Basis, Weights
-from .blocks import Block, product
+from .blocks import Block
+from .chunks import Function, by_rows
 from .maps import Tasks
 from .neighbours import LocalProcess, Neighbours, unexplained
 from .wide import WideKernel
@@ -24,12 +27,8 @@ def is_learnable(architecture: Architecture, block: Block) -> bool:
 
     A factor of tasks may multiply it: its coordinates give each task its own phases.
     """
-    units = [(architecture.units[f.unit], f.map) for f in block.factors]
-    found = [
-        unit.is_periodic and unit.is_global and not kind.has_phase
-        for unit, kind in units
-        if not isinstance(kind, Tasks)
-    ]
+    others = [f for f in block.factors if not isinstance(f.map, Tasks)]
+    found = [architecture.units[f.unit].is_spectral and not f.map.has_phase for f in others]
     return bool(found) and all(found)
 
 
@@ -56,9 +55,7 @@ class LearnedBlock:
         angles = kernel.coordinates(x) @ self.state["frequencies"].to(x)
         return torch.cat([angles.cos(), angles.sin()], -1).mul_(self._gain(kernel, x))
 
-    def function(
-        self, setting: Setting, weight: Tensor, prior: Callable[[Tensor], Tensor] | None
-    ) -> Callable[[Tensor], Tensor]:
+    def function(self, setting: Setting, weight: Tensor, prior: Function | None) -> Function:
         kernel = WideKernel(self.block, setting)
 
         def function(x: Tensor) -> Tensor:
@@ -69,19 +66,15 @@ class LearnedBlock:
                 value = waves(z, frequencies, weight.to(x) * self._gain(kernel, x))
             if prior is None:
                 return value
-            kept, offset, spread = (one.to(x)[..., None] for one in self.departure(x, setting))
+            flat, departure = x.reshape(-1, x.shape[-1]).double(), partial(self._departure, kernel)
+            parts = by_rows(departure, flat, _ROWS_AT_ONCE, -1).to(x)
+            kept, offset, spread = parts.view(3, *x.shape[:-1], 1)
             return kept * value + offset + spread * prior(x)
 
         return function
 
-    def departure(self, x: Tensor, setting: Setting) -> tuple[Tensor, Tensor, Tensor]:
-        """For each row: the factor of :math:`h`, a term to add, and the factor of :math:`g`."""
-        kernel, flat = WideKernel(self.block, setting), x.reshape(-1, x.shape[-1])
-        parts = [self._departure(kernel, chunk.double()) for chunk in flat.split(_ROWS_AT_ONCE)]
-        kept, offset, spread = torch.cat(parts, 1).view(3, *x.shape[:-1])
-        return kept, offset, spread
-
     def _departure(self, kernel: WideKernel, x: Tensor) -> Tensor:
+        """For each row: the factor of :math:`h`, a term to add, and the factor of :math:`g`."""
         state = {name: value.to(x.device) for name, value in self.state.items()}
         if "_neighbours" not in vars(self):
             self._neighbours = Neighbours(kernel.coordinates(state["rows"]), state["metric"])
@@ -108,8 +101,7 @@ class LearnedBlock:
             return (_variances(kernel, x).detach() / (self.size // 2)).sqrt()
         # The hyperparameters are held, and the kernel stationary.
         if "_variance" not in vars(self):
-            point = x.detach().reshape(-1, x.shape[-1])[:1]
-            self._variance = kernel(point, point).detach()
+            self._variance = _variances(kernel, x.reshape(-1, x.shape[-1])).detach()
         return (self._variance.to(x) / (self.size // 2)).sqrt()
 
 
@@ -164,11 +156,13 @@ def waves(z: Tensor, frequencies: Tensor, weight: Tensor) -> Tensor:
     is_training = torch.is_grad_enabled() and frequencies.requires_grad and not z.requires_grad
     if is_training and z.ndim == weight.ndim == 2:
         return _Waves.apply(z, frequencies, weight)
-    count, parts = frequencies.shape[-1], []
-    for chunk in z.split(max(1, 4 * _ANGLES_AT_ONCE // count), -2):
-        angles = chunk @ frequencies
-        parts.append(angles.cos() @ weight[..., :count, :] + angles.sin() @ weight[..., count:, :])
-    return torch.cat(parts, -2)
+    count = frequencies.shape[-1]
+
+    def of_rows(some: Tensor) -> Tensor:
+        angles = some @ frequencies
+        return angles.cos() @ weight[..., :count, :] + angles.sin() @ weight[..., count:, :]
+
+    return by_rows(of_rows, z, 4 * _ANGLES_AT_ONCE // count)
 
 
 class _Waves(torch.autograd.Function):
@@ -176,10 +170,8 @@ class _Waves(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, z: Tensor, frequencies: Tensor, weight: Tensor) -> Tensor:
-        chunks, (first, second) = (
-            z.split(max(1, _ANGLES_AT_ONCE // frequencies.shape[1])),
-            weight.chunk(2),
-        )
+        chunks = z.split(max(1, _ANGLES_AT_ONCE // frequencies.shape[1]))
+        first, second = weight.chunk(2)
         ctx.waves = [(angles.cos(), angles.sin_()) for angles in (c @ frequencies for c in chunks)]
         ctx.save_for_backward(z, weight)
         return torch.cat([cos @ first + sin @ second for cos, sin in ctx.waves])
@@ -191,10 +183,8 @@ class _Waves(torch.autograd.Function):
         left = torch.cat([torch.ones_like(z[:, :1]), z], 1).T[:, None] * grad.T
         parts = left.flatten(0, 1).split([len(cos) for cos, _ in ctx.waves], 1)
         by_cos, by_sin = (
-            sum(part @ pair[side] for part, pair in zip(parts, ctx.waves, strict=True)).view(  # type: ignore[union-attr]
-                *left.shape[:2], -1
-            )
-            for side in (0, 1)
+            total(map(torch.matmul, parts, side)).view(*left.shape[:2], -1)
+            for side in zip(*ctx.waves, strict=True)
         )
         first, second = weight.T.chunk(2, 1)
         by_frequencies = (by_cos[1:] * second - by_sin[1:] * first).sum(1)

@@ -3,7 +3,7 @@
 A transferred unit has only a few RBF terms. On dense rows, they would show as too smooth.
 """
 
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from .._util.tracing import is_tracing
 from .activations import Periodic
 from .backend import backend_of
 from .blocks import Factor
+from .chunks import by_entries, in_one_pass
 from .units import Unit
 
 # By nu, the polynomial before exp(-t), from its highest power down.
@@ -25,24 +26,25 @@ _BY_LABEL = {f"Matern(nu={nu})": nu for nu in _POLYNOMIALS}
 
 def smoothness(factor: Factor, unit: Unit) -> float | None:
     """Its ``nu``, if the factor is one of them and its unit stands for it everywhere."""
-    is_plain = unit.is_periodic and unit.is_global and not (unit.is_reshaped or unit.has_bias)
+    is_plain = unit.is_spectral and not (unit.is_reshaped or unit.has_bias)
     return _BY_LABEL.get(factor.label) if is_plain else None
 
 
 def matern(nu: float, squared_distance: Tensor) -> Tensor:
     is_large = isinstance(squared_distance, Tensor) and squared_distance.numel() > _CHUNK
     if is_large and nu in _SLOPES and squared_distance.is_cpu and not is_tracing():
-        return _Matern.apply(squared_distance, nu)
-    value = _plain(nu, squared_distance)
+        both = partial(by_entries, partial(_fill, nu), _CHUNK)
+        return in_one_pass(squared_distance, both, partial(_decaying, _SLOPES[nu], nu))
+    value = _decaying(_POLYNOMIALS[nu], nu, squared_distance)
     if nu in _SLOPES and getattr(squared_distance, "requires_grad", False) and not is_tracing():
         # The root hides the slope at zero, which is the kernel's curvature there.
         return value.where(squared_distance > _TINY, 1 + _SLOPES[nu][-1] * squared_distance)
     return value
 
 
-def _plain(nu: float, squared_distance: Tensor) -> Tensor:
+def _decaying(coefficients: tuple[float, ...], nu: float, squared_distance: Tensor) -> Tensor:
     t = _scaled(nu, squared_distance)
-    return _polynomial(_POLYNOMIALS[nu], t) * backend_of(t).exp(-t)
+    return _polynomial(coefficients, t) * backend_of(t).exp(-t)
 
 
 def _scaled(nu: float, squared_distance: Tensor) -> Tensor:
@@ -55,29 +57,11 @@ def _polynomial(coefficients: tuple[float, ...], t: Tensor) -> Any:
     return reduce(lambda total, c: total * t + c, coefficients)  # type: ignore[arg-type, return-value]
 
 
-class _Matern(torch.autograd.Function):
-    """The value and its slope in one pass, a cache-full at a time."""
-
-    @staticmethod
-    def forward(ctx: Any, u: Tensor, nu: float) -> Tensor:
-        flat, with_slope = u.reshape(-1), ctx.needs_input_grad[0]
-        value, slope = torch.empty_like(flat), flat.new_empty(len(flat) * with_slope)
-        for start in range(0, len(flat), _CHUNK):
-            part = slice(start, start + _CHUNK)
-            decay = (t := _scaled(nu, flat[part])).neg().exp_()
-            torch.mul(decay, _polynomial(_POLYNOMIALS[nu], t), out=value[part])
-            if with_slope:
-                torch.mul(decay, _polynomial(_SLOPES[nu], t), out=slope[part])
-        ctx.save_for_backward(u, slope)
-        ctx.nu = nu
-        return value.view(u.shape)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        u, slope = ctx.saved_tensors
-        if torch.is_grad_enabled():  # A second derivative is wanted.
-            slope = _polynomial(_SLOPES[ctx.nu], t := _scaled(ctx.nu, u)) * torch.exp(-t)
-        return grad * slope.view(u.shape), None
+def _fill(nu: float, squared_distance: Tensor, value: Tensor, slope: Tensor) -> None:
+    decay = (t := _scaled(nu, squared_distance)).neg().exp_()
+    torch.mul(decay, _polynomial(_POLYNOMIALS[nu], t), out=value)
+    if len(slope):
+        torch.mul(decay, _polynomial(_SLOPES[nu], t), out=slope)
 
 
 @lru_cache

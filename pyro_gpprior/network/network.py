@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from .._util.checks import check_count
 from .architecture import Setting
-from .backend import backend_of
+from .backend import backend_of, total
 from .bases import Basis, Weights
 
 OUTPUT_SITES = ("output_weight", "output_bias")
@@ -55,20 +54,40 @@ class Network:
 
     def evaluate(self, x: Tensor, setting: Setting, weights: Weights) -> Tensor:
         """``(..., rows)``, or ``(..., rows, output_dim)``."""
-        first, *others = self.components(x, setting, weights)
-        return sum(others, first)
+        return total(self.components(x, setting, weights))
 
     def components(self, x: Tensor, setting: Setting, weights: Weights) -> list[Tensor]:
         """Each block's share of the function."""
         xp = backend_of(x)
-        weights = {site: xp.cast(weight, x) for site, weight in weights.items()}
-        if self.output_dim is None:
-            weights |= {s: weights[s][..., None] for s in OUTPUT_SITES if s in weights}
-        if self.architecture.task_root is not None:
-            mixing = xp.cast(self.architecture.task_root, x).T
-            weights |= {s: weights[s] @ mixing for s in OUTPUT_SITES if s in weights}
-        results = self._by_columns(x, setting, weights)
+        weights = self.in_columns({site: xp.cast(weight, x) for site, weight in weights.items()})
+        per_row = math.prod(weights["output_weight"].shape[:-1])
+        results = xp.by_chunks(self.functions(setting, weights), x, per_row, len(self.widths))
         return results if self.output_dim else [result.squeeze(-1) for result in results]
+
+    def in_columns(self, weights: Weights) -> Weights:
+        """With a last axis of outputs, even for one, and with the tasks' covariance across it."""
+        outputs = {site: weights[site] for site in OUTPUT_SITES if site in weights}
+        if self.output_dim is None:
+            outputs = {site: weight[..., None] for site, weight in outputs.items()}
+        if (root := self.architecture.task_root) is not None:
+            outputs = {site: w @ backend_of(w).cast(root, w).T for site, w in outputs.items()}
+        return {**weights, **outputs}
+
+    def functions(self, setting: Setting, weights: Weights) -> Callable[[Tensor], list[Tensor]]:
+        """From ``x`` to each block's share, for any number of columns of output weights.
+
+        What does not depend on ``x`` is solved once.
+        """
+        weight = weights["output_weight"]
+        outputs = backend_of(weight).split(weight, self.widths, -2)
+        without_biases = self.basis.functions(setting, weights, outputs)
+
+        def functions(x: Tensor) -> list[Tensor]:
+            biases = (weights["output_bias"][..., i : i + 1, :] for i in range(sum(self.biased)))
+            pairs = zip(without_biases(x), self.bias_gains(x, setting), strict=True)
+            return [value if gain is None else value + gain * next(biases) for value, gain in pairs]
+
+        return functions
 
     def features(self, x: Tensor, setting: Setting, weights: Weights) -> Tensor:
         """The function is this matrix times the output weights followed by the output biases."""
@@ -88,19 +107,6 @@ class Network:
         """The block that each column of :meth:`features` belongs to."""
         blocks = torch.arange(len(self.widths))
         return torch.cat([blocks.repeat_interleave(torch.tensor(self.widths)), blocks[self.biased]])
-
-    def _by_columns(self, x: Tensor, setting: Setting, weights: Weights) -> list[Tensor]:
-        xp, weight = backend_of(x), weights["output_weight"]
-        functions = self.basis.functions(setting, weights, xp.split(weight, self.widths, -2))
-        of_rows = partial(self._components, functions, setting, weights)
-        return xp.by_chunks(of_rows, x, math.prod(weight.shape[:-1]), len(self.widths))
-
-    def _components(
-        self, functions: Callable[..., list[Tensor]], setting: Setting, weights: Weights, x: Tensor
-    ) -> list[Tensor]:
-        biases = (weights["output_bias"][..., row : row + 1, :] for row in range(sum(self.biased)))
-        pairs = zip(functions(x), self.bias_gains(x, setting), strict=True)
-        return [value if gain is None else value + gain * next(biases) for value, gain in pairs]
 
     def bias_gains(self, x: Tensor, setting: Setting) -> Iterator[Tensor | None]:
         """The scale of each block's output bias, if it has one."""

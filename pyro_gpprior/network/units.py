@@ -56,6 +56,11 @@ class Unit:
         return type(self.activation) is Periodic
 
     @property
+    def is_spectral(self) -> bool:
+        """Whether its covariance is stationary, and so the mixture that :attr:`spectrum` gives."""
+        return self.is_periodic and self.is_global
+
+    @property
     def has_bias(self) -> bool:
         return "output_bias" in self.values
 
@@ -72,6 +77,12 @@ class Unit:
         """A periodic activation's amplitudes, frequencies and phases."""
         state = self.state
         return state["amplitude"], state["frequency"], state["phase"]
+
+    @property
+    def spectrum(self) -> tuple[Tensor, Tensor]:
+        """The variance and frequency of each of its terms, ``(..., terms)``."""
+        amplitude, frequency, _ = self.terms
+        return (self.values["output_weight"][..., None] * amplitude) ** 2 / 2, frequency
 
     @property
     def magnitudes(self) -> set[str]:

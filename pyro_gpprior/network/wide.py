@@ -1,7 +1,7 @@
 """A block's kernel at infinite width, in the form that is cheapest to compute.
 
-It leaves out an output bias that has a weight of its own, and, as a frozen draw does, the part of
-a stationary unit's covariance that the transfer has made negligible.
+As a frozen draw does, it leaves out the part of a stationary unit's covariance that the transfer
+has made negligible. An output bias that has a weight of its own counts only ``with_bias``.
 """
 
 from functools import lru_cache
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from .._util.random import sobol_normal
 from .architecture import Setting
-from .backend import backend_of
-from .blocks import Block, product
+from .backend import backend_of, product, total
+from .blocks import Block
 from .maps import Categories
 from .matern import matern, smoothness
 from .units import Points, Unit
@@ -30,7 +30,7 @@ class WideKernel(NamedTuple):
     block: Block
     setting: Setting
 
-    def __call__(self, x1: Tensor, x2: Tensor) -> Tensor:
+    def __call__(self, x1: Tensor, x2: Tensor, *, with_bias: bool = False) -> Tensor:
         """``(..., rows1, rows2)`` for inputs ``(..., rows, input_dim)``."""
         values, parts = self.setting.values, []
         for factor in self.block.factors:
@@ -44,7 +44,7 @@ class WideKernel(NamedTuple):
                 parts.append(matern(nu, _squared_distance(a.z, b.z)))
                 continue
             part = _covariance(unit, a, b)
-            if unit.has_bias and len(self.block.factors) > 1:
+            if unit.has_bias and (with_bias or len(self.block.factors) > 1):
                 part = part + unit.scale("output_bias", part) ** 2
             parts.append(part)
         return product([self.block.amplitude(values, x1) ** 2, *parts])
@@ -64,14 +64,12 @@ def _covariance(unit: Unit, a: Points, b: Points) -> Tensor:
     za, zb = (points.z * unit.scale("hidden_weight", a.z) for points in (a, b))
     if type(unit.activation) is nn.Identity:
         return gain * (za @ zb.mT + unit.scale("hidden_bias", za) ** 2)
-    if not (unit.is_periodic and unit.is_global):
+    if not unit.is_spectral:
         nodes = xp.cast(_nodes(za.shape[-1] + 1), za)
         left = unit.hidden(a, nodes[1:], nodes[:1])
         right = left if a is b else unit.hidden(b, nodes[1:], nodes[:1])
         return gain * (left @ right.mT) / _NUM_UNITS
-    amplitude, frequency, _ = unit.terms
-    variances = (unit.values["output_weight"][..., None] * amplitude) ** 2 / 2
-    distance = _squared_distance(za, zb)
+    (variances, frequency), distance = unit.spectrum, _squared_distance(za, zb)
     if a.phase is None or b.phase is None:
         return xp.exponential_sum(distance, variances, frequency**2 / 2)
     lag = a.phase[..., :, None] - b.phase[..., None, :]
@@ -83,10 +81,7 @@ def _covariance(unit: Unit, a: Points, b: Points) -> Tensor:
 def _squared_distance(a: Tensor, b: Tensor) -> Tensor:
     xp = backend_of(a)
     if a.shape[-1] <= _FEW_COORDINATES:
-        first, *others = (
-            (a[..., :, None, i] - b[..., None, :, i]) ** 2 for i in range(a.shape[-1])
-        )
-        return sum(others, first)
+        return total((a[..., :, None, i] - b[..., None, :, i]) ** 2 for i in range(a.shape[-1]))
     a, b = a - b[..., :1, :], b - b[..., :1, :]
     # One product gives |a|^2 + |b|^2 - 2 a.b, with no pass over the result.
     norms = [(one**2).sum(-1)[..., None] for one in (a, b)]

@@ -64,8 +64,8 @@ def as_param(architecture: Architecture, name: str, param: PyroParam) -> PyroPar
     constraint = param.constraint
     if constraint is constraints.real:
         constraint = constraint if name in architecture.signed else constraints.positive
-        if architecture.hypernetwork is not None and architecture.is_conditioned_on(name):
-            constraint = constraints.interval(*architecture.hypernetwork.ranges[name])
+        if name in architecture.ranges:
+            constraint = constraints.interval(*architecture.ranges[name])
     if not constraint.check(value).all():
         raise ValueError(f"{name} starts at {value.tolist()}, outside its {constraint}.")
     return PyroParam(value, constraint)

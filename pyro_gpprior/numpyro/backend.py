@@ -13,7 +13,7 @@ from jax import Array
 from jax.core import Tracer
 from torch import Tensor, nn
 
-from ..network.backend import Backend, backend_of
+from ..network.backend import Backend, backend_of, total
 from ..prior.registry import BY_NAME, class_name
 from .arrays import anywhere, as_array, warn_if
 
@@ -68,13 +68,11 @@ class JaxBackend(Backend):
             as_array(c) if c.ndim == 1 else as_array(c)[..., None, None, :] for c in coefficients
         ]
         terms = zip(*(jnp.unstack(c, axis=-1) for c in padded), strict=True)
-        first, *others = (c * cos_of_turns(o / math.tau * u - t / math.tau) for c, o, t in terms)
-        return sum(others, first)
+        return total(c * cos_of_turns(o / math.tau * u - t / math.tau) for c, o, t in terms)
 
     def exponential_sum(self, u: Any, *coefficients: Any) -> Any:
         terms = (jnp.unstack(as_array(c)[..., None, None, :], axis=-1) for c in coefficients)
-        first, *others = (weight * jnp.exp(-rate * u) for weight, rate in zip(*terms, strict=True))
-        return sum(others, first)
+        return total(weight * jnp.exp(-rate * u) for weight, rate in zip(*terms, strict=True))
 
     def cos_and_sin(self, u: Any) -> Any:
         return cos_of_turns(u / math.tau), cos_of_turns(u / math.tau - 0.25)

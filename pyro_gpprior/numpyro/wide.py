@@ -72,11 +72,8 @@ class WideLimit:
         )
 
     def _kernels(self, inputs: Any, row: Any, setting: Setting) -> list[Any]:
-        gains = self._design.network().bias_gains(row, setting)
-        return [
-            (WideKernel(block, setting)(inputs, row) + (0 if gain is None else gain**2))[..., 0]
-            for block, gain in zip(self._blocks, gains, strict=True)
-        ]
+        kernels = (WideKernel(block, setting) for block in self._blocks)
+        return [kernel(inputs, row, with_bias=True)[..., 0] for kernel in kernels]
 
 
 def _by_rows(function: Callable[[Array], Any], x: Array) -> Any:

@@ -25,13 +25,6 @@ BY_NAME: dict[str, type[nn.Module]] = {
     "matern": activations.Matern,
     "identity": nn.Identity,
 }
-_SAVED_OPTIONS = {
-    "periodic": ("num_terms",),
-    "mlp": ("hidden_dims", "nonlinearity"),
-    "rational": ("degrees",),
-    "pwl": ("num_knots",),
-    "matern": ("nu",),
-}
 
 
 class Columnwise(nn.Module):
@@ -74,8 +67,7 @@ def class_name(activation: nn.Module) -> str:
 def describe(activation: nn.Module) -> dict[str, Any]:
     for name, cls in BY_NAME.items():
         if type(activation) is cls:
-            options = {key: getattr(activation, key) for key in _SAVED_OPTIONS.get(name, ())}
-            return {"name": name, "options": options}
+            return {"name": name, "options": activations.options_of(activation)}
     return {"name": "user", "class": class_name(activation)}
 
 

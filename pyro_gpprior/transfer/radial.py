@@ -31,8 +31,7 @@ _NUM_STEPS = 80
 
 def mixture(unit: Unit, r: Tensor) -> Tensor:
     """The stationary part of the covariance at distance ``r``."""
-    amplitude, frequency, _ = unit.terms
-    variances = (unit.values["output_weight"] * amplitude).square() / 2
+    variances, frequency = unit.spectrum
     value = gaussian(r.unsqueeze(-1) * frequency * unit.values["hidden_weight"]) @ variances
     return value + unit.values["output_bias"].square() if unit.has_bias else value
 

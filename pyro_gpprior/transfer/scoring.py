@@ -121,8 +121,8 @@ def _describe(unit: Unit) -> str:
 
 def _values_read(architecture: Architecture) -> str:
     def show(name: str, value: Tensor) -> str:
-        if architecture.hypernetwork is not None and architecture.is_conditioned_on(name):
-            return "{}={:g} to {:g}".format(name, *architecture.hypernetwork.ranges[name])
+        if name in architecture.ranges:
+            return "{}={:g} to {:g}".format(name, *architecture.ranges[name])
         numbers = ", ".join(f"{number:.4g}" for number in value.flatten().tolist())
         return f"{name}=[{numbers}]" if value.ndim else f"{name}={numbers}"
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._util.checks import as_tensor, check_finite
 from .._util.warnings import PriorWarning, warn
+from ..network.backend import product
 from ..network.blocks import Reference, Values
 from ..network.maps import Categories, InputMap, Scaled
 from ..network.units import Unit
@@ -93,8 +94,7 @@ class Target:
 
     def term_covariance(self, term: Term, x: Tensor) -> Tensor:
         variances = [reference.read(self.hyperparameters, x) for reference in term.variances]
-        parts = variances + [leaf.covariance(x) for leaf in term.leaves]
-        return math.prod(parts[1:], start=parts[0])
+        return product(variances + [leaf.covariance(x) for leaf in term.leaves])
 
 
 def matrix_root(covariance: Tensor) -> Tensor:
