@@ -11,6 +11,7 @@ from pyro.poutine.runtime import effectful
 from torch import Tensor
 
 from ..network.architecture import Setting
+from ..network.backend import total
 from ..network.bases import Basis, Weights
 from ..network.coverage import Coverage
 from ..network.groups import SEED, Groups, components, grouped_shapes
@@ -80,7 +81,7 @@ class LayerEvaluated:
         return Coverage(self.layer.network.architecture, self.setting.values, self.x)
 
     def joined(self, components: Sequence[Tensor]) -> Sequence[Tensor]:
-        return components if self.is_split else [sum(components[1:], components[0])]
+        return components if self.is_split else [total(components)]
 
 
 @dataclass(frozen=True)
@@ -144,17 +145,14 @@ class LayerListener(Messenger):
         self.evaluated: list[LayerEvaluated] = []
         self.marginalised: list[LayerMarginalised] = []
 
-    def on_drawn(self, layer: Layer) -> None:
-        self.drawn.append(layer)
-        self.used[layer.name] = layer
-
     def on_evaluated(self, event: LayerEvaluated) -> None:
         self.evaluated.append(event)
 
     def _pyro_gpprior(self, msg: dict[str, Any]) -> None:
         (event,) = msg["args"]
         if isinstance(event, Layer):
-            self.on_drawn(event)
+            self.drawn.append(event)
+            self.used[event.name] = event
         elif isinstance(event, LayerEvaluated):
             self.on_evaluated(event)
         else:

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from .._util.checks import as_rows, as_tensor
 from ..network.architecture import Setting
+from ..network.backend import total
 from ..network.bases import Weights
-from ..network.coverage import Coverage
 from ..network.groups import SEED, Groups, fresh_seeds
 from ..network.network import Network
-from .events import Layer, LayerEvaluated, announce, features_of
+from .events import Layer, LayerEvaluated, announce
 from .group_index import read_groups
 from .plates import Plates
 
@@ -59,14 +59,10 @@ class Draw:
         return read_groups(group, self.num_groups, x)
 
     def value(self, x: Any, groups: Any = None) -> Any:
-        first, *others = self.components(x, groups)
-        return sum(others, first)
+        return total(self.components(x, groups))
 
     def components(self, x: Any, groups: Any = None) -> tuple[Any, ...]:
         return tuple(self.network.components(x, self.setting, self.weights))
-
-    def features(self, x: Any) -> Any:
-        return self.network.features(x, self.setting, self.weights)
 
 
 @dataclass
@@ -95,12 +91,6 @@ class AnnouncedDraw(Draw):
 
     def components(self, x: Tensor, groups: Groups | None = None) -> tuple[Tensor, ...]:
         return self._announced(x, groups, is_split=True)
-
-    def features(self, x: Tensor) -> Tensor:
-        return features_of(LayerEvaluated(self.layer, x, self.setting, self.weights, False))
-
-    def coverage(self, x: Tensor) -> Coverage:
-        return Coverage(self.network.architecture, self.setting.values, x)
 
     def _announced(self, x: Tensor, groups: Groups | None, *, is_split: bool) -> tuple[Tensor, ...]:
         event = LayerEvaluated(self.layer, x, self.setting, self.weights, is_split, groups)

@@ -20,14 +20,11 @@ def read(
     architecture: Architecture, name: str, value: Any
 ) -> TorchDistribution | PyroParam | Tensor:
     """The hyperparameter as the layer holds it: sampled, optimised or fixed."""
-    if isinstance(value, PyroSample):
-        value = value.prior
+    value = unwrapped(value)
     if isinstance(value, Distribution):
         if not hasattr(value, "to_event"):
             raise TypeError(f"{name} must come from pyro.distributions, not torch.distributions.")
         return as_one_event(architecture, name, value, has_positive_support(value))
-    if isinstance(value, nn.Parameter) and value.requires_grad:
-        value = PyroParam(value)
     if isinstance(value, PyroParam):
         return as_param(architecture, name, value)
     if callable(value) or getattr(value, "requires_grad", False):
@@ -36,6 +33,12 @@ def read(
             f"value that the model computes at the call instead: f(x, {name}=value)."
         )
     return architecture.single_values({name: value})[name].clone()
+
+
+def unwrapped(value: Any) -> Any:
+    """A ``PyroSample`` as its distribution, and a trainable parameter as a ``PyroParam``."""
+    value = value.prior if isinstance(value, PyroSample) else value
+    return PyroParam(value) if isinstance(value, nn.Parameter) and value.requires_grad else value
 
 
 def as_one_event(architecture: Architecture, name: str, prior: Any, is_positive: bool) -> Any:

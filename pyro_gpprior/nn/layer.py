@@ -22,10 +22,11 @@ from ..network.groups import SEED
 from ..network.learned import LearnedBasis
 from ..network.network import OUTPUT_SITES, Network
 from ..prior.learned import LearnedPrior, Width
+from . import events
 from . import hyperparameters as forms
 from .auto import runners_network
 from .design import Design, repeated_site
-from .events import Layer, LayerMarginalised, announce, held_seed, requested_basis
+from .events import Layer
 from .function import AnnouncedDraw, SampledFunction
 from .plates import Plates
 from .tags import Role, Tag, Tagging, traced_name
@@ -150,8 +151,9 @@ class GPPriorBNN(PyroModule):
             value = pyro.deterministic(site_name(self, "value"), draw.value(x))
             return dist.Normal(loc + plates.restore_row_slot(value, 1), scale).to_event(1)
         self._design.check_marginal_size(plates, rows)
-        features = plates.restore_row_slot(draw.features(x), 2)
-        announce(LayerMarginalised(draw.layer, features, draw.coverage(x)))
+        call = events.LayerEvaluated(draw.layer, x, draw.setting, draw.weights, is_split=False)
+        features = plates.restore_row_slot(events.features_of(call), 2)
+        events.announce(events.LayerMarginalised(draw.layer, features, call.coverage))
         if pyro.poutine.get_mask() is False:
             # Predictive takes the names and shapes of what it returns from a run without draws.
             unknown = x.new_full((*plates.batch_shape, rows), torch.nan)
@@ -210,7 +212,7 @@ class GPPriorBNN(PyroModule):
         self, plates: Plates, given: Mapping[str, Any], weight: Callable[[str], Tensor | None]
     ) -> AnnouncedDraw:
         architecture, design = self._architecture, self._design
-        basis = requested_basis(site_name(self)) if design.may_freeze else None
+        basis = events.requested_basis(site_name(self)) if design.may_freeze else None
         chosen = runners_network(site_name(self), design) if design.is_open else None
         network = chosen or design.network(basis)
         self.__dict__["_shapes"] = design.shapes(design.network()) | design.shapes(network)
@@ -238,14 +240,14 @@ class GPPriorBNN(PyroModule):
         if design.is_open and not chosen:
             design.check_own_weights(weights)
         layer = self._described(network, drawn, given, design.may_freeze and not basis)
-        if design.num_groups and (seed := held_seed(layer.seed_name)) is not None:
+        if design.num_groups and (seed := events.held_seed(layer.seed_name)) is not None:
             weights[SEED] = plates.align_draw(layer.seed_name, seed, ())
             count = weights["output_weight"].shape[-len(layer.shapes["output_weight"])]
             layer = replace(layer, num_groups=count)  # An update may have fitted further groups.
         for site, shape in layer.shapes.items():
             if site in weights:
                 weights[site] = plates.align_draw(site_name(self, site), weights[site], shape)
-        announce(layer)
+        events.announce(layer)
         setting = architecture.setting(network.basis.held or values)
         dtype = self._zero.dtype
         return AnnouncedDraw(network, setting, weights, plates, layer.num_groups, layer, dtype)

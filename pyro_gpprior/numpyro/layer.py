@@ -14,7 +14,7 @@ import numpyro.distributions as dist
 import torch
 from jax import Array
 from jax.core import Tracer
-from pyro.nn import PyroParam, PyroSample
+from pyro.nn import PyroParam
 
 from .._util.tables import Column, matched, names_of
 from .._util.warnings import InputWarning, PosteriorWarning, warn
@@ -23,7 +23,7 @@ from ..network.network import OUTPUT_SITES, Network
 from ..nn.design import Design
 from ..nn.function import Draw, SampledFunction
 from ..nn.group_index import check_index_shape
-from ..nn.hyperparameters import from_draw
+from ..nn.hyperparameters import from_draw, unwrapped
 from ..nn.plates import Plates
 from ..prior.learned import LearnedPrior, Width
 from . import handlers
@@ -139,7 +139,7 @@ class GPPriorBNN:
             prior = partial(self._simulate_prior, draw, x, names | {"inputs": inputs})
             return ExactNormal(gram, scale, loc, prior, coefficients, noise_is_inferred)
         self._design.check_marginal_size(plates, rows)
-        features = plates.restore_row_slot(draw.features(x), 2)
+        features = plates.restore_row_slot(draw.network.features(x, draw.setting, draw.weights), 2)
         columns = tuple((name, shapes[site][0]) for site, name in names.items())
         return MarginalNormal(features, scale, loc, columns, noise_is_inferred)
 
@@ -178,10 +178,7 @@ class GPPriorBNN:
         return f"GPPriorBNN({self._design})"
 
     def _add_hyperparameter(self, name: str, value: Any) -> None:
-        if isinstance(value, PyroSample):
-            value = value.prior
-        elif isinstance(value, torch.nn.Parameter) and value.requires_grad:
-            value = PyroParam(value)
+        value = unwrapped(value)
         if isinstance(value, dist.Distribution | torch.distributions.Distribution):
             self._priors[name] = forms.as_site_prior(self._architecture, name, value)
         elif isinstance(value, PyroParam):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 
 import torch
-from msgspec import convert
+from msgspec import convert, to_builtins
 from msgspec.structs import asdict
 from torch import Tensor, nn
 
@@ -17,14 +17,15 @@ from ..network.hypernetwork import Hypernetwork, Layers
 from ..network.maps import MAPS, Categories, Tasks
 from ..network.units import SCALES, Unit
 from . import registry
-from .report import Report, decode_report, encode_report
+from .report import Report
 
 UsersActivation = nn.Module | type[nn.Module] | None
 
 
 def encode(architecture: Architecture, report: Report) -> tuple[saved.Prior, dict[str, Tensor]]:
     network, tensors = encode_network(architecture)
-    prior = saved.Prior(**asdict(network), report=encode_report(report, architecture.bounds))
+    scores = convert(dataclasses.asdict(report) | {"_bounds": architecture.bounds}, saved.Report)
+    prior = saved.Prior(**asdict(network), report=scores)
     return prior, tensors | {"probe": _probe(architecture)}
 
 
@@ -72,7 +73,7 @@ def decode(
     _check_tensors(architecture, tensors)
     _check_blocks(architecture)
     _check_probe(architecture, tensors["probe"])
-    return architecture, decode_report(prior.report)
+    return architecture, convert(to_builtins(prior.report), Report)
 
 
 def _probe(architecture: Architecture) -> Tensor:

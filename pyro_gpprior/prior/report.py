@@ -2,13 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from .._util.checks import check_positive
 from .._util.display import html_table
-from ..io import prior as saved
 
 
 @dataclass(frozen=True)
@@ -19,14 +17,6 @@ class BlockReport:
     variance: float
     relative_error: float
     activation: str
-
-
-class Details(NamedTuple):
-    """The hyperparameters as text, and the curve that ``Report.kl`` reads."""
-
-    values_read: str
-    noise_scales: tuple[float, ...]
-    divergences: tuple[float, ...]
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,7 +43,10 @@ class Report:
     shifted_error: float | None
     sampling_floor: float
     losses: tuple[float, ...]
-    _details: Details
+    # The hyperparameters as text, and the curve that ``kl`` reads.
+    _values_read: str
+    _noise_scales: tuple[float, ...]
+    _divergences: tuple[float, ...]
 
     @property
     def block_errors(self) -> tuple[float, ...]:
@@ -65,11 +58,10 @@ class Report:
         At 0.005 or less, an infinitely wide network's posterior is close to the exact GP's.
         """
         noise = check_positive(noise_scale, "noise_scale")
-        _, scales, divergences = self._details
-        lowest, highest = scales[0], scales[-1]
+        lowest, highest = self._noise_scales[0], self._noise_scales[-1]
         if noise < lowest:
             raise ValueError(f"Below noise_scale={lowest:.2g}, rounding decides the KL divergence.")
-        logs = np.log(scales), np.log(divergences)
+        logs = np.log(self._noise_scales), np.log(self._divergences)
         return math.exp(np.interp(math.log(noise), *logs)) * min(1, highest / noise) ** 4
 
     def __repr__(self) -> str:
@@ -80,7 +72,7 @@ class Report:
 
     def _lines(self) -> dict[str, str]:
         smallest = math.sqrt(min(block.variance for block in self.blocks))
-        signal = max(smallest, 200 * self._details.noise_scales[0])
+        signal = max(smallest, 200 * self._noise_scales[0])
         noises = [float(f"{signal * share:.1g}") for share in (0.1, 0.01)]
         error = f"{self.relative_error:.3%}"
         if self.sampling_floor:
@@ -92,7 +84,7 @@ class Report:
             "KL per row": ", ".join(f"{self.kl(n):.2g} at noise {n:g}" for n in noises),
             "stationary": "yes" if self.stationary else "no",
             "outside the domain": outside,
-            "hyperparameters": self._details.values_read,
+            "hyperparameters": self._values_read,
         }
         for index, block in enumerate(self.blocks):
             lines[f"block {index}"] = (
@@ -104,22 +96,3 @@ class Report:
 
 def report_table(report: Report, title: str) -> str:
     return html_table(title, report._lines())
-
-
-def encode_report(report: Report, bounds: tuple[float, ...]) -> saved.Report:
-    r, details = report, report._details
-    blocks = [
-        saved.BlockScore(b.label, b.variance, b.relative_error, b.activation) for b in r.blocks
-    ]
-    scores = r.relative_error, r.squared_wasserstein, blocks, r.stationary, r.shifted_error
-    curve = details.noise_scales, details.divergences
-    return saved.Report(*scores, r.sampling_floor, r.losses, details.values_read, *curve, bounds)
-
-
-def decode_report(r: saved.Report) -> Report:
-    blocks = tuple(
-        BlockReport(b.label, b.variance, b.relative_error, b.activation) for b in r.blocks
-    )
-    scores = r.relative_error, r.squared_wasserstein, blocks, r.stationary, r.shifted_error
-    details = Details(r.values_read, r.noise_scales, r.divergences)
-    return Report(*scores, r.sampling_floor, r.losses, details)

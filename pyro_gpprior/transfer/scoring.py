@@ -12,7 +12,7 @@ from ..network.architecture import Architecture, Setting
 from ..network.blocks import Factor
 from ..network.units import Unit
 from ..prior.registry import class_name
-from ..prior.report import BlockReport, Details, Report
+from ..prior.report import BlockReport, Report
 from .domain import Domain
 from .losses import kl_per_row, relative_error, squared_wasserstein
 from .targets import Target
@@ -71,8 +71,8 @@ def score(
     stationary = all(_is_stationary(f, architecture.units[f.unit]) for f in architecture.factors)
     shifted = _shifted_error(architecture, cases, x[:64], domain)
     curve = tuple(noise_scales.tolist()), tuple(torch.stack(divergences).amax(0).tolist())
-    details = Details(_values_read(architecture), *curve)
-    return Report(error, wasserstein, reports, stationary, shifted, floor, tuple(losses), details)
+    scores = error, wasserstein, reports, stationary, shifted, floor
+    return Report(*scores, tuple(losses), _values_read(architecture), *curve)
 
 
 def warn_if_poor(report: Report) -> None:
