@@ -1,31 +1,30 @@
 """A layer's results in many draws. Those that share their features share one matrix product."""
 
-import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from .._util.heap import join_rows
 from .._util.lockstep import Lockstep
 from ..network.architecture import Setting
+from ..network.backend import backend_of
 from ..network.bases import HIDDEN_SITES, Weights
 from ..network.chosen import ChosenBasis
+from ..network.draws import stretches
 from ..network.groups import SEED, Groups, components
 from ..network.network import OUTPUT_SITES, Network
 from ..nn.events import Layer, LayerEvaluated, LayerListener
 
 _BYTES_AHEAD = 200 * 2**20
 _FEATURES_AT_ONCE = 2**20
-_RESULTS_AT_ONCE = 2**19
-_MANY_DRAWS = 64
+_MANY_DRAWS, _MOST_COLUMNS = 64, 2048
 _X = ""
 # What draws can differ in and still share their features.
 _OUTPUTS = (*OUTPUT_SITES, SEED)
@@ -67,14 +66,6 @@ class _Call:
         tensors = {k: v[start:end] if len(v) > 1 else v for k, v in self.tensors.items()}
         return replace(self, tensors=tensors, count=min(end, self.count) - start)
 
-    def edges(self) -> list[int]:
-        """Of the stretches of draws that share their features."""
-        changes = [
-            (v[1:] != v[:-1]).reshape(len(v) - 1, -1).any(1) for v in self.form if len(v) > 1
-        ]
-        starts = {index + 1 for one in changes for index in one.nonzero()[:, 0].tolist()}
-        return [0, *sorted(starts), self.count]
-
     def at_once(self) -> int:
         """The number of draws whose features fit the cache."""
         width = sum(self.network.widths)
@@ -101,38 +92,30 @@ class _Call:
         x, setting, weights = self._arguments(first)
         if self.groups:
             return self.groups.components(self.network, x, setting, {**weights, **outputs})
-        architecture, tasks = self.network.architecture, self.network.output_dim
-        is_plain = x.ndim == 2 and not tasks and len(self.network.widths) == 1
-        is_explicit = not isinstance(self.network.basis, ChosenBasis)
-        if is_plain and is_explicit and len(outputs["output_weight"]) >= _MANY_DRAWS:
+        network, count = self.network, len(outputs["output_weight"])
+        is_plain = x.ndim == 2 and not network.output_dim and len(network.widths) == 1
+        if is_plain and count >= _MANY_DRAWS and not isinstance(network.basis, ChosenBasis):
             matrix = torch.cat([outputs[site] for site in OUTPUT_SITES if site in outputs], 1).to(x)
-            result, rows = (
-                x.new_empty(len(matrix), len(x)),
-                _FEATURES_AT_ONCE // 4 // len(matrix.T) + 1,
-            )
+            result, rows = x.new_empty(count, len(x)), _FEATURES_AT_ONCE // 4 // len(matrix.T) + 1
             for some, part in zip(x.split(rows), result.split(rows, 1), strict=True):
                 # Straight into place, which spares a transposed copy of every value.
-                torch.mm(matrix, self.network.features(some, setting, weights).T, out=part)
+                torch.mm(matrix, network.features(some, setting, weights).T, out=part)
             return [result]
-        for site, weight in outputs.items():
-            if (root := architecture.task_root) is not None:
-                weight = weight @ root.T.to(weight)
-            weights[site] = weight.movedim(0, -2).flatten(-2) if tasks else weight.movedim(0, -1)
-        # As the outputs of one network, all the draws share each solve and each product.
-        basis, count = copy.copy(self.network.basis), len(outputs["output_weight"])
-        basis.architecture = replace(architecture, task_root=None)
-        network = Network(basis, count * (tasks or 1))
+        weights = {site: weight.to(x) for site, weight in weights.items()}
+        # As the columns of one output layer, all the draws share each solve and each product.
+        for site, weight in network.in_columns({k: v.to(x) for k, v in outputs.items()}).items():
+            weights[site] = weight.movedim(0, -2).flatten(-2)
+        functions = network.functions(setting, weights)
 
-        def of_rows(some: Tensor) -> dict[int, Tensor]:
-            parts = enumerate(network.components(some, setting, weights))
-            return {i: part.unflatten(-1, (count, -1)).movedim(-2, 0) for i, part in parts}
+        def of_rows(some: Tensor) -> list[Tensor]:
+            """The draws move to the front while a chunk is still in the cache."""
+            return [part.unflatten(-1, (count, -1)).movedim(-2, 0) for part in functions(some)]
 
-        # The draws move to the front while a chunk is still in the cache.
-        # Anchors solve for the weights at each chunk, which should be long beside their number.
-        chunks = x.split(max(_RESULTS_AT_ONCE // count, 2 * sum(network.widths)), -2)
-        blocks = range(len(network.widths))
-        joined = join_rows(map(of_rows, chunks), dict.fromkeys(blocks, -2), x.shape[-2])
-        return [one if tasks else one[..., 0] for one in joined.values()]
+        *batch, width, columns = weights["output_weight"].shape
+        # Each chunk reads all the weights, so it stays long however many they are.
+        per_row = math.prod(batch) * (width + min(columns, _MOST_COLUMNS))
+        parts = backend_of(x).by_chunks(of_rows, x, per_row, len(network.widths))
+        return [(one if network.output_dim else one[..., 0]).contiguous() for one in parts]
 
     def scaled(self, components: Sequence[Tensor]) -> list[Tensor]:
         architecture, x = self.network.architecture, self.tensors[_X]
@@ -188,7 +171,8 @@ class SharedFeatures:
         return _Listener(self, positions, lockstep)
 
     def components(self, layer: Layer, index: int, call: _Call, positions: range) -> list[Tensor]:
-        edges = call.edges()
+        varying = (value for value in call.form if len(value) > 1)
+        edges = [0, *accumulate(stretches(varying, call.count).tolist())]
         if 4 * (len(edges) - 1) > call.count > 1 and len(edges) > 2 and call.at_once() > 1:
             return call.broadcast(partial(components, call.network, call.groups))
         parts = [

@@ -79,7 +79,7 @@ USES = {
 @pytest.mark.parametrize("use", USES)
 def test_draws_in_one_run_are_what_pyro_computes_one_at_a_time(use, data, monkeypatch):
     monkeypatch.setattr(replay, "_VALUES_AT_ONCE", 2**11)  # Several runs, and several chunks.
-    monkeypatch.setattr(sharing, "_RESULTS_AT_ONCE", 16)
+    monkeypatch.setattr("pyro_gpprior.network.backend._ELEMENTS_AT_ONCE", 2**8)
     monkeypatch.setattr(sharing, "_MANY_DRAWS", DRAWS)
     options, call = {"freeze_hidden": True} | USES[use][0], USES[use][1]
     prior = options.pop("prior", lambda: cached_transfer(scaled(rbf(), 2.0), (-3, 3)))()
