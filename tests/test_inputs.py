@@ -235,6 +235,17 @@ def test_raw_targets_under_a_log_link_warn_only_beyond_the_prior(likelihood, rbf
             fit(12.0, 1.0, link)
 
 
+def test_a_distributions_own_mask_hides_only_its_rows_from_the_check_of_scale(rbf_prior):
+    f = GPPriorBNN(rbf_prior, 8, freeze_hidden=True)
+
+    def model(x, y):
+        pyro.sample("y", dist.Normal(f(x), 1.0).mask(x > 1).to_event(1), obs=y)
+
+    quick_nuts(model, LINE, torch.where(LINE > 1, LINE.sin(), -1e9))
+    with pytest.warns(UserWarning, match="'y' lie far beyond"):
+        quick_nuts(model, LINE, 350 + LINE.sin())
+
+
 @pytest.mark.filterwarnings("ignore:The fit is poor")
 def test_inputs_off_a_local_priors_domain_warn(rbf_prior):
     local = transfer(rbf(), (-3, 3), activation="rbf", num_steps=1)

@@ -137,6 +137,12 @@ def test_masked_rows_do_not_count():
         svi(rows_of(dist.Normal(0.0, 1.0)), y, **options)
 
 
+def test_rows_that_are_masked_beneath_to_event_do_not_count():
+    y = torch.cat([torch.randn(100), torch.full((100,), 99.0)])[:, None]
+    likelihood = dist.Normal(0.0, 1.0).mask(y < 99).to_event(1)
+    svi(rows_of(likelihood), y, optim=pyro.optim.Adam({}), **JUDGED)  # A warning would fail it.
+
+
 @pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
 def test_a_judge_that_fails_loses_and_changes_nothing(failure, monkeypatch, caplog):
     def fail(self):
