@@ -107,7 +107,9 @@ def test_one_pass_equals_the_plain_sum(monkeypatch, with_numpy, dtype, tolerance
     assert (slope + (c * o * angle.sin()).sum(-1)).abs().max() < tolerance
 
 
-def test_fast_paths_have_second_derivatives():
+@pytest.mark.parametrize("with_numpy", [False, True])
+def test_fast_paths_have_second_derivatives(monkeypatch, with_numpy):
+    monkeypatch.setattr(cosine_sum, "_NUMPY_IS_FASTER", with_numpy)
     u = torch.randn(3, 2, dtype=torch.float64, requires_grad=True)
     terms = torch.randn(3, 2, dtype=torch.float64)
     assert torch.autograd.gradgradcheck(lambda u: cosine_sum.cosine_sum(u, *terms), (u,))

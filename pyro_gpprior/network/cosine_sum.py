@@ -101,8 +101,11 @@ def _mapped(info: Any, axes: tuple[int | None, ...], u: Tensor, *others: Any) ->
 class _CosAndSin(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, u: Tensor) -> tuple[Tensor, Tensor]:
-        cos, slope = _one_pass(u, *_ONE_COSINE, True)
-        sin = slope.neg_()
+        if u.is_cpu and _NUMPY_IS_FASTER:
+            cos, slope = _one_pass(u, *_ONE_COSINE, True)
+            sin = slope.neg_()
+        else:  # PyTorch's tangent costs as much as both.
+            cos, sin = u.cos(), u.sin()
         ctx.save_for_backward(cos, sin)
         return cos, sin
 

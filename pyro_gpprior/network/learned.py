@@ -3,22 +3,22 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .architecture import Architecture, Setting
-from .backend import product, total
+from .backend import product
 from .bases import Basis, Weights
 from .blocks import Block
 from .chunks import Function, by_rows
+from .cosine_sum import cos_and_sin
 from .maps import Tasks
 from .neighbours import LocalProcess, Neighbours, unexplained
 from .wide import WideKernel
 
-_ANGLES_AT_ONCE = 2**17
+_ANGLES_AT_ONCE = 2**18
 _ROWS_AT_ONCE = 1024
 
 
@@ -153,39 +153,11 @@ def _variances(kernel: WideKernel, x: Tensor) -> Tensor:
 
 def waves(z: Tensor, frequencies: Tensor, weight: Tensor) -> Tensor:
     """``[cos(z @ frequencies), sin(z @ frequencies)] @ weight``, a cache-full at a time."""
-    is_training = torch.is_grad_enabled() and frequencies.requires_grad and not z.requires_grad
-    if is_training and z.ndim == weight.ndim == 2:
-        return _Waves.apply(z, frequencies, weight)
     count = frequencies.shape[-1]
+    first, second = weight.split(count, -2)
 
     def of_rows(some: Tensor) -> Tensor:
-        angles = some @ frequencies
-        return angles.cos() @ weight[..., :count, :] + angles.sin() @ weight[..., count:, :]
+        cos, sin = cos_and_sin(some @ frequencies)
+        return cos @ first + sin @ second
 
-    return by_rows(of_rows, z, 4 * _ANGLES_AT_ONCE // count)
-
-
-class _Waves(torch.autograd.Function):
-    """Its gradients are two thin products, with no pass over a rows-by-frequencies matrix."""
-
-    @staticmethod
-    def forward(ctx: Any, z: Tensor, frequencies: Tensor, weight: Tensor) -> Tensor:
-        chunks = z.split(max(1, _ANGLES_AT_ONCE // frequencies.shape[1]))
-        first, second = weight.chunk(2)
-        ctx.waves = [(angles.cos(), angles.sin_()) for angles in (c @ frequencies for c in chunks)]
-        ctx.save_for_backward(z, weight)
-        return torch.cat([cos @ first + sin @ second for cos, sin in ctx.waves])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
-        z, weight = ctx.saved_tensors
-        # (1 + coordinates, columns, rows)
-        left = torch.cat([torch.ones_like(z[:, :1]), z], 1).T[:, None] * grad.T
-        parts = left.flatten(0, 1).split([len(cos) for cos, _ in ctx.waves], 1)
-        by_cos, by_sin = (
-            total(map(torch.matmul, parts, side)).view(*left.shape[:2], -1)
-            for side in zip(*ctx.waves, strict=True)
-        )
-        first, second = weight.T.chunk(2, 1)
-        by_frequencies = (by_cos[1:] * second - by_sin[1:] * first).sum(1)
-        return None, by_frequencies, torch.cat([by_cos[0], by_sin[0]], 1).T
+    return by_rows(of_rows, z, _ANGLES_AT_ONCE * (1 if z.is_cpu else 64) // count)
