@@ -14,6 +14,8 @@ EXACT_ROWS, SAMPLED_ROWS = 10_000, 8192
 FIRST_CELL, LARGEST_CELL = 256, 2500
 # One solve of the search, all those that measure its curvature, and one on more than the sample.
 SEARCH_STEP, CURVATURE, SEARCH_ON_MORE_ROWS = 4e9, 6e10, 5e9
+# The whole of the search for other modes.
+OTHER_MODES = 1.5e10
 # The hyperparameters whose curvature can be measured. Any more latents than this need NUTS.
 HYPERPARAMETERS = 100
 

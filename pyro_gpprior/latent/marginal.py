@@ -19,7 +19,7 @@ from .model import LatentModel, Point
 
 T = TypeVar("T")
 
-_MOST_UPDATES, _MOST_UPDATES_OF_A_BATCH = 100, 15
+_MOST_UPDATES_OF_A_BATCH = 15
 # In sds: the most that a last update moves a predictor, where a gradient is taken and where not.
 _SETTLED, _SETTLED_FOR_A_VALUE = 0.01, 0.4
 _LEAST_RATE = 1e-6
@@ -52,6 +52,7 @@ class Marginal:
     model: LatentModel
     solver: Callable[[Point], Solver]
     order: int | None = None
+    most_updates: int = 100
 
     def __call__(
         self,
@@ -136,7 +137,8 @@ class Marginal:
             conditional, here = self._state(point, solver, _chosen(is_proper, first, concave))
         rate, is_open = torch.ones_like(here.complexity), _bound(here).isfinite()
         last, is_taken = torch.zeros_like(here.marginals.mean), is_open
-        for _ in range(_MOST_UPDATES if count == 1 or not start else _MOST_UPDATES_OF_A_BATCH):
+        most = self.most_updates
+        for _ in range(most if count == 1 or not start else min(most, _MOST_UPDATES_OF_A_BATCH)):
             if not is_open.any():
                 break
             trial = here.pseudo.toward(here.update.pseudo, rate * is_open)

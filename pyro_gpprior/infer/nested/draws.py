@@ -13,6 +13,7 @@ from ...gaussian.weight_space import Factor, WeightConditional
 from ...latent.groups import GroupQuadrature
 from ...latent.joint import Unsuited
 from ...latent.marginal import Solution
+from ...latent.model import LatentModel
 from ...latent.refinement import refined_draws
 from ...latent.terms import Terms
 from ...network.chosen import Chosen
@@ -33,7 +34,7 @@ _POINTS, _POINTS_WITHOUT_FEATURES, _FEWEST_POINTS = 50, 250, 8
 _TRIALS, _WIDENING = 6, 1.7
 _FEWEST_GRADIENTS, _MOST_GRADIENTS = 8, 100
 _FEW_ANCHORS, _FINER = 400, 100
-_EFFECTIVE_A_DIMENSION, _MOST_EFFECTIVE, _MOST_EVALUATIONS = 64, 320, 8192
+_EFFECTIVE_A_DIMENSION, _MOST_EFFECTIVE, _MOST_EVALUATIONS = 64, 256, 8192
 # With this many for each dimension, a sample that still fails shows that the posterior is to blame.
 _AMPLE = 200
 # In sds of the hyperparameters.
@@ -68,7 +69,7 @@ class Draws:
 
 @dataclass(frozen=True)
 class Drawing:
-    """``count`` draws about a mode."""
+    """``count`` draws about a mode, and about its rivals."""
 
     mode: Mode
     count: int
@@ -76,9 +77,7 @@ class Drawing:
     @cached_property
     def laplace(self) -> Proposal:
         """The Gaussian of theta's latents at their mode, given its parameters."""
-        axes = self._axes
-        precision = self.mode.search.covariance.inverse()[: len(axes), : len(axes)]
-        return Proposal(self.mode.theta[axes], torch.linalg.cholesky(precision.inverse()))
+        return self._gaussian(self.mode.theta[self.mode.search.axes], self.mode.search.covariance)
 
     def whole(self, latents: Tensor) -> Tensor:
         """With the rest of theta."""
@@ -87,8 +86,9 @@ class Drawing:
         return thetas
 
     def trials(self, count: int, widening: float) -> Tensor:
-        wider = self.laplace._replace(root=widening * self.laplace.root)
-        return self.whole(wider.gaussian(count if len(wider.mean) else 0))
+        gaussians = [self.laplace, *self._rivals]
+        wider = (Proposal(mean, widening * root) for mean, root in gaussians)
+        return self.whole(torch.cat([one.gaussian(count if self._axes else 0) for one in wider]))
 
     def draws(self) -> Draws:
         mode, model = self.mode, self.mode.model
@@ -109,7 +109,7 @@ class Drawing:
             None,
             about(anchors),
         )
-        if here and mode.search.is_settled and not self._wants_only_predictions:
+        if here and mode.search.is_settled and not wants_only_predictions(model):
             try:
                 checks.check_gaussian(model, here)
             except Unsuited as error:
@@ -146,15 +146,19 @@ class Drawing:
         values = held_values(self.mode)
         return {name: Chosen(basis.states, values[name]) for name, basis in anchors.bases().items()}
 
+    def _gaussian(self, mean: Tensor, covariance: Tensor) -> Proposal:
+        """Of the latents, from one along the search's axes."""
+        size = len(self._axes)
+        precision = covariance.inverse()[:size, :size]
+        return Proposal(mean[:size], torch.linalg.cholesky(precision.inverse()))
+
+    @property
+    def _rivals(self) -> list[Proposal]:
+        return [self._gaussian(rival[0], rival[1:]) for rival in self.mode.search.rivals]
+
     @property
     def _axes(self) -> list[int]:
         return [axis for axis in self.mode.search.axes if axis < self.mode.model.joint.latents.size]
-
-    @property
-    def _wants_only_predictions(self) -> bool:
-        return any(
-            AT_MODE in site["infer"] for site in self.mode.model.joint.program.run.latents.values()
-        )
 
     def _points(self, terms: Terms) -> int:
         """How many of the hyperparameters' points can each have a solve, if enough can."""
@@ -164,7 +168,11 @@ class Drawing:
             near.pseudo.precision.diagonal(dim1=2, dim2=3)
             * (near.mean - mode.here.point.offset) ** 2
         )
-        if not len(self.laplace.mean) or self._wants_only_predictions or signal.mean() > _NOISELESS:
+        if (
+            not len(self.laplace.mean)
+            or wants_only_predictions(mode.model)
+            or signal.mean() > _NOISELESS
+        ):
             return 0
         work, most = Costed.in_weight_space(terms).work, _POINTS_WITHOUT_FEATURES
         if mode.moving_features()[: len(self.laplace.mean)].any():
@@ -249,7 +257,7 @@ class Drawing:
         if longest < 16 * (size + 1) or not mode.search.is_settled:
             return Sample.of_gaussian(self._about_the_mean(laplace, objective, here)), None, []
         sample = integrate.importance_sample(
-            log_density, [laplace], wanted, max(most, 8 * (size + 1)), longest
+            log_density, [laplace, *self._rivals], wanted, max(most, 8 * (size + 1)), longest
         )
         if sample.effective_size >= min(FEWEST_EFFECTIVE, len(sample.points) / 3):
             return sample, None, []
@@ -266,10 +274,7 @@ class Drawing:
         if self.mode.model.shape[1] == 1 or 6 * len(mean) * objective.work > budget.SKEWNESS:
             return laplace
         steps = _SKEWNESS_STEP * torch.cat([0 * root.T[:1], root.T, -root.T])
-        found = objective.each(self.whole(mean + steps), here, with_gradient=True)
-        gradients = torch.cat(
-            [s.gradient if s and s.gradient is not None else v * torch.nan for v, s in found]
-        )[:, self._axes]
+        gradients = objective.slopes(self.whole(mean + steps), here)[1][:, self._axes]
         bends = (gradients[1:] - gradients[0]).sum(0) / _SKEWNESS_STEP**2
         shift = (gradients[0] + bends / 2) @ root
         return Proposal(mean + root @ shift.nan_to_num(0, 0, 0).clamp(-2, 2), root)
@@ -291,6 +296,10 @@ class Drawing:
     def _constrained(self, latents: Tensor) -> Tensor:
         values = self.mode.model.joint.constrained(latents).values()
         return torch.cat([one.reshape(len(latents), -1).to(latents) for one in values], 1)
+
+
+def wants_only_predictions(model: LatentModel) -> bool:
+    return any(AT_MODE in site["infer"] for site in model.joint.program.run.latents.values())
 
 
 def held_values(mode: Mode) -> dict[str, Mapping[str, Tensor]]:

@@ -47,6 +47,18 @@ class Proposal(NamedTuple):
         tail = (white.square().sum(0) / self.freedom).log1p() * (self.freedom + len(self.mean)) / 2
         return -tail - self.root.diagonal().log().sum()
 
+    def adapted(self, sample: "Sample") -> "Proposal":
+        """Toward the sample's moments, as far as its size allows."""
+        points, size = sample.points, len(self.mean)
+        weights = sample.weights(min(3 * size + 8, len(points) / 4))
+        share, mean = 1 / (1 + size / _effective_size(weights)), weights @ points
+        spread = (points - mean).T * weights @ (points - mean)
+        # A few points know the variances better than the correlations.
+        before = self.root @ self.root.T
+        scales = (spread.diagonal() / before.diagonal()).sqrt().clamp_min(0.3)
+        covariance = share * spread + (1 - share) * scales[:, None] * before * scales
+        return Proposal(mean, torch.linalg.cholesky(covariance))
+
 
 class Sample(NamedTuple):
     """``log_ratios`` are those of the posterior to what drew the ``points``."""
@@ -82,8 +94,8 @@ def importance_sample(
     It goes on to the ``longest`` sample while under a third of that size.
     """
     size = len(modes[0].mean)
-    count = min(2 ** math.ceil(math.log2(max(64, wanted / 2))), most)
-    proposals, counts = list(modes), [-(-count // len(modes))] * len(modes)
+    count = min(2 ** math.ceil(math.log2(max(64 * len(modes), wanted / 2))), most)
+    latest, proposals, counts = list(modes), list(modes), [-(-count // len(modes))] * len(modes)
     points = torch.cat([one.sample(n) for one, n in zip(proposals, counts, strict=True)])
     values = log_density(points)
     while True:
@@ -97,18 +109,16 @@ def importance_sample(
         left = (most if is_ample else longest) - len(points)
         if effective >= wanted or left < count // 4 or not effective:
             return sample
-        weights = sample.weights(min(3 * size + 8, len(points) / 4))
-        share, mean = 1 / (1 + size / _effective_size(weights)), weights @ points
-        spread = (points - mean).T * weights @ (points - mean)
-        # A few points know the variances better than the correlations.
-        before = proposals[-1].root @ proposals[-1].root.T
-        scales = (spread.diagonal() / before.diagonal()).sqrt().clamp_min(0.3)
-        covariance = share * spread + (1 - share) * scales[:, None] * before * scales
-        proposals.append(Proposal(mean, torch.linalg.cholesky(covariance)))
         lacking = (wanted / effective - 1) * len(points)
-        counts.append(min(max(count // 4, int(min(lacking, len(points) / 2))), left))
-        points = torch.cat([points, new := proposals[-1].sample(counts[-1])])
-        values = torch.cat([values, log_density(new)])
+        more = min(max(count // 4, int(min(lacking, len(points) / 2))), left)
+        owners = torch.stack([one.log_density(points) for one in latest]).log_softmax(0)
+        parts = [Sample(points, sample.log_ratios + own) for own in owners]
+        latest = [one.adapted(part) for one, part in zip(latest, parts, strict=True)]
+        masses = (sample.log_ratios + owners).logsumexp(1).softmax(0)
+        added = [max(round(more * float(mass)), 1) for mass in masses]
+        new = torch.cat([one.sample(n) for one, n in zip(latest, added, strict=True)])
+        proposals, counts = proposals + latest, counts + added
+        points, values = torch.cat([points, new]), torch.cat([values, log_density(new)])
 
 
 def design(sample: Sample, count: int, constrained: Callable[[Tensor], Tensor]) -> Tensor:

@@ -6,6 +6,7 @@ is the method's initial matrix.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -38,6 +39,8 @@ class Search:
     measured: Tensor | None = None
     losses: list[float] = field(default_factory=list)
     is_settled: bool = False
+    # For each lesser mode, its place along the axes, above its covariance.
+    rivals: Tensor = field(default_factory=partial(torch.empty, 0, dtype=torch.float64))
     # The initial matrix off those axes, and the steps since with their changes of the gradient.
     _scale: float | None = None
     _pairs: list[tuple[Tensor, Tensor]] = field(default_factory=list)
@@ -124,9 +127,8 @@ class Search:
             thetas = self.theta.repeat(len(left), 1)
             thetas[range(len(left)), torch.tensor(axes)[left]] += sizes[left]
             self.bar.update(len(left))
-            found = objective.each(thetas, here, with_gradient=True)
-            ends = [self._gradient(one) if one else some * torch.nan for some, one in found]
-            rows = (self._gradient(here) - torch.cat(ends))[:, axes] / sizes[left, None]
+            ends = objective.slopes(thetas, here)[1]
+            rows = (self._gradient(here) - ends)[:, axes] / sizes[left, None]
             is_known = rows.isfinite().all(1)
             curvature[left[is_known]] = rows[is_known]
             fitting = (0.3 * curvature.diagonal()[left].abs().rsqrt()).clamp_max(

@@ -83,6 +83,10 @@ class Costed:
     def tuned(self, near: Solution) -> "Costed":
         return replace(self, marginal=self.marginal.with_fewest_nodes(near))
 
+    def hasty(self) -> "Costed":
+        """It keeps the pseudo-likelihood that it starts from, which is enough to rank values."""
+        return replace(self, marginal=replace(self.marginal, most_updates=0))
+
     def at(
         self, theta: Tensor, start: Solution | None = None, *, with_gradient: bool = False
     ) -> Solution | None:
@@ -112,6 +116,14 @@ class Costed:
         return torch.cat(
             [found.value if found else failed for _, found in self.each(thetas, start)]
         )
+
+    def slopes(self, thetas: Tensor, start: Solution | None) -> tuple[Tensor, Tensor]:
+        """The values and their gradients, which are NaN where a value is not finite."""
+        found = self.each(thetas, start, with_gradient=True)
+        failed = thetas.new_full((1,), -torch.inf), thetas[:1]
+        pairs = [(one.value, one.gradient) if one else failed for _, one in found]
+        values, gradients = map(torch.cat, zip(*pairs, strict=True))
+        return values, gradients.where(values.isfinite()[:, None], torch.nan)
 
 
 @torch.no_grad()

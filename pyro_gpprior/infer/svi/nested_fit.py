@@ -29,10 +29,11 @@ from ..learned.learner import Learner, Recipe
 from ..learned.learning import Learned, Learning
 from ..nested import checks, early_stopping
 from ..nested.anchors import Anchors, copies, most_anchors, terms_on
-from ..nested.draws import Drawing, Draws, about
+from ..nested.draws import Drawing, Draws, about, wants_only_predictions
 from ..nested.mode import Mode, new_search
 from ..nested.optimise import Search
 from ..nested.plug_in import PlugIn, Sweep
+from ..nested.rivals import with_rivals
 from ..nested.solvers import Costed
 from ..posterior import Posterior
 from ..record import Recorder
@@ -113,21 +114,26 @@ class NestedFit:
             covariance = search.posterior_covariance(mode.here)
             losses = torch.tensor(search.losses, dtype=torch.float64)
             state = torch.tensor([rows, search.is_settled and not self._is_interrupted])
-            notes.add(theta=search.theta, covariance=covariance, losses=losses, state=state)
-        self.losses, search = (
-            notes.values["losses"].tolist(),
-            new_search(self.model, notes.values["theta"], bar),
-        )
-        search.measured = notes.values["covariance"]
-        self._rows_searched, search.is_settled = notes.values.get(
-            "state", torch.tensor([0, 1])
-        ).tolist()
+            notes.add(
+                theta=search.theta,
+                covariance=covariance,
+                losses=losses,
+                state=state,
+                rivals=search.rivals,
+            )
+        saved = notes.values
+        search = new_search(self.model, saved["theta"], bar)
+        search.measured, search.rivals = saved["covariance"], saved.get("rivals", search.rivals)
+        self.losses = saved["losses"].tolist()
+        self._rows_searched, search.is_settled = saved.get("state", torch.tensor([0, 1])).tolist()
         return search
 
     def climb(self, mode: Mode) -> Mode:
         """On as many rows as few anchors leave room for."""
         mode = self._with_network_trained(mode)
         mode.climb(is_rough=self.problem.is_large or mode.model.shape[0] > budget.EXACT_ROWS)
+        if not wants_only_predictions(mode.model):
+            mode = with_rivals(mode)
         if not self.problem.is_large or not self._are_anchors_used(
             anchors := self._anchors_for_all(mode)
         ):

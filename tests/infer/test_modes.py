@@ -1,0 +1,104 @@
+"""Hyperparameters with several modes, against an exact GP on a grid."""
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+
+from tests.helpers import assert_matches, rbf
+from tests.infer.auto_helpers import auto, svi, values
+from tests.infer.test_effects import ZERO, axis, exact, moments, nested, observe
+
+# The design has 50 points, so a mode's share is known to a fiftieth.
+ESS = 50
+X = axis(-3, 3, 30)
+T = (2.7 * torch.arange(30.0).double()).sin() * 2
+WIDE = dist.LogNormal(ZERO, 1.0)
+
+
+def kernels(lengthscales):
+    return (-((X[:, None] - X) / lengthscales[:, None, None]).square() / 2).exp()
+
+
+def test_a_fine_pattern_is_not_left_as_noise():
+    y = (0.7 * X).sin() + 0.3 * (6 * X).sin() + 0.02 * torch.randn_like(X)
+    f, noise_prior = auto(rbf(), lengthscale=WIDE), dist.LogNormal(ZERO - 1, 1.0)
+
+    def model(x, y=None):
+        observe(dist.Normal(f(x), pyro.sample("noise", noise_prior)), y)
+
+    grid = torch.cartesian_prod(axis(-2.5, 2.5, 80), axis(-6, 0, 60))
+    total = kernels(grid[:, 0].exp()) + (2 * grid[:, 1, None, None]).exp() * torch.eye(len(X))
+    prior = -(grid - torch.tensor([0, -1.0])).square().sum(1) / 2
+    weights = (prior + dist.MultivariateNormal(0 * y, total).log_prob(y)).softmax(0)
+    samples = nested(model, X, y).samples
+    draws = torch.stack([samples["f.lengthscale"], samples["noise"]], 1).log()
+    assert_matches(draws, *moments(weights, grid), ESS)
+
+
+def test_two_terms_with_one_prior_can_swap():
+    y = 2 * (0.6 * X).sin() + 0.5 * (4 * X).sin() + 0.05 * torch.randn_like(X)
+    f, g = (auto(rbf(), name=name, lengthscale=WIDE) for name in "fg")
+
+    def model(x, y=None):
+        observe(dist.Normal(f(x) + g(x), 0.05), y)
+
+    grid = torch.cartesian_prod(axis(-3, 3, 70), axis(-3, 3, 70))
+    both = kernels(grid[:, 0].exp()) + kernels(grid[:, 1].exp())
+    weights, _ = exact(-grid.square().sum(1) / 2, both, 0.05, y)
+    posterior = nested(model, X, y)
+    draws = torch.stack([posterior.samples[f"{name}.lengthscale"] for name in "fg"], 1).log()
+    assert_matches(draws, *moments(weights, grid), ESS)
+    # The fine pattern is in either term, half the time.
+    gap = values(posterior, X, y) - values(posterior, X, y, name="g")
+    assert (gap.mean(0).abs() < 4.5 * gap.std(0) / ESS**0.5).all()
+
+
+EFFECTS = {
+    "square": (lambda b: b**2 * T, 1.0),
+    "wave": (lambda b: (3 * b * T).cos(), 1.4),
+    "bumps": (lambda b: (-((T - b) ** 2) / 0.1).exp(), 1.2),
+}
+
+
+def with_effect(effect):
+    f = auto(rbf())
+
+    def model(x, y=None):
+        observe(dist.Normal(f(x) + effect(pyro.sample("b", dist.Normal(ZERO + 0.3, 1.0))), 0.2), y)
+
+    return model
+
+
+@pytest.mark.parametrize("name", EFFECTS)
+def test_every_peak_of_a_users_parameter_has_its_share(name):
+    effect, truth = EFFECTS[name]
+    y = X.sin() + effect(truth) + 0.2 * torch.randn_like(X)
+    grid = axis(-4, 4, 4000)[:, None]
+    total = kernels(ZERO[None] + 1)[0] + 0.04 * torch.eye(len(X))
+    likelihood = dist.MultivariateNormal(effect(grid), total).log_prob(y)
+    weights = (likelihood - (grid[:, 0] - 0.3) ** 2 / 2).softmax(0)
+    draws = nested(with_effect(effect), X, y).samples["b"][:, None]
+    assert_matches(draws, *moments(weights, grid), ESS)
+
+
+def test_counts_keep_both_signs():
+    y = dist.Poisson((1 + 0.6 * T).exp()).sample()
+
+    def model(y):
+        b = pyro.sample("b", dist.Normal(ZERO + 0.3, 1.0))
+        observe(dist.Poisson((pyro.sample("a", dist.Normal(ZERO, 2.0)) + b**2 * T).exp()), y)
+
+    grid = torch.cartesian_prod(axis(-2, 2, 400), axis(0, 2, 100))
+    b, a = grid.T[..., None]
+    joint = dist.Poisson((a + b**2 * T).exp()).log_prob(y).sum(1, True)
+    weights = (joint - (b - 0.3) ** 2 / 2 - a**2 / 8)[:, 0].softmax(0)
+    samples = nested(model, y).samples
+    assert_matches(torch.stack([samples["b"], samples["a"]], 1), *moments(weights, grid), ESS)
+
+
+def test_a_checkpoint_keeps_every_mode(tmp_path):
+    model, y = with_effect(EFFECTS["square"][0]), X.sin() + T + 0.2 * torch.randn_like(X)
+    first, resumed = (svi(model, X, y, checkpoint=tmp_path / "fit").samples["b"] for _ in range(2))
+    assert first.min() < -0.5 and first.max() > 0.5
+    assert resumed.equal(first)
