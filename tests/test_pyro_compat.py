@@ -18,6 +18,7 @@ from pyro_gpprior._util import pyro_compat as compat
     [
         (PyroModule(), ["_pyro_name"]),
         (pyro.get_param_store(), ["_params", "_param_to_name", "_constraints"]),
+        (pyro.plate, ["_subsample"]),
         (pyro.poutine.runtime, ["_PYRO_STACK"]),
         (AutoContinuous(print), ["_model", "_unpack_latent", "_setup_prototype", "_init_loc"]),
         (

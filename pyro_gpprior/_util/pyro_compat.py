@@ -15,6 +15,7 @@ from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.enum_messenger import EnumMessenger
 from pyro.poutine.messenger import block_messengers
 from pyro.poutine.plate_messenger import PlateMessenger
+from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor, nn
 from torch.distributions import Distribution
@@ -22,6 +23,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 PREDICTIVE_PLATE = "_num_predictive_samples"
 VECTORISING_PLATES = (PREDICTIVE_PLATE, "num_particles_vectorized")
+# In the `infer` of a plate's own site, if it asked for a subsample and was given every row.
+SUBSAMPLES = "gpprior_subsamples"
 
 # The parameters of this library's live modules. Weak, and never affects a module's own values.
 _CLAIMED = WeakIdKeyDictionary()
@@ -100,6 +103,30 @@ def outside_plates() -> Iterator[None]:
             yield
     finally:
         allocator._stack = taken
+
+
+@contextmanager
+def whole_plates(most: int | None = None) -> Iterator[None]:
+    """Plates ignore their ``subsample_size``, and give every row or the ``most``, evenly spaced.
+
+    Pyro lets no handler give them another number of rows.
+    """
+    before = SubsampleMessenger._subsample
+
+    def choose(name: str, size: Any, count: int | None, indices: Any, *rest: Any) -> Any:
+        if count is None or indices is not None:
+            return before(name, size, count, indices, *rest)
+        if most and size > most:
+            indices = torch.linspace(0, size - 1, most, dtype=torch.float64).round().long()
+        mark: Any = {SUBSAMPLES: True}
+        with pyro.poutine.infer_config(config_fn=lambda _: mark):
+            return before(name, size, None, indices, *rest)
+
+    SubsampleMessenger._subsample = staticmethod(choose)  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        SubsampleMessenger._subsample = staticmethod(before)  # type: ignore[method-assign]
 
 
 def claim_parameters(parameters: Iterable[tuple[str, nn.Parameter]]) -> None:

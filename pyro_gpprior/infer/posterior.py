@@ -426,7 +426,7 @@ class Posterior:
         with self._replaying(data, redraw, without) as replay:
             checked = CheckedReader(fit, read, is_whole=not without)
             if batch_size is None:
-                cover = replay.by_plate(data, read)
+                cover = replay.at_once(data, read)
             else:
                 cover = replay.by_batch(data, read, batch_size, self._row_args(data))
             if reduce is join_draws:

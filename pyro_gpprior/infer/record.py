@@ -82,8 +82,8 @@ class Recorder:
             return samples
         if not any(value.numel() for value in samples.values()):
             return samples | _exact_weights(replay.run(self.data, 0), (count,))
-        whole = Cover.whole(self.data)
-        return samples | of_each_draw(replay, whole, count, _exact_weights, "Output weights", quiet)
+        weights = of_each_draw(replay, self.data, count, _exact_weights, "Output weights", quiet)
+        return samples | weights
 
     def _bare(self, samples: Draws, count: int, method: str, params: Draws) -> Fit:
         """What can be said without running the model."""
@@ -137,15 +137,16 @@ def prepare(program: Program) -> None:
 
 
 def tracked_values(replay: Replay, shown: Arguments, count: int, quiet: bool) -> Draws:
-    cover = replay.by_plate(shown, _tracked, TRACKED_ROWS)
-    return of_each_draw(replay, cover, count, _tracked, "Function values", quiet)
+    replay = replay.on_few_rows(TRACKED_ROWS)
+    return of_each_draw(replay, shown, count, _tracked, "Function values", quiet
+    )
 
 
 def of_each_draw(
-    replay: Replay, cover: Cover, count: int, read: Reader, title: str, quiet: bool
+    replay: Replay, data: Arguments, count: int, read: Reader, title: str, quiet: bool
 ) -> Draws:
     """What ``read`` takes from each, as ``(count, ...)``."""
-    return replay.reduced(cover, range(count), read, title=None if quiet else title)
+    return replay.reduced(Cover.whole(data), range(count), read, title=None if quiet else title)
 
 
 def is_output(site: Site) -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..gaussian.function_space import KernelSolver
 from ..network.architecture import Setting
+from ..network.backend import total
 from ..network.network import Network
 from ..network.wide import WideKernel
 from .model import LatentModel, Point
@@ -64,10 +65,8 @@ class Kernels:
 
 def wide_kernel(network: Network, blocks: Sequence[int], x: Tensor, setting: Setting) -> Tensor:
     """That of some blocks of an infinitely wide layer, with their output biases."""
-    gains = list(network.bias_gains(x, setting))
-    parts = [WideKernel(network.architecture.blocks[index], setting)(x, x) for index in blocks]
-    first, *others = parts + [gain**2 for index in blocks if (gain := gains[index]) is not None]
-    return sum(others, first)
+    kernels = (WideKernel(network.architecture.blocks[index], setting) for index in blocks)
+    return total(kernel(x, x, with_bias=True) for kernel in kernels)
 
 
 def kernel_rows(model: LatentModel, wide: Collection[str]) -> dict[int, Tensor] | None:

@@ -13,7 +13,7 @@ from torch.distributions import biject_to
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .._util.pyro_compat import validation
+from .._util.pyro_compat import validation, whole_plates
 from .._util.random import seeded
 from ..network.network import OUTPUT_SITES
 from ..nn.tags import is_weight
@@ -49,7 +49,7 @@ def _run_scaled(
     **kwargs: Any,
 ) -> Any:
     size = len(args[key] if isinstance(key, int) else kwargs[key])
-    with _ScaleRows(plates, exempt, rows / size):
+    with _ScaleRows(plates, exempt, rows / size), whole_plates():
         return model(*args, **kwargs)
 
 

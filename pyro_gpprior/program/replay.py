@@ -14,14 +14,13 @@ import numpy as np
 import torch
 from pyro.distributions import Delta
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from .._util.checks import check_count
 from .._util.heap import join_rows, warm_heap
 from .._util.lockstep import Lockstep, in_lockstep
 from .._util.progress import progress
-from .._util.pyro_compat import validation
+from .._util.pyro_compat import validation, whole_plates
 from .._util.random import seeded
 from ..io.posterior import Fit
 from ..network.chosen import Chosen
@@ -57,21 +56,13 @@ def join_draws(blocks: Iterable[Values], count: int) -> Values:
 
 
 @dataclass(frozen=True)
-class _Pass:
-    """One run of the model. A plate that subsamples itself gets ``indices``."""
-
-    data: Arguments
-    indices: Mapping[str, Tensor]
-
-
-@dataclass(frozen=True)
 class Cover:
     """The passes that cover the ``rows``, and the ``axes`` along which their values join.
 
     ``example`` is one pass's values, right only in shape.
     """
 
-    passes: Sequence[_Pass]
+    passes: Sequence[Arguments]
     rows: int
     axes: Mapping[str, int]
     example: Values
@@ -80,7 +71,7 @@ class Cover:
 
     @classmethod
     def whole(cls, data: Arguments) -> "Cover":
-        return cls([_Pass(data, {})], 0, {}, {})
+        return cls([data], 0, {}, {})
 
     @property
     def bytes_of_a_draw(self) -> int:
@@ -133,6 +124,15 @@ class Replay:
         bases = {name: Chosen.from_tensors(own) for name, own in fit.bases.items()}
         return cls(model, fit.samples, fit.params, False, fit.held, bases)
 
+    def on_few_rows(self, most: int) -> "Replay":
+        """A plate that asks for a subsample gives no more rows than this."""
+
+        def model(*args: Any, **kwargs: Any) -> Any:
+            with whole_plates(most):
+                return self.model(*args, **kwargs)
+
+        return dataclasses.replace(self, model=model)
+
     def run(
         self,
         data: Arguments,
@@ -145,11 +145,9 @@ class Replay:
         handlers = ReplayParams(self.params), _UseDraw(values, self.redraw, self.held)
         return Run.of(handlers[0](handlers[1](model)), data, layers)
 
-    def values(
-        self, data: Arguments, draws: Sequence[int], read: Reader, most_rows: int | None = None
-    ) -> list[Values]:
-        """What ``read`` takes from each draw's run, joined over the passes that cover the rows."""
-        joined = self.reduced(self.by_plate(data, read, most_rows), draws, read)
+    def values(self, data: Arguments, draws: Sequence[int], read: Reader) -> list[Values]:
+        """What ``read`` takes from each draw's run."""
+        joined = self.reduced(Cover.whole(data), draws, read)
         return [{name: v[index] for name, v in joined.items()} for index in range(len(draws))]
 
     def reduced(
@@ -178,37 +176,20 @@ class Replay:
     ) -> Cover:
         size, keys = check_count(batch_size, "batch_size"), data.row_keys(row_args)
         if (rows := len(data.values[keys[0]])) <= size:
-            return self.by_plate(data, read)
+            return self.at_once(data, read)
         with seeded(0), explaining_splits(keys):
             runs = [self._shapes(data.take(keys, slice(count))) for count in (size, size + 1)]
-            if runs[0].where(_draws_a_subsample):
-                raise ValueError("The model subsamples its own rows. Leave out batch_size.")
             with validation(False):
                 axes = grown_axes(example := read(runs[0]), read(runs[1]), size)
             run_on = lambda rows, given: self.run(rows, 0, given)  # noqa: E731
             check_splits(run_on, self.drawn, read, data, keys, size)
-        passes = [_Pass(data.take(keys, slice(s, s + size)), {}) for s in range(0, rows, size)]
+        passes = [data.take(keys, slice(s, s + size)) for s in range(0, rows, size)]
         return Cover(passes, rows, axes, example, _targets(runs[0]))
 
-    def by_plate(self, data: Arguments, read: Reader, most_rows: int | None = None) -> Cover:
-        """A plate's ``subsample_size`` cannot be overridden, so step it through all its rows."""
-        probe = _WrapSubsample()
+    def at_once(self, data: Arguments, read: Reader) -> Cover:
         with seeded(0), validation(False):
-            run = dataclasses.replace(self, model=probe(self.model))._shapes(data)
-            example = read(run)
-        if not probe.plates:
-            return Cover([_Pass(data, {})], 0, {}, example, _targets(run))
-        if len(probe.plates) > 1:
-            raise ValueError(
-                f"The plates {list(probe.plates)} both subsample; prediction can cover only one. "
-                "Give the model an argument that turns the subsampling off."
-            )
-        ((plate, (rows, size)),) = probe.plates.items()
-        found = {name: _row_axis(run.sites.get(name), v, size) for name, v in example.items()}
-        axes = {k: axis - example[k].ndim for k, axis in found.items() if axis is not None}
-        starts = range(0, min(rows, most_rows or rows), size)
-        passes = [_Pass(data, {plate: torch.arange(s, s + size) % rows}) for s in starts]
-        return Cover(passes, min(rows, len(passes) * size), axes, example)
+            run = self._shapes(data)
+            return Cover([data], 0, {}, read(run), _targets(run))
 
     def _shapes(self, data: Arguments) -> Run:
         """A run whose layers cost nothing, unless the model cannot do with zeros from them."""
@@ -230,14 +211,14 @@ class _Blocks:
     advance: Callable[[int], Any]
     size: int | None = None
 
-    def of(self, one: _Pass) -> Iterator[Values]:
+    def of(self, data: Arguments) -> Iterator[Values]:
         shared, start = SharedFeatures(self.replay.samples, self.draws), 0
         while start < len(self.draws):
             most = self.size or (2 if start else 1)
             positions = range(start, min(start + most, len(self.draws)))
             if len(positions) == 1:
-                yield self._alone(one, shared, positions)
-            elif (values := self._together(one, shared, positions)) is not None:
+                yield self._alone(data, shared, positions)
+            elif (values := self._together(data, shared, positions)) is not None:
                 yield values
             else:
                 self.size, shared = 1, SharedFeatures(self.replay.samples, self.draws)
@@ -245,10 +226,10 @@ class _Blocks:
             self.advance(len(positions))
             start = positions.stop
 
-    def _alone(self, one: _Pass, shared: SharedFeatures, positions: range) -> Values:
+    def _alone(self, data: Arguments, shared: SharedFeatures, positions: range) -> Values:
         before = None if self.size else _other_streams()
         draw = self.draws[positions[0]]
-        run = self.replay.run(one.data, draw, one.indices, shared.listener(positions))
+        run = self.replay.run(data, draw, None, shared.listener(positions))
         if before is not None:
             largest = max(map(torch.numel, contents(run).values()), default=0)
             pays = 2 * largest <= _VALUES_AT_ONCE and len(self.draws) >= _FEWEST_DRAWS
@@ -257,14 +238,14 @@ class _Blocks:
                 self.size = 1
         return {name: value[None] for name, value in self.read(run).items()}
 
-    def _together(self, one: _Pass, shared: SharedFeatures, positions: range) -> Values | None:
+    def _together(self, data: Arguments, shared: SharedFeatures, positions: range) -> Values | None:
         replay, draws = self.replay, self.draws[positions.start : positions.stop]
         is_trial, largest = self.size is None, 1
 
         def read(given: Values, lockstep: Lockstep) -> Any:
             nonlocal largest
             layers = shared.listener(positions, lockstep)
-            run = replay.run(one.data, 0, {**given, **one.indices}, layers)
+            run = replay.run(data, 0, given, layers)
             values, kept = self.read(run), _kept_values(run)
             largest = max(lockstep.largest, kept // 8)
             noise = {name: run.sites[name]["value"] for name in replay.drawn(run)}
@@ -274,8 +255,8 @@ class _Blocks:
             samples = {name: value[draws] for name, value in replay.samples.items()}
             values, noise, found = in_lockstep(read, samples, len(draws))
             if is_trial:
-                given = {name: value[-1] for name, value in noise.items()} | dict(one.indices)
-                wanted = contents(replay.run(one.data, draws[-1], given))
+                given = {name: value[-1] for name, value in noise.items()}
+                wanted = contents(replay.run(data, draws[-1], given))
                 check_agreement(wanted, {key: value[-1] for key, value in found.items()})
                 self.size = max(1, _VALUES_AT_ONCE // largest)
         except Exception as error:  # If the fault is the model's own, the loop will raise it.
@@ -299,20 +280,6 @@ def _other_streams() -> tuple[Any, ...]:
     return random.getstate(), bytes(key), place  # type: ignore[arg-type]
 
 
-class _WrapSubsample(Messenger):
-    """Finds the plates that subsample, even when they have fewer rows than they ask for."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.plates: dict[str, tuple[int, int]] = {}
-
-    def _pyro_sample(self, msg: Site) -> None:
-        if _draws_a_subsample(msg) and msg["value"] is None:
-            rows, size = msg["fn"].size, msg["fn"].subsample_size
-            self.plates[msg["name"]] = rows, size
-            msg["value"] = torch.arange(size) % rows
-
-
 def function_values(run: Run, *, every_name: bool = False) -> dict[str, Tensor]:
     """Each layer's first result, as ``<name>.value``, with its scope where layers share a name."""
     own_names, values = [layer.own_name for layer in run.layers.used.values()], {}
@@ -322,19 +289,3 @@ def function_values(run: Run, *, every_name: bool = False) -> dict[str, Tensor]:
         for name in (own, traced) if every_name else (own if is_plain else traced,):
             values[site_of(name, "value")] = sum(event.parts[1:], event.parts[0])
     return values
-
-
-def _draws_a_subsample(site: Site) -> bool:
-    if site["type"] != "sample" or not site_is_subsample(site):
-        return False
-    return site["fn"].subsample_size not in (None, site["fn"].size)
-
-
-def _row_axis(site: Site | None, value: Tensor, size: int) -> int | None:
-    candidates = [axis for axis in range(value.ndim) if value.shape[axis] == size]
-    frames = site["cond_indep_stack"] if site else ()
-    dims = [frame.dim for frame in frames if frame.full_size not in (None, frame.size)]
-    if site and dims and (axis := value.ndim + dims[0] - site["fn"].event_dim) in candidates:
-        return axis
-    is_latent_elsewhere = site and not site["is_observed"] and not dims
-    return candidates[-1] if candidates and not is_latent_elsewhere else None

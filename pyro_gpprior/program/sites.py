@@ -21,7 +21,7 @@ from torch.distributions import Distribution, Independent, biject_to
 
 from .._util import limits
 from .._util.checks import base_constraint, check_finite
-from .._util.pyro_compat import is_deterministic, mask_of
+from .._util.pyro_compat import SUBSAMPLES, is_deterministic, mask_of
 from ..distributions import MarginalNormal
 from ..nn.events import LayerEvaluated, LayerListener, LayerMarginalised
 from ..nn.tags import Role, is_weight, role_of
@@ -102,6 +102,7 @@ def row_plate(site: Site) -> Any:
 
 
 def is_subsampled(site: Site) -> bool:
+    """Whether a plate around it was given the indices of some of its rows."""
     return any(frame.full_size not in (None, frame.size) for frame in site["cond_indep_stack"])
 
 
@@ -160,6 +161,11 @@ class Run:
         with poutine.block(), ProtectStarts(), layers, poutine.trace() as tracer:
             arguments.call(model)
         return cls(tracer.trace.nodes, layers)
+
+    def in_subsample(self, site: Site) -> bool:
+        """Whether a step of stock SVI would see only a part of the site."""
+        plates = (self.sites.get(frame.name) for frame in site["cond_indep_stack"])
+        return is_subsampled(site) or any(one and SUBSAMPLES in one["infer"] for one in plates)
 
     @classmethod
     def at_start(

@@ -14,7 +14,7 @@ from ..nn.events import Layer
 from ..nn.tags import is_weight
 from .arguments import Arguments, Model
 from .rows import row_latents
-from .sites import Run, is_likelihood, is_subsampled
+from .sites import Run, is_likelihood
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Program:
             layers={name: self._summarise(layer) for name, layer in run.layers.used.items()},
             evaluated=tuple(dict.fromkeys(event.layer.name for event in run.layers.evaluated)),
             has_marginal=bool(run.layers.marginalised),
-            is_subsampled=any(map(is_subsampled, observed)),
+            is_subsampled=any(map(run.in_subsample, observed)),
         )
 
     @cached_property

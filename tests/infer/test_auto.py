@@ -9,7 +9,7 @@ import torch
 from gpytorch import kernels
 from pyro.nn import PyroParam
 
-from pyro_gpprior import GPPriorBNN, PosteriorWarning, PriorWarning
+from pyro_gpprior import GPPriorBNN, PriorWarning
 from tests.helpers import (
     NOISE,
     assert_finds_the_noise,
@@ -222,13 +222,17 @@ def test_a_period_is_found_among_the_many_peaks_of_its_evidence():
     assert abs(draws.mean() - 1.7) < 4 * draws.std() < 0.02
 
 
-def test_a_model_that_subsamples_itself_is_told_not_to(data):
-    f = auto(rbf())
+@pytest.mark.parametrize("runner", [svi, nuts])
+def test_a_plates_subsample_size_hides_no_rows(runner):
+    f, x = auto(rbf()), torch.linspace(-3, 3, 60).double()
+    y = noisy(x.sin())
 
-    def model(x, y):
+    def model(x, y=None):
         with pyro.plate("data", len(x), subsample_size=10) as rows:
-            pyro.sample("y", dist.Normal(f(x[rows]), NOISE), obs=y[rows])
+            pyro.sample("y", dist.Normal(f(x[rows]), NOISE), obs=None if y is None else y[rows])
 
-    with pytest.warns(PosteriorWarning) as caught:
-        svi(model, *data, num_steps=1, num_samples=1)
-    assert "subsamples its own rows" in str(caught[0].message)
+    posterior = runner(model, x, y, num_samples=DRAWS)
+    wanted = gp_posterior(gram(rbf(), torch.cat([x, GRID])[:, None]), y)
+    assert_matches(values(posterior, GRID), *wanted, DRAWS)
+    # Stock Pyro subsamples as before.
+    assert pyro.poutine.trace(model).get_trace(x, y).nodes["y"]["value"].shape == (10,)

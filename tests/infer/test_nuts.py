@@ -201,7 +201,7 @@ def test_impossible_models_are_named():
         pyro.sample("y", dist.Normal(pyro.sample("k", dist.Poisson(1.0)), 1.0), obs=y[0])
 
     def subsampled(y):
-        with pyro.plate("data", 3, subsample_size=2) as rows:
+        with pyro.plate("data", 3, subsample=torch.arange(2)) as rows:
             pyro.sample("y", dist.Normal(0.0, 1.0), obs=y[rows])
 
     def counts(y):

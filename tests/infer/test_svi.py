@@ -213,7 +213,7 @@ def test_unsound_fits_warn_with_the_remedy(rbf_prior, data):
     with pytest.warns(UserWarning, match="ignore the data. Leave out guide="):
         svi(regression(f), *data, guide=AutoNormal(regression(f)), **quick)
     with pytest.warns(UserWarning, match="can be far off. Leave the method to run_svi"):
-        svi(subsampling, *data, **quick)
+        svi(subsampling, *data, anneal_steps=1, num_steps=2, num_samples=1)
     frozen = GPPriorBNN(rbf_prior, 8, freeze_hidden=True, lengthscale=dist.LogNormal(0.0, 1.0))
     with pytest.warns(UserWarning, match="falsely narrow. Leave out guide="):
         svi(regression(frozen), *data, guide=AutoNormal(regression(frozen)), **quick)
@@ -322,7 +322,7 @@ def local_latent(y):
 
 def own_subsample(y):
     mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
-    with pyro.plate("data", len(y), subsample_size=2) as rows:
+    with pyro.plate("data", len(y), subsample=torch.arange(2)) as rows:
         pyro.sample("y", dist.Normal(mu, 1.0), obs=y[rows])
 
 

@@ -76,8 +76,8 @@ def larger_bases(
 
 
 def _with_known_inputs(program: Program, layers: Collection[str]) -> LatentModel:
-    if program.summary.is_subsampled or program.run.where(is_discrete_latent):
-        raise Unsuited("its density is not that of all its rows")
+    if program.run.where(is_discrete_latent):
+        raise Unsuited("it has discrete latents")
     model = LatentModel.find(program, wide=layers)
     if not model.joint.layers.keys() >= set(layers):
         raise Unsuited("a layer feeds another")
@@ -107,8 +107,7 @@ def _from_the_prior(program: Program, wide: Collection[str], work: float) -> dic
         blocks, first = layer.network.architecture.blocks, runs[0].get(name, [])
         others = [run.get(name, []) for run in runs[1:]]
         pairs = [pair for calls in others for pair in zip(first, calls, strict=False)]
-        is_known = first and not program.run.params and not program.summary.is_subsampled
-        if not (is_known and all(a.x.equal(b.x) for a, b in pairs)):
+        if program.run.params or not (first and all(a.x.equal(b.x) for a, b in pairs)):
             width = max(_FROZEN_WIDTH // len(blocks), 130)
             if layer.num_groups and (room := budget.weights_of_a_group(layer.num_groups)) < 256:
                 width = max(room // len(blocks), 2)

@@ -93,7 +93,6 @@ def importance_sample(
 
     It goes on to the ``longest`` sample while under a third of that size.
     """
-    size = len(modes[0].mean)
     count = min(2 ** math.ceil(math.log2(max(64 * len(modes), wanted / 2))), most)
     latest, proposals, counts = list(modes), list(modes), [-(-count // len(modes))] * len(modes)
     points = torch.cat([one.sample(n) for one, n in zip(proposals, counts, strict=True)])

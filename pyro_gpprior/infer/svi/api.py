@@ -51,8 +51,8 @@ def run_svi(
 
     With a ``guide``, ``optim`` or ``anneal_steps``, it is stochastic variational inference, which
     maximises :math:`E_q[\log p(y \mid z)] - \beta\, \mathrm{KL}(q(z) \| p(z))`. So it is for
-    sampled hidden weights on many rows, for a model that subsamples its rows or has dropout, and
-    for a model without layers on minibatches.
+    sampled hidden weights on many rows, for a model with dropout, and for a model without layers
+    on minibatches.
 
     The global parameter store and the model's own parameters are left as they were: the optimised
     values are in ``posterior.params``. With no latents, this maximises the likelihood. An

@@ -11,7 +11,7 @@ from pyro.infer.autoguide import AutoGuide
 
 from ..._util.pyro_compat import private_param_store, rewrap_model, validation, wrapped_model
 from ..._util.random import seeded
-from ..._util.warnings import PosteriorWarning, warn
+from ..._util.warnings import PosteriorWarning
 from ...latent.joint import Stochastic, Unsuited
 from ...latent.model import LatentModel
 from ...network.bases import HIDDEN_SITES
@@ -23,7 +23,7 @@ from ...nn.tags import is_weight
 from ...program.arguments import Arguments, Model
 from ...program.parameters import CollectLeaves, leaf_of, restored
 from ...program.scales import warn_if_off_scale
-from ...program.sites import LimitLatents, Run, is_subsampled
+from ...program.sites import LimitLatents, Run
 from ...program.summary import Program
 from .. import budget
 from ..data.batches import Batches, LoaderBatches
@@ -92,6 +92,7 @@ def fit(
             reason = None
         except Unsuited as error:
             # Whoever asks for minibatches has chosen stochastic gradients over no fit at all.
+            is_batched |= problem.program.summary.is_subsampled
             reason = None if is_batched and not is_affordable(problem) else str(error)
         else:
             if nested.doubt is None:
@@ -126,12 +127,11 @@ def _survey(
     )
     total = (batches.rows if batches else len(data.inputs)) * options.ranks.count
     is_poor = bool(data_poor(summary, total / (len(rows.inputs) or 1) or 1))
+    # A network that asks for minibatches, in a model with no layer, is stock SVI's business.
+    is_batched |= summary.is_subsampled and bool(run.params)
     is_linear = is_poor or all(layer.is_frozen for layer in layers) if layers else not is_batched
-    has_all_rows = not any(map(is_subsampled, run.where(lambda s: s["type"] == "sample").values()))
-    is_ours = options.guide is None and options.beta > 0 and has_all_rows
-    return is_wide, is_ours and (is_wide or is_linear) and (
-        bool(layers) or options.leaves_the_method
-    )
+    is_ours = options.leaves_the_method or (bool(layers) and options.guide is None)
+    return is_wide, is_ours and options.beta > 0 and (is_wide or is_linear)
 
 
 def _nested(problem: Problem, options: Options) -> NestedFit:
@@ -179,12 +179,6 @@ def _bases_for_guide(problem: Problem, options: Options) -> dict[str, Chosen]:
             return {}
     rows = len(program.data.inputs)
     batch = options.batch_size or (_USUAL_BATCH if problem.is_large else rows) or 1
-    if program.summary.is_subsampled:
-        warn(
-            "The model subsamples its own rows, which hides them from a layer of width 'auto'. It "
-            "gets a far worse fit. Write pyro.plate(name, len(x)), and run_svi makes the batches.",
-            PosteriorWarning,
-        )
     chosen = choose_bases(program, wide, budget.GUIDE_STEP * max(rows / batch, 1), problem.repeats)
     bases = problem.rows.ranks.gather(chosen)[0]
     if is_new:

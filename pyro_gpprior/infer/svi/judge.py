@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import torch
@@ -14,7 +14,6 @@ from torch.distributions import biject_to
 from ..._util.pyro_compat import validation
 from ..._util.random import seeded
 from ...io.posterior import Fit
-from ...network.chosen import Chosen
 from ...program.arguments import Arguments, Model
 from ...program.replay import Replay
 from ...program.sites import Site
@@ -128,14 +127,14 @@ class Judge:
 
     def _pits(self, fit: Fit) -> dict[str, Tensor]:
         rows, samples = self.feed.shown, fit.samples
-        bases = {name: Chosen.from_tensors(own) for name, own in fit.bases.items()}
         if self.held_out is not None:
             rows = self._thinned(self.held_out)
             samples = {k: v for k, v in samples.items() if k not in fit.local_latents}
 
         def values(draws: list[int], redraw: bool) -> list[dict[str, Tensor]]:
-            replay = Replay(self.model, samples, fit.params, redraw, fit.held, bases)
-            return list(replay.values(rows, draws, plain_observations, most_rows=MOST_ROWS))
+            replay = Replay.of(self.model, fit).on_few_rows(MOST_ROWS)
+            replay = replace(replay, samples=samples, redraw=redraw)
+            return replay.values(rows, draws, plain_observations)
 
         (observed,) = values([0], False)
         drawn = values(

@@ -19,7 +19,7 @@ from ...program.arguments import Arguments
 from ...program.identity import fit_seed
 from ...program.likelihood import likelihood_terms
 from ...program.parameters import FittedGuide, KeepOwnValues, leaf_of, whole_value
-from ...program.replay import Cover, Replay
+from ...program.replay import Replay
 from ...program.sites import Run, Site
 from ..calibration import PREDICTIVE_DRAWS
 from ..data.feed import Feed
@@ -197,4 +197,4 @@ def _of_guide(guide: Any, data: Arguments, names: list[str], count: int, quiet: 
         return {name: run.sites[name]["value"] for name in names}
 
     replay = Replay(guide, {}, {}, redraw=False)
-    return of_each_draw(replay, Cover.whole(data), count, read, "Drawing", quiet) if names else {}
+    return of_each_draw(replay, data, count, read, "Drawing", quiet) if names else {}

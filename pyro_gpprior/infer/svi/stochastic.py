@@ -16,7 +16,7 @@ from ...network.chosen import Chosen
 from ...program.arguments import Model
 from ...program.parameters import CollectLeaves, give_own_memory, leaf_of, restored
 from ...program.scales import warn_if_off_scale
-from ...program.sites import Run, is_subsampled
+from ...program.sites import Run
 from ...program.summary import Program
 from ..data.feed import Feed
 from ..data.rows import Rows
@@ -153,8 +153,8 @@ def _resume(trainer: Trainer, file: Checkpoint, settings: dict[str, Any], run: R
 
 def _check_latents(run: Run) -> None:
     for name, site in run.latents.items():
-        if is_subsampled(site):
+        if run.in_subsample(site):
             raise ValueError(
                 f"The latent site {name!r} is in a plate that subsamples, so no draw holds all of "
-                "it. Move it out of that plate, or use Pyro's own SVI and Predictive."
+                "it. Drop subsample_size, leave the method to run_svi, or use Pyro's own SVI."
             )
