@@ -138,8 +138,7 @@ def prepare(program: Program) -> None:
 
 def tracked_values(replay: Replay, shown: Arguments, count: int, quiet: bool) -> Draws:
     replay = replay.on_few_rows(TRACKED_ROWS)
-    return of_each_draw(replay, shown, count, _tracked, "Function values", quiet
-    )
+    return of_each_draw(replay, shown, count, _tracked, "Function values", quiet)
 
 
 def of_each_draw(

@@ -14,6 +14,7 @@ from pyro.distributions.util import scale_and_mask
 from torch import Tensor
 from torch.distributions import (
     Independent,
+    LogNormal,
     LowRankMultivariateNormal,
     MultivariateNormal,
     Normal,
@@ -42,6 +43,8 @@ from ..program.summary import Program
 Values = Mapping[Any, Tensor]
 Evaluate = Callable[[LayerEvaluated], Sequence[Tensor]]
 
+# A site of this size can be a hyperparameter, where integrating it out would add predictors.
+FEW_VALUES = 16
 _GAUSSIANS = Normal, MultivariateNormal, LowRankMultivariateNormal
 # In a scale's logarithm, below where it starts.
 _DEEPEST = 20.0
@@ -316,14 +319,19 @@ def has_density_of(fn: Any, *families: Any) -> bool:
 
 
 def gaussian_sites(run: Run) -> list[str]:
-    """The user's own, from the largest. A masked one serves only if no density reads it."""
+    """The user's own, from the largest, with any large log-normal ones.
+
+    A masked one serves only if no density reads it.
+    """
     sites = run.where(
         lambda site: (
             is_latent(site)
             and not role_of(site)
             and site["value"].numel()
             and is_whole(site | {"mask": None})
-            and has_density_of(_base(site["fn"]), *_GAUSSIANS)
+            and has_density_of(
+                _base(site["fn"]), *_GAUSSIANS, *[LogNormal] * (site["value"].numel() > FEW_VALUES)
+            )
         )
     )
     return sorted(sites, key=lambda name: -sites[name]["value"].numel())
@@ -332,6 +340,8 @@ def gaussian_sites(run: Run) -> list[str]:
 def coloured(fn: Any, white: Tensor) -> Tensor:
     """The value of a Gaussian site, from standard normal noise of its shape."""
     white = white.to((fn := _base(fn)).loc)
+    if isinstance(fn, LogNormal):
+        return (fn.loc + fn.scale * white).exp()
     if isinstance(fn, Normal):
         return fn.loc + fn.scale * white
     if not fn.batch_shape:  # Under vmap, the other product would copy the matrix for each vector.

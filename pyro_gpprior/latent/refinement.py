@@ -58,3 +58,9 @@ def refined_draws(model: LatentModel, solution: Solution, count: int, gradients:
         if not gradients:
             break
     return conditional.weights[..., None] + conditional.factor.deviations(white)
+
+
+def widening(conditional: WeightConditional, draws: Tensor) -> Tensor:
+    """The draws' variance of each channel over the Gaussian's, as ``(batch, channels)``."""
+    steps = conditional.design.times(draws - conditional.weights[..., None])
+    return (steps.square().mean(3) / conditional.marginals.sd.square()).nanmean(1)

@@ -17,13 +17,12 @@ from ..compiler.tracing import OUTLIVING, Untraceable, trace
 from ..network.bases import HIDDEN_SITES
 from ..nn.events import LayerEvaluated
 from ..program.arguments import Arguments
-from .joint import Call, Joint, Stochastic, Unsuited
+from .joint import FEW_VALUES, Call, Joint, Stochastic, Unsuited
+from .sinking import with_links_after_gathers
 from .split import Split
 
 # The key of a call's inputs, beside those of its hyperparameters and hidden weights.
 X = ""
-# A site of this size can be a hyperparameter, where integrating it out would add predictors.
-FEW_VALUES = 16
 # What these read of a latent is a check, and never changes the model.
 _LIBRARIES = Path(pyro.__file__).parent, Path(__file__).parents[1]
 
@@ -77,6 +76,7 @@ class Structure:
             raise Stochastic("it draws random numbers outside pyro.sample")
         device = max([data.inputs, *results, *white], key=lambda one: not one.is_cpu).device
         graph = graph.in_float64(device)
+        graph = with_links_after_gathers(graph, graph.inputs[1 + len(joint.leaves) :])
         return cls(joint, data, calls, graph, device, *tree_unflatten(graph.outputs, shapes[0]))
 
     @cached_property

@@ -305,3 +305,25 @@ def test_a_layer_with_no_width_has_256_units_under_a_guide_and_stock_pyro(rbf_pr
     stock = pyro.poutine.trace(model).get_trace(*data).nodes
     for name in "f.hidden_weight", "f.output_weight":
         assert posterior.samples[name].shape == (2, 256) and stock[name]["value"].shape == (256,)
+
+
+@pytest.mark.parametrize("form", ["log_normal", "link_then_index"])
+def test_a_positive_effect_of_each_group_is_integrated_out(form):
+    count = 120  # Too many to be hyperparameters.
+    group = torch.arange(3 * count) % count
+    y = dist.Poisson(4 * (0.6 * torch.randn(count).double()).exp()[group]).sample()
+
+    def model(group, y):
+        scale = pyro.sample("scale", SCALE)
+        if form == "log_normal":
+            frailty = pyro.sample("z", dist.LogNormal(ZERO, scale).expand([count]).to_event(1))
+        else:
+            frailty = (scale * normal("z", count)).exp()
+        observe(dist.Poisson(4 * frailty[group]), y)
+
+    logs, z = axis(-1.2, 0.2, 100), axis(-4, 4, 400)
+    rows = dist.Poisson(4 * z.exp()[:, None]).log_prob(y).view(-1, 3, count).sum(1)
+    priors = dist.Normal(0, logs.exp()[:, None, None]).log_prob(z[:, None])
+    weights = ((priors + rows).logsumexp(1).sum(1) - logs**2 / 2).softmax(0)
+    draws = nested(model, group, y).samples["scale"].log()
+    assert_matches(draws, *moments(weights, logs), ESS)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from pyro_gpprior import GPPriorBNN
+from pyro_gpprior.infer import budget
 from tests.helpers import NOISE, assert_matches, points, regression, rms
 from tests.infer.auto_helpers import noisy
 from tests.infer.test_effects import ESS, SCALE, ZERO, axis, moments, nested, normal, observe
@@ -17,7 +18,7 @@ def grid_moments(log_density, *axes):
 
 
 @pytest.mark.parametrize("has_a_hyperparameter", [True, False])
-def test_factors_of_a_product_keep_their_spread(has_a_hyperparameter):
+def test_factors_of_a_product_keep_their_spread(has_a_hyperparameter, monkeypatch):
     """Each of 20 alike groups lies on the curve exp(a) b = 1."""
     y = torch.ones(20, dtype=torch.float64)
 
@@ -30,7 +31,11 @@ def test_factors_of_a_product_keep_their_spread(has_a_hyperparameter):
         return dist.Normal(a.exp() * b, 0.15).log_prob(y[0]) - 2 * a**2 - b**2 / 2
 
     wanted = grid_moments(log_density, axis(-2, 2.5, 300), axis(-1, 5, 600))
-    samples = nested(model, y).samples
+    # The short chains widen the Gaussian so much that only NUTS could vouch for them.
+    monkeypatch.setattr(budget, "MENDING", 1.0)
+    with pytest.raises(RuntimeError, match="far wider than their Gaussian") as caught:
+        nested(model, y)
+    samples = caught.value.posterior.samples
     draws = torch.stack([samples["a"].flatten(), samples["b"].flatten()], 1)
     assert_matches(draws, *wanted, 4 * ESS)
 

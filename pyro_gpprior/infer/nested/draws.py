@@ -14,7 +14,7 @@ from ...latent.groups import GroupQuadrature
 from ...latent.joint import Unsuited
 from ...latent.marginal import Solution
 from ...latent.model import LatentModel
-from ...latent.refinement import refined_draws
+from ...latent.refinement import refined_draws, widening
 from ...latent.terms import Terms
 from ...network.chosen import Chosen
 from ...nn.tags import AT_MODE
@@ -33,6 +33,8 @@ from .solvers import Costed
 _POINTS, _POINTS_WITHOUT_FEATURES, _FEWEST_POINTS = 50, 250, 8
 _TRIALS, _WIDENING = 6, 1.7
 _FEWEST_GRADIENTS, _MOST_GRADIENTS = 8, 100
+# Of the predictors' variance. Short chains that widen it more have not reached the posterior.
+_MOST_WIDENING = 1.3
 _FEW_ANCHORS, _FINER = 400, 100
 _EFFECTIVE_A_DIMENSION, _MOST_EFFECTIVE, _MOST_EVALUATIONS = 64, 256, 8192
 # With this many for each dimension, a sample that still fails shows that the posterior is to blame.
@@ -85,9 +87,9 @@ class Drawing:
         thetas[:, self._axes] = latents
         return thetas
 
-    def trials(self, count: int, widening: float) -> Tensor:
+    def trials(self, count: int, factor: float) -> Tensor:
         gaussians = [self.laplace, *self._rivals]
-        wider = (Proposal(mean, widening * root) for mean, root in gaussians)
+        wider = (Proposal(mean, factor * root) for mean, root in gaussians)
         return self.whole(torch.cat([one.gaussian(count if self._axes else 0) for one in wider]))
 
     def draws(self) -> Draws:
@@ -198,14 +200,14 @@ class Drawing:
         thetas = self.whole(integrate.design(sample, points, self._constrained))
         method = f"the Gaussian latents integrated out at {points} points of the hyperparameters"
         found = self._at(thetas, terms, objective, here, method)
-        return found and replace(found, caveats=caveats, doubt=doubt)
+        return found and replace(found, caveats=caveats, doubt=doubt or found.doubt)
 
     def _at(
         self, thetas: Tensor, terms: Terms, objective: Costed, here: Solution, method: str
     ) -> Draws | None:
         """With a solve for each."""
         each, parts, factors = -(-self.count // len(thetas)), [], []
-        gradients = self._gradients_to_refine(terms)
+        gradients, widenings = self._gradients_to_refine(terms), list[Tensor]()
         for some, solution in objective.each(thetas, here):
             self.mode.search.bar.update(len(some))
             if solution is None or not solution.value.isfinite().all():
@@ -216,10 +218,16 @@ class Drawing:
                 if gradients
                 else conditional.sample(each)
             )
+            if gradients:
+                widenings.append(widening(conditional, weights))
             parts.append(terms.sites(some, weights.mT))
             factors += [conditional.factor] if _is_plain(terms) else []
         samples = {k: v[: self.count] for k, v in join_draws(parts, len(thetas) * each).items()}
-        return Draws(samples, {}, self.mode.theta, method, solved=_solved(terms, factors))
+        found = Draws(samples, {}, self.mode.theta, method, solved=_solved(terms, factors))
+        most = _MOST_WIDENING + 4 * (2 / self.count) ** 0.5
+        if widenings and torch.cat(widenings).mean(0).max() > most:
+            return replace(found, doubt="its latents' posterior is far wider than their Gaussian")
+        return found
 
     def _gradients_to_refine(self, terms: Terms) -> int:
         """For each draw. Only rows with several predictors have a variational Gaussian."""

@@ -16,10 +16,10 @@ from tqdm.auto import tqdm
 
 from ...gaussian.weights import check_signal
 from ...latent import rules
-from ...latent.joint import Unsuited
+from ...latent.joint import FEW_VALUES, Unsuited
 from ...latent.marginal import Solution
 from ...latent.model import LatentModel
-from ...latent.structure import FEW_VALUES, X
+from ...latent.structure import X
 from ...latent.terms import Terms
 from ...nn.tags import Role, role_of
 from .. import budget
