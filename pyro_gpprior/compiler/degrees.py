@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 
-from .graph import Graph, Node, Value, name_of, values_in
+from .graph import Graph, Node, Value, all_of, name_of
 
 RESHAPES = {"reshape", "squeeze", "unsqueeze", "_to_copy", "to"}
 # Linear in all their real operands together.
@@ -46,7 +46,7 @@ def _degree(node: Node, found: dict[Value, float]) -> float:
         return math.inf
     if name in SUMS:
         return max(found[value] for value in moving)
-    each = [max((found.get(v, 0.0) for v in values_in([one])), default=0.0) for one in node.args]
+    each = [max([0.0, *(found.get(v, 0.0) for v in all_of(Value, [one]))]) for one in node.args]
     if name == "pow" and isinstance(node.args[1], int | float) and node.args[1] == 2:
         return 2 * each[0]
     factors, addend = _PRODUCTS.get(name, ()), _ADDENDS.get(name)

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
+
+T = TypeVar("T")
 
 _VALUES_AT_ONCE = 2**22
 # Where vmap has to loop over an operation, each turn can copy the whole batch.
@@ -25,6 +27,11 @@ class Value:
     dtype: torch.dtype
     constant: Tensor | None = None
 
+    @property
+    def tensor(self) -> Tensor:
+        assert self.constant is not None
+        return self.constant.expand(self.shape)
+
 
 class Node(NamedTuple):
     op: Any
@@ -33,8 +40,8 @@ class Node(NamedTuple):
     results: tuple[Value | None, ...]
 
     @property
-    def operands(self) -> Iterator[Value]:
-        return values_in((*self.args, *self.kwargs.values()))
+    def operands(self) -> list[Value]:
+        return all_of(Value, (*self.args, *self.kwargs.values()))
 
     @property
     def is_random(self) -> bool:
@@ -62,46 +69,36 @@ class Graph:
 
     def giving(self, outputs: Sequence[Value]) -> "Graph":
         """With only the operations that these and the guards need."""
-        needed, kept = {*outputs, *(guard.holds for guard in self.guards)}, []
-        for node in reversed(self.nodes):
-            # A draw that is not used still moves the generator.
-            if node.is_random or not needed.isdisjoint(node.results):
-                needed.update(node.operands)
-                kept.append(node)
-        return Graph(self.inputs, kept[::-1], outputs, self.guards)
+        nodes = self.between(self.inputs, [*outputs, *(one.holds for one in self.guards)]).nodes
+        return Graph(self.inputs, nodes, outputs, self.guards)
 
     def between(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> "Graph":
         """The part that makes some of its values from others, without the guards."""
         given = set(inputs)
         needed, kept = set(outputs) - given, []
         for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.results):
+            # A draw that is not used still moves the generator.
+            if node.is_random or not needed.isdisjoint(node.results):
                 needed.update(set(node.operands) - given)
-                kept.append(node._replace(results=tuple(_unless(v, given) for v in node.results)))
+                results = tuple(None if v in given else v for v in node.results)
+                kept.append(node._replace(results=results))
         return Graph(inputs, kept[::-1], outputs)
 
     def in_float64(self, device: torch.device) -> "Graph":
         """With every real tensor in float64, and every tensor on ``device``."""
 
         @cache
-        def value(old: Value) -> Value:
-            dtype = convert(old.dtype)
-            constant = None if old.constant is None else old.constant.to(device, dtype)
-            return Value(old.shape, dtype, constant)
-
-        def convert(item: Any) -> Any:
-            if isinstance(item, torch.dtype):
-                return torch.float64 if item.is_floating_point else item
-            if isinstance(item, list | tuple):
-                return [convert(one) for one in item]
-            if isinstance(item, dict):
-                return {key: convert(one) for key, one in item.items()}
-            if isinstance(item, torch.device):
+        def one(old: Any) -> Any:
+            if isinstance(old, torch.dtype):
+                return torch.float64 if old.is_floating_point else old
+            if isinstance(old, torch.device):
                 return device
-            return value(item) if isinstance(item, Value) else item
+            constant = None if old.constant is None else old.constant.to(device, one(old.dtype))
+            return Value(old.shape, one(old.dtype), constant)
 
+        convert = partial(with_each, (Value, torch.dtype, torch.device), one)
         nodes = [Node(node.op, *convert(node[1:])) for node in self.nodes]
-        guards = [guard._replace(holds=value(guard.holds)) for guard in self.guards]
+        guards = [guard._replace(holds=one(guard.holds)) for guard in self.guards]
         return Graph(convert(self.inputs), nodes, convert(self.outputs), guards)
 
     def run(self, *inputs: Tensor) -> list[Tensor]:
@@ -118,6 +115,10 @@ class Graph:
         used = [value for node in self.nodes for value in node.operands] + [*self.outputs]
         return [value for value in dict.fromkeys(used) if value.constant is not None]
 
+    @property
+    def sizes(self) -> list[int]:
+        return [torch.Size(v.shape).numel() for node in self.nodes for v in node.results if v]
+
     def __call__(self, *inputs: Tensor) -> tuple[list[Tensor], str | None]:
         """The outputs, and the place of the first guard that fails, if any does."""
         with torch.no_grad():
@@ -128,8 +129,7 @@ class Graph:
     @torch.no_grad()
     def mapped(self, first: Tensor, *others: Tensor) -> tuple[list[Tensor], bool]:
         """The outputs for each entry of ``first``, and whether the guards hold for them all."""
-        sizes = (torch.Size(v.shape).numel() for node in self.nodes for v in node.results if v)
-        count = min(_VALUES_AT_ONCE // max(sizes, default=1), _MOST_AT_ONCE)
+        count = min(_VALUES_AT_ONCE // max(self.sizes, default=1), _MOST_AT_ONCE)
         run = torch.vmap(self._function, (0, *[None] * len(others)), randomness="different")
         with _without_notices():
             groups = zip(*(run(part, *others) for part in first.split(max(count, 1))), strict=True)
@@ -147,15 +147,13 @@ class Graph:
                 return f"[{', '.join(map(text, item))}]"
             if isinstance(item, Value) and item.constant is None:
                 return names[item]
-            is_constant = isinstance(item, Value)
-            scope[name := f"c{len(scope)}"] = (
-                item.constant.expand(item.shape) if is_constant else item
-            )
+            name = f"c{len(scope)}"
+            scope[name] = item.tensor if isinstance(item, Value) else item
             return name
 
         returned = [*self.outputs], [guard.holds for guard in self.guards]
         last_use = {v: index for index, node in enumerate(self.nodes) for v in node.operands}
-        kept = set(values_in(returned))
+        kept = set(all_of(Value, returned))
         lines = [f"def run({', '.join(names.values())}):"]
         for index, node in enumerate(self.nodes):
             arguments = [*map(text, node.args), *(f"{k}={text(v)}" for k, v in node.kwargs.items())]
@@ -169,22 +167,29 @@ class Graph:
         return scope["run"]
 
 
-def values_in(items: Iterable[Any]) -> Iterator[Value]:
+def all_of(kind: type[T], items: Iterable[Any]) -> list[T]:
+    """Those among ``items``, and in any lists there."""
+    found = []
     for item in items:
-        if isinstance(item, Value):
-            yield item
-        elif isinstance(item, list | tuple):
-            yield from values_in(item)
+        if isinstance(item, list | tuple):
+            found += all_of(kind, item)
+        elif isinstance(item, kind):
+            found.append(item)
+    return found
+
+
+def with_each(kind: Any, function: Callable[[Any], Any], item: Any) -> Any:
+    """Some arguments, with ``function`` of each one of that ``kind`` in its place."""
+    if isinstance(item, list | tuple):
+        return [with_each(kind, function, one) for one in item]
+    if isinstance(item, dict):
+        return {key: with_each(kind, function, one) for key, one in item.items()}
+    return function(item) if isinstance(item, kind) else item
 
 
 def _unpickled(inputs: Any, nodes: Sequence[Node], outputs: Any, guards: Any) -> Graph:
-    return Graph(
-        inputs, [n._replace(op=attrgetter(n.op)(torch.ops)) for n in nodes], outputs, guards
-    )
-
-
-def _unless(value: Value | None, given: set[Value]) -> Value | None:
-    return None if value in given else value
+    nodes = [node._replace(op=attrgetter(node.op)(torch.ops)) for node in nodes]
+    return Graph(inputs, nodes, outputs, guards)
 
 
 def name_of(op: Any) -> str:

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate
 from typing import Any
 
@@ -19,12 +19,17 @@ Array = Any  # JAX's, or NumPy's for a constant.
 # Taylor's series of the sine over its angle and of the cosine, in the angle's square.
 _SINE, _COSINE = ([(-1) ** k / math.factorial(2 * k + odd) for k in range(11)] for odd in (1, 0))
 _SMALLEST_SPLIT = 128
+# A call to LAPACK or BLAS costs more than the sums along so short an axis, and fuses with nothing.
+_LONGEST_UNROLLED = 3
+# The entries of an array whose places are listed, and the zeros that may be added for each value.
+_MOST_PLACES, _MOST_PADDING = 2**22, 4
 
 
 def dtype_of(dtype: torch.dtype) -> np.dtype:
     return jnp.dtype(str(dtype).removeprefix("torch."))
 
 
+@jax.jit
 def _cos_and_sin(angle: Array) -> tuple[Array, Array]:
     """XLA takes its own one value at a time. These polynomials it vectorises."""
     half_turns = angle.astype(jnp.float64) / math.pi
@@ -71,8 +76,7 @@ def _at(a: Array, dim: int, index: Any) -> tuple[Any, ...]:
 
 
 def _slice(a: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Array:
-    start, end, step = slice(start, end, step).indices(a.shape[dim])
-    return lax.slice_in_dim(a, start, end, step, dim % a.ndim)
+    return lax.slice_in_dim(a, *slice(start, end, step).indices(a.shape[dim]), dim % a.ndim)
 
 
 def _unslice(grad: Array, shape: Sequence[int], dim: int, start: int, end: int, step: int) -> Array:
@@ -91,22 +95,60 @@ def _split(a: Array, sizes: Sequence[int] | int, dim: int = 0) -> list[Array]:
     return jnp.split(a, list(ends), dim)
 
 
-def _expand(a: Array, shape: Sequence[int], *, implicit: bool = False) -> Array:
-    own = (1,) * (len(shape) - a.ndim) + a.shape
-    return jnp.broadcast_to(a, [m if n == -1 else n for m, n in zip(own, shape, strict=True)])
-
-
 def _index(indices: Sequence[Array | None]) -> tuple[Any, ...]:
     return tuple(slice(None) if index is None else index for index in indices)
 
 
-def _index_put(a: Array, indices: Any, values: Array, accumulate: bool = False) -> Array:
-    a, values = jnp.asarray(a), values.astype(a.dtype)
+def _runs(a: Array, index: tuple[Any, ...]) -> tuple[tuple[int, ...], Array, int] | None:
+    """The shape of ``a[index]``, and which runs of what length it reads, if that is known now."""
+    if not 0 < a.size <= _MOST_PLACES or any(isinstance(one, jax.Array) for one in index):
+        return None
+    if not (places := np.arange(a.size).reshape(a.shape)[index]).size:
+        return None
+    flat = places.ravel()
+    starts = np.flatnonzero(np.diff(flat, prepend=-2) != 1)
+    length = int(np.gcd.reduce(np.r_[a.size, flat.size, starts, flat[starts]]))
+    return places.shape, flat[::length] // length, length
+
+
+def _rows(a: Array, rows: Array) -> Array:
+    """Past the last row of ``a``, one is zero."""
+    if np.array_equal(rows, np.arange(len(a))):
+        return a
+    a = _pad(a, [0, 0, 0, 1]) if rows.max() == len(a) else a
+    numbers = lax.GatherDimensionNumbers((rows.ndim,), (0,), (0,))
+    return lax.gather(a, rows[..., None], numbers, (1, a.shape[1]), mode="promise_in_bounds")
+
+
+def _get(a: Array, index: tuple[Any, ...]) -> Array:
+    if (runs := _runs(a, index)) is None:
+        return jnp.asarray(a)[index]
+    return _rows(a.reshape(-1, runs[2]), runs[1]).reshape(runs[0])
+
+
+def _put(a: Array, index: tuple[Any, ...], values: Any, adds: bool) -> Array:
+    """XLA scatters in a loop that is slow to compile and to run, so each place gathers instead."""
+    values = jnp.asarray(values, a.dtype)
+    if runs := _runs(a, index):
+        shape, rows, length = runs
+        counts, order = np.bincount(rows, minlength=a.size // length), rows.argsort()
+        if counts.max() * len(counts) <= _MOST_PADDING * (len(rows) + len(counts)):
+            turns = np.arange(counts.max() if adds else 1)[:, None]
+            table = order.take(counts.cumsum() - counts + turns, mode="clip")
+            table = np.where(turns < counts, table, len(rows))
+            new = (values + jnp.zeros(shape, a.dtype)).reshape(-1, length)
+            new = _rows(new, table).sum(0) if len(table) > 1 else _rows(new, table[0])
+            new, is_new = new.reshape(a.shape), (counts > 0).repeat(length).reshape(a.shape)
+            return a + new if adds else jnp.where(is_new, new, a)
+    places = jnp.asarray(a).at[index]
+    return places.add(values) if adds else places.set(values)
+
+
+def _index_put(a: Array, indices: Any, values: Array, adds: bool = False, *_: Any) -> Array:
     if len(indices) == 1 and indices[0].dtype == bool and values.size == 1:
         mask = indices[0].reshape(indices[0].shape + (1,) * (a.ndim - indices[0].ndim))
-        return jnp.where(mask, values.reshape(()) + (a if accumulate else 0), a)
-    places = a.at[_index(indices)]
-    return places.add(values) if accumulate else places.set(values)
+        return jnp.where(mask, values.astype(a.dtype).reshape(()) + (a if adds else 0), a)
+    return _put(a, _index(indices), values, adds)
 
 
 def _along(a: Array, dim: int, index: Array) -> tuple[Array, ...]:
@@ -115,11 +157,9 @@ def _along(a: Array, dim: int, index: Array) -> tuple[Array, ...]:
     return tuple(grid)
 
 
-def _scatter(a: Array, dim: int, index: Array, source: Any, *, add: bool = False) -> Array:
+def _scatter(a: Array, dim: int, index: Array, source: Any, *, adds: bool = False) -> Array:
     source = source[tuple(map(slice, index.shape))] if jnp.ndim(source) else source
-    source = jnp.asarray(source, a.dtype)
-    places = jnp.asarray(a).at[_along(a, dim, index)]
-    return places.add(source) if add else places.set(source)
+    return _put(a, _along(a, dim, index), source, adds)
 
 
 def _diagonal(a: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Array:
@@ -141,13 +181,27 @@ def _diag_embed(a: Array, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Ar
 
 
 def _cholesky(a: Array, *, upper: bool = False, check_errors: bool = False) -> tuple[Array, Array]:
-    root = lax.linalg.cholesky(a.mT if upper else a, symmetrize_input=False)
+    a = a.mT if upper else a
+    if (size := a.shape[-1]) > _LONGEST_UNROLLED:
+        root = lax.linalg.cholesky(a, symmetrize_input=False)
+    else:
+        columns = []
+        for k in range(size):
+            columns.append(column := a[..., k : k + 1] / jnp.sqrt(a[..., k : k + 1, k : k + 1]))
+            a = a - column * column.mT
+        root = jnp.tril(jnp.concatenate(columns, -1))
     return root.mT if upper else root, jnp.isnan(root[..., -1, -1])
 
 
 def _solve_triangular(
     a: Array, b: Array, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Array:
+    if (size := a.shape[-1]) <= _LONGEST_UNROLLED and not unitriangular:
+        (a, b), rows = (a, b) if left else (a.mT, b.mT), dict[int, Array]()
+        for i in range(size)[:: -1 if upper == left else 1]:
+            known = sum(a[..., i, j, None] * row for j, row in rows.items())
+            rows[i] = (b[..., i, :] - known) / a[..., i, i, None]
+        return jnp.stack([rows[i] for i in range(size)], -2 if left else -1)
     batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (jnp.broadcast_to(one, batch + one.shape[-2:]) for one in (a, b))
     options = {"left_side": left, "lower": not upper, "unit_diagonal": unitriangular}
@@ -161,6 +215,8 @@ def _cholesky_solve(b: Array, root: Array, upper: bool = False) -> Array:
 
 def _product(a: Array, b: Array) -> Array:
     """XLA would fold a transpose of ``a`` into the product, which then takes thrice as long."""
+    if 0 < a.shape[-1] <= _LONGEST_UNROLLED:
+        return reduce(jnp.add, (a[..., k, None] * b[..., None, k, :] for k in range(a.shape[-1])))
     is_large = min(*a.shape[-2:], *b.shape[-2:]) >= _SMALLEST_SPLIT / 4
     return (lax.optimization_barrier(a) if is_large else a) @ b
 
@@ -279,6 +335,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "sin": lambda a: _cos_and_sin(a)[1],
     "cosine_sum": _cosine_sum,
     "sigmoid": jax.nn.sigmoid,
+    "relu": jax.nn.relu,  # Its decomposition takes a second to import.
     "erfinv": lax.erf_inv,
     "polygamma": lambda n, a: lax.polygamma(jnp.full_like(a, n), a),
     "xlogy": special.xlogy,
@@ -314,13 +371,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "_cdist_forward": _distances,
     "_cdist_backward": _distances_backward,
     # Shapes and indices.
-    "reshape": jnp.reshape,
-    "expand": _expand,
     "permute": jnp.transpose,
     "transpose": lambda a, i, j: jnp.swapaxes(a, i, j) if a.ndim else a,
     "t": jnp.transpose,
-    "unsqueeze": jnp.expand_dims,
-    "squeeze": lambda a, dim=None: lax.squeeze(a, [d for d in _axes(a, dim) if a.shape[d] == 1]),
     "select": lambda a, dim, index: lax.index_in_dim(a, index, dim % a.ndim, keepdims=False),
     "select_backward": _unselect,
     "slice": _slice,
@@ -332,17 +385,14 @@ RULES: dict[str, Callable[..., Any]] = {
     "repeat": jnp.tile,
     "roll": lambda a, shifts, dims=(): jnp.roll(a, shifts, dims or None),
     "constant_pad_nd": _pad,
-    "copy": lambda a, b, non_blocking=False: jnp.broadcast_to(b, a.shape),
-    "fill": lambda a, value: jnp.full(a.shape, value, a.dtype),
     "zero": jnp.zeros_like,
-    "index": lambda a, indices: jnp.asarray(a)[_index(indices)],
-    "index_put": _index_put,
-    "_index_put_impl": lambda a, i, v, add=False, unsafe=False: _index_put(a, i, v, add),
-    "index_select": lambda a, dim, index: jnp.take(a, jnp.ravel(index), dim),
-    "index_add": lambda a, dim, i, b, *, alpha=1: jnp.asarray(a).at[_at(a, dim, i)].add(alpha * b),
-    "gather": lambda a, dim, index, *, sparse_grad=False: jnp.asarray(a)[_along(a, dim, index)],
+    "index": lambda a, indices: _get(a, _index(indices)),
+    **dict.fromkeys(("index_put", "_index_put_impl"), _index_put),
+    "index_select": lambda a, dim, index: _get(a, _at(a, dim, index.ravel())),
+    "index_add": lambda a, dim, i, b, *, alpha=1: _put(a, _at(a, dim, i), _scaled(b, alpha), True),
+    "gather": lambda a, dim, index, *, sparse_grad=False: _get(a, _along(a, dim, index)),
     "scatter": _scatter,
-    "scatter_add": lambda a, dim, index, source: _scatter(a, dim, index, source, add=True),
+    "scatter_add": partial(_scatter, adds=True),
     "diagonal": _diagonal,
     "diagonal_scatter": _with_diagonal,
     "diagonal_backward": lambda a, shape, *at: _with_diagonal(jnp.zeros(shape, a.dtype), a, *at),

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._util.tracing import tracing
-from .graph import Graph, Guard, Node, Value, name_of, returns_several
+from .graph import Graph, Guard, Node, Value, all_of, name_of, returns_several, with_each
 
 aten = torch.ops.aten
 
@@ -105,7 +105,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(op)
-        tensors = _tensors_in((*args, *kwargs.values()))
+        tensors = all_of(Tensor, (*args, *kwargs.values()))
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         writes = op._schema.is_mutable and torch.Tag.inplace_view not in op.tags
         if writes and name.endswith("_") and not self._is_own(tensors[0]):
@@ -113,11 +113,11 @@ class _Recorder(TorchDispatchMode):
         if name in _LIKE or not (is_random or any(map(self.depends, tensors))):
             result = op(*args, **kwargs)
             if not (op.is_view or op._schema.is_mutable) or name == "lift_fresh":
-                self.made.update(map(_address, _tensors_in([result])))
+                self.made.update(map(_address, all_of(Tensor, [result])))
             return result
         if torch.Tag.dynamic_output_shape in op.tags or name.startswith("index_put"):
             args = self._with_fixed_shape(name, args)
-        operands = self._operands(args), {k: self._operands(v) for k, v in kwargs.items()}
+        operands = with_each(Tensor, self.read, (args, kwargs))
         if op._schema.is_mutable:
             return self._in_place(op, args, kwargs, operands)
         try:
@@ -154,11 +154,9 @@ class _Recorder(TorchDispatchMode):
         if tensor.layout != torch.strided or tensor.is_complex():
             self.refusal = "computes with sparse or complex tensors"
         elif tensor.numel():
-            if not self.depends(tensor):
-                self.memory[_address(tensor)] = _Memory(
-                    _flat(tensor), [(_Layout.of(tensor), value)]
-                )
-            self.memory[_address(tensor)].views.setdefault(_Layout.of(tensor), value)
+            if (address := _address(tensor)) not in self.memory:
+                self.memory[address] = _Memory(_flat(tensor), [(_Layout.of(tensor), value)])
+            self.memory[address].views.setdefault(_Layout.of(tensor), value)
         return value
 
     def read(self, tensor: Tensor) -> Value:
@@ -218,7 +216,7 @@ class _Recorder(TorchDispatchMode):
             self.bind(flat, self._constant(flat))
         op(*args, **kwargs)
         (value,) = self._node(pure, operands, [target])
-        if any(t.dtype != target.dtype for t in _tensors_in(args)):
+        if any(t.dtype != target.dtype for t in all_of(Tensor, args)):
             value = self._emit(aten.to.dtype, (value, target.dtype), target.shape, target.dtype)
         memory, layout = self.memory[_address(target)], _Layout.of(target)
         earlier = [] if target.numel() == len(memory.flat) else memory.writes
@@ -239,8 +237,9 @@ class _Recorder(TorchDispatchMode):
         memory.writes = [(_Layout((size,), (1,), 0), flat)]
         if (positions := memory.positions(layout)).flatten().equal(whole):
             return self._emit(aten.reshape.default, (flat, list(layout.shape)), layout.shape, dtype)
-        operands = flat, [self._constant(positions)]  # type: ignore[assignment]
-        return self._emit(aten.index.Tensor, operands, layout.shape, dtype)
+        return self._emit(
+            aten.index.Tensor, (flat, [self._constant(positions)]), layout.shape, dtype
+        )
 
     def _record(self, op: Any, operands: Any, result: Any) -> None:
         results = list(result) if returns_several(op) else [result]
@@ -255,21 +254,14 @@ class _Recorder(TorchDispatchMode):
         """The same operation on the same values is recorded once."""
         args, kwargs = operands
         results = tuple(None if t is None else Value(tuple(t.shape), t.dtype) for t in like)
-        node, key = (
-            Node(op, tuple(args), kwargs, results),
-            (op, _key(args), _key([*kwargs.items()])),
-        )
+        node = Node(op, tuple(args), kwargs, results)
+        key = op, _key(args), _key([*kwargs.items()])
         if _is_identity(node):
             return args[:1]
         if node.is_random or key not in self.known:
             self.nodes.append(node)
             self.known[key] = results
         return self.known[key]
-
-    def _operands(self, item: Any) -> Any:
-        if isinstance(item, list | tuple):
-            return [self._operands(one) for one in item]
-        return self.read(item) if isinstance(item, Tensor) else item
 
     def _constant(self, tensor: Tensor) -> Value:
         if tensor.layout != torch.strided or tensor.is_complex():
@@ -291,9 +283,8 @@ class _PythonReads(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         read = args[:1] if func in _READS_IN_PYTHON else ()
         if func in _FROM_LISTS:
-            read = _tensors_in(
-                a for a in (*args, *(kwargs or {}).values()) if not torch.is_tensor(a)
-            )
+            given = *args, *(kwargs or {}).values()
+            read = all_of(Tensor, (one for one in given if not torch.is_tensor(one)))
         if any(map(self.recorder.depends, read)):
             file, line = _caller()
             self.recorder.refusal = f"takes a value out of PyTorch ({Path(file).name}, line {line})"
@@ -324,23 +315,12 @@ def _without_writing(op: Any) -> Any:
         return None
     packet = getattr(aten, f"{name}functional", None) or getattr(aten, name[:-1], None)
     overloads = (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
-    return next(
-        (o for o in overloads if _types(o) == _types(op) and not o._schema.is_mutable), None
-    )
+    pure = (one for one in overloads if not one._schema.is_mutable)
+    return next((one for one in pure if _types(one) == _types(op)), None)
 
 
 def _types(op: Any) -> list[str]:
     return [str(argument.type) for argument in op._schema.arguments]
-
-
-def _tensors_in(items: Any) -> list[Tensor]:
-    found = []
-    for item in items:
-        if isinstance(item, list | tuple):
-            found += _tensors_in(item)
-        elif isinstance(item, Tensor):
-            found.append(item)
-    return found
 
 
 def _key(item: Any) -> Any:

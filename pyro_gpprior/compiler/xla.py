@@ -1,7 +1,8 @@
 """A graph as a JAX function. Only a sampler that has found JAX imports this."""
 
+import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,12 +11,17 @@ from jax import Array
 from torch import Tensor
 from torch._decomp import decomposition_table
 
-from .graph import Graph, Node, Value, name_of, returns_several
+from .graph import Graph, Node, Value, name_of, returns_several, with_each
 from .rules import RULES, dtype_of
 from .tracing import Untraceable, trace
 
 # A larger constant is passed as an argument, or XLA would spend its time on folding it.
 _LARGEST_LITERAL = 64
+# A mask must stay known, as it decides a shape. A known index is simplified.
+_LARGEST_LITERALS = {torch.bool: math.inf, torch.int64: 2**16}
+# The result's shape is all that these need.
+_BY_SHAPE: dict[str, Any] = dict.fromkeys(("reshape", "squeeze", "unsqueeze"), jnp.reshape)
+_BY_SHAPE |= dict.fromkeys(("expand", "copy", "fill"), jnp.broadcast_to)
 
 
 class CannotLower(Exception):
@@ -23,9 +29,9 @@ class CannotLower(Exception):
 
 
 def large_constants(graph: Graph) -> list[Value]:
-    """Those that :func:`evaluate` may be given. A mask must stay known, as it decides a shape."""
-    tensors = ((value, value.constant) for value in graph.constants if value.dtype != torch.bool)
-    return [value for value, t in tensors if t is not None and t.numel() > _LARGEST_LITERAL]
+    """Those that :func:`evaluate` may be given."""
+    sizes = ((v, v.constant.numel()) for v in graph.constants if v.constant is not None)
+    return [v for v, size in sizes if size > _LARGEST_LITERALS.get(v.dtype, _LARGEST_LITERAL)]
 
 
 def evaluate(
@@ -37,17 +43,13 @@ def evaluate(
     """
     known: dict[Value, Any] = {v: _broadcast(a, v) for v, a in given.items()}
 
-    def read(item: Any) -> Any:
-        if isinstance(item, list | tuple):
-            return [read(one) for one in item]
-        if not isinstance(item, Value):
-            return item
-        if item not in known and item.constant is not None:
-            is_mask = item.dtype == torch.bool
-            array = (item.constant.expand(item.shape) if is_mask else item.constant).numpy()
-            known[item] = _broadcast(array, item)
-        return known[item]
+    def array(value: Value) -> Any:
+        if value not in known and value.constant is not None:
+            is_real = value.dtype.is_floating_point
+            known[value] = _broadcast((value.constant if is_real else value.tensor).numpy(), value)
+        return known[value]
 
+    read = partial(with_each, Value, array)
     for node in graph.nodes:
         results = _apply(node, read, within)
         for value, result in zip(node.results, results, strict=True):
@@ -66,9 +68,11 @@ def _broadcast(array: Any, value: Value) -> Any:
 
 def _apply(node: Node, read: Any, within: Sequence[Any]) -> Sequence[Any]:
     name = name_of(node.op)
+    if name in _BY_SHAPE and node.results[0]:
+        return [_BY_SHAPE[name](read(node.args[name in ("copy", "fill")]), node.results[0].shape)]
     if name not in RULES or node.op.namespace == "prims":
         return _decomposed(node, read, within)
-    args, kwargs = read(node.args), {key: read(item) for key, item in node.kwargs.items()}
+    args, kwargs = read((node.args, node.kwargs))
     result = node.results[0]
     if result and result.dtype.is_floating_point and torch.Tag.pointwise in node.op.tags:
         # The two libraries promote types differently.
@@ -93,16 +97,10 @@ def _decomposed(node: Node, read: Any, within: Sequence[Any]) -> Sequence[Any]:
     variables = [v for v in dict.fromkeys(node.operands) if v.constant is None]
 
     def run(*examples: Tensor) -> list[Tensor]:
-        def example(item: Any) -> Any:
-            if isinstance(item, list | tuple):
-                return [example(one) for one in item]
-            if not isinstance(item, Value):
-                return item
-            if item.constant is None:
-                return examples[variables.index(item)]
-            return item.constant.expand(item.shape)
-
-        result = definition(*example(node.args), **{k: example(v) for k, v in node.kwargs.items()})
+        given = {v: v.tensor for v in node.operands if v.constant is not None}
+        given |= zip(variables, examples, strict=True)
+        args, kwargs = with_each(Value, given.get, node[1:3])
+        result = definition(*args, **kwargs)
         results = result if returns_several(node.op) else [result]
         return [torch.zeros(()) if one is None else one for one in results]
 

@@ -70,6 +70,27 @@ FUNCTIONS = {
         z.gather(0, CODES) * z.sort()[0] + z.max() + z.unfold(0, 2, 1).prod(1).sum(),
         functional.pad(z, (1, 2)).diff().square(),
     ],
+    "known indices": lambda z: [
+        (z * MATRIX)[CODES].exp() + (z * MATRIX)[:, CODES.flip(0)].sin(),
+        z[torch.tensor([0] * 30 + [-1])] * WIDE[:31, 0],  # Too uneven to pad.
+        (z * MATRIX).index_put((torch.tensor([4, 1]),), z.exp()).square(),
+        MATRIX.scatter_add(0, CODES[:, None].expand(6, 6), z * MATRIX).exp(),
+        z.index_put((CODES[:0],), z[:0]).exp() + z[z.argsort()] * SHARES,
+        (z * MATRIX)[CODES, CODES.flip(0)].exp() + z.relu(),
+    ],
+    "small matrices": lambda z: [
+        torch.linalg.cholesky(covariance(z, WIDE[:3]), upper=True).exp(),
+        *(
+            torch.linalg.solve_triangular(
+                3 * torch.eye(3) + z[:3] * WIDE[:3].view(2, 3, 3),
+                z[3:] * MATRIX[:3, :3],
+                upper=upper,
+                left=left,
+            ).exp()
+            for upper in (False, True)
+            for left in (False, True)
+        ),
+    ],
     "activations": lambda z: [
         functional.gelu(z) + functional.softplus(z) + functional.layer_norm(z, (6,)) * SHARES,
         (1000 * z).cos() / 1000 + z.sin() + z.clamp(-0.3, 0.3) + z.exp() ** z,

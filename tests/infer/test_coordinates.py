@@ -8,9 +8,12 @@ import torch
 from pyro_gpprior import GPPriorBNN
 from pyro_gpprior._util.pyro_compat import validation
 from pyro_gpprior.compiler.tracing import trace
+from pyro_gpprior.infer.mcmc import integrated
 from pyro_gpprior.infer.mcmc.integrated import Collapsed, Whitened
 from pyro_gpprior.infer.mcmc.potential import Potential
+from pyro_gpprior.infer.mcmc.transport import Transport
 from pyro_gpprior.infer.nested.bases import choose_bases
+from pyro_gpprior.infer.nested.mode import rough_mode
 from pyro_gpprior.nn.auto import WithBases
 from pyro_gpprior.program.arguments import Arguments
 from pyro_gpprior.program.summary import Program
@@ -67,11 +70,57 @@ MODELS = {
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_whitening_and_centring_are_a_change_of_variables(rbf_prior, kind):
+def test_whitening_and_centring_are_a_change_of_variables(rbf_prior, kind, monkeypatch):
+    monkeypatch.setattr(integrated, "_MOST_SLOWDOWN", 0.0)
     potential = potential_of(model := MODELS[kind](rbf_prior))
-    (point, reference), names = somewhere(potential), list(potential.program.run.latents)
     assert isinstance(whitened := potential.integrated, Whitened)
-    assert whitened.follows and whitened.is_by_rows == ("rows" in kind)
+    assert not whitened.transport and whitened.is_by_rows == ("rows" in kind)
+    assert_changes_variables(potential, model)
+
+
+@pytest.mark.parametrize("most", [0, 5, 100], ids=["a layer", "and a level", "every term"])
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_so_is_a_transport(rbf_prior, most, is_fixed):
+    fixed = GPPriorBNN(rbf_prior, 4, name="f", freeze_hidden=True).double()
+    potential = potential_of(model := effects(fixed if is_fixed else layer(rbf_prior, 4)))
+    transport, mode, _ = transport_of(whitened := potential.integrated, most)
+    whitened.transport, point = transport, whitened.model.at(mode.theta[None])
+    zeros = torch.zeros(whitened.size).double()
+    root = torch.autograd.functional.jacobian(lambda white: transport(point, white)[0], zeros)
+    assert_changes_variables(potential, model, root.slogdet().logabsdet)
+
+
+def transport_of(whitened, most):
+    with validation(False):
+        mode = rough_mode(whitened.model)
+    near = mode.here.conditional
+    pseudo = near.pseudo.log_concave(near.mean)
+    return Transport(mode, whitened.terms, pseudo, most), mode, pseudo
+
+
+@pytest.mark.parametrize("kind", ["lengthscale", "scale"])
+def test_a_transport_follows_the_conditional_away_from_the_mode(rbf_prior, kind):
+    f = GPPriorBNN(rbf_prior, "auto", name="f", lengthscale=SPREAD).double()
+
+    def model(x, y):
+        if kind == "scale":
+            fn = dist.Normal(0 * ONE, pyro.sample("sd", SPREAD)).expand([3]).to_event(1)
+        value = f(x) if kind == "lengthscale" else pyro.sample("effect", fn)[GROUP]
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Poisson(50 * value.exp()), obs=(50 * y.exp()).round())
+
+    transport, mode, pseudo = transport_of(whitened := potential_of(model).integrated, 0)
+    point, zeros = whitened.model.at(mode.theta[None] - 0.5), torch.zeros(whitened.size).double()
+    design, identity = whitened.terms.design(point).dense()[0], torch.eye(whitened.size).double()
+    precision = identity + design.T @ (pseudo.precision.view(-1, 1) * design)
+    error = transport(point, zeros)[0] - precision.inverse() @ (pseudo.shift.flatten() @ design)
+    root = torch.autograd.functional.jacobian(lambda white: transport(point, white)[0], zeros)
+    assert error @ precision @ error < 0.01 and transport.slowdown < 1.01
+    torch.testing.assert_close(root.T @ precision @ root, identity, atol=0.05, rtol=0)
+
+
+def assert_changes_variables(potential, model, constant=0.0):
+    (point, reference), names = somewhere(potential), list(potential.program.run.latents)
 
     def flat(function, point):
         return torch.cat([one.flatten() for one in function(point, reference)])
@@ -88,7 +137,7 @@ def test_whitening_and_centring_are_a_change_of_variables(rbf_prior, kind):
     given = dict(zip(names, potential.values(names, point, reference), strict=True))
     joint = pyro.poutine.trace(pyro.poutine.condition(model, given)).get_trace(X, Y).log_prob_sum()
     energy, slope = potential.with_gradient(point, reference)
-    assert abs(energy + joint + volume) < 1e-5
+    assert abs(energy + joint + volume - constant) < 1e-5
     graph = trace(potential.with_gradient, point.clone(), reference.clone())
     assert torch.allclose(slope, slopes(lambda *args: graph(*args)[0][:1])[:, 0], atol=1e-5)
 

@@ -3,17 +3,19 @@
 import numpy as np
 import pytest
 import torch
+from scipy.stats import gamma, kstest
 
 from pyro_gpprior.compiler.tracing import trace
+from pyro_gpprior.infer.mcmc.engine import PythonEngine
 from pyro_gpprior.infer.mcmc.sampler import NUTS, Target
-from pyro_gpprior.infer.mcmc.trees import PythonEngine
+from pyro_gpprior.infer.mcmc.trees import Metric
 from tests.helpers import assert_matches
 
 MEAN, SD = np.array([1.0, -20.0, 0.0]), np.array([0.05, 10.0, 1.0])
 
 
-def kept(engine, start, count=1000, num_dense=0):
-    target = Target(engine, num_dense=num_dense)
+def kept(engine, start, count=1000, rank=0):
+    target = Target(engine, rank=rank)
     chain = list(NUTS(count, warmup_steps=200).run(target, start, np.random.default_rng(0)))
     assert [one.step for one in chain] == list(range(-200, count))
     trajectories = [one.trajectory for one in chain[200:]]
@@ -36,7 +38,7 @@ def test_it_adapts_to_scales_far_apart():
 def test_a_dense_metric_takes_a_correlation_out():
     whiten = np.linalg.inv([[1.0, 0.0], [0.999, 0.002**0.5]])
     engine = gaussian(np.zeros(2), whiten.T @ whiten)
-    draws, steps, _ = kept(engine, MEAN[:2] / 10, num_dense=2)
+    draws, steps, _ = kept(engine, MEAN[:2] / 10, rank=2)
     assert_matches(draws @ torch.tensor(whiten.T), 0.0, 1.0, ess=400)
     assert steps < 6 < 15 < kept(engine, MEAN[:2] / 10, count=100)[1]
 
@@ -52,7 +54,7 @@ def test_a_wall_is_a_divergence():
     engine = PythonEngine(lambda q, _: (q @ q / 2 if q[0] > 0 else np.nan, q))
     draws, _, trajectories = kept(engine, MEAN[:1], count=4000)
     assert_matches(draws, (2 / np.pi) ** 0.5, (1 - 2 / np.pi) ** 0.5, ess=300)
-    assert all(one.ends[0][0] <= 0 for one in trajectories if one.is_divergent)
+    assert all(one.end.position[0] <= 0 for one in trajectories if one.is_divergent)
     assert any(one.is_divergent for one in trajectories)
 
 
@@ -76,6 +78,47 @@ def test_a_skewed_density(kind, request):
         from pyro_gpprior.infer.mcmc.xla import XlaEngine
 
         engine = XlaEngine(trace(function, torch.zeros(2).double(), torch.empty(0).double()), 2, 10)
-    draws = kept(engine, np.zeros(2), count=4000, num_dense=2)[0] @ mixing.T
+    draws = kept(engine, np.zeros(2), count=4000, rank=2)[0] @ mixing.T
     two = torch.tensor(2.0)
     assert_matches(draws, two.digamma(), two.polygamma(1).sqrt(), ess=800)
+
+
+def test_a_few_axes_take_out_the_stiff_directions_among_many():
+    rows = 10 * np.random.default_rng(1).standard_normal((4, 200))
+    precision = np.eye(200) + rows.T @ rows
+    draws, steps, _ = kept(gaussian(np.zeros(200), precision), np.zeros(200), rank=8)
+    directions = torch.tensor(np.concatenate([rows, np.eye(4, 200)]))
+    sd = (directions @ torch.tensor(precision).inverse() @ directions.T).diag().sqrt()
+    assert_matches(draws @ directions.T, 0.0, sd, ess=300)
+    assert steps < 20  # A diagonal takes hundreds.
+
+
+@pytest.mark.parametrize(("work", "is_thinned"), [(1.0, True), (1e9, False)])
+def test_a_slow_chain_is_thinned_where_that_is_cheap(work, is_thinned):
+    target = Target(gaussian(np.zeros(1), np.eye(1)), work=work)
+    sampler = NUTS(1000, warmup_steps=300, max_tree_depth=1)
+    chain = list(sampler.run(target, np.zeros(1), np.random.default_rng(0)))[300:]
+    draws = [one for one in chain if one.is_kept]
+    assert [one.step for one in draws] == list(range(1000))
+    draws = torch.tensor([one.trajectory.point.position[0] for one in draws])
+    assert (len(chain) > 1000) == is_thinned == ((draws[1:] * draws[:-1]).mean() < 0.35)
+    assert_matches(draws, 0.0, 1.0, ess=200)
+
+
+@pytest.mark.parametrize("kind", ["python", "xla"])
+def test_one_transition_keeps_exact_draws_exact(kind, request):
+    """With a poor metric and long steps, so that the choice among the leaves matters."""
+    request.getfixturevalue(kind)
+    engine = PythonEngine(lambda q, _: ((np.exp(q) - 2 * q).sum(), np.exp(q) - 2))
+    if kind == "xla":
+        from pyro_gpprior.infer.mcmc.xla import XlaEngine
+
+        examples = torch.zeros(2).double(), torch.empty(0).double()
+        graph = trace(lambda q, _: [(q.exp() - 2 * q).sum(), q.exp() - 2], *examples)
+        engine = XlaEngine(graph, 1, 10)
+    rng, none = np.random.default_rng(0), np.empty(0)
+    metric = Metric(np.array([1.0, 0.2]), np.array([[0.6, 0.8]]), np.array([0.5]))
+    starts = [engine.at(one, none) for one in np.log(rng.gamma(2.0, size=(4000, 2)))]
+    ends = np.array([engine.trajectory(p, none, metric, 0.8, 10, rng).point[0] for p in starts])
+    assert np.mean([(p.position != end).all() for p, end in zip(starts, ends, strict=True)]) > 0.7
+    assert all(kstest(np.exp(column), gamma(2).cdf).pvalue > 0.01 for column in ends.T)

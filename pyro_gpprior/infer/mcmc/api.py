@@ -43,8 +43,8 @@ def run_nuts(
     Each of the result's ``samples`` is ``(num_chains * num_samples, ...)``, drawn from
     :math:`p(z \mid y) \propto p(y \mid z)\, p(z)`.
 
-    The model's density is compiled, by XLA if JAX and NumPyro are installed, and checked against
-    the model itself. ``posterior.method`` says how it ran, and why if that is not the fastest way.
+    The model's density is compiled, by XLA if JAX is installed, and checked against the model
+    itself. ``posterior.method`` says how it ran, and why if that is not the fastest way.
     The layers and other Gaussian latents are integrated out under Gaussian noise, and otherwise
     whitened, so a random effect may be written centred or not.
 
@@ -52,7 +52,7 @@ def run_nuts(
     held fixed, with a warning. An interrupt returns the draws so far.
 
     Args:
-        num_samples: The draws to keep from each chain.
+        num_samples: The draws to keep from each chain. A slow chain is thinned, if that is cheap.
         warmup_steps: The draws that each chain spends on adaptation first.
         num_chains: Each has its own start and random stream.
         target_accept_prob: A higher one takes smaller steps, and diverges less.

@@ -1,7 +1,6 @@
 """Chains on a model: their starts, the fastest engine that agrees with it, and their draws."""
 
 import logging
-import threading
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,21 +15,19 @@ from torch import Tensor
 from ..._util.heap import warm_heap
 from ..._util.pyro_compat import private_param_store, validation
 from ..._util.random import seeded
-from .compiling import Compiled, Form, agree
-from .engine import DIVERGENCE, Point, Vector
+from .compiling import MODEL_LOCK, Compiled, Form
+from .engine import Point, Vector
 from .potential import Potential
-from .sampler import NUTS, Target, Transition
+from .sampler import NUTS, Target
 
 logger = logging.getLogger("pyro_gpprior")
 
 _CHECKS_A_CHAIN = 8
 _MOST_MEASURED = 24
-# Pyro's handlers and PyTorch's generator are global, so one thread at a time may use them.
-_MODEL_LOCK = threading.RLock()
 
 
 class Draw(NamedTuple):
-    """``step`` is negative during warm-up. ``statistics`` has ArviZ's names."""
+    """``step`` is negative during warm-up."""
 
     step: int
     position: Vector
@@ -64,46 +61,22 @@ class Chains:
         rng = np.random.default_rng([self.seed, index])
         reference = potential.first_reference.numpy()
         recentre = partial(self._recentre, rng) if len(reference) else None
-        shape = potential.num_dense, potential.exchangeable
-        target = Target(self.compiled.engine, reference, *shape, recentre, potential.recentred)
+        shape = potential.rank, potential.exchangeable, recentre, potential.recentred
+        target = Target(self.compiled.engine, reference, *shape, self.compiled.work)
         every = max(sampler.num_samples // _CHECKS_A_CHAIN, 1)
         for transition in sampler.run(target, self.starts[index], rng):
-            step, trajectory, reference, step_size = transition
-            if self.form is not Form.EAGER:
-                self._check(transition, step >= 0 and (sampler.num_samples - 1 - step) % every == 0)
-            statistics = {
-                "diverging": trajectory.is_divergent,
-                "energy": trajectory.energy,
-                "tree_depth": trajectory.num_steps.bit_length(),
-                "n_steps": trajectory.num_steps,
-                "step_size": step_size,
-                "acceptance_rate": trajectory.acceptance,
-                "lp": -trajectory.point.energy,
-            }
-            yield Draw(step, trajectory.point.position, reference, statistics)
+            step, trajectory, reference, _, is_kept = transition
+            is_due = is_kept and step >= 0 and (sampler.num_samples - 1 - step) % every == 0
+            self.compiled.check(trajectory, reference, is_due)
+            if is_kept:
+                yield Draw(step, trajectory.point.position, reference, transition.statistics)
 
     def values(self, draws: Sequence[Draw], names: Sequence[str]) -> list[Tensor]:
-        """Those latents in one chain, each as ``(draws, ...)``."""
+        """Those latents in draws with one reference, each as ``(draws, ...)``."""
         positions = torch.tensor(np.array([draw.position for draw in draws]))
         with as_in_a_chain():
             function = partial(self.potential.values, names)
             return self.compiled.mapped(function, positions, draws[0].reference)
-
-    def _check(self, transition: Transition, is_due: bool) -> None:
-        """Where the graph has no density the model must have none, and elsewhere the same."""
-        (point, *_, is_divergent, ends), reference = transition.trajectory, transition.reference
-        compiled = self.compiled
-        for end in ends if is_divergent else ():
-            if np.isfinite(end).all() and not compiled.engine.at(end, reference).is_finite:
-                with _MODEL_LOCK:
-                    wanted = compiled.eager.at(end, reference)
-                if wanted.is_finite and wanted.energy < point.energy + DIVERGENCE:
-                    raise compiled.disagreement(end, reference)
-        if is_due:
-            with _MODEL_LOCK:
-                wanted = compiled.eager.at(point.position, reference)
-            if not agree(wanted.energy, point.energy):
-                raise compiled.disagreement(point.position, reference)
 
     def _recentre(
         self, rng: np.random.Generator, window: Sequence[Point], reference: Vector, scales: Vector
@@ -123,7 +96,7 @@ class Chains:
                     curvature[part] = (up.slope - down.slope)[part] / (2 * step[part])
             rows.append([point.position, point.slope, *curvatures])
         points = torch.tensor(np.array(rows))
-        with _MODEL_LOCK, seeded(int(rng.integers(2**31))):
+        with MODEL_LOCK, seeded(int(rng.integers(2**31))):
             found = self.compiled.mapped(potential.measurements, points, reference)
         return potential.recentre(found).numpy()
 

@@ -1,7 +1,7 @@
 """A potential in its fastest form, with the reason when that is not the fastest there is."""
 
 import math
-import warnings
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -14,13 +14,15 @@ from torch import Tensor
 
 from ...compiler.graph import Graph
 from ...compiler.tracing import Untraceable, trace
-from .engine import Engine, Vector
+from .engine import Engine, PythonEngine, Trajectory, Vector
 from .potential import Potential
 from .sampler import NUTS
-from .trees import PythonEngine
+from .trees import DIVERGENCE
 
 FAILURES = (torch.linalg.LinAlgError, ValueError)
-NO_JAX = "JAX or NumPyro is not installed"
+NO_JAX = "JAX is not installed"
+# Pyro's handlers and PyTorch's generator are global, so one thread at a time may use them.
+MODEL_LOCK = threading.RLock()
 # XLA would take minutes over more, as a long loop in Python makes.
 _MOST_NODES = 10_000
 
@@ -61,7 +63,7 @@ class Compiled:
                 raise _branching(place)
         engine: Engine = PythonEngine(partial(_by_graph, graph))
         if form is Form.XLA:
-            engine = _lowered(graph, potential.num_dense, sampler.max_tree_depth)
+            engine = _lowered(graph, potential.rank, sampler.max_tree_depth)
         compiled = cls(form, engine, eager, graph)
         for point in points:
             wanted, got = (one.at(point, reference.numpy()) for one in (eager, engine))
@@ -70,6 +72,11 @@ class Compiled:
                 raise compiled.disagreement(point, reference.numpy())
         return compiled
 
+    @property
+    def work(self) -> float:
+        """About the multiplications that a step costs, if it is free of Python's overhead."""
+        return 8 * sum(self.graph.sizes) if self.graph and self.form is Form.XLA else math.inf
+
     def disagreement(self, position: Vector, reference: Vector) -> Disagreement:
         """Why it differs from the model here."""
         if self.graph and (place := self.graph(torch.tensor(position), torch.tensor(reference))[1]):
@@ -77,6 +84,20 @@ class Compiled:
         if self.form is Form.XLA:
             return Disagreement(Form.GRAPH, "XLA's density differs from the model's")
         return Disagreement(Form.EAGER, "the model's density differs from its trace's")
+
+    def check(self, trajectory: Trajectory, reference: Vector, is_due: bool) -> None:
+        """Where the engine has no density the model must have none, and elsewhere the same."""
+        point, *_, is_divergent, end = trajectory
+        if self.graph and is_divergent and np.isfinite(end.position).all() and not end.is_finite:
+            # The graph is far quicker than the model, and is the model wherever its guards hold.
+            outputs, place = self.graph(torch.tensor(end.position), torch.tensor(reference))
+            if place or all(one.isfinite().all() for one in outputs):
+                wanted = self.eager.at(end.position, reference)
+                if wanted.is_finite and wanted.energy < point.energy + DIVERGENCE:
+                    raise self.disagreement(end.position, reference)
+        is_checked = self.graph and is_due
+        if is_checked and not agree(self.eager.at(point.position, reference).energy, point.energy):
+            raise self.disagreement(point.position, reference)
 
     def mapped(
         self, function: Callable[[Tensor, Tensor], list[Tensor]], rows: Tensor, reference: Vector
@@ -92,14 +113,12 @@ class Compiled:
             except (Disagreement, RuntimeError):  # The loop is only slower.
                 pass
         with torch.no_grad():
-            return [
-                torch.stack(one)
-                for one in zip(*(function(row, given) for row in rows), strict=True)
-            ]
+            columns = zip(*(function(row, given) for row in rows), strict=True)
+            return [torch.stack(one) for one in columns]
 
 
 def has_jax() -> bool:
-    return all(map(find_spec, ("jax", "numpyro")))
+    return find_spec("jax") is not None
 
 
 def agree(a: float, b: float) -> bool:
@@ -121,19 +140,18 @@ def _traced(function: Callable[..., list[Tensor]], *examples: Tensor) -> Graph:
         raise Disagreement(Form.EAGER, f"tracing the model raised {error!r}") from error
 
 
-def _lowered(graph: Graph, num_dense: int, max_depth: int) -> Engine:
+def _lowered(graph: Graph, rank: int, max_depth: int) -> Engine:
     if any(v.constant is not None and not v.constant.is_cpu for v in graph.constants):
         raise Disagreement(Form.GRAPH, "the model's tensors are not on the CPU")
     if len(graph.nodes) > _MOST_NODES:
         raise Disagreement(Form.GRAPH, f"its {len(graph.nodes):,} operations are too many for XLA")
     try:
-        with warnings.catch_warnings():  # NumPyro adds a filter of its own.
-            from ...compiler.xla import CannotLower
-            from .xla import XlaEngine
+        from ...compiler.xla import CannotLower
+        from .xla import XlaEngine
     except ImportError as error:
         raise Disagreement(Form.GRAPH, f"{NO_JAX} ({error})") from error
     try:
-        return XlaEngine(graph, num_dense, max_depth)
+        return XlaEngine(graph, rank, max_depth)
     except CannotLower as error:
         raise Disagreement(Form.GRAPH, f"the operation {error} has no form in JAX") from error
     except Exception as error:  # Another version of JAX must not cost the user a fit.
@@ -146,7 +164,8 @@ def _branching(place: str) -> Disagreement:
 
 def _eagerly(potential: Potential, position: Vector, reference: Vector) -> tuple[float, Vector]:
     try:
-        energy, slope = potential.with_gradient(torch.tensor(position), torch.tensor(reference))
+        with MODEL_LOCK:
+            energy, slope = potential.with_gradient(torch.tensor(position), torch.tensor(reference))
     except FAILURES as error:
         if not is_wild(error):
             raise

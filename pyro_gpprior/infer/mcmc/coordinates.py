@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from pyro import poutine
@@ -34,7 +35,7 @@ class Score(ZeroResults):
         super().__init__()
         self.unconstrained: dict[str, Tensor] = {}
         self.sites: dict[str, Site] = {}
-        self.terms: dict[str, Tensor] = {}
+        self.terms: dict[Any, Tensor] = {}
 
     def run(self, program: Program) -> "Score":
         with poutine.block(), self:

@@ -1,16 +1,16 @@
 """What makes one transition of NUTS on a flat potential. It never sees a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Vector = NDArray[np.float64]
+from .trees import Library, Metric, transition
 
-# A trajectory whose energy has grown by this much has diverged.
-DIVERGENCE = 1000.0
+Vector = NDArray[np.float64]
 
 
 class Point(NamedTuple):
@@ -25,36 +25,26 @@ class Point(NamedTuple):
         return bool(np.isfinite(self.energy) and np.isfinite(self.slope).all())
 
 
-class Metric(NamedTuple):
-    """The root of an inverse mass matrix: ``dense`` for the first entries, then ``diagonal``."""
-
-    dense: Vector
-    diagonal: Vector
-
-    @property
-    def scales(self) -> Vector:
-        return np.concatenate([np.linalg.norm(self.dense, axis=1), self.diagonal])
-
-
 class Trajectory(NamedTuple):
-    """``energy`` is the Hamiltonian at ``point``. Any divergence is at one of the ``ends``."""
+    """``energy`` is the Hamiltonian at ``point``. Any divergence is at the ``end``."""
 
     point: Point
     energy: float
     num_steps: int
     acceptance: float
     is_divergent: bool
-    ends: Sequence[Vector]
+    end: Point
 
 
 class Engine(ABC):
     """The potential also takes a ``reference``, which sets its coordinates and is not sampled."""
 
-    @abstractmethod
     def at(self, position: Vector, reference: Vector) -> Point:
         """The energy is NaN where the density cannot be computed."""
+        # A step of no length saves compiling the density a second time.
+        start = np.concatenate([position, np.zeros(2 * len(position)), [0, 0, 1, 0]])
+        return _unpacked(self._transition(start, reference, None)).end
 
-    @abstractmethod
     def trajectory(
         self,
         start: Point,
@@ -65,3 +55,44 @@ class Engine(ABC):
         rng: np.random.Generator,
     ) -> Trajectory:
         """One transition, which leaves the density invariant."""
+        momentum, seed = rng.standard_normal(len(start.position)), rng.random() * 2**53
+        parts = start.position, start.slope, momentum, [start.energy, step_size, max_depth, seed]
+        return _unpacked(self._transition(np.concatenate(parts), reference, metric))
+
+    @abstractmethod
+    def _transition(self, start: Vector, reference: Vector, metric: Metric | None) -> Vector:
+        """As :func:`transition`, by default on any metric."""
+
+
+@dataclass(frozen=True)
+class PythonEngine(Engine):
+    """``function`` takes a position and a reference to the potential and its gradient."""
+
+    function: Callable[[Vector, Vector], Sequence[Any]]
+
+    def at(self, position: Vector, reference: Vector) -> Point:
+        return Point(position, *self.function(position, reference))
+
+    @np.errstate(all="ignore")
+    def _transition(self, start: Vector, reference: Vector, metric: Metric | None) -> Vector:
+        assert metric is not None
+        numpy, depth = Library(np, _loop, _put), int(start[-2])
+        return transition(numpy, lambda q: self.function(q, reference), metric, start, depth)
+
+
+def _unpacked(result: Vector) -> Trajectory:
+    (drawn, last), (count, accepted, diverged) = result[:-3].reshape(2, -1), result[-3:].tolist()
+    size = len(drawn) // 2 - 1
+    point, end = (Point(v[:size].copy(), float(v[-2]), v[size:-2]) for v in (drawn, last))
+    return Trajectory(point, float(drawn[-1]), int(count), accepted / count, bool(diverged), end)
+
+
+def _loop(goes_on: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
+    while goes_on(state):
+        state = body(state)
+    return state
+
+
+def _put(array: Vector, index: int, row: Vector) -> Vector:
+    array[index] = row
+    return array

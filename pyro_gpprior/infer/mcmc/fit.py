@@ -50,11 +50,8 @@ class NutsFit:
 
         An interrupt then gives the first run's posterior.
         """
-        work = (
-            budget.NUTS_STEP_WITH_MARGINAL
-            if self.program.summary.has_marginal
-            else budget.NUTS_STEP
-        )
+        has_marginal = self.program.summary.has_marginal
+        work = budget.NUTS_STEP_WITH_MARGINAL if has_marginal else budget.NUTS_STEP
         wide = [name for name, layer in self.program.run.layers.used.items() if layer.is_auto]
         first = self._on(bases := choose_bases(self.program, wide, work) if wide else {})
 
@@ -97,9 +94,8 @@ class NutsDraws:
 
     @property
     def is_settled(self) -> bool:
-        return (
-            not self.sampled or min(self.fit.sampler.warmup_steps, self.count) >= _FEWEST_TO_SETTLE
-        )
+        fewest = min(self.fit.sampler.warmup_steps, self.count)
+        return not self.sampled or fewest >= _FEWEST_TO_SETTLE
 
     @cached_property
     def samples(self) -> Draws:
@@ -117,14 +113,15 @@ class NutsDraws:
 
     def tracked(self, count: int) -> Draws:
         """The function values of about this many draws."""
-        samples, _, count = self._thinned(count - count % self.fit.options.num_chains)
+        count = min(count - count % self.fit.options.num_chains, self.count)
+        samples = self._thinned(self.samples, count)
         return self.recorder.fit(samples, count, "", self.fit.params, quiet=True).tracked
 
     def posterior(self, count: int | None = None) -> Posterior:
         """With at most ``count`` of the draws."""
-        recorder, quiet = self.recorder, self.fit.options.quiet
+        recorder, count = self.recorder, min(count or self.count, self.count)
         fit = self._completed(
-            partial(recorder.fit, quiet=quiet), *self._thinned(count or self.count)
+            partial(recorder.fit, quiet=self.fit.options.quiet), self.samples, count
         )
         found = too_narrow(recorder.model, fit, recorder.data, is_settled=self.is_settled)
         for message in found.values():
@@ -135,37 +132,27 @@ class NutsDraws:
     def _count_asked(self) -> int:
         return self.fit.options.num_chains * self.fit.sampler.num_samples
 
-    def _thinned(self, count: int) -> tuple[Draws, Draws, int]:
-        """Evenly spaced samples, their statistics and their number."""
-        statistics, count = self.sampled.statistics if self.sampled else {}, min(count, self.count)
+    def _thinned(self, draws: Draws, count: int) -> Draws:
         rows = torch.arange(count) * self.count // count
-        samples, statistics = (
-            {k: v[rows] for k, v in one.items()} for one in (self.samples, statistics)
-        )
-        return samples, statistics, count
+        return {name: value[rows] for name, value in draws.items()}
 
     def _salvaged(self, with_weights: bool) -> Posterior:
         if with_weights or not self.sampled:
             samples = self.samples
         else:
-            sampled, sites = (
-                self.sampled.source.potential.position.slices,
-                self.recorder.program.run.latents,
+            seen = self.sampled.source.potential.position.slices
+            samples = self.sampled.values(
+                [k for k in self.recorder.program.run.latents if k in seen]
             )
-            samples = self.sampled.values([name for name in sites if name in sampled])
-        fit = self._completed(
-            self.recorder.salvaged,
-            samples,
-            self.sampled.statistics if self.sampled else {},
-            self.count,
-        )
+        fit = self._completed(self.recorder.salvaged, samples, self.count)
         return Posterior(self.recorder.model, fit, self.recorder.data)
 
-    def _completed(
-        self, record: Callable[..., Fit], samples: Draws, statistics: Draws, count: int
-    ) -> Fit:
+    def _completed(self, record: Callable[..., Fit], samples: Draws, count: int) -> Fit:
+        """With ``count`` evenly spaced draws."""
         method = self.sampled.method if self.sampled else "exact draws of the output weights"
-        fit = record(samples, count, method + described(self.recorder.bases), self.fit.params)
+        method += described(self.recorder.bases)
+        fit = record(self._thinned(samples, count), count, method, self.fit.params)
+        statistics = self._thinned(self.sampled.statistics if self.sampled else {}, count)
         chains = len(self.sampled.chains) if self.sampled else self.fit.options.num_chains
         depth = self.fit.sampler.max_tree_depth if self.sampled else None
         chains = 1 if count % chains else chains

@@ -8,9 +8,11 @@ generalized linear mixed models"). The density is then the model's own.
 
 import logging
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import solve_triangular
 
 from ..._util.random import seeded
 from ...gaussian.evidence import Spectrum, by_covariance
@@ -26,13 +28,14 @@ from ...network.anchors import AnchoredBlock
 from ...program.summary import Program
 from .. import budget
 from ..nested.mode import rough_mode
-from ..nested.plug_in import PlugIn
 from ..nested.solvers import Costed
+from .transport import Transport
 
 logger = logging.getLogger("pyro_gpprior")
 
 # A masked row has none.
 _LEAST_PRECISION = 1e-30
+_MOST_SLOWDOWN = 2.0
 
 
 class Integrated:
@@ -43,9 +46,8 @@ class Integrated:
         self.size, self._parameters = self.terms.size, joint.start[joint.latents.size :]
         rows, columns = math.prod(model.shape), self.terms.blocks.size
         self.is_by_rows = rows < columns and not self.terms.blocks.terms
-        self.work = (
-            rows**2 * columns if self.is_by_rows else self.terms.pattern.work(model.shape[0])
-        )
+        by_weights = self.terms.pattern.work(model.shape[0])
+        self.work = rows**2 * columns if self.is_by_rows else by_weights
         traced = (value for inputs in model.structure.inputs for value in inputs.values())
         self.is_moving = any(model.is_scaled) or any(value.constant is None for value in traced)
 
@@ -67,9 +69,8 @@ class Integrated:
 
     def point(self, free: Values) -> Point:
         """At the other latents' unconstrained values."""
-        return self.model.at(
-            torch.cat([self.model.joint.latents.join(free), self._parameters])[None]
-        )
+        theta = torch.cat([self.model.joint.latents.join(free), self._parameters])
+        return self.model.at(theta[None])
 
     def given(self, weights: Tensor | None = None) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The layers' weights by site, and the effects' white noise. By default they are zero."""
@@ -89,16 +90,12 @@ class Integrated:
         design, (values, vectors) = solver.design.dense()[0], eigh(pseudo.precision[0])
         roots = values.clamp_min(_LEAST_PRECISION).sqrt()[..., None] * vectors.mT
         scaled = (roots[..., None] * design.view(len(roots), 1, -1, self.size)).sum(2).flatten(0, 1)
-        shift, identity = (
-            pseudo.gradient(point.offset).flatten() @ design,
-            torch.eye(len(scaled)).to(scaled),
-        )
+        shift = pseudo.gradient(point.offset).flatten() @ design
+        identity = torch.eye(len(scaled)).to(scaled)
         root = torch.linalg.cholesky(scaled @ scaled.T + identity)
         pairs = (root, shift), (root + identity, white)
-        half = sum(
-            torch.linalg.solve_triangular(a, scaled @ b[:, None], upper=False) for a, b in pairs
-        )
-        step = torch.linalg.solve_triangular(root.T, half, upper=True)[:, 0] @ scaled
+        half = sum(solve_triangular(a, scaled @ b[:, None], upper=False) for a, b in pairs)
+        step = solve_triangular(root.T, half, upper=True)[:, 0] @ scaled
         return shift + white - step, -root.diagonal().log().sum()
 
     @property
@@ -122,9 +119,8 @@ class Collapsed(Integrated):
         cells = Costed.in_function_space(model, point, model.shape[0], anchored)
         self._kernels = self._spectrum = None
         if anchored and cells and cells.work < 2 * Costed.in_weight_space(self.terms).work:
-            self._kernels = Kernels(
-                model, anchored, [torch.arange(model.shape[0], device=point.offset.device)]
-            )
+            rows = torch.arange(model.shape[0], device=point.offset.device)
+            self._kernels = Kernels(model, anchored, [rows])
             self.work = min(self.work, cells.work)
         self._roots = precision[0].clamp_min(0).sqrt()
         shares = precision / precision.sum(1, True)
@@ -135,9 +131,8 @@ class Collapsed(Integrated):
     @property
     def is_worthwhile(self) -> bool:
         """A fixed whitening serves almost as well while the design stays the same."""
-        return bool(self._spectrum) or self.work <= (
-            budget.COLLAPSE if self.is_moving else budget.CONVENIENCE
-        )
+        most = budget.COLLAPSE if self.is_moving else budget.CONVENIENCE
+        return bool(self._spectrum) or self.work <= most
 
     def log_likelihood(self, point: Point) -> Tensor:
         pseudo, at_zero = rules.conjugate(self.model, point)
@@ -145,10 +140,8 @@ class Collapsed(Integrated):
             found = self.terms.solver(point).condition(pseudo)
             at_mean = ((pseudo.shift + pseudo.gradient(found.mean)) * found.mean).sum() / 2
             return (point.log_rest + at_zero.sum() + at_mean - found.complexity)[0]
-        precision, shift = (
-            pseudo.precision.flatten().clamp_min(_LEAST_PRECISION),
-            pseudo.shift.flatten(),
-        )
+        precision = pseudo.precision.flatten().clamp_min(_LEAST_PRECISION)
+        shift = pseudo.shift.flatten()
         residual = shift / precision - point.offset.flatten()
         rest = point.log_rest[0] + (at_zero + shift.square() / precision / 2).sum()
         if self._spectrum:
@@ -162,9 +155,10 @@ class Collapsed(Integrated):
             evidence = LogEvidence.apply(self.terms.design(point).dense()[0], noise, residual)
         return rest + evidence + (noise.log() + math.log(math.tau) / 2).sum()
 
-    def draw(self, point: Point) -> Tensor:
-        pseudo = rules.conjugate(self.model, point)[0]
-        return self.conditional(point, pseudo, torch.randn_like(self._zeros))[0]
+    def weights(self, free: Values, white: Any) -> tuple[Tensor, Tensor]:
+        """A draw of them."""
+        pseudo = rules.conjugate(self.model, point := self.point(free))[0]
+        return self.conditional(point, pseudo, torch.randn_like(self._zeros))
 
     def _fixed_spectrum(self, point: Point) -> Spectrum:
         if self._kernels:
@@ -176,27 +170,29 @@ class Collapsed(Integrated):
 class Whitened(Integrated):
     """By the pseudo-likelihood at the other latents' mode.
 
-    If it ``follows``, the conditional is made anew at each step, since no one whitening serves
-    every lengthscale or scale. Otherwise only its mean moves, to first order.
+    No one whitening serves every lengthscale or scale. A ``transport`` follows them cheaply. Where
+    it does so poorly and the problem is small, there is none, and each step conditions anew.
     """
 
     def __init__(self, model: LatentModel) -> None:
         super().__init__(model)
         mode = rough_mode(model, moves_parameters=False)
-        near, self.follows = mode.here.conditional, self.is_moving and self.work <= budget.WHITENING
-        self._pseudo = near.pseudo.log_concave(near.mean)
-        if not self.follows:
-            self._fixed = PlugIn.at(mode, self.terms, near.pseudo)
-            _ = self._fixed.sensitivity
+        near, is_small = mode.here.conditional, self.is_moving and self.work <= budget.WHITENING
+        self._pseudo, self.transport = near.pseudo.log_concave(near.mean), None
+        # The second is worth a try while it costs well under what conditioning anew does.
+        sizes = 0, min(self.work / 4, budget.WHITENING) ** (1 / 3)
+        for most in () if is_small and self.is_by_rows else sizes:
+            transport = Transport(mode, self.terms, self._pseudo, most)
+            is_close = transport.slowdown <= _MOST_SLOWDOWN
+            self.transport = transport if is_close or not is_small else None
+            if is_close:
+                break
 
-    def weights(self, free: Values, white: Tensor) -> tuple[Tensor, Tensor | float]:
+    def weights(self, free: Values, white: Any) -> tuple[Tensor, Tensor]:
         """With the log Jacobian, up to a constant."""
-        if self.follows:
-            return self.conditional(self.point(free), self._pseudo, white)
-        fixed, latents = self._fixed, self.model.joint.latents.join(free)
-        moves = (latents - fixed.theta[: len(latents)])[fixed.columns].to(fixed.mean)
-        step = fixed.factor.deviations(white.to(moves)[None, :, None])[0, :, 0]
-        return fixed.mean[0] + fixed.sensitivity @ moves + step, 0.0
+        if self.transport:
+            return self.transport(self.point(free), white)
+        return self.conditional(self.point(free), self._pseudo, white)
 
 
 def _best(program: Program) -> Collapsed | Whitened | None:

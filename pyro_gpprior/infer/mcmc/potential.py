@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -21,7 +20,9 @@ from .integrated import Collapsed, Integrated, Whitened
 
 # The key of the whitened latents in a position. No site has it.
 WHITE = ()
-_MOST_DENSE = 100
+Centrings = dict[str, Centring]
+# The axes of a metric, which every step multiplies by, have about this many entries.
+_METRIC_ENTRIES, _LEAST_RANK = 2**14, 8
 
 
 class Potential:
@@ -35,18 +36,14 @@ class Potential:
         self.program, run, self.integrated = program, program.run, Integrated.find(program)
         free, hidden = _coordinates(run), self.integrated.sites if self.integrated else []
         self.hierarchical = [name for name in _hierarchical(program, free) if name not in hidden]
-        free = {name: value for name, value in free.items() if name not in hidden}
-        # The smallest of the model's own sites come first, and share a dense metric.
-        own = {name: v.numel() for name, v in free.items() if not is_weight(run.sites[name])}
-        templates: dict[Any, Tensor] = {k: free[k] for k in sorted(own, key=own.__getitem__)} | free
+        templates: dict[Any, Tensor] = {k: v for k, v in free.items() if k not in hidden}
         if isinstance(self.integrated, Whitened):
             templates[WHITE] = torch.zeros(self.integrated.size, dtype=torch.float64)
         self.position = Flat(templates)
-        sizes = accumulate(sorted(own.values()), initial=0)
-        self.num_dense = max(size for size in sizes if size <= _MOST_DENSE)
-        self.exchangeable = _exchangeable(run, self.position)
-        parts = ((name, part) for name in self.hierarchical for part in Centring._fields)
-        self.reference = Flat({key: 0 * free[key[0]] for key in parts})
+        self.exchangeable, size = _exchangeable(run, self.position), self.position.size
+        own = size - sum(part.stop - part.start for part in self.exchangeable)
+        self.rank = min(own, max(_METRIC_ENTRIES // size, _LEAST_RANK))
+        self.reference = Flat({k: 0 * free[k].expand(3, *free[k].shape) for k in self.hierarchical})
 
     @cached_property
     def first_reference(self) -> Tensor:
@@ -70,9 +67,8 @@ class Potential:
 
         run = Run.of(InitMessenger(initial_value)(self.program.model), self.program.data)
         free, templates = _coordinates(run), self.position.templates
-        free |= {
-            k: torch.randn_like(templates[k]) for k in (*self.hierarchical, WHITE) if k in templates
-        }
+        drawn = (key for key in (*self.hierarchical, WHITE) if key in templates)
+        free |= {key: torch.randn_like(templates[key]) for key in drawn}
         position = self.position.join(free)
         return position + 0.1 * torch.randn_like(position)
 
@@ -88,13 +84,8 @@ class Potential:
     def values(self, names: Sequence[str], position: Tensor, reference: Tensor) -> list[Tensor]:
         """Those latents, with a draw of any that were integrated out."""
         free, centrings = self._split(_as_trial(position), reference)
-        if isinstance(integrated := self.integrated, Collapsed) and not free.keys() >= set(names):
-            weights = integrated.draw(integrated.point(self._others(free, centrings).unconstrained))
-            score = self._score(free, centrings, weights, is_observed=False)
-        elif isinstance(integrated, Whitened):
-            score = self._whitened(integrated, free, centrings)[0]
-        else:
-            score = self._others(free, centrings)
+        is_given = free.keys() >= set(names)
+        score = (self._others if is_given else self._whole)(free, centrings)
         return [score.sites[name]["value"].detach() for name in names]
 
     @torch.enable_grad()
@@ -113,17 +104,12 @@ class Potential:
 
     def recentre(self, measurements: Sequence[Tensor]) -> Tensor:
         """One reference from those of some draws."""
-        pairs = zip(self.hierarchical, map(Centring.fitted, measurements), strict=True)
-        return self.reference.join(
-            {(k, p): v for k, one in pairs for p, v in one._asdict().items()}
-        )
+        fitted = (torch.stack(Centring.fitted(one)) for one in measurements)
+        return self.reference.join(dict(zip(self.hierarchical, fitted, strict=True)))
 
-    def _split(self, position: Tensor, reference: Tensor) -> tuple[Values, dict[str, Centring]]:
+    def _split(self, position: Tensor, reference: Tensor) -> tuple[Values, Centrings]:
         given = self.reference.split(reference)
-        centrings = {
-            k: Centring(*(given[k, p] for p in Centring._fields)) for k in self.hierarchical
-        }
-        return self.position.split(position), centrings
+        return self.position.split(position), {k: Centring(*v) for k, v in given.items()}
 
     def _log_density(self, position: Tensor, reference: Tensor) -> Tensor:
         free, centrings = self._split(position, reference)
@@ -131,35 +117,25 @@ class Potential:
             score = self._others(free, centrings)
             likelihood = integrated.log_likelihood(integrated.point(score.unconstrained))
             return score.total(without=integrated.sites) + likelihood.cpu()
-        if integrated is None:
-            return Score(free, centrings).run(self.program).total()
-        score, log_jacobian = self._whitened(integrated, free, centrings)
-        return score.total() + torch.as_tensor(log_jacobian).cpu()
+        return self._whole(free, centrings, is_observed=True).total()
 
-    def _whitened(
-        self, whitened: Whitened, free: Values, centrings: dict[str, Centring]
-    ) -> tuple[Score, Tensor | float]:
+    def _whole(self, free: Values, centrings: Centrings, *, is_observed: bool = False) -> Score:
+        """A run with every latent."""
+        if (integrated := self.integrated) is None:
+            return Score(free, centrings, is_observed=is_observed).run(self.program)
         others = self._others(free, centrings).unconstrained if centrings else free
-        weights, log_jacobian = whitened.weights(others, free[WHITE])
-        return self._score(free, centrings, weights), log_jacobian
+        weights, log_jacobian = integrated.weights(others, free.get(WHITE))
+        by_site, white = integrated.given(weights)
+        score = Score({**free, **by_site}, centrings, white, (), is_observed).run(self.program)
+        score.terms[WHITE] = log_jacobian
+        return score
 
-    def _others(self, free: Values, centrings: dict[str, Centring]) -> Score:
+    def _others(self, free: Values, centrings: Centrings) -> Score:
         """A run for the latents that are not Gaussian, which do not depend on those that are."""
         if self.integrated is None:
-            return Score(free, centrings, is_observed=False).run(self.program)
-        return self._score(free, centrings, None, self.integrated.model.joint.layers, False)
-
-    def _score(
-        self,
-        free: Values,
-        centrings: dict[str, Centring],
-        weights: Tensor | None,
-        skipped: Collection[str] = (),
-        is_observed: bool = True,
-    ) -> Score:
-        assert self.integrated is not None
-        by_site, white = self.integrated.given(weights)
-        return Score({**free, **by_site}, centrings, white, skipped, is_observed).run(self.program)
+            return self._whole(free, centrings)
+        (by_site, white), layers = self.integrated.given(), self.integrated.model.joint.layers
+        return Score({**free, **by_site}, centrings, white, layers, False).run(self.program)
 
 
 @torch.enable_grad()
@@ -181,9 +157,7 @@ def _hierarchical(program: Program, free: Values) -> list[str]:
 def _exchangeable(run: Run, position: Flat) -> list[slice]:
     """The weights of layers whose hidden units can trade places."""
     slices = position.slices
-    layers = [
-        one for one in run.layers.used.values() if slices.keys() & one.site_names(HIDDEN_SITES)
-    ]
+    layers = [v for v in run.layers.used.values() if slices.keys() & v.site_names(HIDDEN_SITES)]
     names = {name for layer in layers for name in layer.site_names(HIDDEN_SITES + OUTPUT_SITES)}
     return [part for name, part in slices.items() if name in names]
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -59,7 +60,9 @@ class Sampled:
 
     def values(self, names: Sequence[str]) -> dict[str, Tensor]:
         """Those latents, as ``(count, ...)``."""
-        parts = zip(*(self.source.values(chain, names) for chain in self.chains), strict=True)
+        every = (draw for chain in self.chains for draw in chain)
+        groups = groupby(every, lambda draw: draw.reference.tobytes())
+        parts = zip(*(self.source.values([*draws], names) for _, draws in groups), strict=True)
         return dict(zip(names, map(torch.cat, parts), strict=True))
 
     def again(self, sampler: NUTS, options: Options) -> "Sampled":
@@ -119,11 +122,8 @@ def _collect(source: Chains, options: Options, advice: str) -> list[list[Draw]]:
 
 def _draws(source: Chains, options: Options) -> Generator[tuple[int, Draw]]:
     seconds = _seconds_a_chain(source)
-    if (
-        options.parallel
-        and source.potential.is_on_cpu
-        and min(options.num_chains, available_cores()) > 1
-    ):
+    is_parallel = options.parallel and min(options.num_chains, available_cores()) > 1
+    if is_parallel and source.potential.is_on_cpu:
         if source.form is Form.XLA:
             yield from run_in_threads(source, options.num_chains)
             return

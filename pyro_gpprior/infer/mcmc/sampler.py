@@ -3,18 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from .adaptation import (
-    StepSizeSearch,
-    diagonal_metric,
-    fitted_metric,
-    overshooting_depth,
-    window_ends,
-)
-from .engine import Engine, Metric, Point, Trajectory, Vector
+from .adaptation import StepSizeSearch, fitted_metric, lengths, window_ends
+from .engine import Engine, Point, Trajectory, Vector
+from .trees import Metric
 
 # Before the metric knows the scales, long trajectories would be spent on next to nothing.
 _DEPTH_AT_FIRST = 7
@@ -28,17 +24,19 @@ _SHARE_SHORTENED = 0.6
 class Target(NamedTuple):
     r""":math:`p(q) \propto e^{-U(q)}`, for the potential :math:`U` of the ``engine``.
 
-    The first ``num_dense`` entries get a dense metric. Within each of the ``exchangeable`` slices,
+    The metric has ``rank`` axes beside its diagonal. Within each of the ``exchangeable`` slices,
     the entries can trade places. ``recentre`` takes some draws, their reference and their scales to
     a better reference, which makes the ``recentred`` entries about standard normal.
     """
 
     engine: Engine
     reference: Vector = np.empty(0)
-    num_dense: int = 0
+    rank: int = 0
     exchangeable: Sequence[slice] = ()
     recentre: Callable[[Sequence[Point], Vector, Vector], Vector] | None = None
     recentred: Sequence[slice] = ()
+    # In multiplications. Where a step is cheap, a draw may take several transitions.
+    work: float = math.inf
 
 
 class Transition(NamedTuple):
@@ -48,6 +46,20 @@ class Transition(NamedTuple):
     trajectory: Trajectory
     reference: Vector
     step_size: float
+    is_kept: bool = True
+
+    @property
+    def statistics(self) -> dict[str, float]:
+        """By ArviZ's names."""
+        return {
+            "diverging": self.trajectory.is_divergent,
+            "energy": self.trajectory.energy,
+            "tree_depth": self.trajectory.num_steps.bit_length(),
+            "n_steps": self.trajectory.num_steps,
+            "step_size": self.step_size,
+            "acceptance_rate": self.trajectory.acceptance,
+            "lp": -self.trajectory.point.energy,
+        }
 
 
 @dataclass(frozen=True)
@@ -60,7 +72,7 @@ class NUTS:
     def run(self, target: Target, start: Vector, rng: np.random.Generator) -> Iterator[Transition]:
         """One chain, from step ``-warmup_steps`` to ``num_samples - 1``."""
         chain = _Chain(target, start, rng)
-        ends, window = window_ends(self.warmup_steps), []
+        ends, history, first = window_ends(self.warmup_steps), [], 0
         search = StepSizeSearch(chain.first_step_size())
         for count in range(1, self.warmup_steps + 1):
             depth = _DEPTH_AT_FIRST if ends and count <= ends[0] else self.max_tree_depth
@@ -68,33 +80,29 @@ class NUTS:
             trajectory = chain.advance(step_size, min(depth, self.max_tree_depth))
             yield Transition(count - 1 - self.warmup_steps, trajectory, chain.reference, step_size)
             search.update(self.target_accept_prob - trajectory.acceptance)
-            window.append(trajectory)
+            history.append(trajectory)
             if count in ends:
                 # The first steps are on their way from the start.
-                settled = [one.point for one in window[len(window) // 2 * (count == ends[0]) :]]
+                settled = [one.point for one in history[first or count // 2 :]]
                 chain.metric = fitted_metric(settled, chain.metric, target.exchangeable)
                 if count in ends[:_WINDOWS_RECENTRED]:
                     chain.recentre(settled)
-                search, window = StepSizeSearch(chain.first_step_size()), []
+                search, first = StepSizeSearch(chain.first_step_size()), count
         # In few dimensions, steps of over an sd are accepted, but diverge at a scale's steep side.
         step_size = min(math.exp(search.average), 1.0)
-        usual = overshooting_depth(window, target.num_dense)
-        for step in range(self.num_samples):
-            depth = usual - 1 if usual and rng.random() < _SHARE_SHORTENED else self.max_tree_depth
+        short, every = lengths(history[len(history) // 2 :], target.work)
+        for step, left in product(range(self.num_samples), reversed(range(every))):
+            depth = short if short and rng.random() < _SHARE_SHORTENED else self.max_tree_depth
             trajectory = chain.advance(step_size, depth)
-            yield Transition(step, trajectory, chain.reference, step_size)
+            yield Transition(step, trajectory, chain.reference, step_size, not left)
 
 
 class _Chain:
     def __init__(self, target: Target, start: Vector, rng: np.random.Generator) -> None:
-        self.target, self.engine, self.reference, self.rng = (
-            target,
-            target.engine,
-            target.reference,
-            rng,
-        )
+        self.target, self.engine, self.rng = target, target.engine, rng
+        self.reference = target.reference
         self.point = self.engine.at(start, self.reference)
-        self.metric: Metric = diagonal_metric(np.ones(len(start)), target.num_dense)
+        self.metric = Metric.diagonal(np.ones(len(start)), target.rank)
 
     def advance(self, step_size: float, depth: int) -> Trajectory:
         step_size *= self.rng.uniform(1 - _JITTER, 1 + _JITTER)
@@ -115,14 +123,14 @@ class _Chain:
         """In warm-up nothing has to stay invariant, so the recentred entries are drawn afresh."""
         if self.target.recentre is None:
             return
-        position, scales = self.point.position.copy(), self.metric.scales
+        position, scales = self.point.position.copy(), self.metric.scales.copy()
         reference = self.target.recentre(window, self.reference, scales)
         for _ in range(_ATTEMPTS):
             for part in self.target.recentred:
                 position[part], scales[part] = self.rng.standard_normal(len(scales[part])), 1.0
             if (point := self.engine.at(position, reference)).is_finite:
                 self.point, self.reference = point, reference
-                self.metric = diagonal_metric(scales, self.target.num_dense)
+                self.metric = Metric.diagonal(scales, self.target.rank)
                 return
 
     def _trajectory(self, step_size: float, depth: int) -> Trajectory:

@@ -124,11 +124,9 @@ def _open(job: bytes) -> Chains:
 
 
 def _probe(chains: Chains) -> float:
-    potential = chains.potential
+    at = torch.tensor(chains.starts[0]), chains.potential.first_reference
     with as_in_a_chain(), seeded(0):
-        return potential.with_gradient(torch.tensor(chains.starts[0]), potential.first_reference)[
-            0
-        ].item()
+        return chains.potential.with_gradient(*at)[0].item()
 
 
 def _received(messages: "queue.SimpleQueue[Any]", num_senders: int) -> Generator[tuple[int, Draw]]:
