@@ -36,12 +36,12 @@ def svi(data, models, peer):
     runners.svi(data, models, peer)
 
 
-def nuts(data, models):
+def nuts(data, models, peer):
     """The accuracy of run_nuts, and its effective draws a second over NumPyro's."""
     from . import runners
 
     _use_one_thread()
-    runners.nuts(data, models)
+    runners.nuts(data, models, peer)
 
 
 def deep_kernel():
@@ -61,7 +61,8 @@ def main():
         if run is not deep_kernel:
             command.add_argument("data", type=Path, help="the folder that holds the data sets")
             command.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
-    commands[svi].add_argument("--peer", action="store_true", help="time NumPyro too")
+    for run in (svi, nuts):
+        commands[run].add_argument("--peer", action="store_true", help="time NumPyro too")
     commands[references].add_argument("--again", action="store_true", help="replace those saved")
     commands[references].add_argument("--ess", type=int, default=4000, help="the least to reach")
     arguments = vars(parser.parse_args())

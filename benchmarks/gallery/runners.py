@@ -63,11 +63,13 @@ def svi(folder, names, peer):
     _print_table(measure, _ACCURACY + ["NumPyro's seconds", "ratio"] * peer, names)
 
 
-def nuts(folder, names):
+def nuts(folder, names, peer):
     def measure(name):
         row, sites = _fit(partial(run_nuts, parallel=False), name, folder, chains=2)
-        ours = float(across(sites, "ess").min()) / row["seconds"]
-        theirs = compare.run_peer(name, folder).ess_a_second()
-        return row | {"ESS a second": ours, "NumPyro's": theirs, "ratio": ours / theirs}
+        row["ESS a second"] = ours = float(across(sites, "ess").min()) / row["seconds"]
+        if peer:
+            theirs = compare.run_peer(name, folder).ess_a_second()
+            row |= {"NumPyro's": theirs, "ratio": ours / theirs}
+        return row
 
-    _print_table(measure, [*_ACCURACY, "ESS a second", "NumPyro's", "ratio"], names)
+    _print_table(measure, [*_ACCURACY, "ESS a second"] + ["NumPyro's", "ratio"] * peer, names)

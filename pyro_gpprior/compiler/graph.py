@@ -33,6 +33,10 @@ class Value:
         return self.constant.expand(self.shape)
 
 
+class CannotLower(Exception):
+    """The message is the name of an operation that has no form in JAX."""
+
+
 class Node(NamedTuple):
     op: Any
     args: tuple[Any, ...]

@@ -162,10 +162,6 @@ def _scatter(a: Array, dim: int, index: Array, source: Any, *, adds: bool = Fals
     return _put(a, _along(a, dim, index), source, adds)
 
 
-def _diagonal(a: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Array:
-    return jnp.diagonal(a, offset, dim1, dim2)
-
-
 def _with_diagonal(a: Array, new: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Array:
     a = jnp.moveaxis(a, (dim1, dim2), (-2, -1))
     (rows, columns), above = a.shape[-2:], max(-offset, 0)
@@ -312,7 +308,7 @@ def _cross_entropy(z: Array, y: Array, weight: None = None, pos: None = None, ho
 _SAME_NAME = """abs acos acosh asin asinh atan atanh atan2 ceil cosh exp exp2 expm1 floor fmod hypot
 isinf isnan log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum
 minimum bitwise_and bitwise_not bitwise_or bitwise_xor reciprocal remainder round sign signbit sinh
-sqrt tan tanh trunc tril triu dot flip stack"""
+sqrt tan tanh trunc tril triu dot flip stack diagonal where"""
 _REDUCTIONS = "sum mean prod amax amin all any"
 
 RULES: dict[str, Callable[..., Any]] = {
@@ -349,7 +345,6 @@ RULES: dict[str, Callable[..., Any]] = {
     "clamp": lambda a, low=None, high=None: jnp.clip(a, low, high),
     "clamp_min": jnp.maximum,
     "clamp_max": jnp.minimum,
-    "where": jnp.where,
     "masked_fill": lambda a, mask, value: jnp.where(mask, value, a),
     "binary_cross_entropy_with_logits": _cross_entropy,
     # Along an axis.
@@ -393,7 +388,6 @@ RULES: dict[str, Callable[..., Any]] = {
     "gather": lambda a, dim, index, *, sparse_grad=False: _get(a, _along(a, dim, index)),
     "scatter": _scatter,
     "scatter_add": partial(_scatter, adds=True),
-    "diagonal": _diagonal,
     "diagonal_scatter": _with_diagonal,
     "diagonal_backward": lambda a, shape, *at: _with_diagonal(jnp.zeros(shape, a.dtype), a, *at),
     "diag_embed": _diag_embed,

@@ -11,7 +11,7 @@ from jax import Array
 from torch import Tensor
 from torch._decomp import decomposition_table
 
-from .graph import Graph, Node, Value, name_of, returns_several, with_each
+from .graph import CannotLower, Graph, Node, Value, name_of, returns_several, with_each
 from .rules import RULES, dtype_of
 from .tracing import Untraceable, trace
 
@@ -22,10 +22,6 @@ _LARGEST_LITERALS = {torch.bool: math.inf, torch.int64: 2**16}
 # The result's shape is all that these need.
 _BY_SHAPE: dict[str, Any] = dict.fromkeys(("reshape", "squeeze", "unsqueeze"), jnp.reshape)
 _BY_SHAPE |= dict.fromkeys(("expand", "copy", "fill"), jnp.broadcast_to)
-
-
-class CannotLower(Exception):
-    """The message is the operation's name."""
 
 
 def large_constants(graph: Graph) -> list[Value]:

@@ -6,7 +6,7 @@ import torch
 from scipy.stats import gamma, kstest
 
 from pyro_gpprior.compiler.tracing import trace
-from pyro_gpprior.infer.mcmc.engine import PythonEngine
+from pyro_gpprior.infer.mcmc.engine import Engine
 from pyro_gpprior.infer.mcmc.sampler import NUTS, Target
 from pyro_gpprior.infer.mcmc.trees import Metric
 from tests.helpers import assert_matches
@@ -24,9 +24,7 @@ def kept(engine, start, count=1000, rank=0):
 
 
 def gaussian(mean, precision):
-    return PythonEngine(
-        lambda q, _: ((q - mean) @ precision @ (q - mean) / 2, precision @ (q - mean))
-    )
+    return Engine(lambda q, _: ((q - mean) @ precision @ (q - mean) / 2, precision @ (q - mean)))
 
 
 def test_it_adapts_to_scales_far_apart():
@@ -51,7 +49,7 @@ def test_on_a_sphere_spreads_converge_as_well_as_means():
 
 
 def test_a_wall_is_a_divergence():
-    engine = PythonEngine(lambda q, _: (q @ q / 2 if q[0] > 0 else np.nan, q))
+    engine = Engine(lambda q, _: (q @ q / 2 if q[0] > 0 else np.nan, q))
     draws, _, trajectories = kept(engine, MEAN[:1], count=4000)
     assert_matches(draws, (2 / np.pi) ** 0.5, (1 - 2 / np.pi) ** 0.5, ess=300)
     assert all(one.end.position[0] <= 0 for one in trajectories if one.is_divergent)
@@ -73,7 +71,7 @@ def test_a_skewed_density(kind, request):
         z = mixing @ torch.as_tensor(q)
         return [(z.exp() - 2 * z).sum(), (z.exp() - 2) @ mixing]
 
-    engine = PythonEngine(lambda *args: [one.numpy() for one in function(*args)])
+    engine = Engine(lambda *args: [one.numpy() for one in function(*args)])
     if kind == "xla":
         from pyro_gpprior.infer.mcmc.xla import XlaEngine
 
@@ -109,7 +107,7 @@ def test_a_slow_chain_is_thinned_where_that_is_cheap(work, is_thinned):
 def test_one_transition_keeps_exact_draws_exact(kind, request):
     """With a poor metric and long steps, so that the choice among the leaves matters."""
     request.getfixturevalue(kind)
-    engine = PythonEngine(lambda q, _: ((np.exp(q) - 2 * q).sum(), np.exp(q) - 2))
+    engine = Engine(lambda q, _: ((np.exp(q) - 2 * q).sum(), np.exp(q) - 2))
     if kind == "xla":
         from pyro_gpprior.infer.mcmc.xla import XlaEngine
 

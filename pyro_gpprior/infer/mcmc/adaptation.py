@@ -52,9 +52,9 @@ class StepSizeSearch:
 def lengths(window: Sequence[Trajectory], work_of_a_step: float) -> tuple[int | None, int]:
     """A depth at which to cut some trajectories short, and the transitions to take for a draw.
 
-    On a sphere they end on the far side of the posterior. Means then converge fast, but spreads and
-    quantiles slowly, and half the length is better. Where instead some entry moves slowly, the
-    chain is thinned, as far as that is cheap.
+    On a sphere, every entry ends on the far side of the posterior. Means then converge fast, but
+    spreads and quantiles slowly, and half the length is better. Where instead some entry moves
+    slowly, the chain is thinned, as far as that is cheap.
     """
     if len(window) < _SHORTEST_TO_CORRELATE:
         return None, 1
@@ -63,10 +63,9 @@ def lengths(window: Sequence[Trajectory], work_of_a_step: float) -> tuple[int | 
     correlations = np.nan_to_num((draws[1:] * draws[:-1]).sum(0) / np.square(draws).sum(0))
     slowest, steps = correlations.max(), [trajectory.num_steps for trajectory in window]
     depth = int(np.median(steps)).bit_length()
-    overshoots = np.median(correlations) < -0.1 and slowest < 0.25 and depth > 2
     affordable = _WORK_OF_A_DRAW // (_WORK_OF_A_CALL + work_of_a_step * np.mean(steps))
     every = min(round((1 + slowest) / (1 - slowest)), int(affordable))
-    return depth - 1 if overshoots else None, max(every, 1)
+    return depth - 1 if slowest < 0 and depth > 2 else None, max(every, 1)
 
 
 @np.errstate(all="ignore")

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -46,30 +46,31 @@ class Chains:
     @cached_property
     def compiled(self) -> Compiled:
         """Raises :class:`Disagreement` unless it equals the model at the starts."""
-        began = time.monotonic()
+        began, depth = time.monotonic(), self.sampler.max_tree_depth
         with as_in_a_chain():
-            compiled = Compiled.checked(self.potential, self.form, self.starts, self.sampler)
+            compiled = Compiled.checked(self.potential, self.form, self.starts, depth)
         logger.info("Compiling the density took %.1f s.", time.monotonic() - began)
         return compiled
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "compiled"}
 
-    def chain(self, index: int) -> Generator[Draw]:
+    def draws(self, indices: Iterable[int]) -> Generator[tuple[int, Draw]]:
         """Run it within :func:`as_in_a_chain`. It raises :class:`Disagreement` too."""
         potential, sampler = self.potential, self.sampler
-        rng = np.random.default_rng([self.seed, index])
-        reference = potential.first_reference.numpy()
-        recentre = partial(self._recentre, rng) if len(reference) else None
-        shape = potential.rank, potential.exchangeable, recentre, potential.recentred
-        target = Target(self.compiled.engine, reference, *shape, self.compiled.work)
         every = max(sampler.num_samples // _CHECKS_A_CHAIN, 1)
-        for transition in sampler.run(target, self.starts[index], rng):
-            step, trajectory, reference, _, is_kept = transition
-            is_due = is_kept and step >= 0 and (sampler.num_samples - 1 - step) % every == 0
-            self.compiled.check(trajectory, reference, is_due)
-            if is_kept:
-                yield Draw(step, trajectory.point.position, reference, transition.statistics)
+        for index in indices:
+            rng = np.random.default_rng([self.seed, index])
+            first = potential.first_reference.numpy()
+            recentre = partial(self._recentre, rng) if len(first) else None
+            shape = potential.rank, potential.exchangeable, recentre, potential.recentred
+            target = Target(self.compiled.engine, first, *shape, self.compiled.work)
+            for transition in sampler.run(target, self.starts[index], rng):
+                step, trajectory, reference, _, is_kept = transition
+                is_due = is_kept and step >= 0 and (sampler.num_samples - 1 - step) % every == 0
+                self.compiled.check(trajectory, reference, is_due)
+                if is_kept:
+                    yield index, Draw(step, trajectory.point[0], reference, transition.statistics)
 
     def values(self, draws: Sequence[Draw], names: Sequence[str]) -> list[Tensor]:
         """Those latents in draws with one reference, each as ``(draws, ...)``."""

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -12,11 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...compiler.graph import Graph
+from ...compiler.graph import CannotLower, Graph
 from ...compiler.tracing import Untraceable, trace
-from .engine import Engine, PythonEngine, Trajectory, Vector
+from .engine import Engine, Trajectory, Vector
 from .potential import Potential
-from .sampler import NUTS
 from .trees import DIVERGENCE
 
 FAILURES = (torch.linalg.LinAlgError, ValueError)
@@ -48,28 +48,27 @@ class Compiled:
 
     @classmethod
     def checked(
-        cls, potential: Potential, form: Form, points: Sequence[Vector], sampler: NUTS
+        cls, potential: Potential, form: Form, points: Sequence[Vector], max_depth: int
     ) -> "Compiled":
-        eager, reference = PythonEngine(partial(_eagerly, potential)), potential.first_reference
+        eager, reference = Engine(partial(_eagerly, potential)), potential.first_reference.numpy()
         if form is Form.EAGER:
             return cls(form, eager, eager)
         if form is Form.XLA and not has_jax():
             raise Disagreement(Form.GRAPH, NO_JAX)
-        graph = _traced(potential.with_gradient, torch.tensor(points[0]), reference.clone())
+        graph = _traced(potential.with_gradient, *map(torch.tensor, (points[0], reference)))
         if any(node.is_random for node in graph.nodes):
             raise Disagreement(Form.EAGER, "the model draws random numbers outside pyro.sample")
         for point in points:
-            if place := graph(torch.tensor(point), reference)[1]:
+            if place := _run(graph, point, reference)[2]:
                 raise _branching(place)
-        engine: Engine = PythonEngine(partial(_by_graph, graph))
-        if form is Form.XLA:
-            engine = _lowered(graph, potential.rank, sampler.max_tree_depth)
+        engine = _lowered(graph, potential.rank, max_depth) if form is Form.XLA else None
+        engine = engine or Engine(lambda *at: _run(graph, *at)[:2])
         compiled = cls(form, engine, eager, graph)
         for point in points:
-            wanted, got = (one.at(point, reference.numpy()) for one in (eager, engine))
+            wanted, got = (one.at(point, reference) for one in (eager, engine))
             error, size = map(np.linalg.norm, (wanted.slope - got.slope, wanted.slope))
             if not (agree(wanted.energy, got.energy) and error <= 1e-2 * size + 1e-4):
-                raise compiled.disagreement(point, reference.numpy())
+                raise compiled.disagreement(point, reference)
         return compiled
 
     @property
@@ -79,7 +78,7 @@ class Compiled:
 
     def disagreement(self, position: Vector, reference: Vector) -> Disagreement:
         """Why it differs from the model here."""
-        if self.graph and (place := self.graph(torch.tensor(position), torch.tensor(reference))[1]):
+        if self.graph and (place := _run(self.graph, position, reference)[2]):
             return _branching(place)
         if self.form is Form.XLA:
             return Disagreement(Form.GRAPH, "XLA's density differs from the model's")
@@ -90,8 +89,8 @@ class Compiled:
         point, *_, is_divergent, end = trajectory
         if self.graph and is_divergent and np.isfinite(end.position).all() and not end.is_finite:
             # The graph is far quicker than the model, and is the model wherever its guards hold.
-            outputs, place = self.graph(torch.tensor(end.position), torch.tensor(reference))
-            if place or all(one.isfinite().all() for one in outputs):
+            energy, slope, place = _run(self.graph, end.position, reference)
+            if place or np.isfinite(energy + slope).all():
                 wanted = self.eager.at(end.position, reference)
                 if wanted.is_finite and wanted.energy < point.energy + DIVERGENCE:
                     raise self.disagreement(end.position, reference)
@@ -105,13 +104,10 @@ class Compiled:
         """``function`` of each row, stacked. Its graph takes many rows at once."""
         given = torch.tensor(reference)
         if self.graph is not None:
-            try:
-                graph = _traced(function, rows[0].clone(), given)
-                results, holds = graph.mapped(rows, given)
+            with suppress(Disagreement, RuntimeError):  # The loop is only slower.
+                results, holds = _traced(function, rows[0].clone(), given).mapped(rows, given)
                 if holds and not any(result.isnan().any() for result in results):
                     return results
-            except (Disagreement, RuntimeError):  # The loop is only slower.
-                pass
         with torch.no_grad():
             columns = zip(*(function(row, given) for row in rows), strict=True)
             return [torch.stack(one) for one in columns]
@@ -146,12 +142,11 @@ def _lowered(graph: Graph, rank: int, max_depth: int) -> Engine:
     if len(graph.nodes) > _MOST_NODES:
         raise Disagreement(Form.GRAPH, f"its {len(graph.nodes):,} operations are too many for XLA")
     try:
-        from ...compiler.xla import CannotLower
         from .xla import XlaEngine
+
+        return XlaEngine(graph, rank, max_depth)
     except ImportError as error:
         raise Disagreement(Form.GRAPH, f"{NO_JAX} ({error})") from error
-    try:
-        return XlaEngine(graph, rank, max_depth)
     except CannotLower as error:
         raise Disagreement(Form.GRAPH, f"the operation {error} has no form in JAX") from error
     except Exception as error:  # Another version of JAX must not cost the user a fit.
@@ -173,9 +168,10 @@ def _eagerly(potential: Potential, position: Vector, reference: Vector) -> tuple
     return energy.item(), slope.numpy()
 
 
-def _by_graph(graph: Graph, position: Vector, reference: Vector) -> tuple[float, Vector]:
+def _run(graph: Graph, position: Vector, reference: Vector) -> tuple[float, Vector, str | None]:
+    """With the place of any guard that fails."""
     try:
-        (energy, slope), failed = graph(torch.tensor(position), torch.tensor(reference))
+        (energy, slope), place = graph(torch.tensor(position), torch.tensor(reference))
     except torch.linalg.LinAlgError:
-        return math.nan, position * math.nan
-    return math.nan if failed else energy.item(), slope.numpy()
+        return math.nan, position * math.nan, None
+    return math.nan if place else energy.item(), slope.numpy(), place

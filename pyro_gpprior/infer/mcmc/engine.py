@@ -1,8 +1,6 @@
 """What makes one transition of NUTS on a flat potential. It never sees a model."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,14 +34,18 @@ class Trajectory(NamedTuple):
     end: Point
 
 
-class Engine(ABC):
-    """The potential also takes a ``reference``, which sets its coordinates and is not sampled."""
+class Engine:
+    """``function`` takes a position and a reference to the potential and its gradient.
+
+    The reference sets the potential's coordinates, and is not sampled.
+    """
+
+    def __init__(self, function: Callable[[Vector, Vector], Sequence[Any]]) -> None:
+        self.function = function
 
     def at(self, position: Vector, reference: Vector) -> Point:
         """The energy is NaN where the density cannot be computed."""
-        # A step of no length saves compiling the density a second time.
-        start = np.concatenate([position, np.zeros(2 * len(position)), [0, 0, 1, 0]])
-        return _unpacked(self._transition(start, reference, None)).end
+        return Point(position, *self.function(position, reference))
 
     def trajectory(
         self,
@@ -57,34 +59,16 @@ class Engine(ABC):
         """One transition, which leaves the density invariant."""
         momentum, seed = rng.standard_normal(len(start.position)), rng.random() * 2**53
         parts = start.position, start.slope, momentum, [start.energy, step_size, max_depth, seed]
-        return _unpacked(self._transition(np.concatenate(parts), reference, metric))
-
-    @abstractmethod
-    def _transition(self, start: Vector, reference: Vector, metric: Metric | None) -> Vector:
-        """As :func:`transition`, by default on any metric."""
-
-
-@dataclass(frozen=True)
-class PythonEngine(Engine):
-    """``function`` takes a position and a reference to the potential and its gradient."""
-
-    function: Callable[[Vector, Vector], Sequence[Any]]
-
-    def at(self, position: Vector, reference: Vector) -> Point:
-        return Point(position, *self.function(position, reference))
+        result = self._transition(np.concatenate(parts), reference, metric)
+        leaves, (count, total, diverged) = result[:-3].reshape(2, -1), result[-3:].tolist()
+        size, energy = len(momentum), float(leaves[0, -1])
+        point, end = (Point(v[:size].copy(), float(v[-2]), v[size:-2].copy()) for v in leaves)
+        return Trajectory(point, energy, int(count), total / count, bool(diverged), end)
 
     @np.errstate(all="ignore")
-    def _transition(self, start: Vector, reference: Vector, metric: Metric | None) -> Vector:
-        assert metric is not None
+    def _transition(self, start: Vector, reference: Vector, metric: Metric) -> Vector:
         numpy, depth = Library(np, _loop, _put), int(start[-2])
         return transition(numpy, lambda q: self.function(q, reference), metric, start, depth)
-
-
-def _unpacked(result: Vector) -> Trajectory:
-    (drawn, last), (count, accepted, diverged) = result[:-3].reshape(2, -1), result[-3:].tolist()
-    size = len(drawn) // 2 - 1
-    point, end = (Point(v[:size].copy(), float(v[-2]), v[size:-2]) for v in (drawn, last))
-    return Trajectory(point, float(drawn[-1]), int(count), accepted / count, bool(diverged), end)
 
 
 def _loop(goes_on: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:

@@ -1,12 +1,11 @@
 """Runs the chains in the fastest form that proves right, and keeps their draws."""
 
-import copy
 import time
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from threadpoolctl import threadpool_limits
@@ -27,6 +26,8 @@ _SECONDS_BEFORE_ADVICE = 30.0
 _FEWEST_STARTS = 4
 # A process takes seconds to start. For a rough length of the run, a draw takes this many steps.
 _SECONDS_WORTH_A_PROCESS, _STEPS_A_DRAW = 10.0, 10
+# XLA factors with SciPy's BLAS, whose idle threads spin on the cores that the chains need.
+_BLAS = {"libscipy_openblas": 1, "libopenblas": 1}
 
 
 class Options(NamedTuple):
@@ -67,8 +68,8 @@ class Sampled:
 
     def again(self, sampler: NUTS, options: Options) -> "Sampled":
         """Longer chains, on the density as it is already compiled."""
-        chains = copy.copy(self.source)
-        vars(chains).update(vars(self.source), sampler=sampler, seed=fresh_seed())
+        chains = replace(self.source, sampler=sampler, seed=fresh_seed())
+        vars(chains)["compiled"] = self.source.compiled
         return _in_a_form_that_holds(chains, self.reason, options)
 
 
@@ -96,7 +97,8 @@ def _collect(source: Chains, options: Options, advice: str) -> list[list[Draw]]:
     total = num_chains * (sampler.warmup_steps + sampler.num_samples)
     bar = progress(total=total, desc=f"NUTS, {num_chains} chain(s)", quiet=options.quiet)
     try:
-        with bar, as_in_a_chain(), _one_blas_thread(), closing(_draws(source, options)) as draws:
+        draws = _draws(source, options)
+        with bar, as_in_a_chain(), threadpool_limits(_BLAS), closing(draws):
             for index, draw in draws:
                 # A chain starts again if its process fails.
                 chains[index][max(draw.step, 0) :] = [draw] * (draw.step >= 0)
@@ -137,14 +139,7 @@ def _draws(source: Chains, options: Options) -> Generator[tuple[int, Draw]]:
                 f"process ({error}). Pass parallel=False to accept that.",
                 PerformanceWarning,
             )
-    for index in range(options.num_chains):
-        with closing(source.chain(index)) as chain:
-            yield from ((index, draw) for draw in chain)
-
-
-def _one_blas_thread() -> Any:
-    """XLA factors with SciPy's BLAS, whose idle threads spin on the cores that the chains need."""
-    return threadpool_limits({"libscipy_openblas": 1, "libopenblas": 1})
+    yield from source.draws(range(options.num_chains))
 
 
 def _seconds_a_chain(source: Chains) -> float:

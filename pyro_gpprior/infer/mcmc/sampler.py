@@ -80,7 +80,7 @@ class NUTS:
             trajectory = chain.advance(step_size, min(depth, self.max_tree_depth))
             yield Transition(count - 1 - self.warmup_steps, trajectory, chain.reference, step_size)
             search.update(self.target_accept_prob - trajectory.acceptance)
-            history.append(trajectory)
+            history.append(trajectory._replace(end=trajectory.point))
             if count in ends:
                 # The first steps are on their way from the start.
                 settled = [one.point for one in history[first or count // 2 :]]
@@ -106,8 +106,7 @@ class _Chain:
 
     def advance(self, step_size: float, depth: int) -> Trajectory:
         step_size *= self.rng.uniform(1 - _JITTER, 1 + _JITTER)
-        trajectory = self._trajectory(step_size, depth)
-        self.point = trajectory.point
+        self.point = (trajectory := self._trajectory(step_size, depth)).point
         return trajectory
 
     def first_step_size(self) -> float:

@@ -42,11 +42,10 @@ def run_in_threads(chains: Chains, num_chains: int) -> Generator[tuple[int, Draw
 
     def work(first: int) -> None:
         try:
-            for index in range(first, num_chains, count):
-                for draw in chains.chain(index):
-                    messages.put((index, draw))
-                    if stop.is_set():
-                        return
+            for message in chains.draws(range(first, num_chains, count)):
+                messages.put(message)
+                if stop.is_set():
+                    return
             messages.put(None)
         except BaseException as error:
             messages.put(error)
@@ -75,12 +74,8 @@ def run_in_workers(chains: Chains, num_chains: int) -> Generator[tuple[int, Draw
     workers = []
     try:
         for first in range(count):
-            worker = subprocess.Popen(
-                [sys.executable, "-c", _COMMAND],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=environment,
-            )
+            command, pipe = [sys.executable, "-c", _COMMAND], subprocess.PIPE
+            worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment)
             workers.append(worker)
             request = pickle.dumps((job, range(first, num_chains, count)))
             threading.Thread(target=_relay, args=(worker, request, messages), daemon=True).start()
@@ -100,9 +95,8 @@ def serve() -> None:
     try:
         chains = _open(job)
         with as_in_a_chain():
-            for index in indices:
-                for draw in chains.chain(index):
-                    _send(channel, (index, draw))
+            for message in chains.draws(indices):
+                _send(channel, message)
         _send(channel, None)
     except Exception as error:
         error.add_note(f"In a chain's own process:\n{traceback.format_exc()}")

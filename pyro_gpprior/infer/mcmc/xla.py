@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from ...compiler.graph import Graph
 from ...compiler.xla import evaluate, large_constants
-from .engine import Engine, Vector
+from .engine import Engine, Point, Vector
 from .trees import Library, Metric, transition
 
 _JAX = Library(jnp, lax.while_loop, lambda a, i, row: lax.dynamic_update_index_in_dim(a, row, i, 0))
@@ -51,9 +51,14 @@ class XlaEngine(Engine):
             except jax.errors.JaxRuntimeError:  # XLA's options change between its versions.
                 self.compiled = lowered.compile()
 
-    def _transition(self, start: Vector, reference: Vector, metric: Metric | None) -> Vector:
+    def at(self, position: Vector, reference: Vector) -> Point:
+        # A step of no length saves compiling the density a second time.
+        start, rng = Point(position, 0.0, np.zeros_like(position)), np.random.default_rng(0)
+        return self.trajectory(start, reference, self.any_metric, 0.0, 1, rng).end
+
+    def _transition(self, start: Vector, reference: Vector, metric: Metric) -> Vector:
         # One array each way: every further one costs as much as a small model's leapfrog step.
-        packed = np.concatenate([start, reference, *(metric or self.any_metric)], axis=None)
+        packed = np.concatenate([start, reference, *metric], axis=None)
         with jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False):
             return np.asarray(self.compiled(packed, self.constants))
 
