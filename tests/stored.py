@@ -272,6 +272,21 @@ LATER_POSTERIORS = {
     "to_update_auto": (with_enough_draws, lambda: observed(layer("plain", "auto"))),
     "to_update_frozen": (with_enough_draws, lambda: observed(layer("plain", 12, **FROZEN))),
 }
+
+
+def by_neighbours(model):
+    with mock.patch("pyro_gpprior.infer.budget.ROWS_FOR_NEIGHBOURS", 100):
+        posterior = svi(model, **waves(150))
+    assert "neighbours" in posterior.method
+    return posterior
+
+
+def rough_with_a_level():
+    f = layer("plain", "auto", lengthscale=0.3)
+    return observed(lambda x: f(x) + pyro.sample("level", dist.Normal(0.0, 1.0)))
+
+
+THIRD_POSTERIORS = {"neighbours": (by_neighbours, rough_with_a_level)}
 # One for each guide that run_svi chose, and one of the user's.
 CHECKPOINTS = {
     "laplace": lambda: (observed(layer("plain", lengthscale=SCALE)), {}),
@@ -387,7 +402,7 @@ def write_prior(name, path):
 
 
 def write_posterior(name, path):
-    fit, build = (POSTERIORS | NEWER_POSTERIORS | LATER_POSTERIORS)[name]
+    fit, build = (POSTERIORS | NEWER_POSTERIORS | LATER_POSTERIORS | THIRD_POSTERIORS)[name]
     fit(build()).save(path)
     values = posterior_values(Posterior.load(path, build()))
     if name.startswith("to_update"):
@@ -441,6 +456,7 @@ RECORDS = {
         ("checkpoint", NEWER_CHECKPOINTS, write_checkpoint),
         ("guide", GUIDES, write_guide),
     ],
+    "v3/values.safetensors": [("posterior", THIRD_POSTERIORS, write_posterior)],
 }
 
 

@@ -103,6 +103,13 @@ def test_later_posteriors(name):
     assert_recorded(f"posterior_{name}", stored.posterior_values(posterior))
 
 
+@pytest.mark.parametrize("name", stored.THIRD_POSTERIORS)
+def test_posteriors_of_version_3(name):
+    model = stored.THIRD_POSTERIORS[name][1]()
+    posterior = Posterior.load(stored.FILES / "v3" / f"posterior_{name}.safetensors", model)
+    assert_recorded(f"posterior_{name}", stored.posterior_values(posterior))
+
+
 @pytest.mark.parametrize("form", [stored.observed, stored.marginal])
 def test_a_new_posterior_of_no_width_loads_but_not_under_the_former_default(form, tmp_path):
     posterior = stored.svi(form(stored.no_width(lengthscale=stored.SCALE)))

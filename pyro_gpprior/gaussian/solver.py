@@ -91,9 +91,9 @@ class Conditional(ABC):
 
 
 class Solver(ABC):
-    """``offset`` is the prior's mean."""
-
-    offset: Tensor
+    def admissible(self, pseudo: PseudoLikelihood, mean: Tensor) -> PseudoLikelihood:
+        """The nearest that it can take, with the same gradient at ``mean``."""
+        return pseudo
 
     @abstractmethod
     def condition(self, pseudo: PseudoLikelihood) -> Conditional: ...

@@ -10,10 +10,14 @@ UPDATES = 3
 
 # Up to here, every row can be an anchor. Beyond, the search begins on a sample of the rows.
 EXACT_ROWS, SAMPLED_ROWS = 10_000, 8192
+# On fewer, a rough function has an anchor a row, and a design of the hyperparameters.
+ROWS_FOR_NEIGHBOURS = 2500
 # The predictors in a cell of the search, at first and at most.
 FIRST_CELL, LARGEST_CELL = 256, 2500
 # One solve of the search, all those that measure its curvature, and one on more than the sample.
 SEARCH_STEP, CURVATURE, SEARCH_ON_MORE_ROWS = 4e9, 6e10, 5e9
+# The whole of a search by neighbours, unless the rows are under twice the sample.
+SEARCH_BY_NEIGHBOURS = 3e11
 # The whole of the search for other modes.
 OTHER_MODES = 1.5e10
 # The hyperparameters whose curvature can be measured. Any more latents than this need NUTS.
@@ -32,6 +36,8 @@ REFINEMENT = 1e11
 # The Gram matrix of the last solve: on few rows, on many, and after an interrupt.
 SOLVE, SOLVE_ON_MANY_ROWS, SALVAGE = 1e12, 5e11, 1e10
 ANCHORS_ON_MANY_ROWS = 2048
+# Beyond, neighbours in many dimensions are too slow to be tried beside a learned layer.
+ROWS_FOR_A_CONTEST = 200_000
 # That of a learned layer. Past it, Adam's weights stay, and some rows stand for all.
 LEARNED_SOLVE, ROWS_FOR_SPREAD = 4e11, 60_000
 
@@ -49,6 +55,8 @@ MENDING = 2e13
 # The values in the largest tensor of a batch of solves, or of a chunk of rows.
 BATCH, CHUNK = 2**21, 2**23
 
+# Of the design that a solve by neighbours holds.
+DENSE_ENTRIES = 2**25
 # Of the precision's blocks for the groups.
 GROUPED_ENTRIES = 2**26
 # Of all the groups together: a thousand draws of them take a gigabyte.

@@ -10,11 +10,12 @@ from torch import Tensor
 from .._util.pyro_compat import is_deterministic
 from .._util.random import seeded
 from ..distributions import MarginalNormal
+from ..gaussian.covariance import Covariance
 from ..io.posterior import Fit
 from ..network.bases import HIDDEN_SITES
 from ..network.chosen import Chosen
 from ..network.groups import fresh_seeds
-from ..network.network import OUTPUT_SITES
+from ..network.network import OUTPUT_SITES, Network
 from ..nn.events import Layer
 from ..nn.tags import is_weight, role_of, site_of
 from ..program.arguments import Arguments, Key, Model
@@ -30,6 +31,19 @@ LARGEST_TRACE = 5e13
 _UNCHECKED = "The fit was cut short at its end, so it is unchecked and has no function values."
 
 Draws = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Solved:
+    """What spares an update the fit's rows, for each set of draws.
+
+    The ``networks`` have no prior networks, but keep their factors.
+    """
+
+    covariance: Covariance
+    networks: Mapping[str, Network]
+    # The user's Gaussian sites that it covers, after the layers' weights.
+    effects: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

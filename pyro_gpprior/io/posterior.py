@@ -1,4 +1,4 @@
-"""Versions 1 and 2 of the posterior's file. docs/reference/formats.md describes it."""
+"""Versions 1 to 3 of the posterior's file. docs/reference/formats.md describes it."""
 
 import json
 import math
@@ -121,7 +121,8 @@ class _Version2(_Version1, kw_only=True):
     rows: Annotated[int, Meta(ge=0)] = 0
 
 
-_VERSIONS = {1: _Version1, 2: _Version2}
+# Version 3 has the same description, and a further kind of block among its bases.
+_VERSIONS = {1: _Version1, 2: _Version2, 3: _Version2}
 
 
 def write(path: PathLike, fit: Fit) -> None:

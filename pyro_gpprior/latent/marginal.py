@@ -53,6 +53,7 @@ class Marginal:
     solver: Callable[[Point], Solver]
     order: int | None = None
     most_updates: int = 100
+    tolerance: float = _SETTLED
 
     def __call__(
         self,
@@ -79,7 +80,7 @@ class Marginal:
                     step = conditional.marginals.sd[:, None]
                     nodes, weights = torch.cat([nodes - step, nodes + step], 1), 0.5
             else:
-                tolerance = _SETTLED_FOR_A_VALUE if is_rough else _SETTLED
+                tolerance = _SETTLED_FOR_A_VALUE if is_rough else self.tolerance
                 conditional, update, is_settled = self._settle(fixed, solver, start, tolerance)
                 value, nodes, weights = update.value, update.nodes, update.weights  # type: ignore[assignment]
             value = (value + fixed.log_prior + fixed.log_rest - conditional.complexity).cpu()
@@ -167,6 +168,7 @@ class Marginal:
     ) -> tuple[Conditional, _State]:
         conditional = solver.condition(pseudo)
         update = rules.update(self.model, point, pseudo, conditional.marginals, self.order)
+        update = update._replace(pseudo=solver.admissible(update.pseudo, conditional.mean))
         return conditional, _State(pseudo, conditional.marginals, conditional.complexity, update)
 
 

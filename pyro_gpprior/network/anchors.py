@@ -46,7 +46,7 @@ class AnchoredBlock:
         kernel, z = WideKernel(self.block, setting), self.anchors.to(x.device)
 
         def features() -> Tensor:
-            root, across = self._root(kernel, z), kernel(x.double(), z)
+            root, across = self.root(kernel, z), kernel(x.double(), z)
             return torch.linalg.solve_triangular(root.mT, across, upper=True, left=False)
 
         is_small = x[..., 0].numel() * self.size <= _MOST_ENTRIES_KEPT
@@ -56,7 +56,7 @@ class AnchoredBlock:
         if prior is None and not any(value.requires_grad for value in setting.values.values()):
             return lambda x: self.features(x, setting) @ weight.double()  # Likely kept.
         kernel, z = WideKernel(self.block, setting), self.anchors.to(weight.device)
-        root, white = self._root(kernel, z), weight.double()
+        root, white = self.root(kernel, z), weight.double()
         if prior is not None:
             white = white - torch.linalg.solve_triangular(root, prior(z), upper=False)
         coefficients = torch.linalg.solve_triangular(root.mT, white, upper=True)
@@ -87,7 +87,7 @@ class AnchoredBlock:
     def _bordered(
         self, kernel: WideKernel, x: Tensor, precision: Tensor, allowed: float, most: float
     ) -> tuple["AnchoredBlock", float]:
-        root = self._root(kernel, z := self.anchors.to(x.device))
+        root = self.root(kernel, z := self.anchors.to(x.device))
         known, gram = self.features(x, kernel.setting), kernel(x, x)
         largest = torch.maximum(gram.amax((-2, -1)), root[..., 0, 0].square())
         jitter, kept = _JITTER * largest[..., None], list[int]()
@@ -111,7 +111,8 @@ class AnchoredBlock:
             block._factor((block.anchors, *kernel.setting.values.values()), lambda: bordered)
         return block, float(missed.max())
 
-    def _root(self, kernel: WideKernel, z: Tensor) -> Tensor:
+    def root(self, kernel: WideKernel, z: Tensor) -> Tensor:
+        """:math:`L`, for its anchors ``z``."""
         return self._factor((z, *kernel.setting.values.values()), lambda: _root(kernel, z))
 
 

@@ -16,6 +16,7 @@ from .blocks import Block, Values
 from .chunks import Function, by_rows
 from .frozen import FrozenBlock
 from .learned import LearnedBlock
+from .local import PRIOR_WIDTH, LocalBlock
 from .matern import fine_unit, smoothness
 from .network import Network
 from .units import Unit
@@ -70,7 +71,7 @@ class Chosen:
 
     @property
     def description(self) -> str:
-        if all("anchors" in state for state in self.states):
+        if all(state.keys() == {"anchors"} for state in self.states):
             return " + ".join(str(len(state["anchors"])) for state in self.states) + " anchors"
         return " and ".join(map(_describe, self.states))
 
@@ -91,7 +92,7 @@ class Chosen:
 class ChosenBasis(Basis):
     def __init__(self, architecture: Architecture, chosen: Chosen) -> None:
         pairs = list(zip(architecture.blocks, chosen.states, strict=True))
-        self.parts = [_part(architecture, block, state) for block, state in pairs]
+        self.parts = [_part(architecture, block, state, chosen.held) for block, state in pairs]
         self.priors = [
             _FinitePart(architecture, block, part.prior_width, index)
             if chosen.is_complete and part.prior_width
@@ -164,7 +165,10 @@ def _features(part: Part, prior: _FinitePart | None, x: Tensor, setting: Setting
     )(x)
 
 
-def _part(architecture: Architecture, block: Block, state: State) -> Part:
+def _part(architecture: Architecture, block: Block, state: State, held: Values | None) -> Part:
+    if "neighbours" in state:
+        prior = _FinitePart(architecture, block, PRIOR_WIDTH, 0)
+        return LocalBlock(block, state, architecture.setting(held or {}), prior.features)
     if "anchors" in state:
         return AnchoredBlock(block, state["anchors"])
     if "frequencies" in state:
@@ -174,7 +178,8 @@ def _part(architecture: Architecture, block: Block, state: State) -> Part:
 
 def _describe(state: State) -> str:
     if "anchors" in state:
-        return f"{len(state['anchors'])} anchors"
+        local = f" plus {int(state['neighbours'])} neighbours" if "neighbours" in state else ""
+        return f"{len(state['anchors'])} anchors{local}"
     if "frequencies" in state:
         local = " with a local correction" * ("residuals" in state)
         return f"{state['frequencies'].shape[-1]} learned frequencies{local}"

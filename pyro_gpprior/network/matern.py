@@ -32,19 +32,24 @@ def smoothness(factor: Factor, unit: Unit) -> float | None:
 
 def matern(nu: float, squared_distance: Tensor) -> Tensor:
     is_large = isinstance(squared_distance, Tensor) and squared_distance.numel() > _CHUNK
-    if is_large and nu in _SLOPES and squared_distance.is_cpu and not is_tracing():
+    if is_large and squared_distance.is_cpu and not is_tracing():
         both = partial(by_entries, partial(_fill, nu), _CHUNK)
-        return in_one_pass(squared_distance, both, partial(_decaying, _SLOPES[nu], nu))
-    value = _decaying(_POLYNOMIALS[nu], nu, squared_distance)
+        return in_one_pass(
+            squared_distance, both, lambda d: _slope(nu, t := _scaled(nu, d), (-t).exp())
+        )
+    t = _scaled(nu, squared_distance)
+    value = _polynomial(_POLYNOMIALS[nu], t) * backend_of(t).exp(-t)
     if nu in _SLOPES and getattr(squared_distance, "requires_grad", False) and not is_tracing():
         # The root hides the slope at zero, which is the kernel's curvature there.
         return value.where(squared_distance > _TINY, 1 + _SLOPES[nu][-1] * squared_distance)
     return value
 
 
-def _decaying(coefficients: tuple[float, ...], nu: float, squared_distance: Tensor) -> Tensor:
-    t = _scaled(nu, squared_distance)
-    return _polynomial(coefficients, t) * backend_of(t).exp(-t)
+def _slope(nu: float, t: Tensor, decay: Tensor) -> Tensor:
+    """By the squared distance. Where that of Matérn 1/2 is infinite, it is taken as zero."""
+    if nu in _SLOPES:
+        return decay * _polynomial(_SLOPES[nu], t)
+    return (decay / (-2 * t)).where(t > _TINY**0.5, 0)
 
 
 def _scaled(nu: float, squared_distance: Tensor) -> Tensor:
@@ -61,7 +66,7 @@ def _fill(nu: float, squared_distance: Tensor, value: Tensor, slope: Tensor) -> 
     decay = (t := _scaled(nu, squared_distance)).neg().exp_()
     torch.mul(decay, _polynomial(_POLYNOMIALS[nu], t), out=value)
     if len(slope):
-        torch.mul(decay, _polynomial(_SLOPES[nu], t), out=slope)
+        slope.copy_(_slope(nu, t, decay))
 
 
 @lru_cache

@@ -256,7 +256,9 @@ class _Blocks:
             values, noise, found = in_lockstep(read, samples, len(draws))
             if is_trial:
                 given = {name: value[-1] for name, value in noise.items()}
-                wanted = contents(replay.run(data, draws[-1], given))
+                wanted = contents(
+                    replay.run(data, draws[-1], given, shared.recaller(positions[-1:]))
+                )
                 check_agreement(wanted, {key: value[-1] for key, value in found.items()})
                 self.size = max(1, _VALUES_AT_ONCE // largest)
         except Exception as error:  # If the fault is the model's own, the loop will raise it.

@@ -170,6 +170,10 @@ class SharedFeatures:
         """For one run, which stands for those ``positions`` in the draws."""
         return _Listener(self, positions, lockstep)
 
+    def recaller(self, positions: range) -> LayerListener:
+        """For a plain run that checks another. It repeats no work that was done ahead."""
+        return _Listener(replace(self, ahead=dict(self.ahead), samples={}), positions, None)
+
     def components(self, layer: Layer, index: int, call: _Call, positions: range) -> list[Tensor]:
         varying = (value for value in call.form if len(value) > 1)
         edges = [0, *accumulate(stretches(varying, call.count).tolist())]

@@ -32,6 +32,7 @@ LENGTHSCALE = dist.LogNormal(0.0, 1.0)
 def _few_rows_are_many(monkeypatch):
     monkeypatch.setattr(budget, "EXACT_ROWS", 600)
     monkeypatch.setattr(budget, "SAMPLED_ROWS", 500)
+    monkeypatch.setattr(budget, "ROWS_FOR_NEIGHBOURS", 10**9)
     monkeypatch.setattr(budget, "ANCHORS_ON_MANY_ROWS", 100)
 
 

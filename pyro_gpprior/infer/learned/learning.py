@@ -25,6 +25,8 @@ _FREE = Recipe(1024, 7000, 0.05)
 _TRIAL_FREQUENCIES, _TRIAL_STEPS = 512, 1200
 # In nats a held-out row: the lead that decides between the two trials.
 _CLEAR_LEAD = 0.05
+# The same: what a learned layer must gain over the model as written, and what a trial may lack.
+_WORTH_LEARNING, _WITHIN_REACH = 0.01, 0.1
 
 
 class Learned(NamedTuple):
@@ -51,8 +53,13 @@ class Learning:
     def learner(self, recipe: Recipe) -> Learner:
         return Learner(self.held_out.mode, self.held_out.training, recipe, self.counts)
 
-    def recipe(self, feed: Feed, size: int, seed: int, steps: int | None, quiet: bool) -> Recipe:
-        """From two short fits, with the frequencies' prior and almost without it."""
+    def recipe(
+        self, feed: Feed, size: int, seed: int, steps: int | None, quiet: bool, rival: float
+    ) -> Recipe:
+        """From two short fits, with the frequencies' prior and almost without it.
+
+        It has no steps if they fall far short of a ``rival`` log density of the held-out rows.
+        """
         scores, trial_steps = [], min(_TRIAL_STEPS, steps or _TRIAL_STEPS)
         for recipe in (_RESTRAINED, _FREE):
             learner = self.learner(Recipe(_TRIAL_FREQUENCIES, trial_steps, recipe.strength))
@@ -60,9 +67,15 @@ class Learning:
             if not trainer.is_whole:
                 raise KeyboardInterrupt
             scores.append(self._score(learner))
+        if not self.leads(max(scores), rival - _WITHIN_REACH * self.held_out.spare.total):
+            return Recipe(0, 0, 0.0)
         lead = (scores[1] - scores[0]) / self.held_out.spare.total
         chosen = _FREE if lead > _CLEAR_LEAD else _BETWEEN if lead > -_CLEAR_LEAD else _RESTRAINED
         return Recipe(chosen.frequencies, steps or chosen.steps, chosen.strength)
+
+    def leads(self, log_density: float, rival: float) -> bool:
+        """Clearly, on the held-out rows."""
+        return log_density > rival + _WORTH_LEARNING * self.held_out.spare.total
 
     @torch.no_grad()
     def finish(self, learner: Learner) -> Learned:

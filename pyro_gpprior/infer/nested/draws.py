@@ -20,11 +20,11 @@ from ...network.chosen import Chosen
 from ...nn.tags import AT_MODE
 from ...program.replay import join_draws
 from .. import budget
-from ..record import TRACKED_ROWS
-from ..update.seen import Solved
+from ..record import TRACKED_ROWS, Solved
 from . import checks, integrate
 from .anchors import Anchors, copies, most_anchors, terms_on
 from .integrate import FEWEST_EFFECTIVE, Proposal, Sample
+from .local import LocalSolution
 from .mode import Mode
 from .plug_in import PlugIn
 from .solvers import Costed
@@ -134,13 +134,15 @@ class Drawing:
         pseudo = (near or self.mode.here).conditional.pseudo
         return self.of(PlugIn.at(self.mode, terms_on(self.mode.model, bases), pseudo), bases)
 
-    def of(self, found: PlugIn, bases: dict[str, Chosen], is_held: Tensor | None = None) -> Draws:
+    def of(
+        self, found: PlugIn | LocalSolution, bases: dict[str, Chosen], is_held: Tensor | None = None
+    ) -> Draws:
         """Theta varies where it ``is_held`` by no features."""
         is_held = self.mode.moving_features(but_wide=True) if is_held is None else is_held
         steps = self.whole(self.laplace.gaussian(self.count)) - self.mode.theta
         samples = found.draw(found.theta + steps * ~is_held)
         caveats = [_WITHOUT_SPREAD] if is_held[: len(self.laplace.mean)].any() else []
-        solved = _solved(found.terms, [found.factor])
+        solved = _solved(found.terms, [found.factor]) if isinstance(found, PlugIn) else None
         return Draws(samples, bases, found.theta, _AT_THE_MODE, [], caveats, solved)
 
     def held(self, anchors: Anchors) -> dict[str, Chosen]:
@@ -332,7 +334,6 @@ def _is_plain(terms: Terms) -> bool:
 
 
 def _solved(terms: Terms, factors: Sequence[Factor]) -> Solved | None:
-    """What spares an update the fit's rows."""
     if not _is_plain(terms):
         return None
     roots = [factor.shared_root for factor in factors]

@@ -31,6 +31,8 @@ from .solvers import Costed
 MOST_STEPS, _MOST_STEPS_TO_REFINE, _MOST_ROUNDS = 150, 25, 4
 # Anchors for a climb are enough for rows this many times as precise, so that they last.
 _FORESIGHT = 8.0
+# In nats, where a step is costly. The mode is then a third of an sd away at most.
+_WORTH_A_STEP = 0.05
 
 
 class NoDensity(Unsuited):
@@ -101,38 +103,46 @@ class Mode:
     def theta(self) -> Tensor:
         return self.search.theta
 
-    def climb(self, *, is_rough: bool = False) -> None:
-        """Find the mode, and the curvature there. If it ``is_rough``, small cells will do."""
+    def climb(self) -> None:
+        """Find the mode, and the curvature there, in small cells if anchors will not do."""
         search = self.search
         self.here = search.settle(self.objective, self.here, MOST_STEPS)
         if self.used is None and self.objective.is_whole:
             return
         first = self.objective
-        if not self._in_weight_space():
-            if self.used and self._go_on(self._in_cells(budget.FIRST_CELL)):
-                self.here = search.settle(first := self.objective, self.here, MOST_STEPS)
-            if not is_rough:
-                self.refine()
+        if (
+            not self._in_weight_space()
+            and self.used
+            and self._go_on(self._in_cells(budget.FIRST_CELL))
+        ):
+            self.here = search.settle(first := self.objective, self.here, MOST_STEPS)
         if self.objective.marginal.solver is not first.marginal.solver:
             self._measure()
 
-    def refine(self) -> None:
-        """Finish a rough climb, in large cells."""
+    def refine(self, *, measures: bool = False) -> None:
+        """Finish a climb in small cells, in large ones."""
         if not self.objective.is_whole and self._go_on(self._in_cells(budget.LARGEST_CELL)):
             self.here = self.search.climb(self.objective, self.here, _MOST_STEPS_TO_REFINE)
+            if measures:
+                self._measure()
 
-    def on_more_rows(self, model: LatentModel, anchors: Anchors) -> "Mode":
-        """With few anchors, the search can go on with far more rows."""
-        objective = Costed.in_weight_space(terms_on(model, anchors.bases()))
-        search, ratio = self.search, self.model.shape[0] / model.shape[0]
+    def on_more_rows(
+        self, objective: Costed, anchors: Anchors | None = None, *, measures: bool = True
+    ) -> "Mode":
+        """With few anchors, or with neighbours, the search can go on with far more rows."""
+        model, search = objective.marginal.model, self.search
+        objective = objective.like(self.objective)
         if (here := objective.at(self.theta, with_gradient=True)) is None:
             return self
-        mode = Mode(model, search, objective.tuned(here), here, anchors)
-        search.rescale(ratio**0.5)
-        mode.here = search.climb(mode.objective, here, _MOST_STEPS_TO_REFINE)
-        search.measure(mode.objective, mode.here)
-        if search.promise(mode.here) > 0.05:
-            mode.here = search.climb(mode.objective, mode.here, _MOST_STEPS_TO_REFINE)
+        mode = Mode(model, search, objective := objective.tuned(here), here, anchors)
+        # More rows of a smooth function say little more of its kernel.
+        search.rescale((self.model.shape[0] / model.shape[0]) ** (0.5 if anchors else 1))
+        mode.here = search.climb(objective, here, _MOST_STEPS_TO_REFINE, _WORTH_A_STEP)
+        if not measures:
+            return mode
+        search.measure(objective, mode.here)
+        if search.promise(mode.here) > _WORTH_A_STEP:
+            mode.here = search.climb(objective, mode.here, _MOST_STEPS_TO_REFINE, _WORTH_A_STEP)
         return mode
 
     def anchors(
@@ -232,7 +242,7 @@ def rough_mode(model: LatentModel, *, moves_parameters: bool = True) -> Mode:
     is_free = _small_latents(model)
     is_free[model.joint.latents.size :] = moves_parameters
     mode = Mode.start(model, tqdm(disable=True), is_free)
-    mode.climb(is_rough=True)
+    mode.climb()
     return mode
 
 

@@ -69,13 +69,17 @@ class Search:
         """Steps along each axis that are short beside the posterior, but long beside rounding."""
         return (0.3 * self.covariance.inverse().diagonal().rsqrt()).clamp_max(_LONGEST_DIFFERENCE)
 
-    def climb(self, objective: Costed, here: Solution, most_steps: int) -> Solution:
+    def climb(
+        self, objective: Costed, here: Solution, most_steps: int, enough: float | None = None
+    ) -> Solution:
+        """Until steps stop gaining, or one after the first promises less than is ``enough``."""
         radius, gains, self.is_settled = _LONGEST_FIRST_STEP, [torch.inf] * 2, False
         self.losses.append(-float(here.value))
         for _ in range(most_steps):
             step = self._newton(gradient := self._gradient(here)[0])
             is_flat = step @ gradient < 2 * _SETTLED and max(gains[-2:]) < 10 * _SETTLED
-            if is_flat or not step.any():
+            is_close = enough and len(gains) > 2 and step @ gradient < 2 * enough
+            if is_flat or is_close or not step.any():
                 break
             step = step * (radius / step.abs().max()).clamp_max(1)
             if (found := self._backtrack(objective, here, step)) is None:

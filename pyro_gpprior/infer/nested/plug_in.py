@@ -49,7 +49,7 @@ class PlugIn:
     @torch.no_grad()
     def at(cls, mode: Mode, terms: Terms, pseudo: PseudoLikelihood) -> "PlugIn":
         """On the mode's own rows."""
-        solver, columns = terms.solver(terms.model.at(mode.theta[None])), _columns(mode)
+        solver, columns = terms.solver(terms.model.at(mode.theta[None])), moving_columns(mode)
         found = cls(terms, mode.theta, *solver.statistics(pseudo), pseudo.shift, columns)
         for _ in range(_MOST_NEWTON_STEPS):
             if found.mean.isfinite().all():
@@ -94,24 +94,24 @@ class PlugIn:
 
     def draw(self, thetas: Tensor) -> dict[str, Tensor]:
         """The latents, with a draw of the weights for each of ``thetas``."""
+        parts = thetas.split(2 * budget.BATCH // max(self.terms.size, len(self.theta), 1) + 1)
+        drawn = (self.terms.sites(some, self.weights(some)[0][:, None]) for some in parts)
+        return join_draws(drawn, len(thetas))
+
+    def weights(self, thetas: Tensor) -> tuple[Tensor, Tensor]:
+        """A draw for each of ``thetas``, and the steps along the ``columns`` that it follows."""
         scales = self.terms.model.joint.columns(
             lambda site: (
                 not hasattr(support := base_constraint(site["fn"].support), "upper_bound")
                 and hasattr(support, "lower_bound")
             )
         )
-
-        def sites(some: Tensor) -> dict[str, Tensor]:
-            white = self.mean.new_empty(*self.mean.shape, len(some)).normal_()
-            steps = some - self.theta
-            # Where the rows fix an effect, its white value falls as the inverse of its scale.
-            steps[:, scales] = -(-steps[:, scales]).expm1()
-            moves = steps[:, self.columns].to(white) @ self.sensitivity.T
-            weights = self.mean + self.factor.deviations(white)[0].T + moves
-            return self.terms.sites(some, weights[:, None])
-
-        parts = thetas.split(2 * budget.BATCH // max(self.terms.size, len(self.theta), 1) + 1)
-        return join_draws(map(sites, parts), len(thetas))
+        white = self.mean.new_empty(*self.mean.shape, len(thetas)).normal_()
+        steps = thetas - self.theta
+        # Where the rows fix an effect, its white value falls as the inverse of its scale.
+        steps[:, scales] = -(-steps[:, scales]).expm1()
+        steps = steps[:, self.columns].to(white)
+        return self.mean + self.factor.deviations(white)[0].T + steps @ self.sensitivity.T, steps
 
     def but(self, **changes: Tensor) -> "PlugIn":
         """With another mean or theta, and without factoring it again."""
@@ -175,7 +175,7 @@ class Sweep:
     @torch.no_grad()
     def _pass(self, weights: Tensor) -> tuple[float, Tensor, PlugIn]:
         """The log posterior at some weights, its gradient, and its Gaussian about them."""
-        totals, columns = list[Tensor](), _columns(self.mode)
+        totals, columns = list[Tensor](), moving_columns(self.mode)
         for terms in self.chunks:
             solver = terms.solver(point := terms.model.at(self.theta[None]))
             mean = solver.design.predictors(weights)
@@ -194,7 +194,7 @@ class Sweep:
         return float(value - weights.square().sum() / 2), gradient - weights, found
 
 
-def _columns(mode: Mode) -> list[int]:
+def moving_columns(mode: Mode) -> list[int]:
     """The latents that move the predictors, but no layer's features."""
     is_moving = torch.logical_or(*mode.moving_design()) & ~mode.moving_features(but_wide=True)
     return [i for i in mode.search.axes if is_moving[i] and i < mode.model.joint.latents.size]

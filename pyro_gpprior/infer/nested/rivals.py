@@ -39,7 +39,7 @@ def with_rivals(first: Mode) -> Mode:
         search = new_search(first.model, ends[0], first.search.bar, first.search.is_free)
         ends, heights = ends[1:], heights[is_apart][1:]
         with suppress(NoDensity):
-            (mode := Mode.at(first.model, search, with_gradient=True)).climb(is_rough=True)
+            (mode := Mode.at(first.model, search, with_gradient=True)).climb()
             if search.is_settled and all(_distance(one, mode.theta) > 1 for one in modes):
                 modes.append(mode)
     if len(modes) == 1:

@@ -4,20 +4,25 @@ import math
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..._util import limits
+from ...gaussian.cells import Cells
 from ...latent.kernels import Kernels, kernel_rows
 from ...latent.marginal import Marginal, Solution
 from ...latent.model import LatentModel, Point
+from ...latent.residual import RoughBlock
 from ...latent.terms import Terms
 from ...network.wide import WideKernel
 from .. import budget
 
 # The nodes that a row's likelihood usually takes.
 _NODES = 16
+# In sds: the most that a last update by neighbours moves any row, which is their own error.
+_AMONG_MANY_ROWS = 0.1
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,18 @@ class Costed:
         return replace(found, is_whole=len(cells) == 1)
 
     @classmethod
+    def by_neighbours(cls, rough: RoughBlock, terms: Terms, theta: Tensor, reach: int) -> "Costed":
+        """With those that are nearest at ``theta``."""
+        cells, rows = Cells.of(rough.coordinates(theta), reach), math.prod(terms.model.shape)
+        size, width = cells.index.shape[1], terms.size
+        solve = cells.index.numel() * size * (budget.KERNEL_ENTRY + size + width)
+        marginal = Marginal(
+            terms.model, partial(rough.solver, terms, cells), tolerance=_AMONG_MANY_ROWS
+        )
+        prior = rows * width * (budget.KERNEL_ENTRY + width)
+        return cls._of(marginal, prior, solve + 2 * rows * width * (size + width), budget.BATCH)
+
+    @classmethod
     def _of(cls, marginal: Marginal, prior: float, solve: float, largest: float) -> "Costed":
         nodes = math.prod(marginal.model.shape) * (3 if marginal.model.is_conjugate else _NODES)
         work = solve + nodes * budget.NODE
@@ -82,6 +99,10 @@ class Costed:
 
     def tuned(self, near: Solution) -> "Costed":
         return replace(self, marginal=self.marginal.with_fewest_nodes(near))
+
+    def like(self, other: "Costed") -> "Costed":
+        """On the quadrature that another was tuned to."""
+        return replace(self, marginal=replace(self.marginal, order=other.marginal.order))
 
     def hasty(self) -> "Costed":
         """It keeps the pseudo-likelihood that it starts from, which is enough to rank values."""

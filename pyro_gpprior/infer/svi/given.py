@@ -94,7 +94,9 @@ class _LearnedFit(NestedFit):
         counts = {name: [w // 2 for w in layer.network.widths] for name, layer in layers.items()}
         learning = Learning(HeldOut.of(mode, self.rows), counts)
         learner = self.train(learning)
-        if not all("frequencies" in state for b in learner.bases().values() for state in b.states):
+        if not learner or not all(
+            "frequencies" in state for b in learner.bases().values() for state in b.states
+        ):
             return None
         learned, held_out = learning.finish(learner), learning.held_out.model
         is_better = learned.log_density > -float(loss(held_out.data).sum())
@@ -126,7 +128,7 @@ class _LearnedFit(NestedFit):
         return self.recorded(replace(draws, bases={}, method=method, caveats=caveats))
 
     def climb(self, mode: Mode) -> Mode:
-        mode.climb(is_rough=True)
+        mode.climb()
         return mode
 
     def complaints(self, fit: Fit) -> list[str]:

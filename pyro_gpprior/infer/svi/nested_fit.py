@@ -1,6 +1,7 @@
 """``run_svi``'s own method, nested inference, from the search to the posterior."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +15,7 @@ from ..._util.heap import warm_heap
 from ..._util.progress import progress
 from ..._util.random import reseed
 from ..._util.warnings import PosteriorWarning, warn
+from ...gaussian.cells import dimension
 from ...io.posterior import Fit
 from ...latent.model import LatentModel
 from ...network.chosen import described
@@ -30,15 +32,16 @@ from ..learned.learning import Learned, Learning
 from ..nested import checks, early_stopping
 from ..nested.anchors import Anchors, copies, most_anchors, terms_on
 from ..nested.draws import Drawing, Draws, about, wants_only_predictions
+from ..nested.local import Local, reach_for
 from ..nested.mode import Mode, new_search
 from ..nested.optimise import Search
-from ..nested.plug_in import PlugIn, Sweep
+from ..nested.plug_in import PlugIn, Sweep, moving_columns
 from ..nested.rivals import with_rivals
 from ..nested.solvers import Costed
 from ..posterior import Posterior
-from ..record import Recorder
+from ..record import Recorder, Solved
 from ..training.trainer import NotFinite
-from ..update.seen import Seen, Solved
+from ..update.seen import Seen
 from ..width import too_narrow
 from .mend import is_affordable
 from .notes import Notes
@@ -90,6 +93,8 @@ class NestedFit:
         self.losses: list[float] = []
         self.doubt: str | None = None
         self._rows_searched, self._is_interrupted = 0, False
+        # That of the neighbours, if the search took them.
+        self._reach = 0
         self._trained: tuple[Learning, Learner] | None = None
 
     def posterior(self) -> Posterior:
@@ -113,7 +118,9 @@ class NestedFit:
             search = mode.search
             covariance = search.posterior_covariance(mode.here)
             losses = torch.tensor(search.losses, dtype=torch.float64)
-            state = torch.tensor([rows, search.is_settled and not self._is_interrupted])
+            state = torch.tensor(
+                [rows, search.is_settled and not self._is_interrupted, self._reach]
+            )
             notes.add(
                 theta=search.theta,
                 covariance=covariance,
@@ -125,30 +132,76 @@ class NestedFit:
         search = new_search(self.model, saved["theta"], bar)
         search.measured, search.rivals = saved["covariance"], saved.get("rivals", search.rivals)
         self.losses = saved["losses"].tolist()
-        self._rows_searched, search.is_settled = saved.get("state", torch.tensor([0, 1])).tolist()
+        flags = [*saved.get("state", torch.tensor([0, 1])).tolist(), 0]
+        self._rows_searched, search.is_settled, self._reach = flags[0], bool(flags[1]), flags[2]
         return search
 
     def climb(self, mode: Mode) -> Mode:
         """On as many rows as few anchors leave room for."""
         mode = self._with_network_trained(mode)
-        mode.climb(is_rough=self.problem.is_large or mode.model.shape[0] > budget.EXACT_ROWS)
+        mode.climb()
         if not wants_only_predictions(mode.model):
             mode = with_rivals(mode)
-        if not self.problem.is_large or not self._are_anchors_used(
-            anchors := self._anchors_for_all(mode)
-        ):
+        if searched := self._by_neighbours(mode):
+            return searched
+        if not self.problem.is_large:
+            if mode.model.shape[0] <= budget.EXACT_ROWS:
+                mode.refine(measures=True)
+            return mode
+        if not self._are_anchors_used(anchors := self._anchors_for_all(mode)):
             return mode
         rows = len(mode.model.data.inputs)
         count = int(
             rows * budget.SEARCH_ON_MORE_ROWS / Costed.in_weight_space(mode.terms(anchors)).work
         )
         if count > rows:
+            more = (
+                self._whole if count >= self.rows.total else self.model.on(self.rows.sample(count))
+            )
             return mode.on_more_rows(
-                self._whole if count >= self.rows.total else self.model.on(self.rows.sample(count)),
-                anchors,
+                Costed.in_weight_space(terms_on(more, anchors.bases())), anchors
             )
         mode.refine()
         return mode
+
+    def _by_neighbours(self, mode: Mode) -> Mode | None:
+        """If they give the model's own posterior, and no learned layer is likely to beat it."""
+        if (local := Local.find(mode, self.problem.repeats)) is None:
+            return None
+        if self.problem.is_large and dimension(local.on(mode.model).coordinates(mode.theta)) > 3.5:
+            return None
+        models = self._patches(local, mode)
+        held = Drawing(mode, 0).held(local.anchors)
+        if not (count := local.solved(models[0], mode.theta, held, mode.objective).neighbours):
+            return None
+        self._reach = reach_for(count)
+        return replace(local, reach=self._reach).climb(mode, models)
+
+    def _patches(self, local: Local, mode: Mode) -> list[LatentModel]:
+        is_large = self.problem.is_large
+        return local.patches(mode, self._whole, self.rows.keys) if is_large else [self.model]
+
+    def _with_neighbours(self, mode: Mode, local: Local) -> Draws:
+        """One solve at the mode, over all the rows."""
+        drawing, near = Drawing(mode, self.options.num_samples), mode.objective.tuned(mode.here)
+        whole, bases = (
+            self._whole if self.problem.is_large else self.model,
+            drawing.held(local.anchors),
+        )
+        found = local.solved(whole, mode.theta, bases, near, moving_columns(mode))
+        draws, conditional = drawing.of(found, found.bases), found.solution.conditional
+        if not found.solution.is_settled:
+            return replace(draws, doubt="the Gaussian approximation of its latents does not settle")
+        if self.problem.is_large:
+            return self._on_a_sample(draws)
+        cavity = conditional.pseudo.cavity(conditional.marginals)
+        return replace(draws, faults=checks.about_calibration(whole, mode.theta, cavity))
+
+    def _on_a_sample(self, draws: Draws) -> Draws:
+        rows = self._rows_searched or len(self.model.data.inputs)
+        if rows >= self.rows.total or not self.model.joint.latents.size:
+            return draws
+        return replace(draws, caveats=[*draws.caveats, _ON_A_SAMPLE.format(rows)])
 
     def _with_network_trained(self, mode: Mode) -> Mode:
         if (is_network := early_stopping.network_of(mode)) is None:
@@ -169,7 +222,11 @@ class NestedFit:
 
     def _finished(self, search: Search) -> Posterior:
         self._reseed(1)
-        if self.problem.is_large and self._rows_searched < self.rows.total:
+        if self._reach and (
+            local := Local.find(mode := Mode.at(self.model, search), self.problem.repeats)
+        ):
+            draws = self._with_neighbours(mode, replace(local, reach=self._reach))
+        elif self.problem.is_large and (self._reach or self._rows_searched < self.rows.total):
             draws = self._many_rows(Mode.at(self.model, search))
         else:
             mode = Mode.at(self._whole if self.problem.is_large else self.model, search)
@@ -224,13 +281,27 @@ class NestedFit:
         if self._are_anchors_used(anchors := self._anchors_for_all(mode)):
             return replace(self._swept(mode, anchors), faults=about(anchors))
         learning = Learning(HeldOut.of(mode, self.rows))
-        learned = learning.finish(self.train(learning))
-        is_worse = not learned.is_corrected and learned.log_density < learning.log_density(anchors)
-        return (
-            self._swept(mode, anchors)
-            if self.rows.ranks.gather(is_worse)[0]
-            else self.of_learned(learning, learned)
-        )
+        local = Local.find(mode, self.problem.repeats)
+        local = local if self.rows.total <= budget.ROWS_FOR_A_CONTEST else None
+        rival = self._score(local, learning.held_out) if local else -math.inf
+        learner = self.train(learning, rival)
+        learned = learner and learning.finish(learner)
+        if local and not (learned and learning.leads(learned.log_density, rival)):
+            searched = local.climb(mode, self._patches(local, mode))
+            self._rows_searched = len(searched.model.data.inputs)
+            return self._with_neighbours(Mode.at(self.model, searched.search), local)
+        assert learned
+        if local or learned.is_corrected:
+            return self.of_learned(learning, learned)
+        is_worse = self.rows.ranks.gather(learned.log_density < learning.log_density(anchors))[0]
+        return self._swept(mode, anchors) if is_worse else self.of_learned(learning, learned)
+
+    def _score(self, local: Local, held_out: HeldOut) -> float:
+        """The log density of the held-out rows, from the others' neighbours."""
+        mode, rows = held_out.mode, held_out.training
+        model, bases = self.model.on(rows.sample(rows.total)), Drawing(mode, 0).held(local.anchors)
+        predicted = local.solved(model, mode.theta, bases, mode.objective).marginals(held_out.model)
+        return self.rows.ranks.gather(held_out.refit(mode.theta, predicted).log_density)[0]
 
     def _swept(self, mode: Mode, anchors: Anchors) -> Draws:
         """One solve at the mode, over all the rows."""
@@ -238,24 +309,22 @@ class NestedFit:
         terms = terms_on(mode.model, bases := drawing.held(anchors))
         first = PlugIn.at(mode, terms, mode.here.conditional.pseudo)
         draws = drawing.of(Sweep.of(mode, terms, mode.theta, self.rows).solve(first.mean), bases)
-        rows = self._rows_searched or len(self.model.data.inputs)
-        return (
-            replace(draws, caveats=[*draws.caveats, _ON_A_SAMPLE.format(rows)])
-            if self.model.joint.latents.size
-            else draws
-        )
+        return self._on_a_sample(draws)
 
-    def train(self, learning: Learning) -> Learner:
+    def train(self, learning: Learning, rival: float = -math.inf) -> Learner | None:
+        """``None`` if it is unlikely to reach a ``rival`` log density of the held-out rows."""
         notes, options = self.notes, self.options
         size = options.batch_size or _BATCH_SIZE
         if "recipe" not in notes.values:
             self._reseed(2)
             recipe = learning.recipe(
-                self.feed, size, options.seed, options.num_steps, options.quiet
+                self.feed, size, options.seed, options.num_steps, options.quiet, rival
             )
             notes.add(recipe=torch.tensor(recipe, dtype=torch.float64))
         self._reseed(3)
         frequencies, steps, strength = notes.values["recipe"].tolist()
+        if not steps:
+            return None
         learner = learning.learner(Recipe(int(frequencies), int(steps), strength))
         trainer = learner.trainer(self.feed, size, options.seed)
         try:

@@ -32,11 +32,13 @@ from ...program.left_out import Signature
 from ...program.replay import Replay, Values
 from ...program.sites import Run
 from .. import budget
-from ..record import LARGEST_TRACE, TRACKED_ROWS
+from ..nested.anchors import terms_on
+from ..nested.local import Local
+from ..record import LARGEST_TRACE, TRACKED_ROWS, Solved
 from .fitted import Fitted, fitted_weights, thetas_of, weight_sites
 from .growth import WITHOUT_GAPS, with_anchors, with_groups
 from .reading import checked, conjugate_model, observations, unsound
-from .seen import Seen, Solved, joined, with_categories
+from .seen import Seen, joined, with_categories
 
 _MOST_VALUES_KEPT, _ROWS_AT_ONCE, _SETS_TRIED = 2**25, 128, 64
 # Draws whose noise varies by this share have much the same Gaussian of the weights.
@@ -177,7 +179,11 @@ class _Update:
         if known:
             with suppress(torch.linalg.LinAlgError):
                 moved = self._moved(terms, sets, new, known)
-        terms, vectors, covariance = moved or self._drawn(terms)
+        covariance = None
+        if local := Local.of(bases):
+            bases, terms, vectors = self._by_neighbours(*local)
+        else:
+            terms, vectors, covariance = moved or self._drawn(terms)
         samples = fit.samples | weight_sites(terms, vectors, fit.samples)
         samples |= self._effects(terms, vectors)
         method = fit.method.partition(_UPDATED)[0]
@@ -255,6 +261,17 @@ class _Update:
                 vectors[slots[filled]] = draws[filled].to(vectors)
             roots += [factor.shared_root] if keeps else []
         return chunks[0], vectors, Covariance.of(torch.cat(roots)) if keeps else None
+
+    def _by_neighbours(
+        self, local: Local, anchored: dict[str, Chosen]
+    ) -> tuple[dict[str, Chosen], Terms, Tensor]:
+        """New draws from one solve over all the rows, which a local block then holds."""
+        if self.batches[1:]:
+            raise unsound("a fit by neighbours needs arguments that join the earlier ones")
+        model, theta = checked(self.model.on(self.batches[0])), self.thetas.mean(0)
+        columns = model.moving(theta, lambda point: [point.offset, *point.coefficients])
+        found = local.solved(model, theta, anchored, None, columns.nonzero().flatten().tolist())
+        return found.bases, terms_on(model, found.bases), found.weights(self.thetas)
 
     def _posterior(self, chunks: Sequence[Terms], sets: _Sets) -> tuple[Factor, Tensor]:
         """With a column of shifts for each draw, or for all of a set."""

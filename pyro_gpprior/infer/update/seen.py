@@ -1,7 +1,7 @@
 """The rows that a posterior has seen, and the work that spares an update from reading them."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,27 +13,16 @@ from torch import Tensor
 from ..._util.random import seed_for
 from ..._util.tables import stacked
 from ..._util.warnings import InputWarning, warn
-from ...gaussian.covariance import Covariance
 from ...io.posterior import Fit
-from ...network.network import Network
 from ...program.agreement import agree
 from ...program.arguments import Arguments
 from ...program.left_out import Signature, snapshot
 from ...program.sites import is_observation
+from ..record import Solved
 from .fitted import Fitted
 from .reading import observations, unsound
 
 _MOST_VALUES_COPIED = 2**22
-
-
-@dataclass(frozen=True)
-class Solved:
-    """For the sets of draws. The ``networks`` have no prior networks, but keep their factors."""
-
-    covariance: Covariance
-    networks: Mapping[str, Network]
-    # The user's Gaussian sites that it covers, after the layers' weights.
-    effects: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

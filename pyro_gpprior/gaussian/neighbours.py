@@ -1,0 +1,246 @@
+r"""The solver by inducing points plus neighbours, which is linear in the rows.
+
+The predictors are :math:`\eta_0 + A u + r`. The residual :math:`r` is what a kernel's inducing
+points leave, in one channel. It is short-range, so each cell of rows is conditioned only on its
+halo (Vecchia 1988). That whitens the rows, and leaves a linear regression on :math:`u`.
+
+The rows' marginals are the log normaliser's derivatives by their pseudo-likelihood. So, as with an
+exact solver, a rule's fixed point is a stationary point of it.
+
+Gyger, Furrer and Sigrist (2025), "Vecchia-inducing-points full-scale approximations for Gaussian
+processes".
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .cells import Cells
+from .design import Design
+from .solver import Conditional, PseudoLikelihood, Solver, cholesky, log_diagonal, times
+from .weight_space import Factor
+
+# Times the prior's precision: less says nothing, but would cost a row's variance its digits.
+_LEAST_PRECISION = 1e-5
+_VALUES_AT_ONCE, _MOST_VALUES_KEPT = 2**18, 2**25
+
+
+class Residual(NamedTuple):
+    """``kernel`` gives the covariance of some rows, of which the design's ``columns`` have a part.
+
+    ``variance`` is its size, and ``theta`` whatever it was made from.
+    """
+
+    channel: int
+    columns: slice
+    kernel: Callable[[Tensor], Tensor]
+    variance: float
+    theta: Tensor
+
+
+class _Factored(NamedTuple):
+    """Some cells, the factors of their targets' covariances, and their own rows of the inverses."""
+
+    rows: Tensor
+    root: Tensor
+    whitener: Tensor
+
+
+class Observed(NamedTuple):
+    r"""A pseudo-likelihood as one observation of :math:`r` in each row, and a ``rest`` without it.
+
+    The ``target`` is ``scale`` times the ``mix`` of the channels, plus standard normal noise.
+    ``matrix`` is that sum's design. The offset has been taken off.
+    """
+
+    scale: Tensor
+    mix: Tensor
+    target: Tensor
+    matrix: Tensor
+    rest: PseudoLikelihood
+
+
+@dataclass(frozen=True, eq=False)
+class NeighbourSolver(Solver):
+    """For a batch of one, and a design without blocks."""
+
+    design: Design
+    residual: Residual
+    cells: Cells
+    # Whether a rule will condition it several times.
+    is_reused: bool = False
+
+    @cached_property
+    @torch.enable_grad()
+    def matrix(self) -> Tensor:
+        """``(rows, channels, weights)``."""
+        return self.design.dense()[0].unflatten(0, self.design.offset.shape[1:])
+
+    def admissible(self, pseudo: PseudoLikelihood, mean: Tensor) -> PseudoLikelihood:
+        return pseudo.log_concave(mean)
+
+    def condition(self, pseudo: PseudoLikelihood) -> "NeighbourConditional":
+        return NeighbourConditional(self, pseudo)
+
+    def observed(self, pseudo: PseudoLikelihood) -> Observed:
+        channel, gradient = self.residual.channel, pseudo.gradient(self.design.offset.detach())[0]
+        precision, matrix = pseudo.precision[0], self.matrix.detach()
+        own = precision[:, channel, channel].clamp_min(_LEAST_PRECISION / self.residual.variance)
+        is_other = torch.arange(gradient.shape[1], device=own.device) != channel
+        mix = (precision[:, channel] / own[:, None]).where(is_other, 1)
+        left = precision - own[:, None, None] * mix[:, None] * mix[..., None]
+        left = left * (is_other & is_other[:, None])
+        rest = PseudoLikelihood(left, gradient - gradient[:, channel, None] * mix)
+        scale = own.sqrt()
+        summed = times(matrix.mT, scale[:, None] * mix)
+        return Observed(scale, mix, gradient[:, channel] / scale, summed, rest)
+
+    def statistics(self, rows: Observed, cells: Iterable[_Factored]) -> tuple[Tensor, Tensor]:
+        """The Gram matrix of the whitened design and target, and half the log determinant."""
+        both = _padded(torch.column_stack([rows.matrix, rows.target]))
+        gram, half_log_det = both.new_zeros(both.shape[1], both.shape[1]), both.new_zeros(())
+        for index, root, whitener in cells:
+            white = (whitener @ both[index]).flatten(0, 1)
+            gram.addmm_(white.T, white)
+            half_log_det += log_diagonal(root[:, self.cells.halo :, self.cells.halo :]).sum()
+        if rows.mix.shape[1] > 1:
+            matrix = self.matrix.detach()
+            weighted = torch.cat([rows.rest.precision @ matrix, rows.rest.shift[..., None]], 2)
+            gram[:-1] += matrix.flatten(0, 1).T @ weighted.flatten(0, 1)
+        return gram, half_log_det
+
+    @property
+    def is_small(self) -> bool:
+        """Whether a matrix for each cell can be kept."""
+        return self.cells.index.numel() * self.cells.index.shape[1] <= _MOST_VALUES_KEPT
+
+    def factored(self, rows: Observed) -> Iterator[_Factored]:
+        """Some cells at a time, given the weights."""
+        scale, size = _padded(rows.scale), self.cells.index.shape[1]
+        for index, covariance in self._kept if self.is_reused and self.is_small else self._left():
+            system = (covariance * (scales := scale[index][..., None])).mul_(scales.mT)
+            system.diagonal(dim1=1, dim2=2).add_(1)
+            root, own = cholesky(system), torch.eye(size).to(system)[:, self.cells.halo :]
+            yield _Factored(index, root, torch.linalg.solve_triangular(root.mT, own, upper=True).mT)
+
+    @cached_property
+    def _kept(self) -> list[tuple[Tensor, Tensor]]:
+        return list(self._left())
+
+    @torch.no_grad()
+    def _left(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The residual's covariance."""
+        known = self.matrix[:, self.residual.channel, self.residual.columns]
+        for index in self.cells.index.split(_VALUES_AT_ONCE // self.cells.index.shape[1] ** 2 + 1):
+            features = known[index]
+            yield index, self.residual.kernel(index).baddbmm_(features, features.mT, alpha=-1)
+
+
+class NeighbourConditional(Conditional):
+    """``weights`` is their mean, and ``spread`` a root of their covariance."""
+
+    def __init__(self, solver: NeighbourSolver, pseudo: PseudoLikelihood) -> None:
+        self.solver, self.pseudo, self.rows = solver, pseudo, (rows := solver.observed(pseudo))
+        cells = list(solver.factored(rows)) if solver.is_small else None
+        gram, half_log_det = solver.statistics(rows, cells or solver.factored(rows))
+        self.gram = gram[None]
+        self.factor = factor = Factor(solver.design.pattern.blocks, self.gram[:, :-1, :-1])
+        self.weights = factor.solve(self.gram[:, :-1, -1:])[0, :, 0]
+        self.spread = factor.deviations(torch.eye(len(self.weights)).to(gram)[None])[0]
+        # What the weights leave of the targets: at their mean, and along each axis of their spread.
+        gaps = rows.target - rows.matrix @ self.weights
+        self._gaps = _padded(torch.column_stack([gaps, rows.matrix @ self.spread]))
+        solved, slopes, misfit = (
+            torch.zeros_like(self._gaps),
+            gram.new_zeros(len(gaps) + 1),
+            gram.new_zeros(()),
+        )
+        self._kept: list[tuple[Tensor, ...]] = []
+        for index, whitener, white, other in self._slopes_of(cells or solver.factored(rows)):
+            if solver.is_small and solver.residual.theta.requires_grad:
+                self._kept.append((index, whitener, white.new_empty(0), other))
+            solved.index_add_(0, self._places(index), (whitener.mT @ white).flatten(0, 1))
+            slopes.index_add_(0, self._places(index), 2 * (whitener * other).sum(1).flatten())
+            misfit += white[..., 0].square().sum()
+        self._solved, self._slopes, noise = solved[:-1], slopes[:-1], solved[:-1, 0]
+        mean = solver.matrix.detach() @ self.weights
+        mean[:, solver.residual.channel] = (rows.target - noise) / rows.scale
+        self.mean = solver.design.offset.detach() + times(self._unmixing, mean)
+        squares = misfit + self.weights.square().sum() - noise.square().sum()
+        self.complexity = half_log_det + factor.half_log_det + squares / 2
+
+    def surrogate(self) -> Tensor:
+        solver, rows, residual = self.solver, self.rows, self.solver.residual
+        scale, known = _padded(rows.scale), _padded(rows.matrix[:, residual.columns])
+        by_known, by_theta = torch.zeros_like(known), torch.zeros_like(residual.theta)
+        for index, whitener, _, other in self._kept or self._slopes_of(solver.factored(rows)):
+            if (kernel := residual.kernel(index)).requires_grad:
+                left, right = (one * scale[index][:, None] for one in (whitener, other))
+                slopes = left.mT @ right  # The kernel is symmetric, so this need not be.
+                by_theta += torch.autograd.grad(kernel, residual.theta, slopes, True)[0]
+            both, swapped = torch.cat([whitener, other], 1), torch.cat([other, whitener], 1)
+            moves = both.mT @ (swapped @ known[index])
+            by_known.index_add_(0, self._places(index), moves.flatten(0, 1), alpha=-1)
+        self._kept = []
+        by_summed = -self._solved[:, 1:] @ self.spread.T
+        by_summed[:, residual.columns] += by_known[:-1]
+        gradient = self.pseudo.gradient(self.mean)[0]
+        by_matrix = (rows.scale[:, None] * rows.mix)[..., None] * by_summed[:, None]
+        if rows.mix.shape[1] > 1:
+            by_matrix -= (
+                rows.rest.precision @ solver.matrix.detach() @ (self.spread @ self.spread.T)
+            )
+        total = (gradient * (solver.design.offset[0] + solver.matrix @ self.weights)).sum()
+        return total + (by_matrix * solver.matrix).sum() + (by_theta * residual.theta).sum()
+
+    @property
+    def loadings(self) -> Tensor:
+        """The predictors' covariance with the weights' white noise, by row and channel."""
+        loadings = self.solver.matrix.detach() @ self.spread
+        loadings[:, self.solver.residual.channel] = self._solved[:, 1:] / self.rows.scale[:, None]
+        return self._unmixing @ loadings if loadings.shape[1] > 1 else loadings
+
+    def _covariance(self) -> Tensor:
+        channel, covariance = (
+            self.solver.residual.channel,
+            (loadings := self.loadings) @ loadings.mT,
+        )
+        # In the noise's variance. The cells' sum can stray outside what a variance can be.
+        share = (1 + self._slopes - self._solved[:, 0].square()).clamp_max(1)
+        left = (share - self._solved[:, 1:].square().sum(1)).clamp_min(0)
+        covariance[:, channel, channel] += left / self.rows.scale.square()
+        return covariance[None]
+
+    @cached_property
+    def _unmixing(self) -> Tensor:
+        """From the channels with their mix in the residual's place, to the channels."""
+        mix, channel = self.rows.mix, self.solver.residual.channel
+        matrices = torch.eye(mix.shape[1]).to(mix).repeat(len(mix), 1, 1)
+        matrices[:, channel] = 2 * matrices[:, channel] - mix
+        return matrices
+
+    def _slopes_of(self, cells: Iterable[_Factored]) -> Iterator[tuple[Tensor, ...]]:
+        r"""With :math:`G`, the whitened gaps and :math:`Y`.
+
+        The log normaliser's gradient by a cell's covariance is :math:`(G^\top Y + Y^\top G) / 2`.
+        """
+        halo = self.solver.cells.halo
+        for index, root, whitener in cells:
+            white = whitener @ (gaps := self._gaps[index])
+            other = (white @ white.mT @ whitener - whitener) / 2
+            earlier = torch.cholesky_solve(gaps[:, :halo] @ white.mT, root[:, :halo, :halo])
+            other[..., :halo] += earlier.mT
+            yield index, whitener, white, other
+
+    def _places(self, index: Tensor) -> Tensor:
+        return index.flatten() % len(self._gaps)
+
+
+def _padded(values: Tensor) -> Tensor:
+    """With a last row of zeros, which an index of -1 then reads."""
+    return pad(values, (0, 0) * (values.ndim - 1) + (0, 1))

@@ -1,0 +1,217 @@
+"""A rough function by anchors plus neighbours, against the exact GP. Fewer rows count as many."""
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+
+from pyro_gpprior import Posterior
+from pyro_gpprior.infer import budget
+from tests.helpers import (
+    assert_matches,
+    elliptical_slice,
+    gp_posterior,
+    gram,
+    marginal,
+    matern,
+    points,
+    rbf,
+    regression,
+    rms,
+    scaled,
+)
+from tests.infer.auto_helpers import DRAWS, QUIET, auto, svi, values
+from tests.infer.test_effects import ZERO, axis, moments, normal, same
+
+ROWS, NEW, NOISE = 600, 40, 0.2
+KERNEL = matern(0.5, 0.7)
+
+
+@pytest.fixture(autouse=True)
+def _few_rows_are_many(monkeypatch):
+    monkeypatch.setattr(budget, "ROWS_FOR_NEIGHBOURS", 300)
+
+
+def field(rows=ROWS, kernel=KERNEL):
+    """Inputs, the last of which are new, their covariance, and a draw."""
+    covariance = gram(kernel, x := points(rows + NEW, 2, 2))
+    return x, covariance, torch.linalg.cholesky(covariance) @ torch.randn(len(x)).double()
+
+
+def observed(truth):
+    return truth[:-NEW] + NOISE * torch.randn(len(truth) - NEW)
+
+
+def local(model, *args, **options):
+    posterior = svi(model, *args, **options)
+    assert "neighbours for 'f'" in posterior.method
+    return posterior
+
+
+def means(posterior, *args):
+    return posterior.predict(*args, return_sites=["mean"], **QUIET)["mean"]
+
+
+@pytest.fixture(scope="module")
+def plain():
+    with pytest.MonkeyPatch.context() as patch, pyro.poutine.seed(rng_seed=0):
+        _few_rows_are_many.__wrapped__(patch)
+        (x, covariance, truth), model = field(), regression(auto(KERNEL, 2), NOISE)
+        return model, x, covariance, (y := observed(truth)), local(model, x[:ROWS], y)
+
+
+def test_it_is_the_exact_gp_among_the_rows_and_the_prior_far_away(plain):
+    _, x, covariance, y, posterior = plain
+    assert_matches(values(posterior, x[ROWS:]), *gp_posterior(covariance, y, NOISE), DRAWS)
+    assert_matches(values(posterior, 50 + x[:5]), torch.zeros(5), torch.ones(5), DRAWS)
+
+
+def test_an_average_over_close_points_has_the_exact_gps_spread(plain):
+    _, x, _, y, posterior = plain
+    joint = gram(KERNEL, torch.cat([x[:ROWS], close := 0.1 * points(30, 2, 1)]))
+    summing = torch.block_diag(torch.eye(ROWS), torch.full((1, 30), 1 / 30)).double()
+    wanted = gp_posterior(summing @ joint @ summing.T, y, NOISE)
+    assert_matches(values(posterior, close).mean(1, True), *wanted, DRAWS / 2)
+
+
+def test_a_draw_has_no_steps_where_the_neighbours_change():
+    (x, _, truth), along = field(kernel=matern(1.5, 0.3)), axis(0, 0.1, 1000)
+    posterior = local(regression(auto(matern(1.5, 0.3), 2), NOISE), x[:ROWS], observed(truth))
+    function = posterior.function("f", num_samples=3)
+    line = torch.stack([along, 0.3 + 0 * along], 1).requires_grad_()
+    (slopes,) = torch.autograd.grad((found := function(line))[0].sum(), line)
+    integral = torch.cumulative_trapezoid(slopes[:, 0], along)
+    # The trapezoids' own error is a tenth of this, and plain kriging's steps ten times it.
+    assert (found[0, 1:] - found[0, 0] - integral).abs().max() < 2e-5
+
+
+def test_it_is_saved_whole_and_predicts_the_same_in_batches(plain, tmp_path):
+    model, x, _, _, posterior = plain
+    posterior.save(tmp_path / "fit")
+    draws = Posterior.load(tmp_path / "fit", model).predict(x[ROWS:], batch_size=16, **QUIET)
+    torch.testing.assert_close(draws["mean"], means(posterior, x[ROWS:]))
+
+
+def with_effects(f, group_sd=0.5):
+    def model(x, group, y=None):
+        scale = pyro.sample("scale", group_sd) if callable(group_sd) else group_sd
+        rest = normal("level", scale=2.0) + scale * normal("z", 6)[group]
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(pyro.deterministic("mean", rest + f(x), 0), NOISE), obs=y)
+
+    return model
+
+
+def test_effects_and_a_smooth_term_are_fitted_and_updated_with_it():
+    kernel = scaled(rbf(2.0), 0.5) + KERNEL
+    (x, covariance, truth), group = field(kernel=kernel), torch.arange(ROWS + NEW) % 6
+    y, first = observed(truth + 1 + 0.5 * torch.randn(6)[group]), slice(500)
+    posterior = local(with_effects(auto(kernel, 2)), x[first], group[first], y[first])
+    posterior = posterior.update(x[500:ROWS], group[500:ROWS], y[500:], **QUIET)
+    wanted = gp_posterior(covariance + 4 + 0.25 * same(group), y, NOISE)
+    assert_matches(means(posterior, x[ROWS:], group[ROWS:]), *wanted, DRAWS)
+
+
+def test_draws_of_the_function_follow_a_level_and_a_scale_that_are_hyperparameters():
+    (x, covariance, truth), group = field(), torch.arange(ROWS + NEW) % 6
+    f, y = auto(KERNEL, 2), observed(truth + 1 + 0.5 * torch.randn(6)[group])
+    inner = with_effects(f, dist.LogNormal(ZERO - 0.7, 0.2))
+
+    def model(x, group, y=None):
+        level = pyro.sample("wide", dist.StudentT(1e4, ZERO, 3.0))
+        return inner(x, group, None if y is None else y - level)
+
+    posterior = local(model, x[:ROWS], group[:ROWS], y)
+    draws = means(posterior, x[ROWS:], group[ROWS:]) + posterior.samples["wide"][:, None]
+    assert_matches(draws, *gp_posterior(covariance + 13 + 0.25 * same(group), y, NOISE), DRAWS)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_the_hyperparameters_are_those_of_the_exact_gp(is_large, monkeypatch):
+    if is_large:
+        monkeypatch.setattr(budget, "EXACT_ROWS", 500)
+        monkeypatch.setattr(budget, "SAMPLED_ROWS", 400)
+    x, _, truth = field()
+    x, y, logs = x[:ROWS], observed(truth), axis(-1.2, 0.5, 30)
+    covariances = (-torch.cdist(x, x) / logs.exp()[:, None, None]).exp() + NOISE**2 * torch.eye(
+        ROWS
+    )
+    weights = (dist.MultivariateNormal(0 * y, covariances).log_prob(y) - logs**2 / 2).softmax(0)
+    f = auto(KERNEL, 2, lengthscale=dist.LogNormal(ZERO, 1.0))
+    draws = local(marginal(f, NOISE), x, y).samples["f.lengthscale"].log()
+    assert_matches(draws, *moments(weights, logs), 100)
+
+
+def test_repeated_and_missing_rows_count_as_they_should():
+    x, covariance, truth = field(400)
+    rows = torch.cat([torch.arange(400), torch.zeros(300).long(), torch.arange(400, 400 + NEW)])
+    y, f = observed(truth[rows]), auto(KERNEL, 2)
+    is_kept = torch.arange(len(rows)) % 9 != 1
+    is_kept[-NEW:] = True
+
+    def model(x, y=None):
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.NanMaskedNormal(f(x), NOISE), obs=y)
+
+    posterior = local(model, x[rows[:-NEW]], y.where(is_kept[:-NEW], torch.nan))
+    kept = torch.cat([rows[is_kept], rows[:1]])
+    wanted = gp_posterior(covariance[kept][:, kept], y[is_kept[:-NEW]], NOISE)
+    assert_matches(values(posterior, x[kept[-NEW - 1 :]]), *wanted, DRAWS)
+
+
+@pytest.mark.slow
+def test_counts_match_elliptical_slice_sampling():
+    kernel = scaled(matern(0.5, 0.3), 0.3)
+    (x, covariance, truth), f = field(320, kernel), auto(kernel, 2)
+    y = dist.Poisson(truth[:-NEW].exp()).sample()
+
+    def model(x, y=None):
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Poisson(f(x).exp()), obs=y)
+
+    def log_likelihood(draws):
+        return (y * draws[..., :-NEW] - draws[..., :-NEW].exp()).sum(-1)
+
+    chains = elliptical_slice(torch.linalg.cholesky(covariance), log_likelihood, 600, warmup=600)
+    draws = values(local(model, x[:-NEW], y), x[-NEW:])
+    assert_matches(draws, chains.mean(0)[-NEW:], chains.std(0)[-NEW:], DRAWS / 2)
+
+
+def test_a_layer_in_the_noise_is_fitted_beside_it():
+    (x, covariance, truth), f, g = field(), auto(KERNEL, 2), auto(rbf(3.0), 2, name="g")
+    noise = (x[:ROWS, 0] / 2 - 1).exp()
+    y = truth[:ROWS] + noise * torch.randn(ROWS)
+
+    def model(x, y=None):
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(f(x), (g(x) - 1).exp()), obs=y)
+
+    posterior = local(model, x[:ROWS], y)
+    logs = values(posterior, x[ROWS:], name="g")
+    assert rms((logs.mean(0) - x[ROWS:, 0] / 2) / logs.std(0)) < 2.5 and logs.std(0).mean() < 0.3
+    fitted = (values(posterior, x[:ROWS], name="g").mean(0) - 1).exp()
+    assert_matches(values(posterior, x[ROWS:]), *gp_posterior(covariance, y, fitted), DRAWS / 2)
+
+
+def test_a_finished_search_resumes_to_the_same_fit(plain, tmp_path):
+    _, x, _, y, _ = plain
+    model, options = regression(auto(KERNEL, 2), None), {"num_samples": 5}
+    first, again = (local(model, x[:ROWS], y, checkpoint=tmp_path / "fit", **options) for _ in "ab")
+    assert all(value.equal(again.samples[name]) for name, value in first.samples.items())
+
+
+@pytest.mark.slow
+def test_in_many_dimensions_it_stands_unless_a_learned_layer_beats_it(monkeypatch):
+    monkeypatch.setattr(budget, "EXACT_ROWS", 600)
+    monkeypatch.setattr(budget, "SAMPLED_ROWS", 500)
+    monkeypatch.setattr(budget, "ANCHORS_ON_MANY_ROWS", 100)
+    x, kernel = points(3000, 6, 2), matern(0.5, 2.0)
+    model, options = regression(auto(kernel, 6), None), {"num_steps": 300, "num_samples": 50}
+    noise = 0.1 * torch.randn(len(x))
+    local(
+        model,
+        x,
+        torch.linalg.cholesky(gram(kernel, x)) @ torch.randn(3000).double() + noise,
+        **options,
+    )
+    assert "learned" in svi(model, x, x.sum(1).div(2).sin() + noise, **options).method
