@@ -217,10 +217,6 @@ def _product(a: Array, b: Array) -> Array:
     return (lax.optimization_barrier(a) if is_large else a) @ b
 
 
-def _cholesky_inverse(root: Array, upper: bool = False) -> Array:
-    return _times_transpose(_inverse(root if upper else root.mT))
-
-
 def _halves(upper: Array) -> tuple[Array, Array, Array]:
     """Work on a triangle's three blocks skips its zeros, and is mostly products."""
     top, bottom = slice(upper.shape[-1] // 2), slice(upper.shape[-1] // 2, None)
@@ -395,7 +391,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "linalg_cholesky_ex": _cholesky,
     "linalg_solve_triangular": _solve_triangular,
     "cholesky_solve": _cholesky_solve,
-    "cholesky_inverse": _cholesky_inverse,
+    "cholesky_inverse": lambda a, upper=False: _times_transpose(_inverse(a if upper else a.mT)),
     "_linalg_eigh": lambda a, uplo="L", compute_v=True: jnp.linalg.eigh(a, uplo, False),
     "linalg_inv_ex": lambda a, *, check_errors=False: (jnp.linalg.inv(a), jnp.zeros(a.shape[:-2])),
     "_linalg_solve_ex": _solve,

@@ -56,6 +56,16 @@ def test_a_wall_is_a_divergence():
     assert any(one.is_divergent for one in trajectories)
 
 
+def test_divergences_in_warm_up_shorten_the_step():
+    """A barrier, as at the edge of a likelihood's support. The density is that of Gamma(3)."""
+    engine = Engine(lambda q, _: (q[0] - 2 * np.log(q[0]), 1 - 2 / q))
+    chain = list(NUTS(3000, 300, 0.6).run(Target(engine), np.ones(1), np.random.default_rng(0)))
+    late, draws = ([one.trajectory for one in part] for part in (chain[150:300], chain[300:]))
+    before, after = (np.mean([one.is_divergent for one in part]) for part in (late, draws))
+    assert after < before / 2
+    assert_matches(torch.tensor([one.point.position[0] for one in draws]), 3.0, 3**0.5, ess=400)
+
+
 @pytest.fixture
 def python():
     pass

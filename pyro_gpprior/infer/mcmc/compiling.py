@@ -2,8 +2,8 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -19,7 +19,6 @@ from .engine import Engine, Trajectory, Vector
 from .potential import Potential
 from .trees import DIVERGENCE
 
-FAILURES = (torch.linalg.LinAlgError, ValueError)
 NO_JAX = "JAX is not installed"
 # Pyro's handlers and PyTorch's generator are global, so one thread at a time may use them.
 MODEL_LOCK = threading.RLock()
@@ -122,9 +121,15 @@ def agree(a: float, b: float) -> bool:
     return abs(a - b) <= 0.02 + 2e-5 * abs(a)
 
 
-def is_wild(error: Exception) -> bool:
-    """Whether a far-out value caused it. Distributions made outside a model keep their checks."""
-    return isinstance(error, torch.linalg.LinAlgError) or "but found invalid values" in str(error)
+@contextmanager
+def noting_wild(failures: list[Exception]) -> Iterator[None]:
+    """Catches what a far-out value raises. Distributions made outside a model keep their checks."""
+    try:
+        yield
+    except (torch.linalg.LinAlgError, ValueError) as error:
+        if isinstance(error, ValueError) and "but found invalid values" not in str(error):
+            raise
+        failures.append(error)
 
 
 def _traced(function: Callable[..., list[Tensor]], *examples: Tensor) -> Graph:
@@ -158,20 +163,15 @@ def _branching(place: str) -> Disagreement:
 
 
 def _eagerly(potential: Potential, position: Vector, reference: Vector) -> tuple[float, Vector]:
-    try:
-        with MODEL_LOCK:
-            energy, slope = potential.with_gradient(torch.tensor(position), torch.tensor(reference))
-    except FAILURES as error:
-        if not is_wild(error):
-            raise
-        return math.nan, position * math.nan
-    return energy.item(), slope.numpy()
+    with MODEL_LOCK, noting_wild([]):
+        energy, slope = potential.with_gradient(torch.tensor(position), torch.tensor(reference))
+        return energy.item(), slope.numpy()
+    return math.nan, position * math.nan
 
 
 def _run(graph: Graph, position: Vector, reference: Vector) -> tuple[float, Vector, str | None]:
     """With the place of any guard that fails."""
-    try:
+    with noting_wild([]):
         (energy, slope), place = graph(torch.tensor(position), torch.tensor(reference))
-    except torch.linalg.LinAlgError:
-        return math.nan, position * math.nan, None
-    return math.nan if place else energy.item(), slope.numpy(), place
+        return math.nan if place else energy.item(), slope.numpy(), place
+    return math.nan, position * math.nan, None

@@ -120,9 +120,8 @@ class NutsDraws:
     def posterior(self, count: int | None = None) -> Posterior:
         """With at most ``count`` of the draws."""
         recorder, count = self.recorder, min(count or self.count, self.count)
-        fit = self._completed(
-            partial(recorder.fit, quiet=self.fit.options.quiet), self.samples, count
-        )
+        record = partial(recorder.fit, quiet=self.fit.options.quiet)
+        fit = self._completed(record, self.samples, count)
         found = too_narrow(recorder.model, fit, recorder.data, is_settled=self.is_settled)
         for message in found.values():
             warn(message, PosteriorWarning)
@@ -141,9 +140,8 @@ class NutsDraws:
             samples = self.samples
         else:
             seen = self.sampled.source.potential.position.slices
-            samples = self.sampled.values(
-                [k for k in self.recorder.program.run.latents if k in seen]
-            )
+            names = [name for name in self.recorder.program.run.latents if name in seen]
+            samples = self.sampled.values(names)
         fit = self._completed(self.recorder.salvaged, samples, self.count)
         return Posterior(self.recorder.model, fit, self.recorder.data)
 

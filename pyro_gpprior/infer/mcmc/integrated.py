@@ -50,6 +50,8 @@ class Integrated:
         self.work = rows**2 * columns if self.is_by_rows else by_weights
         traced = (value for inputs in model.structure.inputs for value in inputs.values())
         self.is_moving = any(model.is_scaled) or any(value.constant is None for value in traced)
+        self._zeros = torch.zeros(self.size, dtype=torch.float64, device=model.structure.device)
+        self.sites = [*self.terms.weight_sites(self._zeros), *joint.effects]
 
     @staticmethod
     def find(program: Program) -> "Collapsed | Whitened | None":
@@ -62,10 +64,6 @@ class Integrated:
         except (Unsuited, ValueError, torch.linalg.LinAlgError) as error:
             logger.info("NUTS samples the Gaussian latents as they are written: %s", error)
             return None
-
-    @property
-    def sites(self) -> list[str]:
-        return [*self.terms.weight_sites(self._zeros), *self.model.joint.effects]
 
     def point(self, free: Values) -> Point:
         """At the other latents' unconstrained values."""
@@ -97,10 +95,6 @@ class Integrated:
         half = sum(solve_triangular(a, scaled @ b[:, None], upper=False) for a, b in pairs)
         step = solve_triangular(root.T, half, upper=True)[:, 0] @ scaled
         return shift + white - step, -root.diagonal().log().sum()
-
-    @property
-    def _zeros(self) -> Tensor:
-        return torch.zeros(self.size, dtype=torch.float64, device=self.model.structure.device)
 
 
 class Collapsed(Integrated):

@@ -1,7 +1,6 @@
 """A model's negative log density as a function of one flat, unconstrained vector."""
 
 from collections.abc import Collection, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,8 +13,7 @@ from ...network.network import OUTPUT_SITES
 from ...nn.tags import is_weight
 from ...program.sites import Run, Site
 from ...program.summary import Program
-from .centring import Centring, location_and_scale
-from .coordinates import Score
+from .coordinates import Centring, Score, location_and_scale
 from .integrated import Collapsed, Integrated, Whitened
 
 # The key of the whitened latents in a position. No site has it.
@@ -44,18 +42,9 @@ class Potential:
         own = size - sum(part.stop - part.start for part in self.exchangeable)
         self.rank = min(own, max(_METRIC_ENTRIES // size, _LEAST_RANK))
         self.reference = Flat({k: 0 * free[k].expand(3, *free[k].shape) for k in self.hierarchical})
-
-    @cached_property
-    def first_reference(self) -> Tensor:
-        return self.reference.join(self.reference.templates)
-
-    @property
-    def recentred(self) -> list[slice]:
-        return [self.position.slices[name] for name in self.hierarchical]
-
-    @property
-    def is_on_cpu(self) -> bool:
-        return all(site["value"].is_cpu for site in self.program.run.latents.values())
+        self.first_reference = self.reference.join(self.reference.templates)
+        self.recentred = [self.position.slices[name] for name in self.hierarchical]
+        self.is_on_cpu = all(site["value"].is_cpu for site in run.latents.values())
 
     @torch.no_grad()
     def random_position(self, *, is_central: bool = True) -> Tensor:

@@ -90,7 +90,10 @@ class NUTS:
                 search, first = StepSizeSearch(chain.first_step_size()), count
         # In few dimensions, steps of over an sd are accepted, but diverge at a scale's steep side.
         step_size = min(math.exp(search.average), 1.0)
-        short, every = lengths(history[len(history) // 2 :], target.work)
+        late = history[len(history) // 2 :]
+        # Acceptance hardly shows a divergence. No step avoids a wall, so it is at most halved.
+        step_size /= min(1 + 20 * sum(one.is_divergent for one in late) / max(len(late), 1), 2)
+        short, every = lengths(late, target.work)
         for step, left in product(range(self.num_samples), reversed(range(every))):
             depth = short if short and rng.random() < _SHARE_SHORTENED else self.max_tree_depth
             trajectory = chain.advance(step_size, depth)

@@ -1,8 +1,5 @@
 """Places to start from at which a model has a density. A failed one is replaced by another."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 
 from ..._util.pyro_compat import validation
@@ -11,7 +8,7 @@ from ...program.arguments import Arguments, Model
 from ...program.sites import Run
 from ...program.summary import Program
 from .chains import as_in_a_chain
-from .compiling import FAILURES, is_wild
+from .compiling import noting_wild
 from .engine import Vector
 from .potential import Potential
 
@@ -21,10 +18,10 @@ _ATTEMPTS = 100
 def started(model: Model, data: Arguments) -> Program:
     """At the priors' medians, or if a matrix fails to factor there, at a draw of the priors."""
     failures: list[Exception] = []
-    with _noting(failures):
+    with noting_wild(failures):
         return Program.start(model, data)
     for _ in range(_ATTEMPTS):
-        with _noting(failures):
+        with noting_wild(failures):
             with torch.no_grad(), validation(False):
                 sites = Run.of(model, data).latents
             draws = {name: site["value"] for name, site in sites.items() if not is_weight(site)}
@@ -36,7 +33,7 @@ def random_starts(potential: Potential, count: int) -> list[Vector]:
     """Each has a finite density and gradient."""
     starts, failures = [], list[Exception]()
     for attempt in range(count * _ATTEMPTS):
-        with as_in_a_chain(), _noting(failures):
+        with as_in_a_chain(), noting_wild(failures):
             position = potential.random_position(is_central=attempt < 10 * count)
             energy, slope = potential.with_gradient(position, potential.first_reference)
             starts += [position.numpy()] * bool(energy.isfinite() and slope.isfinite().all())
@@ -48,13 +45,3 @@ def random_starts(potential: Potential, count: int) -> list[Vector]:
         "The model's density is zero or NaN at every start tried. Check that the data is in "
         "the likelihood's support and on the scale of the priors."
     ) from next(iter(failures), None)
-
-
-@contextmanager
-def _noting(failures: list[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except FAILURES as error:
-        if not is_wild(error):
-            raise
-        failures.append(error)
