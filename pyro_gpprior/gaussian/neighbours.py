@@ -63,6 +63,7 @@ class Observed(NamedTuple):
     target: Tensor
     matrix: Tensor
     rest: PseudoLikelihood
+    is_informative: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +91,8 @@ class NeighbourSolver(Solver):
     def observed(self, pseudo: PseudoLikelihood) -> Observed:
         channel, gradient = self.residual.channel, pseudo.gradient(self.design.offset.detach())[0]
         precision, matrix = pseudo.precision[0], self.matrix.detach()
-        own = precision[:, channel, channel].clamp_min(_LEAST_PRECISION / self.residual.variance)
+        least = _LEAST_PRECISION / self.residual.variance
+        own = precision[:, channel, channel].clamp_min(least)
         is_other = torch.arange(gradient.shape[1], device=own.device) != channel
         mix = (precision[:, channel] / own[:, None]).where(is_other, 1)
         left = precision - own[:, None, None] * mix[:, None] * mix[..., None]
@@ -98,7 +100,8 @@ class NeighbourSolver(Solver):
         rest = PseudoLikelihood(left, gradient - gradient[:, channel, None] * mix)
         scale = own.sqrt()
         summed = times(matrix.mT, scale[:, None] * mix)
-        return Observed(scale, mix, gradient[:, channel] / scale, summed, rest)
+        target = gradient[:, channel] / scale
+        return Observed(scale, mix, target, summed, rest, (own > least) | (target.abs() > 1e-3))
 
     def statistics(self, rows: Observed, cells: Iterable[_Factored]) -> tuple[Tensor, Tensor]:
         """The Gram matrix of the whitened design and target, and half the log determinant."""

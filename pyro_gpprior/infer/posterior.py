@@ -272,7 +272,7 @@ class Posterior:
     ) -> "Posterior":
         """Read a saved posterior for ``model``, whose layers must be as they were in the fit.
 
-        A file holds no training data. To :meth:`update` it, pass all that it has seen as ``args``.
+        To :meth:`update` it, pass all the rows that it has seen as ``args``.
         """
         if not callable(model):
             raise TypeError(f"model must be the Pyro model of the fit, got {type(model).__name__}.")

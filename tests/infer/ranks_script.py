@@ -16,7 +16,7 @@ from pyro.nn import PyroParam
 
 from pyro_gpprior import GPPriorBNN
 from pyro_gpprior.infer import budget
-from tests.helpers import normal_mean, rbf, regression, svi, transfer
+from tests.helpers import matern, normal_mean, rbf, regression, svi, transfer
 from tests.infer.test_training import Crash, acting_at, crash
 
 X = torch.linspace(-3, 3, 30, dtype=torch.float64)
@@ -60,6 +60,11 @@ def main(folder):
     fit = svi(model, *shard(400, MANY_X, MANY_Y), num_steps=40, num_samples=40)
     results["learned"] = fit.predict(X)
     assert "learned" in fit.method
+    budget.ROWS_FOR_NEIGHBOURS = 600
+    model = regression(GPPriorBNN(transfer(matern(0.5), (-3, 3)), name="f"))
+    fit = svi(model, *shard(400, MANY_X, MANY_Y), num_samples=400)
+    results["neighbours"] = fit.predict(X)
+    assert "neighbours" in fit.method
 
     with pytest.raises(ValueError, match="same rows"):
         svi(normal_mean, Y)

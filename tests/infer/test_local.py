@@ -143,10 +143,10 @@ def test_the_hyperparameters_are_those_of_the_exact_gp(is_large, monkeypatch):
 
 
 def test_repeated_and_missing_rows_count_as_they_should():
-    x, covariance, truth = field(400)
-    rows = torch.cat([torch.arange(400), torch.zeros(300).long(), torch.arange(400, 400 + NEW)])
+    x, covariance, truth = field(500)
+    rows = torch.cat([torch.arange(500), torch.zeros(300).long(), torch.arange(500, 500 + NEW)])
     y, f = observed(truth[rows]), auto(KERNEL, 2)
-    is_kept = torch.arange(len(rows)) % 9 != 1
+    is_kept = (x[rows].norm(dim=1) > 1.2) | (rows == 0)  # A hole of more rows than neighbours.
     is_kept[-NEW:] = True
 
     def model(x, y=None):

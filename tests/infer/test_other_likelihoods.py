@@ -87,3 +87,18 @@ def test_a_large_network_stops_before_it_learns_the_noise(rbf_prior):
     posterior = nested(model, x[:150], noisy(truth[:150]))
     mean, _ = posterior.predict_moments(x[150:], disable_progbar=True)["y"]
     assert rms(mean - truth[150:]) < 0.7 * NOISE and posterior.samples["noise"].mean() > 0.7 * NOISE
+
+
+def test_a_curved_ridge_that_can_afford_only_a_gaussian_says_so(monkeypatch):
+    monkeypatch.setattr(budget, "LONG_IMPORTANCE", 1.0)
+
+    def model(y):
+        product = pyro.sample("p", dist.HalfNormal(ZERO + 3)) * pyro.sample(
+            "q", dist.HalfNormal(ZERO + 3)
+        )
+        observe(
+            dist.Normal(product + normal("a", 20, scale=0.1), normal("b", 20, scale=0.1).exp()), y
+        )
+
+    with pytest.warns(UserWarning, match="far from Gaussian"):
+        nested(model, axis(3, 5, 20)).summary()

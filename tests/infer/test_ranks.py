@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.helpers import assert_matches, gp_posterior, gram, normal_mean, rbf, rms, svi
+from tests.helpers import assert_matches, gp_posterior, gram, matern, normal_mean, rbf, rms, svi
 from tests.infer.ranks_script import MANY_X, MANY_Y, RESUMABLE, X, Y, one_gradient
 from tests.infer.test_training import acting_at, crash
 
@@ -40,6 +40,8 @@ def test_two_ranks_fit_as_one_process_does_and_survive_a_death(rbf_prior, tmp_pa
     assert_matches(first["auto"]["mean"], *exact, ess=400)
     mean, sd = gp_posterior(gram(rbf(), torch.cat([MANY_X, X])), MANY_Y)
     assert_matches(first["streamed"]["mean"], mean, sd, ess=400)
+    rough = gp_posterior(gram(matern(0.5), torch.cat([MANY_X, X])), MANY_Y)
+    assert_matches(first["neighbours"]["mean"], *rough, ess=400)
     # Another basis has another posterior, but either rank alone would miss the other's range.
     assert rms(first["learned"]["mean"].mean(0) - mean) < 2 * rms(sd)
 

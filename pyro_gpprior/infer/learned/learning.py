@@ -67,7 +67,7 @@ class Learning:
             if not trainer.is_whole:
                 raise KeyboardInterrupt
             scores.append(self._score(learner))
-        if not self.leads(max(scores), rival - _WITHIN_REACH * self.held_out.spare.total):
+        if max(scores) < rival - _WITHIN_REACH * self.held_out.spare.total:
             return Recipe(0, 0, 0.0)
         lead = (scores[1] - scores[0]) / self.held_out.spare.total
         chosen = _FREE if lead > _CLEAR_LEAD else _BETWEEN if lead > -_CLEAR_LEAD else _RESTRAINED
@@ -75,7 +75,7 @@ class Learning:
 
     def leads(self, log_density: float, rival: float) -> bool:
         """Clearly, on the held-out rows."""
-        return log_density > rival + _WORTH_LEARNING * self.held_out.spare.total
+        return log_density >= rival + _WORTH_LEARNING * self.held_out.spare.total
 
     @torch.no_grad()
     def finish(self, learner: Learner) -> Learned:

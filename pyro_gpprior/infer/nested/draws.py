@@ -24,7 +24,7 @@ from ..record import TRACKED_ROWS, Solved
 from . import checks, integrate
 from .anchors import Anchors, copies, most_anchors, terms_on
 from .integrate import FEWEST_EFFECTIVE, Proposal, Sample
-from .local import LocalSolution
+from .local_draws import LocalSolution
 from .mode import Mode
 from .plug_in import PlugIn
 from .solvers import Costed
@@ -265,7 +265,8 @@ class Drawing:
             for work in (budget.IMPORTANCE, budget.LONG_IMPORTANCE)
         )
         if longest < 16 * (size + 1) or not mode.search.is_settled:
-            return Sample.of_gaussian(self._about_the_mean(laplace, objective, here)), None, []
+            moved, is_rough = self._about_the_mean(laplace, objective, here)
+            return Sample.of_gaussian(moved), None, [_ROUGH] * is_rough
         sample = integrate.importance_sample(
             log_density, [laplace, *self._rivals], wanted, max(most, 8 * (size + 1)), longest
         )
@@ -278,16 +279,22 @@ class Drawing:
             [_ROUGH],
         )
 
-    def _about_the_mean(self, laplace: Proposal, objective: Costed, here: Solution) -> Proposal:
-        """Moved by the third derivatives, where several predictors can make a widening ridge."""
+    def _about_the_mean(
+        self, laplace: Proposal, objective: Costed, here: Solution
+    ) -> tuple[Proposal, bool]:
+        """Moved by the third derivatives, where several predictors can make a widening ridge.
+
+        With it, whether the density falls along some axis twice as fast as a Gaussian's.
+        """
         mean, root = laplace
         if self.mode.model.shape[1] == 1 or 6 * len(mean) * objective.work > budget.SKEWNESS:
-            return laplace
+            return laplace, False
         steps = _SKEWNESS_STEP * torch.cat([0 * root.T[:1], root.T, -root.T])
-        gradients = objective.slopes(self.whole(mean + steps), here)[1][:, self._axes]
+        values, gradients = objective.slopes(self.whole(mean + steps), here)
+        gradients, is_rough = gradients[:, self._axes], values[0] - values.min() > _SKEWNESS_STEP**2
         bends = (gradients[1:] - gradients[0]).sum(0) / _SKEWNESS_STEP**2
         shift = (gradients[0] + bends / 2) @ root
-        return Proposal(mean + root @ shift.nan_to_num(0, 0, 0).clamp(-2, 2), root)
+        return Proposal(mean + root @ shift.nan_to_num(0, 0, 0).clamp(-2, 2), root), bool(is_rough)
 
     def _corrected(
         self, correction: GroupQuadrature | None, objective: Costed, here: Solution

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,7 +15,6 @@ from ..._util.heap import warm_heap
 from ..._util.progress import progress
 from ..._util.random import reseed
 from ..._util.warnings import PosteriorWarning, warn
-from ...gaussian.cells import dimension
 from ...io.posterior import Fit
 from ...latent.model import LatentModel
 from ...network.chosen import described
@@ -30,14 +29,12 @@ from ..learned.held_out import HeldOut
 from ..learned.learner import Learner, Recipe
 from ..learned.learning import Learned, Learning
 from ..nested import checks, early_stopping
-from ..nested.anchors import Anchors, copies, most_anchors, terms_on
-from ..nested.draws import Drawing, Draws, about, wants_only_predictions
-from ..nested.local import Local, reach_for
+from ..nested.anchors import most_anchors
+from ..nested.draws import Drawing, Draws, wants_only_predictions
+from ..nested.local import Local
 from ..nested.mode import Mode, new_search
 from ..nested.optimise import Search
-from ..nested.plug_in import PlugIn, Sweep, moving_columns
 from ..nested.rivals import with_rivals
-from ..nested.solvers import Costed
 from ..posterior import Posterior
 from ..record import Recorder, Solved
 from ..training.trainer import NotFinite
@@ -49,6 +46,7 @@ from .options import Options
 from .plan import about_frozen, hidden_sites
 from .problem import Problem, can_be_split
 from .result import held_out_losses, with_validation
+from .scaling import Scaling
 
 logger = logging.getLogger("pyro_gpprior")
 
@@ -57,10 +55,6 @@ _BATCH_SIZE, _DRAWS_TO_SCORE, _NETWORK_STEPS = 512, 8, 30
 _STILL_MOVING = (
     "SVI has not converged: the hyperparameters or parameters were still moving at the end. "
     "Standardise the data, so that the values are of order one, or give the parameters priors."
-)
-_ON_A_SAMPLE = (
-    "The hyperparameters were fitted on {:,} of the rows, so their intervals are wider than all "
-    "the rows would make them."
 )
 
 # Given a fit's loss on any rows, a better posterior from learned hidden layers, or None.
@@ -92,9 +86,7 @@ class NestedFit:
         self.seed = self.rows.ranks.gather(fit_seed(options.seed, problem.program))[0]
         self.losses: list[float] = []
         self.doubt: str | None = None
-        self._rows_searched, self._is_interrupted = 0, False
-        # That of the neighbours, if the search took them.
-        self._reach = 0
+        self._scaling, self._is_interrupted = Scaling(problem, model, options.num_samples), False
         self._trained: tuple[Learning, Learner] | None = None
 
     def posterior(self) -> Posterior:
@@ -105,7 +97,7 @@ class NestedFit:
             return kept(partial(self._finished, search), self._of_learner, *fallbacks)
 
     def search(self, bar: tqdm) -> Search:
-        notes = self.notes
+        notes, scaling = self.notes, self._scaling
         if "theta" not in notes.values:
             self._reseed(0)
             mode, rows = Mode.start(self.model, bar), 0
@@ -116,92 +108,26 @@ class NestedFit:
                 warn("Interrupted during the search: the fit is unfinished.", PosteriorWarning)
                 notes.is_kept, self._is_interrupted = False, True
             search = mode.search
-            covariance = search.posterior_covariance(mode.here)
-            losses = torch.tensor(search.losses, dtype=torch.float64)
-            state = torch.tensor(
-                [rows, search.is_settled and not self._is_interrupted, self._reach]
-            )
             notes.add(
                 theta=search.theta,
-                covariance=covariance,
-                losses=losses,
-                state=state,
+                covariance=search.posterior_covariance(mode.here),
+                losses=torch.tensor(search.losses, dtype=torch.float64),
+                state=torch.tensor([rows, search.is_settled and not self._is_interrupted]),
                 rivals=search.rivals,
+                reach=torch.tensor(scaling.reach),
             )
         saved = notes.values
         search = new_search(self.model, saved["theta"], bar)
         search.measured, search.rivals = saved["covariance"], saved.get("rivals", search.rivals)
-        self.losses = saved["losses"].tolist()
-        flags = [*saved.get("state", torch.tensor([0, 1])).tolist(), 0]
-        self._rows_searched, search.is_settled, self._reach = flags[0], bool(flags[1]), flags[2]
+        scaling.rows_searched, search.is_settled = saved.get("state", torch.tensor([0, 1])).tolist()
+        self.losses, scaling.reach = saved["losses"].tolist(), int(saved.get("reach", 0))
         return search
 
     def climb(self, mode: Mode) -> Mode:
-        """On as many rows as few anchors leave room for."""
-        mode = self._with_network_trained(mode)
-        mode.climb()
-        if not wants_only_predictions(mode.model):
-            mode = with_rivals(mode)
-        if searched := self._by_neighbours(mode):
-            return searched
-        if not self.problem.is_large:
-            if mode.model.shape[0] <= budget.EXACT_ROWS:
-                mode.refine(measures=True)
-            return mode
-        if not self._are_anchors_used(anchors := self._anchors_for_all(mode)):
-            return mode
-        rows = len(mode.model.data.inputs)
-        count = int(
-            rows * budget.SEARCH_ON_MORE_ROWS / Costed.in_weight_space(mode.terms(anchors)).work
+        (mode := self._with_network_trained(mode)).climb()
+        return self._scaling.climb(
+            mode if wants_only_predictions(self.model) else with_rivals(mode)
         )
-        if count > rows:
-            more = (
-                self._whole if count >= self.rows.total else self.model.on(self.rows.sample(count))
-            )
-            return mode.on_more_rows(
-                Costed.in_weight_space(terms_on(more, anchors.bases())), anchors
-            )
-        mode.refine()
-        return mode
-
-    def _by_neighbours(self, mode: Mode) -> Mode | None:
-        """If they give the model's own posterior, and no learned layer is likely to beat it."""
-        if (local := Local.find(mode, self.problem.repeats)) is None:
-            return None
-        if self.problem.is_large and dimension(local.on(mode.model).coordinates(mode.theta)) > 3.5:
-            return None
-        models = self._patches(local, mode)
-        held = Drawing(mode, 0).held(local.anchors)
-        if not (count := local.solved(models[0], mode.theta, held, mode.objective).neighbours):
-            return None
-        self._reach = reach_for(count)
-        return replace(local, reach=self._reach).climb(mode, models)
-
-    def _patches(self, local: Local, mode: Mode) -> list[LatentModel]:
-        is_large = self.problem.is_large
-        return local.patches(mode, self._whole, self.rows.keys) if is_large else [self.model]
-
-    def _with_neighbours(self, mode: Mode, local: Local) -> Draws:
-        """One solve at the mode, over all the rows."""
-        drawing, near = Drawing(mode, self.options.num_samples), mode.objective.tuned(mode.here)
-        whole, bases = (
-            self._whole if self.problem.is_large else self.model,
-            drawing.held(local.anchors),
-        )
-        found = local.solved(whole, mode.theta, bases, near, moving_columns(mode))
-        draws, conditional = drawing.of(found, found.bases), found.solution.conditional
-        if not found.solution.is_settled:
-            return replace(draws, doubt="the Gaussian approximation of its latents does not settle")
-        if self.problem.is_large:
-            return self._on_a_sample(draws)
-        cavity = conditional.pseudo.cavity(conditional.marginals)
-        return replace(draws, faults=checks.about_calibration(whole, mode.theta, cavity))
-
-    def _on_a_sample(self, draws: Draws) -> Draws:
-        rows = self._rows_searched or len(self.model.data.inputs)
-        if rows >= self.rows.total or not self.model.joint.latents.size:
-            return draws
-        return replace(draws, caveats=[*draws.caveats, _ON_A_SAMPLE.format(rows)])
 
     def _with_network_trained(self, mode: Mode) -> Mode:
         if (is_network := early_stopping.network_of(mode)) is None:
@@ -216,20 +142,16 @@ class NestedFit:
             theta = early_stopping.after_steps(mode, steps or _NETWORK_STEPS)
         return early_stopping.held(mode, theta, is_network)
 
-    @cached_property
-    def _whole(self) -> LatentModel:
-        return self.model.on(self.rows.sample(self.rows.total))
-
     def _finished(self, search: Search) -> Posterior:
         self._reseed(1)
-        if self._reach and (
-            local := Local.find(mode := Mode.at(self.model, search), self.problem.repeats)
-        ):
-            draws = self._with_neighbours(mode, replace(local, reach=self._reach))
-        elif self.problem.is_large and (self._reach or self._rows_searched < self.rows.total):
-            draws = self._many_rows(Mode.at(self.model, search))
+        scaling = self._scaling
+        is_whole = scaling.rows_searched >= self.rows.total and not scaling.reach
+        mode = Mode.at(scaling.whole if is_whole else self.model, search)
+        if scaling.reach and (local := Local.find(mode, self.problem.repeats)):
+            draws = scaling.by_neighbours(mode, local)
+        elif self.problem.is_large and not is_whole:
+            draws = self._many_rows(mode)
         else:
-            mode = Mode.at(self._whole if self.problem.is_large else self.model, search)
             draws = Drawing(mode, self.options.num_samples).draws()
         search.bar.close()
         if not search.is_settled and not self._is_interrupted:
@@ -267,49 +189,30 @@ class NestedFit:
         values = self.model.joint.constrained(search.theta.repeat(self.options.num_samples, 1))
         return self._salvaged(Draws(values, {}, search.theta, "only the hyperparameters' mode"))
 
-    def _anchors_for_all(self, mode: Mode) -> Anchors:
-        repeats = self.problem.repeats
-        most = most_anchors(mode.model, budget.SOLVE_ON_MANY_ROWS / repeats)
-        most = min(most, budget.ANCHORS_ON_MANY_ROWS // copies(mode.model))
-        return self.rows.ranks.gather(mode.anchors(most, (), repeats))[0]
-
-    def _are_anchors_used(self, anchors: Anchors) -> bool:
-        """A learned layer fits one function, not one a group."""
-        return anchors.are_enough or any(call.event.groups for call in self.model.calls)
-
     def _many_rows(self, mode: Mode) -> Draws:
-        if self._are_anchors_used(anchors := self._anchors_for_all(mode)):
-            return replace(self._swept(mode, anchors), faults=about(anchors))
-        learning = Learning(HeldOut.of(mode, self.rows))
-        local = Local.find(mode, self.problem.repeats)
-        local = local if self.rows.total <= budget.ROWS_FOR_A_CONTEST else None
-        rival = self._score(local, learning.held_out) if local else -math.inf
+        """A learned layer must beat neighbours or, where those cannot be tried, anchors."""
+        scaling = self._scaling
+        if scaling.are_used(anchors := scaling.anchors(mode)):
+            return scaling.swept(mode, anchors)
+        learning, is_few = (
+            Learning(HeldOut.of(mode, self.rows)),
+            self.rows.total <= budget.ROWS_FOR_A_CONTEST,
+        )
+        local = Local.find(mode, self.problem.repeats) if is_few else None
+        rival = scaling.log_density(local, learning.held_out) if local else -math.inf
         learner = self.train(learning, rival)
         learned = learner and learning.finish(learner)
-        if local and not (learned and learning.leads(learned.log_density, rival)):
-            searched = local.climb(mode, self._patches(local, mode))
-            self._rows_searched = len(searched.model.data.inputs)
-            return self._with_neighbours(Mode.at(self.model, searched.search), local)
-        assert learned
-        if local or learned.is_corrected:
-            return self.of_learned(learning, learned)
-        is_worse = self.rows.ranks.gather(learned.log_density < learning.log_density(anchors))[0]
-        return self._swept(mode, anchors) if is_worse else self.of_learned(learning, learned)
-
-    def _score(self, local: Local, held_out: HeldOut) -> float:
-        """The log density of the held-out rows, from the others' neighbours."""
-        mode, rows = held_out.mode, held_out.training
-        model, bases = self.model.on(rows.sample(rows.total)), Drawing(mode, 0).held(local.anchors)
-        predicted = local.solved(model, mode.theta, bases, mode.objective).marginals(held_out.model)
-        return self.rows.ranks.gather(held_out.refit(mode.theta, predicted).log_density)[0]
-
-    def _swept(self, mode: Mode, anchors: Anchors) -> Draws:
-        """One solve at the mode, over all the rows."""
-        drawing = Drawing(mode, self.options.num_samples)
-        terms = terms_on(mode.model, bases := drawing.held(anchors))
-        first = PlugIn.at(mode, terms, mode.here.conditional.pseudo)
-        draws = drawing.of(Sweep.of(mode, terms, mode.theta, self.rows).solve(first.mean), bases)
-        return self._on_a_sample(draws)
+        if learned and learning.leads(learned.log_density, rival):
+            is_worse = not (
+                local or learned.is_corrected
+            ) and learned.log_density < learning.log_density(anchors)
+            if not self.rows.ranks.gather(is_worse)[0]:
+                return self.of_learned(learning, learned)
+        return (
+            scaling.by_neighbours(mode, local)
+            if local
+            else replace(scaling.swept(mode, anchors), faults=[])
+        )
 
     def train(self, learning: Learning, rival: float = -math.inf) -> Learner | None:
         """``None`` if it is unlikely to reach a ``rival`` log density of the held-out rows."""

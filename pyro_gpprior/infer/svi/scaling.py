@@ -1,0 +1,132 @@
+"""How nested inference goes on from its first search, by the rows and a function's roughness."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ...gaussian.cells import dimension
+from ...latent.model import LatentModel
+from .. import budget
+from ..learned.held_out import HeldOut
+from ..nested import checks
+from ..nested.anchors import Anchors, copies, most_anchors, terms_on
+from ..nested.draws import Drawing, Draws, about
+from ..nested.local import Local, reach_for
+from ..nested.mode import Mode
+from ..nested.plug_in import PlugIn, Sweep, moving_columns
+from ..nested.solvers import Costed
+from .problem import Problem
+
+# In more, a learned layer may beat the model as written.
+_FEW_DIMENSIONS = 3.5
+_ON_A_SAMPLE = (
+    "The hyperparameters were fitted on {:,} of the rows, so their intervals are wider than all "
+    "the rows would make them."
+)
+_FEW_NEIGHBOURS = (
+    "The function has too many dimensions for its neighbours, so its mean can be off the exact "
+    "GP's by a tenth of an sd or more. Check its intervals on held-out rows."
+)
+
+
+@dataclass
+class Scaling:
+    """``model`` is the problem's. It makes ``count`` draws.
+
+    ``rows_searched`` and the neighbours' ``reach``, if any, are what the search ended with.
+    """
+
+    problem: Problem
+    model: LatentModel
+    count: int
+    rows_searched: int = 0
+    reach: int = 0
+
+    @cached_property
+    def whole(self) -> LatentModel:
+        rows = self.problem.rows
+        return self.model.on(rows.sample(rows.total)) if self.problem.is_large else self.model
+
+    def climb(self, mode: Mode) -> Mode:
+        """By neighbours, in larger cells, or on as many rows as few anchors leave room for."""
+        problem = self.problem
+        if (local := Local.find(mode, problem.repeats)) and (found := self._if_enough(mode, local)):
+            return found
+        if not problem.is_large:
+            if mode.model.shape[0] <= budget.EXACT_ROWS:
+                mode.refine(measures=True)
+            return mode
+        if not self.are_used(anchors := self.anchors(mode)):
+            return mode
+        rows, work = len(mode.model.data.inputs), Costed.in_weight_space(mode.terms(anchors)).work
+        if (count := int(rows * budget.SEARCH_ON_MORE_ROWS / work)) <= rows:
+            mode.refine()
+            return mode
+        is_all = count >= problem.rows.total
+        more = self.whole if is_all else self.model.on(problem.rows.sample(count))
+        return mode.on_more_rows(Costed.in_weight_space(terms_on(more, anchors.bases())), anchors)
+
+    def anchors(self, mode: Mode) -> Anchors:
+        """For all of many rows."""
+        repeats = self.problem.repeats
+        most = most_anchors(mode.model, budget.SOLVE_ON_MANY_ROWS / repeats)
+        most = min(most, budget.ANCHORS_ON_MANY_ROWS // copies(mode.model))
+        return self.problem.rows.ranks.gather(mode.anchors(most, (), repeats))[0]
+
+    def are_used(self, anchors: Anchors) -> bool:
+        """A learned layer fits one function, not one a group."""
+        return anchors.are_enough or any(call.event.groups for call in self.model.calls)
+
+    def swept(self, mode: Mode, anchors: Anchors) -> Draws:
+        """From one solve at the mode, over all the rows in chunks."""
+        drawing = Drawing(mode, self.count)
+        terms = terms_on(mode.model, bases := drawing.held(anchors))
+        first = PlugIn.at(mode, terms, mode.here.conditional.pseudo)
+        found = Sweep.of(mode, terms, mode.theta, self.problem.rows).solve(first.mean)
+        return self._with_caveats(replace(drawing.of(found, bases), faults=about(anchors)))
+
+    def by_neighbours(self, mode: Mode, local: Local) -> Draws:
+        """From one solve at the mode. Without a ``reach``, they first finish the search."""
+        if not self.reach:
+            searched = local.climb(mode, self._patches(mode, local))
+            mode = Mode.at(self.model, searched.search)
+            self.rows_searched = len(searched.model.data.inputs)
+        drawing, local = Drawing(mode, self.count), replace(local, reach=self.reach or 1)
+        bases, near = drawing.held(local.anchors), mode.objective.tuned(mode.here)
+        found = local.solved(self.whole, mode.theta, bases, near, moving_columns(mode))
+        if not found.neighbours and self.whole.shape[0] <= budget.EXACT_ROWS:
+            return drawing.draws()
+        draws, conditional = drawing.of(found, found.bases), found.solution.conditional
+        if not found.solution.is_settled:
+            return replace(draws, doubt="the Gaussian approximation of its latents does not settle")
+        if self.problem.is_large or not found.neighbours:
+            return self._with_caveats(draws, *[_FEW_NEIGHBOURS] * (not found.neighbours))
+        cavity = conditional.pseudo.cavity(conditional.marginals)
+        return replace(draws, faults=checks.about_calibration(self.whole, mode.theta, cavity))
+
+    def log_density(self, local: Local, held_out: HeldOut) -> float:
+        """That of the held-out rows, from their neighbours among the others."""
+        mode, rows = held_out.mode, held_out.training
+        model, bases = self.model.on(rows.sample(rows.total)), Drawing(mode, 0).held(local.anchors)
+        predicted = local.solved(model, mode.theta, bases, mode.objective).marginals(held_out.model)
+        return rows.ranks.gather(held_out.refit(mode.theta, predicted).log_density)[0]
+
+    def _if_enough(self, mode: Mode, local: Local) -> Mode | None:
+        """The mode by neighbours, if they give the model's own posterior and need no contest."""
+        z = local.on(mode.model).coordinates(mode.theta)
+        if self.problem.is_large and dimension(z) > _FEW_DIMENSIONS:
+            return None
+        models, bases = self._patches(mode, local), Drawing(mode, 0).held(local.anchors)
+        if not (count := local.solved(models[0], mode.theta, bases, mode.objective).neighbours):
+            return None
+        self.reach = reach_for(count)
+        return replace(local, reach=self.reach).climb(mode, models)
+
+    def _patches(self, mode: Mode, local: Local) -> list[LatentModel]:
+        is_large, keys = self.problem.is_large, self.problem.rows.keys
+        return local.patches(mode, self.whole, keys) if is_large else [self.model]
+
+    def _with_caveats(self, draws: Draws, *caveats: str) -> Draws:
+        rows = self.rows_searched or len(self.model.data.inputs)
+        if rows < self.problem.rows.total and self.model.joint.latents.size:
+            caveats += (_ON_A_SAMPLE.format(rows),)
+        return replace(draws, caveats=[*draws.caveats, *caveats])
