@@ -18,7 +18,9 @@ from .model import LatentModel
 
 # In radians, about the Gaussian's mean.
 _FIRST_STEP, _TRAJECTORY = 0.5, 2.0
-_TRAJECTORIES, _ACCEPTANCE = 8, 0.7
+_TRAJECTORIES, _GRADIENTS, _ACCEPTANCE = 8, 100, 0.7
+# Those are multiplied by this for each variance that the draws gain, as a diffusion takes longer.
+_LENGTHENING = 6
 # The variance of the log ratios of the posterior to the Gaussian.
 _NEGLIGIBLE = 0.02
 
@@ -38,9 +40,10 @@ def refined_draws(model: LatentModel, solution: Solution, count: int, gradients:
     white = conditional.weights.new_empty(*conditional.weights.shape, count).normal_()
     (value, gradient), angle = tilt(white), _FIRST_STEP
     is_exact = (value - value.mean(1, True)).square().mean() < _NEGLIGIBLE
-    for _ in range(0 if is_exact and count > 1 else _TRAJECTORIES):
-        length = min(math.ceil(_TRAJECTORY / angle), gradients)
-        gradients -= length
+    trajectories, spent, factor = 0, 0, 0.0 if is_exact and count > 1 else 1.0
+    while trajectories < factor * _TRAJECTORIES and spent < min(factor * _GRADIENTS, gradients):
+        length = min(math.ceil(_TRAJECTORY / angle), _GRADIENTS, gradients - spent)
+        trajectories, spent = trajectories + 1, spent + length
         there, momentum, new_value, new_gradient = white, torch.randn_like(white), value, gradient
         before = value - (white.square() + momentum.square()).sum(1) / 2
         for _ in range(length):
@@ -55,12 +58,11 @@ def refined_draws(model: LatentModel, solution: Solution, count: int, gradients:
         )
         value = new_value.where(is_taken, value)
         angle *= math.exp(min(float(is_taken.double().mean()) - _ACCEPTANCE, 0.1))
-        if not gradients:
-            break
+        factor = max(_LENGTHENING * (_widening(conditional, white) - 1), 1)
     return conditional.weights[..., None] + conditional.factor.deviations(white)
 
 
-def widening(conditional: WeightConditional, draws: Tensor) -> Tensor:
-    """The draws' variance of each channel over the Gaussian's, as ``(batch, channels)``."""
-    steps = conditional.design.times(draws - conditional.weights[..., None])
-    return (steps.square().mean(3) / conditional.marginals.sd.square()).nanmean(1)
+def _widening(conditional: WeightConditional, white: Tensor) -> float:
+    """The draws' variance over the Gaussian's, in the channel where that is most."""
+    steps = conditional.design.times(conditional.factor.deviations(white))
+    return float((steps.square().mean(3) / conditional.marginals.sd.square()).nanmean((0, 1)).max())

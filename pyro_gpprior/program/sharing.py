@@ -171,8 +171,9 @@ class SharedFeatures:
         return _Listener(self, positions, lockstep)
 
     def recaller(self, positions: range) -> LayerListener:
-        """For a plain run that checks another. It repeats no work that was done ahead."""
-        return _Listener(replace(self, ahead=dict(self.ahead), samples={}), positions, None)
+        """For a plain run that checks another. Features that are held have nothing to check."""
+        held = {key: one for key, one in self.ahead.items() if one.call.network.basis.held}
+        return _Listener(replace(self, ahead=held, samples={}), positions, None)
 
     def components(self, layer: Layer, index: int, call: _Call, positions: range) -> list[Tensor]:
         varying = (value for value in call.form if len(value) > 1)

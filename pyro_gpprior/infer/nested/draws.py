@@ -14,7 +14,7 @@ from ...latent.groups import GroupQuadrature
 from ...latent.joint import Unsuited
 from ...latent.marginal import Solution
 from ...latent.model import LatentModel
-from ...latent.refinement import refined_draws, widening
+from ...latent.refinement import refined_draws
 from ...latent.terms import Terms
 from ...network.chosen import Chosen
 from ...nn.tags import AT_MODE
@@ -32,9 +32,7 @@ from .solvers import Costed
 # A prediction computes the features anew for each point that changes them.
 _POINTS, _POINTS_WITHOUT_FEATURES, _FEWEST_POINTS = 50, 250, 8
 _TRIALS, _WIDENING = 6, 1.7
-_FEWEST_GRADIENTS, _MOST_GRADIENTS = 8, 100
-# Of the predictors' variance. Short chains that widen it more have not reached the posterior.
-_MOST_WIDENING = 1.3
+_FEWEST_GRADIENTS, _MOST_GRADIENTS = 8, 1000
 _FEW_ANCHORS, _FINER = 400, 100
 _EFFECTIVE_A_DIMENSION, _MOST_EFFECTIVE, _MOST_EVALUATIONS = 64, 256, 8192
 # With this many for each dimension, a sample that still fails shows that the posterior is to blame.
@@ -202,14 +200,14 @@ class Drawing:
         thetas = self.whole(integrate.design(sample, points, self._constrained))
         method = f"the Gaussian latents integrated out at {points} points of the hyperparameters"
         found = self._at(thetas, terms, objective, here, method)
-        return found and replace(found, caveats=caveats, doubt=doubt or found.doubt)
+        return found and replace(found, caveats=caveats, doubt=doubt)
 
     def _at(
         self, thetas: Tensor, terms: Terms, objective: Costed, here: Solution, method: str
     ) -> Draws | None:
         """With a solve for each."""
         each, parts, factors = -(-self.count // len(thetas)), [], []
-        gradients, widenings = self._gradients_to_refine(terms), list[Tensor]()
+        gradients = self._gradients_to_refine(terms)
         for some, solution in objective.each(thetas, here):
             self.mode.search.bar.update(len(some))
             if solution is None or not solution.value.isfinite().all():
@@ -220,16 +218,10 @@ class Drawing:
                 if gradients
                 else conditional.sample(each)
             )
-            if gradients:
-                widenings.append(widening(conditional, weights))
             parts.append(terms.sites(some, weights.mT))
             factors += [conditional.factor] if _is_plain(terms) else []
         samples = {k: v[: self.count] for k, v in join_draws(parts, len(thetas) * each).items()}
-        found = Draws(samples, {}, self.mode.theta, method, solved=_solved(terms, factors))
-        most = _MOST_WIDENING + 4 * (2 / self.count) ** 0.5
-        if widenings and torch.cat(widenings).mean(0).max() > most:
-            return replace(found, doubt="its latents' posterior is far wider than their Gaussian")
-        return found
+        return Draws(samples, {}, self.mode.theta, method, solved=_solved(terms, factors))
 
     def _gradients_to_refine(self, terms: Terms) -> int:
         """For each draw. Only rows with several predictors have a variational Gaussian."""
