@@ -20,7 +20,7 @@ from .model import LatentModel
 _FIRST_STEP, _TRAJECTORY = 0.5, 2.0
 _TRAJECTORIES, _GRADIENTS, _ACCEPTANCE = 8, 100, 0.7
 # Those are multiplied by this for each variance that the draws gain, as a diffusion takes longer.
-_LENGTHENING = 6
+_LENGTHENING = 3
 # The variance of the log ratios of the posterior to the Gaussian.
 _NEGLIGIBLE = 0.02
 
