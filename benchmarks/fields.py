@@ -118,8 +118,10 @@ def waves(x, nu, lengthscale, count=4000):
     frequencies, spread, weights = normal.split([x.shape[1], round(2 * nu), 1], 1)
     frequencies = frequencies / spread.square().mean(1, True).sqrt() / lengthscale
     phases = math.tau * torch.rand(count, generator=generator)
-    parts = [(some.double() @ frequencies.T + phases).cos_() @ weights for some in x.split(256)]
-    return torch.cat(parts)[:, 0] * (2 / count) ** 0.5
+    values = torch.empty(len(x), 1, dtype=torch.float64)
+    for some, part in zip(x.split(256), values.split(256), strict=True):
+        torch.mm((some.double() @ frequencies.T + phases).cos_(), weights, out=part)
+    return values[:, 0] * (2 / count) ** 0.5
 
 
 def exact_posterior(x, y, new, nu, lengthscale, likelihood):

@@ -214,7 +214,8 @@ class NeighbourConditional(Conditional):
             (loadings := self.loadings) @ loadings.mT,
         )
         # In the noise's variance. The cells' sum can stray outside what a variance can be.
-        share = (1 + self._slopes - self._solved[:, 0].square()).clamp_max(1)
+        most = 1 - 0.1 / (1 + self.rows.scale.square() * self.solver.residual.variance)
+        share = (1 + self._slopes - self._solved[:, 0].square()).minimum(most)
         left = (share - self._solved[:, 1:].square().sum(1)).clamp_min(0)
         covariance[:, channel, channel] += left / self.rows.scale.square()
         return covariance[None]

@@ -40,7 +40,8 @@ _AMPLE = 200
 # In sds of the hyperparameters.
 _NEGLIGIBLE_SHIFT, _SKEWNESS_STEP = 0.05, 1.4
 # The signal's variance over the noise's, beyond which rounding shapes the marginal likelihood.
-_NOISELESS = 1e9
+# The prior's variance counts too, over this.
+_NOISELESS, _VAGUEST = 1e9, 1e4
 _AT_THE_MODE = "a Gaussian at the hyperparameters' mode"
 _WITHOUT_SPREAD = (
     "The latents that shape a layer's inputs, or the kernel of a layer of a given width, are held "
@@ -165,16 +166,9 @@ class Drawing:
     def _points(self, terms: Terms) -> int:
         """How many of the hyperparameters' points can each have a solve, if enough can."""
         mode = self.mode
-        near = mode.here.conditional
-        signal = (
-            near.pseudo.precision.diagonal(dim1=2, dim2=3)
-            * (near.mean - mode.here.point.offset) ** 2
-        )
-        if (
-            not len(self.laplace.mean)
-            or wants_only_predictions(mode.model)
-            or signal.mean() > _NOISELESS
-        ):
+        if not len(self.laplace.mean) or wants_only_predictions(mode.model):
+            return 0
+        if _is_noiseless(terms, mode.here):
             return 0
         work, most = Costed.in_weight_space(terms).work, _POINTS_WITHOUT_FEATURES
         if mode.moving_features()[: len(self.laplace.mean)].any():
@@ -326,6 +320,13 @@ def about(anchors: Anchors) -> list[str]:
         for name, excess in anchors.excess.items()
         if excess > 30
     ]
+
+
+def _is_noiseless(terms: Terms, here: Solution) -> bool:
+    precision = here.conditional.pseudo.precision.diagonal(dim1=2, dim2=3)
+    signal = (here.conditional.mean - here.point.offset).square()
+    prior = terms.design(here.point).times(signal.new_ones(1, terms.size, 1))[..., 0].square()
+    return bool((precision * (signal + prior / _VAGUEST)).mean() > _NOISELESS)
 
 
 def _is_plain(terms: Terms) -> bool:
