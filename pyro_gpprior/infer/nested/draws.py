@@ -168,8 +168,6 @@ class Drawing:
         mode = self.mode
         if not len(self.laplace.mean) or wants_only_predictions(mode.model):
             return 0
-        if _is_noiseless(terms, mode.here):
-            return 0
         work, most = Costed.in_weight_space(terms).work, _POINTS_WITHOUT_FEATURES
         if mode.moving_features()[: len(self.laplace.mean)].any():
             most = _POINTS
@@ -179,7 +177,7 @@ class Drawing:
                 for _, w in terms.shapes.values()
                 if w > 1
             )
-        if work * _FEWEST_POINTS > budget.SMALLEST_DESIGN:
+        if work * _FEWEST_POINTS > budget.SMALLEST_DESIGN or _is_noiseless(terms, mode.here):
             return 0
         points = min(max(int(budget.DESIGN / work), _FEWEST_POINTS), most, self.count)
         return -(-self.count // -(-self.count // points))
