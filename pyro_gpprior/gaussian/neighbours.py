@@ -27,6 +27,8 @@ from .weight_space import Factor
 
 # Times the prior's precision: less says nothing, but would cost a row's variance its digits.
 _LEAST_PRECISION = 1e-5
+# As a share of the variance. Repeated rows without noise could not be factored otherwise.
+JITTER = 1e-10
 _VALUES_AT_ONCE, _MOST_VALUES_KEPT = 2**18, 2**25
 
 
@@ -141,7 +143,9 @@ class NeighbourSolver(Solver):
         known = self.matrix[:, self.residual.channel, self.residual.columns]
         for index in self.cells.index.split(_VALUES_AT_ONCE // self.cells.index.shape[1] ** 2 + 1):
             features = known[index]
-            yield index, self.residual.kernel(index).baddbmm_(features, features.mT, alpha=-1)
+            left = self.residual.kernel(index).baddbmm_(features, features.mT, alpha=-1)
+            left.diagonal(dim1=1, dim2=2).add_(JITTER * self.residual.variance)
+            yield index, left
 
 
 class NeighbourConditional(Conditional):

@@ -20,8 +20,6 @@ SEARCH_STEP, CURVATURE, SEARCH_ON_MORE_ROWS = 4e9, 6e10, 5e9
 SEARCH_BY_NEIGHBOURS = 3e11
 # The whole of the search for other modes.
 OTHER_MODES = 1.5e10
-# The hyperparameters whose curvature can be measured. Any more latents than this need NUTS.
-HYPERPARAMETERS = 100
 
 # The importance sample of the hyperparameters, and its extension while too few points count.
 IMPORTANCE, LONG_IMPORTANCE = 3e10, 2e11

@@ -45,6 +45,8 @@ Evaluate = Callable[[LayerEvaluated], Sequence[Tensor]]
 
 # A site of this size can be a hyperparameter, where integrating it out would add predictors.
 FEW_VALUES = 16
+# Those whose curvature can be measured. Any more latents than this need NUTS.
+MOST_HYPERPARAMETERS = 100
 _GAUSSIANS = Normal, MultivariateNormal, LowRankMultivariateNormal
 # In a scale's logarithm, below where it starts.
 _DEEPEST = 20.0

@@ -29,11 +29,22 @@ from ..network.architecture import Setting
 from ..network.bases import HIDDEN_SITES
 from ..program.arguments import Arguments
 from ..program.summary import Program
-from .joint import Call, Joint, Unsuited, gaussian_sites, linear_layers
+from .joint import (
+    FEW_VALUES,
+    MOST_HYPERPARAMETERS,
+    Call,
+    Joint,
+    Unsuited,
+    gaussian_sites,
+    linear_layers,
+)
 from .reads import Reads
 from .rows import Rows, flattened
 from .split import Split, scaled_sources
 from .structure import Structure, X
+
+# With this many for each, a site's posterior is nearly a Gaussian at its mode.
+_ROWS_A_VALUE = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,11 +106,15 @@ class LatentModel:
             structure = Structure.of(replace(joint, layers=kept), program.data)
         effects = structure.best_effects()
         try:
-            return cls(structure.with_effects(effects), beta)
+            model = cls(structure.with_effects(effects), beta)
         except Unsuited:
-            if (fewer := structure.best_effects(may_grow=False)) == effects:
+            if (fewer := structure.best_effects(math.inf)) == effects:
                 raise
             return cls(structure.with_effects(fewer), beta)
+        if (fewer := model._better_effects(structure)) == effects:
+            return model
+        other = cls(structure.with_effects(fewer), beta)
+        return other if other.joint.latents.size <= MOST_HYPERPARAMETERS else model
 
     def on(self, data: Arguments) -> "LatentModel":
         """The same model on other rows."""
@@ -204,6 +219,29 @@ class LatentModel:
         # Unequal factors keep a simplex's entries from cancelling.
         total = (flat := torch.cat(parts)) @ torch.arange(1, len(flat) + 1).to(flat).sin()
         return torch.autograd.grad(total, theta, materialize_grads=True)[0] != 0
+
+    def _better_effects(self, structure: Structure) -> list[str]:
+        """Without those that a Gaussian would serve worse than the hyperparameters' own method."""
+        size = sum(white.numel() for white in self.joint.no_effects().values())
+        is_tiny = not self.calls and 0 < size <= FEW_VALUES and not any(self.is_scaled)
+        if is_tiny and not self._is_log_concave():  # Only the hyperparameters' modes are sought.
+            return []
+        # A variational Gaussian takes a group's noise to be known as well as if the means were.
+        few = max(self.shape[0] / _ROWS_A_VALUE, FEW_VALUES)
+        is_varied = self.shape[1] > 1
+        return (
+            structure.best_effects(min(few, MOST_HYPERPARAMETERS))
+            if is_varied
+            else [*self.joint.effects]
+        )
+
+    @torch.no_grad()
+    def _is_log_concave(self) -> bool:
+        point = self.at(self.joint.start[None])
+        steps = self.scale * torch.linspace(-8, 8, 33).to(point.offset)[:, None, None]
+        nodes = (point.offset + steps * axis for axis in torch.eye(self.shape[1]).to(steps))
+        values = torch.cat([self.log_likelihoods(point, one[None]) for one in nodes])
+        return not (values.diff(2, 1) > 1e-6 * (1 + values[:, 1:-1].abs())).any()
 
     def _rank(self, call: int, name: str) -> int:
         """That of one of a call's inputs, without any plates."""

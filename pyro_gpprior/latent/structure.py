@@ -107,11 +107,11 @@ class Structure:
     def feeding_layers(self) -> list[str]:
         return [name for name in self.joint.layers if self.split([name]) is None]
 
-    def best_effects(self, *, may_grow: bool = True) -> list[str]:
+    def best_effects(self, few: float = FEW_VALUES) -> list[str]:
         """Those that join the layers' predictors, or that are too many to be hyperparameters.
 
         An effect that adds predictors of its own, as a scale's logarithm or a factor before a
-        layer does, is known better among the hyperparameters if it is small.
+        layer does, is known better among the hyperparameters if it has ``few`` values.
         """
         chosen, sites = list(self.joint.layers), self.joint.program.run.sites
         before, everything = self.split(chosen), self.split()
@@ -129,10 +129,9 @@ class Structure:
             if sites[name]["mask"] is not None:
                 is_taken = not (self.split([name]) or after).size
             else:
-                is_large = sites[name]["value"].numel() > FEW_VALUES
                 is_first = not before.size and after.size > 1
                 is_taken = after.size <= before.size or after.is_conjugate or is_first
-                is_taken |= may_grow and is_large
+                is_taken |= sites[name]["value"].numel() > few
             chosen, before = ([*chosen, name], after) if is_taken else (chosen, before)
         return chosen[len(self.joint.layers) :]
 

@@ -193,6 +193,35 @@ def test_a_layer_in_the_noise_is_fitted_beside_it():
     assert_matches(values(posterior, x[ROWS:]), *gp_posterior(covariance, y, fitted), DRAWS / 2)
 
 
+def test_the_noise_of_each_group_is_as_uncertain_as_the_function_leaves_it():
+    (x, covariance, truth), f, group = field(), auto(KERNEL, 2), torch.arange(ROWS) % 20
+    y = observed(truth)
+
+    def model(x, group, y=None):
+        noise = pyro.sample("noise", dist.LogNormal(ZERO - 1.6, 0.5).expand([20]).to_event(1))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(f(x), noise[group]), obs=y)
+
+    def loss(logs):
+        exact = dist.MultivariateNormal(
+            0 * y, covariance[:ROWS, :ROWS] + (2 * logs[group]).exp().diag()
+        )
+        return 2 * (logs + 1.6).square().sum() - exact.log_prob(y)
+
+    draws = local(model, x[:ROWS], group, y).samples["noise"].log()
+    sd = torch.autograd.functional.hessian(loss, draws.mean(0)).inverse().diagonal().sqrt()
+    assert ((draws.std(0) / sd - 1).abs() < 4.5 / (2 * DRAWS) ** 0.5).all()
+
+
+@pytest.mark.filterwarnings("ignore:On held-out rows")
+def test_repeated_rows_without_noise_are_interpolated():
+    x, covariance, truth = field()
+    rows = torch.arange(ROWS + 50) % ROWS
+    posterior = local(regression(auto(KERNEL, 2), None), x[rows], truth[rows])
+    wanted = gp_posterior(covariance, truth[:ROWS], 1e-6)
+    assert_matches(values(posterior, x[ROWS:]), *wanted, DRAWS)
+
+
 def test_a_finished_search_resumes_to_the_same_fit(plain, tmp_path):
     _, x, _, y, _ = plain
     model, options = regression(auto(KERNEL, 2), None), {"num_samples": 5}

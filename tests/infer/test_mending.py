@@ -24,6 +24,8 @@ def _short_chains(monkeypatch):
 
 
 def circular(y):
+    # With only a few values, the angle would be a hyperparameter, whose modes are found.
+    pyro.sample("idle", dist.Normal(0.0, 1.0).expand([16]).to_event(1))
     direction = pyro.sample("mu", dist.Normal(0.0, 2.0))
     with pyro.plate("data", len(y)):
         pyro.sample("y", dist.VonMises(direction, 2.0), obs=y)

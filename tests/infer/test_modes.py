@@ -7,7 +7,7 @@ import torch
 
 from tests.helpers import assert_matches, rbf
 from tests.infer.auto_helpers import auto, svi, values
-from tests.infer.test_effects import ZERO, axis, exact, moments, nested, observe
+from tests.infer.test_effects import ZERO, axis, exact, moments, nested, normal, observe
 
 # The design has 50 points, so a mode's share is known to a fiftieth.
 ESS = 50
@@ -102,3 +102,22 @@ def test_a_checkpoint_keeps_every_mode(tmp_path):
     first, resumed = (svi(model, X, y, checkpoint=tmp_path / "fit").samples["b"] for _ in range(2))
     assert first.min() < -0.5 and first.max() > 0.5
     assert resumed.equal(first)
+
+
+def two_clusters(mu):
+    return dist.MixtureSameFamily(
+        dist.Categorical(axis(0.45, 0.55, 2).expand_as(mu)), dist.Normal(mu, 1.0)
+    )
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_normal_prior_hides_no_mode_of_a_heavy_tail_or_a_mixture(size):
+    y = torch.cat([axis(-4.2, -3.8, 6), axis(3.8, 4.2, 6)])
+    family = two_clusters if size == 2 else lambda mu: dist.Cauchy(mu[..., 0], 0.3)
+
+    def model(y):
+        observe(family(normal("mu", size, scale=5.0)), y)
+
+    grid = torch.cartesian_prod(*[axis(-7, 7, 280)] * size).view(-1, size)
+    weights = (family(grid[:, None]).log_prob(y).sum(1) - grid.square().sum(1) / 50).softmax(0)
+    assert_matches(nested(model, y).samples["mu"], *moments(weights, grid), ESS)

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ...latent.joint import MOST_HYPERPARAMETERS
 from ...latent.model import LatentModel
 from .. import budget
 from ..data.rows import Rows
@@ -29,7 +30,7 @@ def network_of(mode: Mode) -> Tensor | None:
     latents.fill_(False)
     for leaf, entries in zip(joint.leaves, parameters, strict=True):
         entries |= isinstance(leaf, torch.nn.Parameter)
-    return is_network if is_network.sum() > budget.HYPERPARAMETERS else None
+    return is_network if is_network.sum() > MOST_HYPERPARAMETERS else None
 
 
 def after_steps(mode: Mode, steps: int) -> Tensor:

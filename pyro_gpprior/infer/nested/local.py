@@ -96,11 +96,10 @@ class Local:
         return [*map(whole.on, parts), whole][: len(sizes)]
 
     def climb(self, mode: Mode, models: Sequence[LatentModel]) -> Mode:
-        """On each in turn. Where its own would cost too much, the last scales the curvature."""
+        """On each in turn."""
         for model in models:
             objective = self.objective(model, mode.theta, self.anchors.bases())
-            is_cheap = 3 * objective.work * len(mode.search.axes) < budget.CURVATURE
-            mode = mode.on_more_rows(objective, measures=is_cheap or model is models[0])
+            mode = mode.on_more_rows(objective, measures=model is models[-1])
         return mode
 
     def solved(

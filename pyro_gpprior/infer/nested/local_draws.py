@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...gaussian.neighbours import NeighbourConditional
+from ...gaussian.neighbours import JITTER, NeighbourConditional
 from ...gaussian.solver import Marginals
 from ...latent.marginal import Solution
 from ...latent.model import LatentModel
@@ -152,7 +152,7 @@ class LocalSolution:
     def _state(self) -> dict[str, Tensor]:
         """Rows that share an input are one observation of the block. Masked ones are none."""
         rows, own = self._conditional.rows, self.rough.columns(self.terms)
-        _, x, coefficients = self.rough.at(self.solution.point)
+        kernel, x, coefficients = self.rough.at(self.solution.point)
         slopes = ((rows.scale[:, None] * rows.mix)[..., None] * self._slopes[0]).sum(1)
         parts = rows.matrix[:, : own.start], rows.matrix[:, own.stop :], slopes, rows.target
         gain = (rows.scale * coefficients * rows.is_informative)[:, None]
@@ -165,6 +165,6 @@ class LocalSolution:
         state = {
             "others": means[:, :-1].to(like),
             "targets": means[:, -1],
-            "noise": 1 / sums[:, -1],
+            "noise": 1 / sums[:, -1] + JITTER * kernel.variance(distinct),
         }
         return {"rows": distinct, **{name: one.cpu().contiguous() for name, one in state.items()}}

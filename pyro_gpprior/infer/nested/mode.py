@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from ...gaussian.weights import check_signal
 from ...latent import rules
-from ...latent.joint import FEW_VALUES, Unsuited
+from ...latent.joint import FEW_VALUES, MOST_HYPERPARAMETERS, Unsuited
 from ...latent.marginal import Solution
 from ...latent.model import LatentModel
 from ...latent.structure import X
@@ -233,7 +233,7 @@ def new_search(
 ) -> Search:
     """It measures the curvature of the latents, and that of the parameters if they are few."""
     axes = (torch.ones(len(theta), dtype=torch.bool) & is_free).nonzero().flatten()
-    axes = axes if len(axes) <= budget.HYPERPARAMETERS else axes[axes < model.joint.latents.size]
+    axes = axes if len(axes) <= MOST_HYPERPARAMETERS else axes[axes < model.joint.latents.size]
     return Search(theta, bar, axes.tolist(), is_free)
 
 
@@ -255,7 +255,7 @@ def _small_latents(model: LatentModel) -> Tensor:
             or site["value"].numel() <= FEW_VALUES
         )
     )
-    is_small[columns[: budget.HYPERPARAMETERS]] = True
+    is_small[columns[:MOST_HYPERPARAMETERS]] = True
     return is_small
 
 

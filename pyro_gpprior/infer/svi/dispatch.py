@@ -12,7 +12,7 @@ from pyro.infer.autoguide import AutoGuide
 from ..._util.pyro_compat import private_param_store, rewrap_model, validation, wrapped_model
 from ..._util.random import seeded
 from ..._util.warnings import PosteriorWarning
-from ...latent.joint import Stochastic, Unsuited
+from ...latent.joint import MOST_HYPERPARAMETERS, Stochastic, Unsuited
 from ...latent.model import LatentModel
 from ...network.bases import HIDDEN_SITES
 from ...network.chosen import Chosen
@@ -158,7 +158,7 @@ def _nested(problem: Problem, options: Options) -> NestedFit:
     latents = model.joint.latents
     for name in (name for name in problem.program.row_latents if name in latents.slices):
         raise Unsuited(f"{name!r} has a value for each row, which the rows do not read linearly")
-    if latents.size > budget.HYPERPARAMETERS:
+    if latents.size > MOST_HYPERPARAMETERS:
         raise Unsuited(f"{latents.size:,} of its latent values cannot be integrated out")
     return NestedFit(
         problem, model, options, frozen, partial(with_learned_layers, problem, options)
