@@ -162,11 +162,9 @@ class NeighbourConditional(Conditional):
         # What the weights leave of the targets: at their mean, and along each axis of their spread.
         gaps = rows.target - rows.matrix @ self.weights
         self._gaps = _padded(torch.column_stack([gaps, rows.matrix @ self.spread]))
-        solved, slopes, misfit = (
-            torch.zeros_like(self._gaps),
-            gram.new_zeros(len(gaps) + 1),
-            gram.new_zeros(()),
-        )
+        solved = torch.zeros_like(self._gaps)
+        slopes = gram.new_zeros(len(gaps) + 1)
+        misfit = gram.new_zeros(())
         self._kept: list[tuple[Tensor, ...]] = []
         for index, whitener, white, other in self._slopes_of(cells or solver.factored(rows)):
             if solver.is_small and solver.residual.theta.requires_grad:
@@ -213,10 +211,8 @@ class NeighbourConditional(Conditional):
         return self._unmixing @ loadings if loadings.shape[1] > 1 else loadings
 
     def _covariance(self) -> Tensor:
-        channel, covariance = (
-            self.solver.residual.channel,
-            (loadings := self.loadings) @ loadings.mT,
-        )
+        channel = self.solver.residual.channel
+        covariance = (loadings := self.loadings) @ loadings.mT
         # In the noise's variance. The cells' sum can stray outside what a variance can be.
         most = 1 - 0.1 / (1 + self.rows.scale.square() * self.solver.residual.variance)
         share = (1 + self._slopes - self._solved[:, 0].square()).minimum(most)

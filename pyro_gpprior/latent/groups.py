@@ -46,11 +46,9 @@ class GroupQuadrature:
     def __call__(self, solution: Solution) -> Tensor:
         """The correction of each log marginal likelihood. All other weights stay at their mean."""
         model, blocks, conditional = self.terms.model, self.terms.blocks, solution.conditional
-        design, pseudo, mean = (
-            self.terms.design(solution.point),
-            conditional.pseudo,
-            conditional.mean,
-        )
+        design = self.terms.design(solution.point)
+        pseudo = conditional.pseudo
+        mean = conditional.mean
         points, masses = (one.to(mean) for one in quadrature(blocks.own, _ORDERS[blocks.own]))
         white = points.T[blocks.place % blocks.own].expand(len(mean), -1, -1)
         steps = design.times(Factor(blocks, design.gram(pseudo.precision)).deviations(white))

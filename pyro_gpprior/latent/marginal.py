@@ -108,11 +108,9 @@ class Marginal:
         *coarser, finest = rules.orders(self.model.shape[1])
         if self.model.is_conjugate or not coarser:
             return self
-        pseudo, (mean, _), sd = (
-            near.conditional.pseudo,
-            near.conditional.marginals,
-            near.conditional.marginals.sd,
-        )
+        pseudo = near.conditional.pseudo
+        mean, _ = near.conditional.marginals
+        sd = near.conditional.marginals.sd
 
         def outcome(order: int) -> Tensor:
             value, _, target, *_ = rules.update(

@@ -71,12 +71,10 @@ class LatentModel:
     """The likelihood is taken to the power ``1 / beta``."""
 
     def __init__(self, structure: Structure, beta: float = 1.0) -> None:
-        self.structure, self.joint, self.calls, self.beta = (
-            structure,
-            structure.joint,
-            structure.calls,
-            beta,
-        )
+        self.structure = structure
+        self.joint = structure.joint
+        self.calls = structure.calls
+        self.beta = beta
         if (split := structure.split()) is None:
             raise Unsuited("a layer's result sets a prior, or another layer's inputs")
         self._cut(split)

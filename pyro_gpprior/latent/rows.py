@@ -143,11 +143,9 @@ def _rows_of(
             break
     by_set, by_clear = changes[1:].tensor_split(2)
     coupled = {a for (a, _), both in zip(bits, by_set & by_clear, strict=True) if both.any()}
-    reads, own, count = (
-        torch.zeros(changes.shape[1], dtype=torch.long),
-        torch.zeros(shape.numel(), dtype=torch.long),
-        1,
-    )
+    reads = torch.zeros(changes.shape[1], dtype=torch.long)
+    own = torch.zeros(shape.numel(), dtype=torch.long)
+    count = 1
     for axis in (axis for axis in range(len(shape)) if axis not in coupled):
         digits = (
             row.long() << bit for (a, bit), row in zip(bits, by_set, strict=True) if a == axis

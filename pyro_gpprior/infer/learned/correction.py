@@ -40,10 +40,8 @@ def corrected(
     own_rows = torch.arange(model.calls[0].rows * model.calls[0].size).view(-1, 1, 1)
     if not (is_plain and model.is_conjugate and model.reads[0].index.cpu().equal(own_rows)):
         return None
-    ((name, chosen),), inputs = (
-        bases.items(),
-        model.setting(point := model.at(theta[None]), 0, 0)[0],
-    )
+    ((name, chosen),) = bases.items()
+    inputs = model.setting(point := model.at(theta[None]), 0, 0)[0]
     architecture = model.joint.layers[name].network.architecture
     kernels = {
         index: WideKernel(architecture.blocks[index], architecture.setting(chosen.held or {}))
@@ -96,16 +94,12 @@ class _Block:
 
     def _chunk(self, data: Arguments) -> tuple[Tensor, ...]:
         model, network = self.terms.model.on(data), self.terms.networks[self.layer]
-        point, (weights,) = (
-            model.at(self.theta[None]),
-            self.terms.by_layer(self.weights[0]).values(),
-        )
+        point = model.at(self.theta[None])
+        (weights,) = self.terms.by_layer(self.weights[0]).values()
         x = model.setting(point, 0, 0)[0].to(model.calls[0].event.x)
         assert network is not None
-        blocks, slope = (
-            network.components(x, self.kernel.setting, weights),
-            point.coefficients[0].flatten(),
-        )
+        blocks = network.components(x, self.kernel.setting, weights)
+        slope = point.coefficients[0].flatten()
         effects = Terms(model, {}, only=range(1, len(model.reads))).design(point)
         rest = effects.predictors(
             self.weights[:, self.terms.size - effects.pattern.blocks.place.numel() :]

@@ -53,11 +53,9 @@ class Learner:
     def __init__(self, mode: Mode, rows: Rows, recipe: Recipe, counts: Counts | None) -> None:
         """``counts`` has each block's frequencies, if the recipe is not to decide."""
         self.mode, self.rows, self.recipe, model = mode, rows, recipe, mode.model
-        self.joint, self.held, self.row_sites = (
-            model.joint,
-            held_values(mode),
-            _row_sites(mode, rows),
-        )
+        self.joint = model.joint
+        self.held = held_values(mode)
+        self.row_sites = _row_sites(mode, rows)
         self.leaves: dict[str, Tensor] = {}
         self.strides: dict[str, Tensor] = {}
         # Each category needs an anchor for its level and one for a slope, in the sample or not.
@@ -185,10 +183,8 @@ class Learner:
             self.terms.own(strides, name)[:] = (3 * rough.terms.own(sds, name)).clamp_max(1)
         for name in self.anchors:
             # A long lengthscale comes with a variance far above the function's, so small weights.
-            x, architecture = (
-                self._inputs(name)[..., :1, :],
-                self.joint.layers[name].network.architecture,
-            )
+            x = self._inputs(name)[..., :1, :]
+            architecture = self.joint.layers[name].network.architecture
             variance = architecture.covariance(x, x, architecture.setting(self.held[name])).mean()
             values = rough.terms.result(self.mode.here.point, self.sources[name], rough.mean[None])
             share = (values.square().mean() / variance).nan_to_num(1).clamp(1e-6, 1)

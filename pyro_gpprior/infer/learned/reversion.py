@@ -47,10 +47,8 @@ def _state(
     low, high = state["rows"].aminmax(dim=0)
     # A local correction has rows of its own, which end with the held-out ones.
     rows = state["rows"][: -len(new)] if "residuals" in state else known
-    x, neighbours = (
-        new[:: -(-len(new) // _ROWS_TRIED)].double(),
-        Neighbours(kernel.coordinates(rows), state["metric"]),
-    )
+    x = new[:: -(-len(new) // _ROWS_TRIED)].double()
+    neighbours = Neighbours(kernel.coordinates(rows), state["metric"])
     left = unexplained(kernel, x, rows[neighbours.of(kernel.coordinates(x))].double(), noise)
     usual = left.quantile(_USUAL).clamp(0, 1 - 1e-6)
     return {**state, "low": low.double(), "high": high.double(), "usual": usual}

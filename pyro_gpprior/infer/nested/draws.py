@@ -105,11 +105,9 @@ class Drawing:
         terms = mode.terms(anchors)
         objective = Costed.in_weight_space(terms)
         here = objective.at(mode.theta, mode.here) if points or not model.is_conjugate else None
-        objective, doubt, faults = (
-            objective.tuned(here) if here else objective,
-            None,
-            about(anchors),
-        )
+        objective = objective.tuned(here) if here else objective
+        doubt = None
+        faults = about(anchors)
         if here and mode.search.is_settled and not wants_only_predictions(model):
             try:
                 checks.check_gaussian(model, here)

@@ -54,14 +54,10 @@ class Mode:
     def start(cls, model: LatentModel, bar: tqdm, is_free: Tensor | bool = True) -> "Mode":
         """At the best of several starts."""
         periods, joint = starts.periods(model), model.joint
-        search, scales = (
-            new_search(model, joint.start, bar, is_free),
-            starts.lengthscales(model, periods),
-        )
-        trials, fitting = (
-            starts.with_shorter(joint.start, scales),
-            starts.in_the_inputs_units(model, periods),
-        )
+        search = new_search(model, joint.start, bar, is_free)
+        scales = starts.lengthscales(model, periods)
+        trials = starts.with_shorter(joint.start, scales)
+        fitting = starts.in_the_inputs_units(model, periods)
         objective, used = first_objective(model, trials[:1], prefers_cells=bool(periods))
         is_cheap, near, best = used is not None, objective.at(joint.start), -math.inf
         for index, trial in enumerate(trials):

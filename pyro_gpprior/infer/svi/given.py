@@ -102,10 +102,8 @@ class _LearnedFit(NestedFit):
         is_better = learned.log_density > -float(loss(held_out.data).sum())
         if not self.rows.ranks.gather(is_better)[0]:
             return None
-        draws, count = (
-            self.of_learned(learning, learned, mode.moving_features()),
-            self.options.num_samples,
-        )
+        draws = self.of_learned(learning, learned, mode.moving_features())
+        count = self.options.num_samples
         samples = draws.samples
         for name, layer in layers.items():
             basis = LearnedBasis(layer.network.architecture, layer.network.widths)

@@ -132,10 +132,8 @@ class NestedFit:
     def _with_network_trained(self, mode: Mode) -> Mode:
         if (is_network := early_stopping.network_of(mode)) is None:
             return mode
-        steps, has_spare_rows = (
-            self.options.num_steps,
-            self.rows.total >= early_stopping.FEWEST_ROWS,
-        )
+        steps = self.options.num_steps
+        has_spare_rows = self.rows.total >= early_stopping.FEWEST_ROWS
         if not steps and has_spare_rows and can_be_split(self.problem.model, self.rows):
             theta = early_stopping.best_on_held_out(mode, self.rows)
         else:
@@ -194,10 +192,8 @@ class NestedFit:
         scaling = self._scaling
         if scaling.are_used(anchors := scaling.anchors(mode)):
             return scaling.swept(mode, anchors)
-        learning, is_few = (
-            Learning(HeldOut.of(mode, self.rows)),
-            self.rows.total <= budget.ROWS_FOR_A_CONTEST,
-        )
+        learning = Learning(HeldOut.of(mode, self.rows))
+        is_few = self.rows.total <= budget.ROWS_FOR_A_CONTEST
         local = Local.find(mode, self.problem.repeats) if is_few else None
         rival = scaling.log_density(local, learning.held_out) if local else -math.inf
         learner = self.train(learning, rival)
