@@ -419,3 +419,14 @@ def test_an_impossible_option_is_named(mistake, message, rbf_prior):
 
 def test_integer_features_do_not_round_the_noise():
     assert MarginalNormal(torch.ones(1, 2, dtype=torch.int64), 1.5).variance.item() == 2 + 1.5**2
+
+
+def test_a_prior_that_cannot_be_drawn_from_is_named():
+    def model(y):
+        level = pyro.sample("level", dist.ImproperUniform(dist.constraints.real, (), ()))
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Normal(level, 1.0), obs=y)
+
+    for run in (quick_svi, quick_nuts):
+        with pytest.raises(ValueError, match=r"'level' cannot be drawn from.*mask"):
+            run(model, LINE)

@@ -30,9 +30,10 @@ from ..program.sites import Run, check_observations, has_density, is_observation
 from ..program.splitting import Reader
 from . import diagnostics
 from .function import PosteriorFunction, layer_function
-from .record import is_output, tracked_values
+from .record import is_output
 from .reductions import log_mean_exp, mean_and_sd
 from .same_model import CheckedReader, check_loaded
+from .tracked import tracked_values
 from .update.api import check_are_the_rows, updated
 from .update.seen import Seen
 

@@ -20,12 +20,12 @@ from ..nn.events import Layer
 from ..nn.tags import is_weight, role_of, site_of
 from ..program.arguments import Arguments, Key, Model
 from ..program.as_fitted import remember
-from ..program.replay import Cover, Replay, function_values
+from ..program.replay import Cover, Replay
 from ..program.sites import Run, Site, is_observation, is_subsampled, log_density
 from ..program.splitting import Reader
 from ..program.summary import Program
+from .tracked import tracked_values
 
-TRACKED_ROWS = 1000
 # Of the weights' precision: half of what float64 can resolve beside their prior.
 LARGEST_TRACE = 5e13
 _UNCHECKED = "The fit was cut short at its end, so it is unchecked and has no function values."
@@ -134,7 +134,8 @@ class Recorder:
         )
 
     def _described(self, fit: Fit) -> Fit:
-        held = _held_sites(Replay.of(self.model, replace(fit, held=[])), self.shown)
+        replay = Replay.of(self.model, replace(fit, held=[]))
+        held = _held_sites(replay, self.shown, self.program.run.where(is_observation))
         fit = replace(fit, held=held, predicted=[k for k in fit.predicted if k not in held])
         return remember(fit, self.model, self.program, self.data)
 
@@ -148,11 +149,6 @@ def prepare(program: Program) -> None:
                 "its function under that name. Rename the site."
             )
     _ = program.row_latents
-
-
-def tracked_values(replay: Replay, shown: Arguments, count: int, quiet: bool) -> Draws:
-    replay = replay.on_few_rows(TRACKED_ROWS)
-    return of_each_draw(replay, shown, count, _tracked, "Function values", quiet)
 
 
 def of_each_draw(
@@ -172,18 +168,12 @@ def _weight_site(layer: Layer) -> str:
     return layer.sites["output_weight"][-1]
 
 
-def _tracked(run: Run) -> dict[str, Tensor]:
-    taken = run.where(lambda site: site["type"] == "sample" and not is_deterministic(site))
-    values = {k + "_" * (k in taken): v for k, v in function_values(run).items()}
-    values |= {k: s["value"] for k, s in run.where(is_output).items() if is_deterministic(s)}
-    return {name: _thinned(value) for name, value in values.items()}
-
-
-def _held_sites(replay: Replay, data: Arguments) -> list[str]:
+def _held_sites(replay: Replay, data: Arguments, sites: Mapping[str, Site]) -> list[str]:
     """Observed sites that are not data: they have no rows, and other sites depend on them."""
+    if len(sites) == 1:
+        return [name for name, site in sites.items() if role_of(site)]
     with seeded(0):
-        base = replay.run(data, 0)
-    observed, held = base.where(is_observation), []
+        observed, held = replay.run(data, 0).where(is_observation), []
     for name, site in observed.items():
         has_rows = len(data.inputs) in torch.as_tensor(site["value"]).shape or is_subsampled(site)
         if role_of(site):
@@ -213,11 +203,3 @@ def _exact_weights(run: Run, sample_shape: tuple[int, ...] = ()) -> dict[str, Te
         ]
         values |= zip(event.layer.site_names(OUTPUT_SITES), parts, strict=True)
     return values
-
-
-def _thinned(value: Tensor) -> Tensor:
-    for axis, size in enumerate(value.shape):
-        if size > TRACKED_ROWS:
-            rows = torch.linspace(0, size - 1, TRACKED_ROWS, dtype=torch.float64).round().long()
-            value = value.index_select(axis, rows.to(value.device))
-    return value

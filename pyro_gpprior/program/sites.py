@@ -114,7 +114,13 @@ def init_for_networks(site: Site | None = None) -> Any:
     if is_weight(site):
         return site["fn"].sample() * (1.0 if role_of(site) is Role.HIDDEN_WEIGHTS else 0.1)
     count = min(101, max(3, _VALUES_FOR_A_MEDIAN // max(size, 1)))
-    median = init_to_median(site, num_samples=count)
+    try:
+        median = init_to_median(site, num_samples=count)
+    except NotImplementedError as error:
+        raise ValueError(
+            f"The prior of {site['name']!r} cannot be drawn from, which a start needs. For a flat "
+            "prior, mask one with the right support, as in dist.Normal(0.0, 1.0).mask(False)."
+        ) from error
     # Zero itself would be a saddle for a factor.
     return median if is_unconstrained(site) else _unless_far_out(site["fn"], median)
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from pyro.nn import PyroParam
 
 from pyro_gpprior import GPPriorBNN, LearnedPrior, Posterior
+from pyro_gpprior.infer.posterior import fit_of
 from tests.helpers import NOISE, gp_posterior, marginal, nuts, points, regression, svi
 
 pytestmark = pytest.mark.filterwarnings("ignore:R-hat|The effective")
@@ -244,3 +245,17 @@ def test_a_notebook_shows_the_method_and_the_sites(rbf_prior, data):
     posterior = svi(model, *data, num_samples=3)
     shown = posterior._repr_html_()
     assert html.escape(posterior.method) in shown and "&lt;f&gt;.output_weight (8,)" in shown
+
+
+@pytest.mark.parametrize("work", [torch.sin, lambda v: v.cumsum(0), lambda v: v - v.mean()])
+def test_the_kept_values_of_many_rows_are_those_among_all_the_rows(rbf_prior, work):
+    f, x = GPPriorBNN(rbf_prior, 32, name="f", freeze_hidden=True), torch.linspace(-3, 3, 1999)
+
+    def model(x, y=None):
+        pyro.deterministic("derived", work(mean := f(x)), event_dim=0)
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(mean, NOISE), obs=y)
+
+    posterior = svi(model, x, x.sin() + NOISE * torch.randn(len(x)), num_samples=3)
+    wanted = posterior.predict(x)["derived"][:, ::2]
+    torch.testing.assert_close(fit_of(posterior).tracked["derived"], wanted, rtol=1e-3, atol=1e-3)

@@ -14,7 +14,7 @@ from ..._util.progress import progress
 from ..._util.random import reseed
 from ..._util.warnings import InputWarning, warn
 from ...program.arguments import Arguments, Key
-from ..record import TRACKED_ROWS
+from ..tracked import TRACKED_ROWS
 
 _ROUNDS = 4
 _LOADER_STREAM = 2**17

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from ..._util.warnings import PerformanceWarning, warn
 from ...program.arguments import Arguments, Key, Model
 from ...program.minibatch import check_missing_values, rescaled, rows_are_separate
-from ..record import TRACKED_ROWS
+from ..tracked import TRACKED_ROWS
 from .batches import Batches, LoaderBatches
 from .ranks import Ranks
 

@@ -20,7 +20,8 @@ from ...network.chosen import Chosen
 from ...nn.tags import AT_MODE
 from ...program.replay import join_draws
 from .. import budget
-from ..record import TRACKED_ROWS, Solved
+from ..record import Solved
+from ..tracked import TRACKED_ROWS
 from . import checks, integrate
 from .anchors import Anchors, copies, most_anchors, terms_on
 from .integrate import FEWEST_EFFECTIVE, Proposal, Sample

@@ -17,7 +17,7 @@ from .. import budget
 from ..data.batches import Batches
 from ..data.feed import Feed
 from ..data.rows import Rows
-from ..record import TRACKED_ROWS
+from ..tracked import TRACKED_ROWS
 
 _PROBED_ROWS, _ROWS_AT_ONCE, _LONGEST_RUN = 64, 2**18, 64
 

@@ -34,7 +34,8 @@ from ...program.sites import Run
 from .. import budget
 from ..nested.anchors import terms_on
 from ..nested.local import Local
-from ..record import LARGEST_TRACE, TRACKED_ROWS, Solved
+from ..record import LARGEST_TRACE, Solved
+from ..tracked import TRACKED_ROWS
 from .fitted import Fitted, fitted_weights, thetas_of, weight_sites
 from .growth import WITHOUT_GAPS, with_anchors, with_groups
 from .reading import checked, conjugate_model, observations, unsound
