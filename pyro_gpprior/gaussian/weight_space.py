@@ -69,9 +69,11 @@ class Factor:
         gain = _product(self._inverses.mT, self._across.unflatten(1, (blocks.count, blocks.own)))
         across = -(gain.flatten(1, 2) @ shared).view_as(gain)
         own = _product(self._inverses.mT, self._inverses)
-        own = own - ((across * gain).sum(-1, True) if blocks.own == 1 else across @ gain.mT)
-        rows = torch.cat([across, own], -1).flatten(1, 2)
-        return torch.cat([pad(shared, (0, blocks.own)), rows], 1) if blocks.shared else rows
+        own -= (across * gain).sum(-1, True) if blocks.own == 1 else across @ gain.mT
+        result, size = own.new_empty(len(own), blocks.size, blocks.columns), blocks.shared
+        result[:, :size] = pad(shared, (0, blocks.own))
+        result[:, size:, :size], result[:, size:, size:] = across.flatten(1, 2), own.flatten(1, 2)
+        return result
 
     def _unwhitened(self, shared: Tensor, own: Tensor) -> Tensor:
         shared = torch.linalg.solve_triangular(self.shared_root.mT, shared, upper=True)
