@@ -5,8 +5,10 @@ linkage (Rinnooy Kan and Timmer 1987), and half are a Latin hypercube. They clim
 end is on a hill of its own if a valley parts it from every known mode (Ursem 1999).
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -44,10 +46,11 @@ def with_rivals(first: Mode) -> Mode:
                 modes.append(mode)
     if len(modes) == 1:
         return first
-    # Each mode has a solver of its own, whose values those of another need not match.
-    thetas = torch.stack([mode.theta for mode in modes])
-    masses = first_objective(first.model, thetas)[0].values(thetas, None)
-    masses += torch.stack([mode.search.covariance.logdet() / 2 for mode in modes])
+    masses = _masses(modes)
+    modes = list(compress(modes, masses >= masses.max() - 2 * _HOPELESS)) or [first]
+    for mode in modes:
+        mode.refine(measures=True)
+    masses = _masses(modes)
     best = modes[masses.argmax()]
     others = [
         torch.cat([mode.theta[None, mode.search.axes], mode.search.covariance])
@@ -160,6 +163,17 @@ class _Hunt:
         self.mode.search.bar.update(len(thetas))
         values, gradients = self.objective.slopes(thetas, self.mode.here)
         return values, gradients[:, self.axes]
+
+
+def _masses(modes: Sequence[Mode]) -> Tensor:
+    """In nats, all on one solver. Small cells would favour the roughest by far."""
+    model, thetas = modes[0].model, torch.stack([mode.theta for mode in modes])
+    objective = first_objective(model, thetas)[0]
+    if not objective.is_whole:
+        large = Costed.in_function_space(model, modes[0].here.point, budget.LARGEST_CELL)
+        objective = large or objective
+    volumes = torch.stack([mode.search.covariance.logdet() / 2 for mode in modes])
+    return objective.values(thetas, None) + volumes
 
 
 def _distance(mode: Mode, thetas: Tensor) -> Tensor:
