@@ -4,8 +4,15 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from tqdm.auto import tqdm
 
-from tests.helpers import assert_matches, rbf
+from pyro_gpprior.infer import budget
+from pyro_gpprior.infer.nested import rivals
+from pyro_gpprior.infer.nested.mode import Mode, new_search
+from pyro_gpprior.latent.model import LatentModel
+from pyro_gpprior.program.arguments import Arguments
+from pyro_gpprior.program.summary import Program
+from tests.helpers import assert_matches, rbf, regression
 from tests.infer.auto_helpers import auto, svi, values
 from tests.infer.test_effects import ZERO, axis, exact, moments, nested, normal, observe
 
@@ -121,3 +128,14 @@ def test_a_normal_prior_hides_no_mode_of_a_heavy_tail_or_a_mixture(size):
     grid = torch.cartesian_prod(*[axis(-7, 7, 280)] * size).view(-1, size)
     weights = (family(grid[:, None]).log_prob(y).sum(1) - grid.square().sum(1) / 50).softmax(0)
     assert_matches(nested(model, y).samples["mu"], *moments(weights, grid), ESS)
+
+
+def test_modes_are_weighed_on_all_the_rows_together_and_not_in_cells(monkeypatch):
+    monkeypatch.setattr(budget, "FIRST_CELL", 8)
+    y, f = X.sin(), auto(rbf(), lengthscale=WIDE)
+    program = Program.start(regression(f, 0.1), Arguments.of((X, y), None))
+    model, logs = LatentModel.find(program, wide=["f"]), axis(-2, 0.5, 2)
+    modes = [Mode.at(model, new_search(model, one[None], tqdm(disable=True))) for one in logs]
+    exact = dist.MultivariateNormal(0 * y, kernels(logs.exp()) + 0.01 * torch.eye(len(X)))
+    wanted = exact.log_prob(y) - logs**2 / 2
+    torch.testing.assert_close(rivals._masses(modes).diff(), wanted.diff(), rtol=0, atol=0.1)
