@@ -221,11 +221,11 @@ def celerite(x, y):
     return minimize(loss, np.zeros(3), method="L-BFGS-B")
 
 
-def scaling(most=1_024_000):
-    """One Matérn 1/2 field in two inputs, from 1,000 rows up."""
+def scaling(fewest=1000, most=1_024_000):
+    """One Matérn 1/2 field in two inputs, at each doubling of the rows."""
     pyro.set_rng_seed(0)
     x = 4 * torch.rand(most + 2000, 2) - 2
-    truth, found, rows = waves(x, 0.5, 0.5, 1000).float(), [], 1000
+    truth, found, rows = waves(x, 0.5, 0.5, 1000).float(), [], fewest
     y = truth + NOISE * torch.randn(len(x))
     while rows <= most:
         posterior, seconds = timed(

@@ -51,7 +51,7 @@ class Local:
         if anchors.are_enough or len(pairs) != 1 or not (rough := RoughBlock.of(model, *pairs[0])):
             return None
         (layer, block), (kernel, x, _) = pairs[0], rough.at(mode.here.point)
-        own, count = list(anchors.rows[layer]), min(_FEW_ANCHORS, int(budget.CHUNK / rows) + 1)
+        own, count = list(anchors.rows[layer]), min(_FEW_ANCHORS, int(2 * budget.BATCH / rows) + 1)
         features = AnchoredBlock(kernel.block, own[block][:count]).features(x, kernel.setting)
         is_useful = features.square().sum() > _WORTH_KEEPING * kernel.variance(x).sum()
         own[block] = own[block][: count if is_useful else 1]
@@ -98,8 +98,7 @@ class Local:
     def climb(self, mode: Mode, models: Sequence[LatentModel]) -> Mode:
         """On each in turn."""
         for model in models:
-            objective = self.objective(model, mode.theta, self.anchors.bases())
-            mode = mode.on_more_rows(objective, measures=model is models[-1])
+            mode = mode.on_more_rows(self.objective(model, mode.theta, self.anchors.bases()))
         return mode
 
     def solved(

@@ -122,9 +122,7 @@ class Mode:
             if measures:
                 self._measure()
 
-    def on_more_rows(
-        self, objective: Costed, anchors: Anchors | None = None, *, measures: bool = True
-    ) -> "Mode":
+    def on_more_rows(self, objective: Costed, anchors: Anchors | None = None) -> "Mode":
         """With few anchors, or with neighbours, the search can go on with far more rows."""
         model, search = objective.marginal.model, self.search
         objective = objective.like(self.objective)
@@ -134,8 +132,6 @@ class Mode:
         # More rows of a smooth function say little more of its kernel.
         search.rescale((self.model.shape[0] / model.shape[0]) ** (0.5 if anchors else 1))
         mode.here = search.climb(objective, here, _MOST_STEPS_TO_REFINE, _WORTH_A_STEP)
-        if not measures:
-            return mode
         search.measure(objective, mode.here)
         if search.promise(mode.here) > _WORTH_A_STEP:
             mode.here = search.climb(objective, mode.here, _MOST_STEPS_TO_REFINE, _WORTH_A_STEP)
