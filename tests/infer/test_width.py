@@ -8,6 +8,7 @@ from pyro.infer import Predictive
 from pyro.nn import PyroParam
 
 from pyro_gpprior import GPPriorBNN, PosteriorWarning
+from pyro_gpprior.infer.tracked import TRACKED_ROWS
 from tests.helpers import (
     cached_transfer,
     gp_draw,
@@ -133,7 +134,7 @@ def test_auto_batches_are_taken_only_where_they_pay_and_the_rows_are_independent
 
         posterior = svi(model, torch.randn(rows), batch_size="auto", **FEW)
         assert len(posterior.losses) == 3
-        return seen
+        return seen - {TRACKED_ROWS}  # Those are the rows whose function values it keeps.
 
     assert min(sizes(3000, False)) == 3000 and max(sizes(20_000, False)) < 2000
     assert 20_000 in sizes(20_000, True)
