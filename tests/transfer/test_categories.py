@@ -206,7 +206,10 @@ def test_on_many_rows_a_category_that_the_search_missed_is_fitted():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("_few_rows_are_many")
-def test_a_learned_layer_gives_each_category_its_own_surface(monkeypatch):
+@pytest.mark.parametrize("basis", ["learned frequencies", "neighbours"])
+def test_many_rough_rows_give_each_category_its_own_surface(monkeypatch, basis):
+    if basis != "neighbours":
+        monkeypatch.setattr(budget, "ROWS_FOR_NEIGHBOURS", 10**9)
     monkeypatch.setattr(budget, "ANCHORS_ON_MANY_ROWS", 20)
     monkeypatch.setattr(learning.Learning, "recipe", lambda *_: Recipe(128, 200, 1.0))
     monkeypatch.setattr(learning, "corrected", lambda *_: None)
@@ -221,6 +224,6 @@ def test_a_learned_layer_gives_each_category_its_own_surface(monkeypatch):
     model = regression(GPPriorBNN(prior_of(kernel), "auto", name="f"), None)
     posterior = svi(model, x, noisy(truth(x)), num_samples=100)
     draws, is_seen = values(posterior, new), new[:, 2] < 3
-    assert "learned frequencies" in posterior.method
+    assert basis in posterior.method
     assert rms((draws.mean(0) - truth(new))[is_seen]) < NOISE / 2
     assert_matches(draws[:, ~is_seen][:, :10], 0.0, 2**0.5, 100)
