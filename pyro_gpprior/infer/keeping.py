@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from .._util.warnings import PosteriorWarning, warn
-from .posterior import Posterior, fit_of
+from .posterior import Posterior, amend, fit_of
 
 logger = logging.getLogger("pyro_gpprior")
 
@@ -24,8 +24,10 @@ def kept(finish: Callable[[], T], *fallbacks: Callable[[], Posterior]) -> T | Po
             raise
         if (posterior := _first_that_works(fallbacks)) is None:
             raise
-        remark = fit_of(posterior).caveats[0]
-        if isinstance(error, KeyboardInterrupt):
+        remark, is_stopped = fit_of(posterior).caveats[0], isinstance(error, KeyboardInterrupt)
+        cause = "Interrupted" if is_stopped else f"Stopped by a {type(error).__name__}"
+        amend(posterior, fit_of(posterior).unfinished(f"{cause}: the fit is unfinished."))
+        if is_stopped:
             try:
                 warn(f"Interrupted. {remark}", PosteriorWarning)
                 return posterior

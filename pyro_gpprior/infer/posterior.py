@@ -16,7 +16,7 @@ from .._util.display import html_table
 from .._util.heap import total_memory
 from .._util.pyro_compat import private_param_store, validation
 from .._util.random import seed_for, seeded
-from .._util.warnings import InputWarning, PerformanceWarning, warn
+from .._util.warnings import InputWarning, PerformanceWarning, PosteriorWarning, warn
 from ..io import posterior as saved
 from ..io.container import PathLike
 from ..io.posterior import Fit
@@ -279,6 +279,8 @@ class Posterior:
             raise TypeError(f"model must be the Pyro model of the fit, got {type(model).__name__}.")
         fit = saved.read(path, device)
         check_loaded(fit, model, device)
+        if saved.UNFINISHED in fit.method:
+            warn(" ".join([f"{path} is of an unfinished fit.", *fit.caveats]), PosteriorWarning)
         if not args and not model_kwargs:
             return cls(model, fit)
         check_are_the_rows(fit, data := arguments_as_fitted(fit, model, args, model_kwargs))
@@ -486,6 +488,11 @@ def mean_over_draws(
 
 def fit_of(posterior: Posterior) -> Fit:
     return posterior._fit
+
+
+def amend(posterior: Posterior, fit: Fit) -> None:
+    """For a runner that has more to say of a posterior before it hands it out."""
+    posterior._fit = fit
 
 
 def with_objective(posterior: Posterior, beta: float, *, is_sharded: bool) -> Posterior:

@@ -16,6 +16,7 @@ from . import container
 from .checkpoint import pack, unpack
 from .container import PathLike, Record, require
 
+UNFINISHED = " (unfinished)"
 _GROUPS = ("samples", "params", "tracked", "statistics")
 _NESTED_GROUPS = ("bases", "modules")
 _WEIGHTS = ("hidden_weight", "hidden_bias", "output_weight", "output_bias")
@@ -68,6 +69,12 @@ class Fit:
     # The weight of run_svi's KL term and, after an update, the number of rows in all.
     beta: float = 1.0
     rows: int = 0
+
+    def unfinished(self, cause: str | None) -> "Fit":
+        """If there is a ``cause``, its method and its first caveat say so."""
+        if cause is None or UNFINISHED in self.method:
+            return self
+        return replace(self, method=self.method + UNFINISHED, caveats=[cause, *self.caveats])
 
 
 class _TensorArgument(Record):

@@ -4,6 +4,7 @@ import copy
 import pickle
 import warnings
 from functools import partial
+from itertools import islice
 
 import pyro
 import pyro.distributions as dist
@@ -11,11 +12,18 @@ import pytest
 import torch
 from pyro.infer.autoguide import AutoNormal
 
-from pyro_gpprior import AutoRealNVP, GPPriorBNN, PosteriorWarning
+from pyro_gpprior import AutoRealNVP, GPPriorBNN, Posterior, PosteriorWarning
+from pyro_gpprior.infer.mcmc.sampler import NUTS
 from pyro_gpprior.infer.svi.nested_fit import NestedFit
 from pyro_gpprior.infer.training.trainer import Trainer
-from tests.helpers import NOISE, gp_posterior, marginal, regression, svi
-from tests.infer.test_training import ADAM, BY_EITHER_METHOD
+from tests.helpers import NOISE, gp_posterior, marginal, nuts, regression, svi
+from tests.infer.test_training import (
+    ADAM,
+    BY_EITHER_METHOD,
+    acting_at,
+    after_a_search_step,
+    interrupt,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_gpprior.PosteriorWarning")
 QUICK = {"num_steps": 2, "num_samples": 20}
@@ -91,6 +99,31 @@ def test_a_warning_that_is_an_error_carries_the_posterior(rbf_prior, data, optio
         warnings.filterwarnings("error", "The width")
         svi(model, *data, **QUICK, **options)
     assert raised.value.posterior.samples["f.output_weight"].shape == (20, 2)
+
+
+@pytest.mark.parametrize("stage", ["search", "Adam", "NUTS"])
+def test_an_unfinished_posterior_says_so_for_good(stage, rbf_prior, data, tmp_path, monkeypatch):
+    model = regression(GPPriorBNN(rbf_prior, 8, name="f", freeze_hidden=True), noise=None)
+
+    def cut_short(*args, run=NUTS.run):
+        yield from islice(run(*args), 15)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        if stage == "search":
+            after_a_search_step(patch, interrupt)
+            posterior = svi(model, *data, num_samples=20)
+        elif stage == "Adam":
+            posterior = svi(acting_at(3, interrupt, model), *data, num_samples=20, **ADAM)
+        else:
+            patch.setattr(NUTS, "run", cut_short)
+            posterior = nuts(model, *data, warmup_steps=5, num_samples=50, parallel=False)
+    posterior.update(data[0][:2] + 0.1, data[1][:2]).save(tmp_path / "fit")
+    with pytest.warns(PosteriorWarning, match="unfinished"):
+        loaded = Posterior.load(tmp_path / "fit", model)
+    with pytest.warns(PosteriorWarning, match="unfinished"):
+        loaded.summary()
+    assert "unfinished" in repr(posterior) and "unfinished" in loaded.method
 
 
 class Regression:

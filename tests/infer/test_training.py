@@ -117,7 +117,7 @@ def test_a_resumed_search_reaches_the_same_result(rbf_prior, data, tmp_path, mon
     with pytest.warns(UserWarning, match="Interrupted during the search"):
         unfinished = fit(interrupt, **saving)
     assert len(unfinished.losses) < len(whole.losses)
-    assert unfinished.predict(data[0])["y"].isfinite().all()
+    assert unfinished.predict(data[0])["y"].isfinite().all() and "unfinished" not in whole.method
     for resumed in (fit(**saving), fit(crash, **saving)):
         assert torch.equal(resumed.losses, whole.losses)
         assert resumed.validation_losses == whole.validation_losses

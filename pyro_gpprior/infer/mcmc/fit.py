@@ -59,7 +59,9 @@ class NutsFit:
             is_checked = bases and first.sampled and first.is_settled and first.is_whole
             if is_checked and (larger := larger_bases(self.program, bases, first.samples, work)):
                 logger.info("Sampling again%s", described(larger))
-                return self._on(larger)
+                if not (second := self._on(larger)).is_whole:
+                    raise KeyboardInterrupt
+                return second
             return first
 
         return kept(finish, *first.fallbacks)
@@ -125,7 +127,8 @@ class NutsDraws:
         found = too_narrow(recorder.model, fit, recorder.data, is_settled=self.is_settled)
         for message in found.values():
             warn(message, PosteriorWarning)
-        return Posterior(recorder.model, replace(fit, caveats=list(found.values())), recorder.data)
+        fit = replace(fit, caveats=[*fit.caveats, *found.values()])
+        return Posterior(recorder.model, fit, recorder.data)
 
     @property
     def _count_asked(self) -> int:
@@ -154,4 +157,6 @@ class NutsDraws:
         chains = len(self.sampled.chains) if self.sampled else self.fit.options.num_chains
         depth = self.fit.sampler.max_tree_depth if self.sampled else None
         chains = 1 if count % chains else chains
-        return replace(fit, num_chains=chains, max_tree_depth=depth, statistics=statistics)
+        fit = replace(fit, num_chains=chains, max_tree_depth=depth, statistics=statistics)
+        cause = f"Interrupted at {self.count} of {self._count_asked} draws: the fit is unfinished."
+        return fit.unfinished(None if self.is_whole else cause)

@@ -1,7 +1,7 @@
 """Which method a call of ``run_svi`` gets, and the next if that one does not suit the model."""
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from pyro.infer.autoguide import AutoGuide
 from ..._util.pyro_compat import private_param_store, rewrap_model, validation, wrapped_model
 from ..._util.random import seeded
 from ..._util.warnings import PosteriorWarning
+from ...io.posterior import UNFINISHED
 from ...latent.joint import MOST_HYPERPARAMETERS, Stochastic, Unsuited
 from ...latent.model import LatentModel
 from ...network.bases import HIDDEN_SITES
@@ -29,6 +30,7 @@ from .. import budget
 from ..data.batches import Batches, LoaderBatches
 from ..data.feed import Feed, read_rows
 from ..data.rows import Rows
+from ..keeping import kept
 from ..nested.bases import choose_bases
 from ..posterior import Posterior
 from ..record import prepare
@@ -82,7 +84,7 @@ def fit(
     if problem is None or not (is_nested and options.leaves_the_method):
         return stochastically()
     problem.program.check_draws(options.num_samples)
-    rough = partial(_quietly, stochastically)
+    at_hand: list[Callable[[], Posterior]] = []
     with restored(own := [leaf_of(site) for site in problem.program.run.params.values()]):
         ranks.agree_on(own)
         try:
@@ -95,10 +97,13 @@ def fit(
             is_batched |= problem.program.summary.is_subsampled
             reason = None if is_batched and not is_affordable(problem) else str(error)
         else:
-            if nested.doubt is None:
+            if nested.doubt is None or UNFINISHED in posterior.method:
                 return posterior
-            reason, rough = nested.doubt, lambda: posterior  # type: ignore[assignment]
-    return stochastically() if reason is None else mended(problem, options, reason, rough)
+            reason, at_hand = nested.doubt, [lambda: posterior]
+    if reason is None:
+        return stochastically()
+    rough = at_hand[0] if at_hand else partial(_quietly, stochastically)
+    return kept(partial(mended, problem, options, reason, rough), *at_hand)
 
 
 def _survey(

@@ -86,8 +86,11 @@ def mended(
     if isinstance(first := fit.draws(), Posterior):
         return first
 
+    found = first
+
     def finish() -> Posterior:
-        found, (fault, is_ample) = first, _diagnosed(first)
+        nonlocal found
+        fault, is_ample = _diagnosed(found)
         while not is_ample and found.sampled and found.is_whole:
             sampler = found.fit.sampler
             steps = float(found.sampled.statistics["n_steps"].sum()) * _GROWTH
@@ -97,10 +100,12 @@ def mended(
             accepted = (
                 (2 + sampler.target_accept_prob) / 3 if is_rugged else sampler.target_accept_prob
             )
-            found = found.again(
+            longer = found.again(
                 NUTS(_GROWTH * sampler.num_samples, 2 * sampler.warmup_steps, accepted)
             )
-            fault, is_ample = _diagnosed(found)
+            if longer.count < found.count:  # It was interrupted.
+                raise KeyboardInterrupt
+            found, (fault, is_ample) = longer, _diagnosed(longer)
         posterior = found.posterior(options.num_samples)
         record = fit_of(posterior)
         record = replace(record, method=f"{record.method}{about_frozen(frozen)}, since {because}")
@@ -110,7 +115,7 @@ def mended(
             raise NoSoundMethod(f"{because}, and under NUTS {fault}", posterior)
         return posterior
 
-    return kept(finish, *first.fallbacks)
+    return kept(finish, lambda: found.fallbacks[0](), *first.fallbacks)
 
 
 def _work_of_a_step(problem: Problem) -> float:

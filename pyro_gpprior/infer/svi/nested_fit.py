@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +15,7 @@ from ..._util.heap import warm_heap
 from ..._util.progress import progress
 from ..._util.random import reseed
 from ..._util.warnings import PosteriorWarning, warn
+from ...io.container import interpreting
 from ...io.posterior import Fit
 from ...latent.model import LatentModel
 from ...network.chosen import described
@@ -37,6 +38,8 @@ from ..nested.optimise import Search
 from ..nested.rivals import with_rivals
 from ..posterior import Posterior
 from ..record import Recorder, Solved
+from ..training.journal import Journal
+from ..training.signals import deferred_signals
 from ..training.trainer import NotFinite
 from ..update.seen import Seen
 from ..width import too_narrow
@@ -86,7 +89,9 @@ class NestedFit:
         self.seed = self.rows.ranks.gather(fit_seed(options.seed, problem.program))[0]
         self.losses: list[float] = []
         self.doubt: str | None = None
-        self._scaling, self._is_interrupted = Scaling(problem, model, options.num_samples), False
+        # What to say of a stage that was interrupted.
+        self.shortfall: str | None = None
+        self._scaling = Scaling(problem, model, options.num_samples)
         self._trained: tuple[Learning, Learner] | None = None
 
     def posterior(self) -> Posterior:
@@ -100,19 +105,25 @@ class NestedFit:
         notes, scaling = self.notes, self._scaling
         if "theta" not in notes.values:
             self._reseed(0)
-            mode, rows = Mode.start(self.model, bar), 0
+            mode, rows = None, 0
             try:
-                mode = self.climb(mode)
+                with self._journal():
+                    mode = Mode.start(self.model, bar)
+                    mode = self.climb(mode)
                 rows = len(mode.model.data.inputs)
             except KeyboardInterrupt:
-                warn("Interrupted during the search: the fit is unfinished.", PosteriorWarning)
-                notes.is_kept, self._is_interrupted = False, True
+                if mode is None:
+                    raise
+                self.shortfall = "Interrupted during the search: the fit is unfinished."
+                warn(self.shortfall, PosteriorWarning)
+                notes.is_kept = False
+            notes.values.pop("journal", None)
             search = mode.search
             notes.add(
                 theta=search.theta,
                 covariance=search.posterior_covariance(mode.here),
                 losses=torch.tensor(search.losses, dtype=torch.float64),
-                state=torch.tensor([rows, search.is_settled and not self._is_interrupted]),
+                state=torch.tensor([rows, search.is_settled]),
                 rivals=search.rivals,
                 reach=torch.tensor(scaling.reach),
             )
@@ -122,6 +133,19 @@ class NestedFit:
         scaling.rows_searched, search.is_settled = saved.get("state", torch.tensor([0, 1])).tolist()
         self.losses, scaling.reach = saved["losses"].tolist(), int(saved.get("reach", 0))
         return search
+
+    @contextmanager
+    def _journal(self) -> Iterator[None]:
+        """Ranks write their notes together, which a signal to one of them would not allow."""
+        notes = self.notes
+        if not notes.file or self.rows.ranks.count > 1:
+            yield
+            return
+        saved, every = notes.values.get("journal"), notes.file.every
+        with interpreting(notes.file.path, "checkpoint"):
+            journal = Journal(saved, lambda whole: notes.add(journal=whole), every)
+        with deferred_signals(termination=True, at_once=True), journal.open():
+            yield
 
     def climb(self, mode: Mode) -> Mode:
         (mode := self._with_network_trained(mode)).climb()
@@ -142,6 +166,8 @@ class NestedFit:
 
     def _finished(self, search: Search) -> Posterior:
         self._reseed(1)
+        if self.shortfall:
+            return self.recorded(self._one_solve(search))
         scaling = self._scaling
         is_whole = scaling.rows_searched >= self.rows.total and not scaling.reach
         mode = Mode.at(scaling.whole if is_whole else self.model, search)
@@ -152,7 +178,7 @@ class NestedFit:
         else:
             draws = Drawing(mode, self.options.num_samples).draws()
         search.bar.close()
-        if not search.is_settled and not self._is_interrupted:
+        if not search.is_settled:
             draws = self._unsettled(draws)
         self.doubt = self.rows.ranks.gather(draws.doubt)[0]
         return self._salvaged(draws) if self.doubt else self.recorded(draws)
@@ -171,6 +197,9 @@ class NestedFit:
         return self._salvaged(self.of_learned(learning, learning.finish(learner)))
 
     def _of_one_solve(self, search: Search) -> Posterior:
+        return self._salvaged(self._one_solve(search))
+
+    def _one_solve(self, search: Search) -> Draws:
         """A quick one at the mode, on the rows that the search began with."""
         mode, faults = Mode.at(self.model, search), []
         anchors = mode.anchors(most_anchors(self.model, budget.SALVAGE))
@@ -181,7 +210,7 @@ class NestedFit:
         if not anchors.are_enough:
             faults.append("Its functions have too few anchors, so they are too smooth.")
         draws = Drawing(mode, self.options.num_samples).plugged_in(anchors)
-        return self._salvaged(replace(draws, faults=faults))
+        return replace(draws, faults=faults)
 
     def _of_search(self, search: Search) -> Posterior:
         values = self.model.joint.constrained(search.theta.repeat(self.options.num_samples, 1))
@@ -212,6 +241,8 @@ class NestedFit:
 
     def train(self, learning: Learning, rival: float = -math.inf) -> Learner | None:
         """``None`` if it is unlikely to reach a ``rival`` log density of the held-out rows."""
+        if self.shortfall:
+            raise KeyboardInterrupt
         notes, options = self.notes, self.options
         size = options.batch_size or _BATCH_SIZE
         if "recipe" not in notes.values:
@@ -229,12 +260,14 @@ class NestedFit:
         try:
             trainer.run(notes.attach(trainer), options.quiet)
         except NotFinite as error:
+            self.shortfall = trainer.shortfall
             if trainer.losses and not learning.counts:
                 error.posterior = self.recorded(self.of_learned(learning, learning.finish(learner)))
             raise
         finally:
             if trainer.losses:
                 self.losses, self._trained = trainer.losses, (learning, learner)
+            self.shortfall = trainer.shortfall
         self._reseed(4)
         return learner
 
@@ -292,7 +325,7 @@ class NestedFit:
             draws.samples, options.num_samples, method, self._params(), options.quiet
         )
         narrow = self.complaints(fit)
-        if narrow and self.rival:
+        if narrow and self.rival and not self.shortfall:
             few = {
                 name: value[:: -(-len(value) // _DRAWS_TO_SCORE)]
                 for name, value in fit.samples.items()
@@ -336,7 +369,8 @@ class NestedFit:
         )
 
     def _posterior(self, fit: Fit, solved: Solved | None = None) -> Posterior:
-        fit, seen = replace(fit, losses=torch.tensor(self.losses)), Seen.of(self._data, solved)
+        fit = replace(fit, losses=torch.tensor(self.losses)).unfinished(self.shortfall)
+        seen = Seen.of(self._data, solved)
         return Posterior(self.problem.model, fit, self._data, OneOfTheDraws(fit.samples), seen)
 
     def _reseed(self, stage: int) -> None:

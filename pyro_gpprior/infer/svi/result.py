@@ -111,9 +111,8 @@ class Result:
             losses=torch.tensor(trainer.losses),
             validation_losses=list(trainer.validation_losses.items()),
         )
-        return Posterior(
-            self.recorder.model, fit, self.feed.data, self._standalone_guide(own, params)
-        )
+        fit, guide = fit.unfinished(trainer.shortfall), self._standalone_guide(own, params)
+        return Posterior(self.recorder.model, fit, self.feed.data, guide)
 
     def held_out_loss(self, rows: Arguments) -> Tensor:
         """Each observation's negative log predictive density, on the same few draws each time."""

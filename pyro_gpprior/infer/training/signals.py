@@ -8,14 +8,17 @@ from typing import Any
 
 
 @contextmanager
-def deferred_signals(*, termination: bool) -> Iterator[list[int]]:
-    """The signals that have arrived. A second interrupt acts at once, and SIGTERM on leaving."""
+def deferred_signals(*, termination: bool, at_once: bool = False) -> Iterator[list[int]]:
+    """The signals that have arrived. A second interrupt acts at once, and SIGTERM on leaving.
+
+    With ``at_once``, each raises ``KeyboardInterrupt`` as it comes.
+    """
     arrived: list[int] = []
 
     def note(number: int, frame: Any) -> None:
-        if number == signal.SIGINT and number in arrived:
-            raise KeyboardInterrupt
         arrived.append(number)
+        if at_once or (number == signal.SIGINT and arrived.count(number) > 1):
+            raise KeyboardInterrupt
 
     usual: dict[int, Any] = {signal.SIGINT: signal.default_int_handler}
     if termination:

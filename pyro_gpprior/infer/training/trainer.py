@@ -73,6 +73,13 @@ class Trainer:
     def step(self) -> int:
         return len(self.losses)
 
+    @property
+    def shortfall(self) -> str | None:
+        """What to say of a run that did not reach its end."""
+        step, end = self.step, self.schedule.end
+        text = f"Interrupted at step {step} of {end}: the fit is unfinished."
+        return None if self.is_whole else text
+
     def run(self, checkpoint: Checkpoint | None, disable_progbar: bool) -> None:
         warm_heap()
         is_writer = checkpoint is not None and self.feed.ranks.index == 0
@@ -97,11 +104,8 @@ class Trainer:
                 if is_whole:
                     self._keep_the_better_state()
         self.is_whole = is_whole
-        if not is_whole:
-            warn(
-                f"Interrupted at step {self.step} of {self.schedule.end}: the fit is unfinished.",
-                PosteriorWarning,
-            )
+        if self.shortfall:
+            warn(self.shortfall, PosteriorWarning)
         elif not self.schedule.is_stopping and (name := self.drift.unsettled(self.leaves)):
             self.is_unsettled = True
             warn(
