@@ -5,7 +5,6 @@ import copy
 import pickle
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,33 +15,30 @@ from .._util.display import html_table
 from .._util.heap import total_memory
 from .._util.pyro_compat import private_param_store, validation
 from .._util.random import seed_for, seeded
-from .._util.warnings import InputWarning, PerformanceWarning, PosteriorWarning, warn
+from .._util.warnings import InputWarning, PosteriorWarning, warn
 from ..io import posterior as saved
 from ..io.container import PathLike
 from ..io.posterior import Fit
 from ..nn.tags import is_weight
 from ..program.arguments import Arguments, Key, Model
 from ..program.as_fitted import arguments_as_fitted, model_as_fitted
+from ..program.identity import changed, identified
 from ..program.left_out import Signature
-from ..program.likelihood import left_out_draws, pointwise_log_likelihood
+from ..program.likelihood import pointwise_log_likelihood
 from ..program.replay import Cover, Reduction, Replay, Values, function_values, join_draws
-from ..program.sites import Run, check_observations, has_density, is_observation
+from ..program.sites import Run, check_observations, is_observation
 from ..program.splitting import Reader
-from . import diagnostics
+from . import diagnostics, export
 from .function import PosteriorFunction, layer_function
-from .record import is_output
+from .record import is_output, with_tracked
 from .reductions import log_mean_exp, mean_and_sd
 from .same_model import CheckedReader, check_loaded
-from .tracked import tracked_values
-from .update.api import check_are_the_rows, updated
+from .update.api import unlike, updated
 from .update.seen import Seen
 
 if TYPE_CHECKING:
     import pandas
 
-_MOST_POINTWISE_VALUES = 50_000_000
-# Each draw takes a factorisation, which at width "auto" is cubic in the rows.
-_MOST_ROWS_LEFT_OUT_EXACTLY = 500
 _MOST_ROWS_TRACKED_WHOLE = 4000
 _PREDICTION_STREAM = 2**16
 _MOST_OF_THE_MEMORY = 0.8
@@ -62,8 +58,8 @@ class Posterior:
     - ``seed``: repeats a call. Other inputs, or another fit, get other noise from the same seed.
       ``None`` takes a fresh one.
 
-    A latent with one value for each training row is reused for the training inputs, and drawn from
-    its prior for any others.
+    A latent with one value for each training row is reused if the arguments are the fit's, and is
+    otherwise drawn from its prior.
     """
 
     def __init__(
@@ -74,8 +70,12 @@ class Posterior:
         guide: Any = None,
         seen: Seen | None = None,
     ) -> None:
-        self._model, self._fit, self._data, self._guide = model, fit, data, guide
         self._seen = seen or (Seen.of(data) if data else Seen())
+        if data and self._seen.batches:
+            data = self._seen.batches[0]  # The user may go on to edit their own.
+        if data and fit.row_sum is None and not fit.rows:
+            fit = identified(fit, model, [data])
+        self._model, self._fit, self._data, self._guide = model, fit, data, guide
         self._bases = Replay.of(model, fit).bases  # They keep their factors between calls.
 
     @property
@@ -181,6 +181,7 @@ class Posterior:
         ``x`` is the layer's own input. The draws are those of :meth:`predict` with these options.
         """
         indices = self._indices(self._count(num_samples), seed)
+        self._seen.check_unchanged()
         data = next(iter(self._seen.batches), self._data)
         return layer_function(self._fit, self._model, data, self._replaying, name, indices)
 
@@ -235,31 +236,45 @@ class Posterior:
     ) -> Any:
         """The fit as ArviZ data: an ``InferenceData``, or a ``DataTree`` from ArviZ 1.0 on.
 
-        The log-likelihood, observed data and predictive draws need the training data, which a
-        saved posterior does not hold: pass the model's arguments again after :meth:`load`.
+        The log-likelihood, observed data and predictive draws are of the fit's rows, or of the
+        arguments that are passed. A loaded posterior needs them here or in :meth:`load`. Missing
+        and masked values are left out, and each of a row's outputs counts as an observation.
 
         Under ``marginal`` each row's log-likelihood and predictive draws are given the other rows,
         so ``p_loo`` counts only the other latents, and not the function.
         """
-        fit = self._track(disable_progbar)
-        groups = {"posterior": self._diagnosed(weights), "sample_stats": fit.statistics}
-        data = self._arguments(args, model_kwargs) if args or model_kwargs else self._data
-        observed: dict[str, Tensor] = {}
+        fit, model, data = self._track(disable_progbar), self._model, self._data
+        if args or model_kwargs:
+            data = self._arguments(args, model_kwargs)
+        else:
+            self._seen.check_unchanged()
+        is_own = data is not None and (data is self._data or not unlike(fit, model, data))
+        groups: export.Groups = {}
+
+        def reduced(read: Reader, **options: Any) -> Values:
+            def checked(run: Run) -> Values:
+                self._check_targets(run, "to_arviz")
+                return read(run)
+
+            assert data is not None
+            return self._reduced(data, checked, disable_progbar=disable_progbar, **options)
+
         if data is not None:
-            size = max(map(len, data.tensors.values()), default=1)
-            if size * fit.num_draws > _MOST_POINTWISE_VALUES:
-                warn(
-                    f"{size} rows are too many for the log-likelihood and predictive groups, which "
-                    "are left out. Pass a subset of the rows: posterior.to_arviz(x[:n], y[:n]).",
-                    PerformanceWarning,
-                )
-            else:
-                observed, pointwise = self._pointwise_groups(data, disable_progbar)
-                groups |= pointwise
-        return diagnostics.to_arviz(groups, observed, fit.num_chains)
+            groups = export.of_rows(fit, data, is_own, reduced)
+        labelled = data if data and is_own and not changed(fit, model, data) else None
+        with self._replaying(labelled or Arguments({})) as replay:
+            groups = export.of_draws(fit, self._diagnosed(weights), labelled, replay) | groups
+        return export.to_arviz(groups, fit)
 
     def save(self, path: PathLike) -> None:
-        """Write the draws, parameters, diagnostics and each layer's fingerprint, without pickle."""
+        """Write the draws, parameters, diagnostics and each layer's fingerprint, without pickle.
+
+        Share the file only as you would the training data. A layer of width ``"auto"``, or with
+        none, stores some or all of the training inputs exactly. With neighbours or a local
+        correction it stores, in effect, their targets too. The file also has the function values
+        and deterministic sites at up to 1,000 training rows, the tables' labels, and the values
+        of optional arguments that have no rows.
+        """
         saved.write(path, self._track(quiet=True))
 
     @classmethod
@@ -273,7 +288,11 @@ class Posterior:
     ) -> "Posterior":
         """Read a saved posterior for ``model``, whose layers must be as they were in the fit.
 
-        To :meth:`update` it, pass all the rows that it has seen as ``args``.
+        A file may hold training rows, as :meth:`save` says, but not as the model's arguments. To
+        :meth:`update` it, pass all the rows that it has seen as ``args``.
+
+        Raises:
+            ValueError: The file is not sound, or the layers or the rows are not the fit's.
         """
         if not callable(model):
             raise TypeError(f"model must be the Pyro model of the fit, got {type(model).__name__}.")
@@ -283,7 +302,11 @@ class Posterior:
             warn(" ".join([f"{path} is of an unfinished fit.", *fit.caveats]), PosteriorWarning)
         if not args and not model_kwargs:
             return cls(model, fit)
-        check_are_the_rows(fit, data := arguments_as_fitted(fit, model, args, model_kwargs))
+        if cause := unlike(fit, model, data := arguments_as_fitted(fit, model, args, model_kwargs)):
+            raise ValueError(
+                f"These are not the posterior's rows: {cause}. Pass all those of its fit and of "
+                "any updates, or no arguments."
+            )
         return cls(model, fit, data)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -291,12 +314,12 @@ class Posterior:
         fit, data, guide, seen = self._fit, self._data, self._guide, self._seen
         # With a model that needs another pickler, that one will take these too.
         if _can_pickle(self._model):
+            values = (v for one in (data, *seen.batches) if one for v in one.values.values())
+            if not all(torch.is_tensor(value) or _can_pickle(value) for value in values):
+                fit, data, seen = self._track(True), None, Seen()
             lost = [key for key, value in fit.options.items() if not _can_pickle(value)]
             options = {key: value for key, value in fit.options.items() if key not in lost}
             fit = replace(fit, options=options, needed=[*fit.needed, *lost])
-            values = (v for one in (data, *seen.batches) if one for v in one.values.values())
-            if not all(torch.is_tensor(value) or _can_pickle(value) for value in values):
-                fit, data, seen = replace(fit, tracked=self._track(True).tracked), None, Seen()
             guide = guide if _can_pickle(guide) else None
         return type(self), (self._model, fit, data, guide, seen)
 
@@ -332,14 +355,21 @@ class Posterior:
 
     def _track(self, quiet: bool) -> Fit:
         """An update leaves its function values, which cost far more, until they are wanted."""
-        if self._fit.rows and not self._fit.tracked and self._seen.batches:
-            data = self._seen.batches[0]
-            if (step := len(data.inputs) // _MOST_ROWS_TRACKED_WHOLE) and self._fit.row_args:
-                data = data.take(self._row_args(data), slice(None, None, step + 1))
-            with self._replaying(data) as replay, seeded(0):
-                tracked = tracked_values(replay, data, self._fit.num_draws, quiet)
-            self._fit = replace(self._fit, tracked=tracked)
-        return self._fit
+        fit, batches = self._fit, self._seen.batches
+        if fit.rows and batches and fit.row_sum is None:
+            fit = identified(fit, self._model, batches)
+        if fit.rows and batches and not fit.tracked:
+            is_split = fit.row_args and len(batches[0].inputs) >= _MOST_ROWS_TRACKED_WHOLE
+            keys = self._row_args(batches[0]) if is_split else None
+            with self._replaying(batches[0]) as replay, seeded(0):
+                fit = with_tracked(fit, replay, batches[0], keys, quiet)
+        self._fit = fit
+        return fit
+
+    def _other_rows(self, data: Arguments, redraw: bool) -> list[Key]:
+        """The arguments that make these other rows. Targets that are redrawn do not."""
+        fit = self._fit
+        return changed(fit, self._model, data, but_targets=redraw) if fit.local_latents else []
 
     def _diagnosed(self, weights: bool) -> dict[str, Tensor]:
         hidden = [] if weights else self._fit.weight_sites
@@ -396,7 +426,7 @@ class Posterior:
     ) -> Iterator[Replay]:
         fit, bases = self._fit, dict(self._bases)
         samples = {name: value for name, value in fit.samples.items() if name not in without}
-        if fit.local_latents and data.inputs_digest() != fit.inputs_digest:
+        if self._other_rows(data, redraw):
             samples = {k: v for k, v in samples.items() if k not in fit.local_latents}
         for name in bases.keys() & fit.marginalised if without else ():
             bases[name] = replace(bases[name], is_complete=False)  # As it was in the fit.
@@ -418,12 +448,12 @@ class Posterior:
     ) -> Values:
         """``reduce`` takes what ``read`` gives, for some draws at a time, and their number."""
         fit, count = self._fit, self._count(num_samples)
-        if fit.local_latents and data.inputs_digest() == fit.inputs_digest:
+        if fit.local_latents and not (others := self._other_rows(data, redraw)):
             batch_size = None  # The draws of those latents cover all the rows at once.
         elif fit.local_latents and len(data.inputs) in fit.samples[fit.local_latents[0]].shape[1:]:
             warn(
-                f"These are not the training inputs, so {fit.local_latents}, which have "
-                "one value for each training row, are drawn from their prior.",
+                f"These are not the training inputs, as {others} differ, so {fit.local_latents}, "
+                "which have one value for each training row, are drawn from their prior.",
                 InputWarning,
             )
         with self._replaying(data, redraw, without) as replay:
@@ -446,30 +476,6 @@ class Posterior:
         first = {name: value[0] for name, value in self._fit.samples.items()}
         positions = [value for key, value in inputs.items() if isinstance(key, int)]
         return seed_for(seed, first, self._fit.params, positions, inputs)
-
-    def _pointwise_groups(
-        self, data: Arguments, quiet: bool
-    ) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
-        def observations(run: Run) -> dict[str, Tensor]:
-            self._check_targets(run, "to_arviz")
-            return {k: torch.as_tensor(s["value"]) for k, s in run.where(is_observation).items()}
-
-        def drawn_exactly(run: Run) -> dict[str, Tensor]:
-            return {k: s["value"] for k, s in run.where(is_weight).items() if not has_density(s)}
-
-        first = self._reduced(data, observations, num_samples=1, redraw=False)
-        # Without its output weights, a marginal gives the leave-one-out density.
-        without = list(self._reduced(data, drawn_exactly, num_samples=1, redraw=False))
-        if self._fit.bases and len(data.inputs) > _MOST_ROWS_LEFT_OUT_EXACTLY:
-            without = []
-        reduced = partial(self._reduced, data, disable_progbar=quiet)
-        predictive = reduced(observations)
-        if without:  # ArviZ's loo_pit needs the draws of the very densities that it reweights by.
-            predictive |= reduced(left_out_draws, redraw=False, without=without)
-        return {name: value[0] for name, value in first.items()}, {
-            "log_likelihood": reduced(pointwise_log_likelihood, redraw=False, without=without),
-            "posterior_predictive": predictive,
-        }
 
 
 def mean_over_draws(
@@ -498,7 +504,9 @@ def amend(posterior: Posterior, fit: Fit) -> None:
 def with_objective(posterior: Posterior, beta: float, *, is_sharded: bool) -> Posterior:
     """An update must weigh its rows as the fit did, and needs those of all the ranks."""
     posterior._fit = replace(posterior._fit, beta=beta)
-    posterior._seen = Seen() if is_sharded else posterior._seen
+    if is_sharded:
+        posterior._seen = Seen()
+        posterior._fit = replace(posterior._fit, digests={}, row_sum=None)
     return posterior
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._util.pyro_compat import is_deterministic
-from .._util.random import seeded
+from .._util.random import seeded, trial
 from ..distributions import MarginalNormal
 from ..gaussian.covariance import Covariance
 from ..io.posterior import Fit
@@ -20,11 +20,12 @@ from ..nn.events import Layer
 from ..nn.tags import is_weight, role_of, site_of
 from ..program.arguments import Arguments, Key, Model
 from ..program.as_fitted import remember
-from ..program.replay import Cover, Replay
+from ..program.replay import Cover, Replay, function_values
 from ..program.sites import Run, Site, is_observation, is_subsampled, log_density
 from ..program.splitting import Reader
 from ..program.summary import Program
-from .tracked import tracked_values
+from .data.batches import Batches
+from .tracked import TRACKED_ROWS, tracked_values
 
 # Of the weights' precision: half of what float64 can resolve beside their prior.
 LARGEST_TRACE = 5e13
@@ -48,7 +49,7 @@ class Solved:
 
 @dataclass(frozen=True)
 class Recorder:
-    """``model`` is the user's own. ``shown`` is the rows to keep function values for."""
+    """``model`` is the user's own. ``shown`` is the ``data`` or, if that can be split, a part."""
 
     model: Model
     program: Program
@@ -67,8 +68,10 @@ class Recorder:
     def fit(self, samples: Draws, count: int, method: str, params: Draws, quiet: bool) -> Fit:
         samples = samples | {name: torch.empty(count, 0) for name in self.empty_sites}
         fit = self._bare(self._with_weights(samples, count, params, quiet), count, method, params)
-        tracked = tracked_values(Replay.of(self.model, fit), self.shown, count, quiet)
-        return self._described(replace(fit, tracked=tracked))
+        keys = None if self.shown is self.data else self.data.row_keys(self.row_args)
+        return self._described(
+            with_tracked(fit, Replay.of(self.model, fit), self.data, keys, quiet)
+        )
 
     @torch.no_grad()
     def salvaged(self, samples: Draws, count: int, method: str, params: Draws) -> Fit:
@@ -138,6 +141,28 @@ class Recorder:
         held = _held_sites(replay, self.shown, self.program.run.where(is_observation))
         fit = replace(fit, held=held, predicted=[k for k in fit.predicted if k not in held])
         return remember(fit, self.model, self.program, self.data)
+
+
+def with_tracked(
+    fit: Fit, replay: Replay, data: Arguments, keys: Sequence[Key] | None, quiet: bool
+) -> Fit:
+    """With its values at evenly spaced rows. Given the ``keys`` of those, it runs on no others."""
+    shown, rows = data, len(data.inputs)
+    if keys and rows > TRACKED_ROWS:
+        shown = Batches(data, None, keys).spread(TRACKED_ROWS)
+    tracked, shapes = tracked_values(replay, shown, fit.num_draws, quiet), {}
+    if thinned := [name for name, value in tracked.items() if TRACKED_ROWS in value.shape[1:]]:
+        with trial():
+            run = replay.run(shown, 0)
+        whole = {k + "_" * (k in run.latents): v for k, v in function_values(run).items()}
+        whole |= {k: run.sites[k]["value"] for k in thinned if k in run.sites}
+        for name in whole.keys() & thinned:
+            pairs = zip(whole[name].shape, tracked[name].shape[1:], strict=True)
+            shapes[name] = [
+                max(rows, n) if (n, kept) == (len(shown.inputs), TRACKED_ROWS) else n
+                for n, kept in pairs
+            ]
+    return replace(fit, tracked=tracked, whole_shapes=shapes)
 
 
 def prepare(program: Program) -> None:

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 from torch import Tensor
 
+from .._util.limits import POINTS
 from . import container
 from .container import PathLike, Record, require
 
@@ -140,6 +141,9 @@ def _check(settings: Settings, training: Training) -> None:
     )
     require((best is None) == (not training.validation_losses), "its best state has no score")
     parameters, laplace = training.current.parameters, training.current.laplace
+    for name in parameters.keys() & {"notes/recipe", "notes/reach"}:
+        size = float(parameters[name].flatten()[0])  # Of a learned layer, or of a neighbourhood.
+        require(0 <= size <= POINTS.most, f"{name} declares a size of {size:,.0f}")
     for snapshot in filter(None, (training.current, best)):
         require(snapshot.parameters.keys() == parameters.keys(), "its best state is another's")
         for name, value in snapshot.parameters.items():

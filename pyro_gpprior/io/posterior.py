@@ -11,7 +11,7 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from .._util.limits import DRAWS
+from .._util.limits import DRAWS, POINTS, WIDTH
 from . import container
 from .checkpoint import pack, unpack
 from .container import PathLike, Record, require
@@ -19,9 +19,10 @@ from .container import PathLike, Record, require
 UNFINISHED = " (unfinished)"
 _GROUPS = ("samples", "params", "tracked", "statistics")
 _NESTED_GROUPS = ("bases", "modules")
+_BY_ARGUMENT = ("columns", "indexes", "digests")
 _WEIGHTS = ("hidden_weight", "hidden_bias", "output_weight", "output_bias")
 _DTYPES = {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
-# No tensor bounds these, since a file holds no data.
+# No tensor bounds these, since a file holds only the arguments' shapes.
 _MOST_ARGUMENT_VALUES = 2**36
 _MOST_AXES = 64
 
@@ -69,6 +70,11 @@ class Fit:
     # The weight of run_svi's KL term and, after an update, the number of rows in all.
     beta: float = 1.0
     rows: int = 0
+    # Checksums of each argument that it has seen, and of their rows in any order.
+    digests: dict[int | str, str] = field(default_factory=dict)
+    row_sum: str | None = None
+    # The shape of each tracked site that was thinned, to evenly spaced entries.
+    whole_shapes: dict[str, list[int]] = field(default_factory=dict)
 
     def unfinished(self, cause: str | None) -> "Fit":
         """If there is a ``cause``, its method and its first caveat say so."""
@@ -128,8 +134,15 @@ class _Version2(_Version1, kw_only=True):
     rows: Annotated[int, Meta(ge=0)] = 0
 
 
-# Version 3 has the same description, and a further kind of block among its bases.
-_VERSIONS = {1: _Version1, 2: _Version2, 3: _Version2}
+class _Version3(_Version2, kw_only=True):
+    """It also has a further kind of block among its bases."""
+
+    digests: list[tuple[int | str, str]] = msgspec.field(default_factory=list)
+    row_sum: str | None = None
+    whole_shapes: dict[str, list[int]] = msgspec.field(default_factory=dict)
+
+
+_VERSIONS = {1: _Version1, 2: _Version2, 3: _Version3}
 
 
 def write(path: PathLike, fit: Fit) -> None:
@@ -146,8 +159,8 @@ def write(path: PathLike, fit: Fit) -> None:
         tensors |= {f"{group}/{name}": value for name, value in description[group].items()}
         description[group] = list(description[group])
     newer = _packed_options(fit, tensors)
-    newer |= {"columns": list(fit.columns.items()), "indexes": list(fit.indexes.items())}
-    newer |= {"unneeded": fit.unneeded, "rows": fit.rows}
+    newer |= {key: list(getattr(fit, key).items()) for key in _BY_ARGUMENT}
+    newer |= {key: getattr(fit, key) for key in ("unneeded", "rows", "row_sum", "whole_shapes")}
     for group in _NESTED_GROUPS:
         newer[group] = {owner: list(own) for owner, own in getattr(fit, group).items()}
         for index, own in enumerate(getattr(fit, group).values()):
@@ -165,7 +178,7 @@ def read(path: PathLike, device: torch.device | str) -> Fit:
         tensors |= {name: torch.view_as_complex(tensors[name]) for name in keys.pop("complex", ())}
         keys |= {g: {name: tensors.pop(f"{g}/{name}") for name in keys[g]} for g in _GROUPS}
         keys |= {"skeleton": description["skeleton"], "losses": tensors.pop("losses", None)}
-        keys |= {name: dict(description.get(name, ())) for name in ("columns", "indexes")}
+        keys |= {name: dict(description.get(name, ())) for name in _BY_ARGUMENT}
         tensors = {name: value.to(device) for name, value in tensors.items()}
         for group in _NESTED_GROUPS:
             keys[group] = {
@@ -237,11 +250,17 @@ def _check(fit: Fit) -> None:
         for name, value in group.items():
             shape = tuple(value.shape)
             require(shape[:1] == (draws,), f"{name!r} has shape {shape}, for {draws} draws")
+            require(extent(list(shape)) <= _MOST_ARGUMENT_VALUES, f"{name!r} has shape {shape}")
+    for name, whole in fit.whole_shapes.items():
+        pairs = zip(fit.tracked[name].shape[1:], whole, strict=True)
+        is_sound = all(kept <= size <= _MOST_ARGUMENT_VALUES for kept, size in pairs)
+        require(is_sound, f"{name!r} is declared as a part of {whole}")
     for name, value in fit.samples.items():
         require(not value.isnan().any(), f"{name!r} holds NaN")
     for layer, own in fit.bases.items():
         is_sound = layer in fit.fingerprints and all(v.isfinite().all() for v in own.values())
         require(is_sound, f"the basis of {layer!r} is of no layer, or is not finite")
+        _check_basis(layer, own, fit.samples.get(f"{layer}.output_weight"))
     require(set(fit.local_latents) <= set(fit.samples), "a local latent has no draws")
     if fit.statistics:
         require({"diverging", "tree_depth"} <= set(fit.statistics), "it lacks NUTS statistics")
@@ -250,3 +269,29 @@ def _check(fit: Fit) -> None:
         if isinstance(entry, dict):
             fits = entry["dtype"] in _DTYPES and extent(entry["shape"]) <= _MOST_ARGUMENT_VALUES
             require(fits, f"the model's argument {key!r} is declared as {entry}")
+
+
+def _check_basis(layer: str, tensors: dict[str, Tensor], weight: Tensor | None) -> None:
+    """Its sizes against their limits, each other and the draws of its weights."""
+    widths, sizes = list[int](), list[int]()
+    for key, value in tensors.items():
+        block, _, name = key.partition("/")
+        what = f"the basis of {layer!r} has {name}"
+        if block == "held":
+            continue
+        if name in ("width", "neighbours"):
+            most = (WIDTH if name == "width" else POINTS).most
+            is_count = not value.ndim and not value.is_floating_point()
+            require(is_count and 0 <= int(value) <= most, f"{what}={value}, not 0 to {most:,}")
+            widths += [int(value)] * (name == "width")
+        elif name in ("anchors", "frequencies"):
+            require(value.ndim > 1 and value.numel(), f"{what} of shape {tuple(value.shape)}")
+            sizes.append(len(value) if name == "anchors" else 2 * value.shape[-1])
+        elif name in ("targets", "others", "residuals"):
+            rows = len(tensors[f"{block}/rows"])
+            require(len(value) == rows > 0, f"{what} for {len(value)} of {rows} rows")
+    if weight is not None:
+        # Beside other blocks' own weights are those of their prior networks.
+        total, axes = sum(widths + sizes), weight.shape[1:]
+        is_held = total <= max(axes, default=0) if sizes else total in axes
+        require(is_held, f"the basis of {layer!r} has {total} units, for weights {tuple(axes)}")

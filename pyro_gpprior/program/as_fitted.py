@@ -64,11 +64,12 @@ def arguments_as_fitted(
     columns = {keys.get(signature.name(key), key): own for key, own in fit.columns.items()}
     fitted = replace(Arguments.from_skeleton(skeleton, "cpu"), columns=columns)
     data = Arguments.of(args, kwargs, like=fitted)
+    indexes = {key: indexes_in(value) for key, value in given.items()}
     for key, own in fit.indexes.items():
         now = keys.get(signature.name(key), key)
-        for path, index in indexes_in(given.get(now)).items():
+        for path, index in indexes.get(now, {}).items():
             warn_if_labels_moved(index, own.get(path, []), f"The model's argument {now!r}{path}")
-    return replace(data, values={**data.values, **left_out(fit, signature, data)})
+    return replace(data, values={**data.values, **left_out(fit, signature, data)}, indexes=indexes)
 
 
 @contextmanager

@@ -1,16 +1,17 @@
-"""The log-likelihood of each row."""
+"""The log-likelihood of each row, or of each entry that was observed."""
 
+from collections.abc import Collection
 from functools import reduce
 
 import torch
 from pyro.distributions.util import scale_and_mask
 from pyro.poutine.util import site_is_factor
 from torch import Tensor
-from torch.distributions import Independent
+from torch.distributions import Independent, LowRankMultivariateNormal, MultivariateNormal, Normal
 
 from ..distributions import MarginalNormal
 from ..gaussian.weights import LinearGaussian
-from .sites import Run, Site, is_observation, row_plate
+from .sites import Run, Site, is_observation, row_plate, unmasked_entries, unwrapped
 
 
 def pointwise_log_likelihood(run: Run) -> dict[str, Tensor]:
@@ -18,8 +19,57 @@ def pointwise_log_likelihood(run: Run) -> dict[str, Tensor]:
     return {name: reduce(torch.add, map(_pointwise, sites)) for name, sites in terms}
 
 
+def present_entries(site: Site) -> Tensor:
+    """Those of its value that are not missing, masked or of weight zero."""
+    value, has_weight = torch.as_tensor(site["value"]), torch.as_tensor(site["scale"]) != 0
+    counts = (
+        unmasked_entries(site) & has_weight.to(value.device)[(..., *[None] * site["fn"].event_dim)]
+    )
+    return (counts & ~value.isnan()).reshape(value.shape) if value.numel() else ~value.isnan()
+
+
+def observed_entries(run: Run) -> dict[str, Tensor]:
+    """Which of the values of :func:`entrywise_log_likelihood` are of an observation."""
+    found = {}
+    for name, (site, *factors) in likelihood_terms(run).items():
+        is_seen, base = present_entries(site), unwrapped(site)[0]
+        if site_is_factor(site):
+            factors, is_seen = [site, *factors], torch.tensor(False)
+        elif factors or not (isinstance(base, MarginalNormal) or _is_joint_normal(base)):
+            for _ in range((site["fn"] if factors else base).event_dim):
+                is_seen = is_seen.any(-1)
+        # A factor that is masked, or multiplied by zero, says nothing of its row.
+        found[name] = reduce(torch.logical_or, (_pointwise(f) != 0 for f in factors), is_seen)
+    return found
+
+
+def entrywise_log_likelihood(run: Run, names: Collection[str]) -> dict[str, Tensor]:
+    """Each output of a row counts apart, given the others, wherever its distribution allows."""
+    found, terms = {}, likelihood_terms(run)
+    for name in names:
+        base, value = unwrapped(site := terms[name][0])[0], torch.as_tensor(site["value"])
+        if terms[name][1:] or site_is_factor(site) or isinstance(base, MarginalNormal):
+            found[name] = reduce(torch.add, map(_pointwise, terms[name]))
+        else:
+            fn = _given_the_others(base, value) if _is_joint_normal(base) else base
+            found[name] = fn.log_prob(value)
+    return found
+
+
+def _is_joint_normal(fn: object) -> bool:
+    """A subclass may have a density of its own."""
+    plain = MultivariateNormal.log_prob, LowRankMultivariateNormal.log_prob
+    return getattr(type(fn), "log_prob", None) in plain
+
+
+def _given_the_others(fn: MultivariateNormal, value: Tensor) -> Normal:
+    precision = fn.precision_matrix
+    own, pull = precision.diagonal(0, -2, -1), (precision * (value - fn.loc)[..., None, :]).sum(-1)
+    return Normal(value - pull / own, own.rsqrt())
+
+
 def left_out_draws(run: Run) -> dict[str, Tensor]:
-    """For each observed marginal, a draw of each row given all the others."""
+    """For each observed marginal or multivariate normal, a draw of each entry given the others."""
     draws = {}
     for name, site in run.where(is_observation).items():
         if isinstance(fn := site["fn"], MarginalNormal):
@@ -28,6 +78,8 @@ def left_out_draws(run: Run) -> dict[str, Tensor]:
             precision, misfit = system.precision_diagonal(), system.best_fit[1]
             step = torch.randn_like(misfit) / precision.sqrt() - misfit / precision
             draws[name] = (value + (system.noise * step).squeeze(-1)).to(fn.loc.dtype)
+        elif _is_joint_normal(base := unwrapped(site)[0]):
+            draws[name] = _given_the_others(base, site["value"]).sample()
     return draws
 
 

@@ -160,6 +160,28 @@ class LendStates(Messenger):
                     parameter.data = state[key].to(parameter).clone()
 
 
+class SpareModules(LendStates):
+    """Lets a fit work on copies of what the modules that it meets hold, until ``undo`` closes."""
+
+    def __init__(self, model: Model, undo: ExitStack) -> None:
+        super().__init__(model, {}, undo)
+
+    def _lend(self, module: nn.Module, name: str, buffers: dict[str, Tensor]) -> None:
+        self.undo.callback(_empty_later_buffers, module, set(module.state_dict()))
+        super()._lend(module, name, buffers)
+        for parameter in filter(self._plain.__contains__, module.parameters(recurse=False)):
+            self.undo.callback(setattr, parameter, "grad", parameter.grad)
+            self.undo.callback(setattr, parameter, "data", parameter.data)
+            parameter.data, parameter.grad = parameter.data.clone(), None
+
+
+def _empty_later_buffers(module: nn.Module, before: set[str]) -> None:
+    """Those that a first run filled, and that a posterior keeps."""
+    later = module.state_dict().keys() - before
+    for key in later & dict(module.named_buffers(recurse=False)).keys():
+        setattr(module, key, None)
+
+
 def settled(first: States, second: States, is_whole: bool) -> States:
     """What two draws agree on. The rest is the model's to set, as it does in each run.
 

@@ -66,7 +66,7 @@ class Chains:
             shape = potential.rank, potential.exchangeable, recentre, potential.recentred
             target = Target(self.compiled.engine, first, *shape, self.compiled.work)
             for transition in sampler.run(target, self.starts[index], rng):
-                step, trajectory, reference, _, is_kept = transition
+                step, trajectory, reference, *_, is_kept = transition
                 is_due = is_kept and step >= 0 and (sampler.num_samples - 1 - step) % every == 0
                 self.compiled.check(trajectory, reference, is_due)
                 if is_kept:

@@ -45,7 +45,9 @@ class Transition(NamedTuple):
     step: int
     trajectory: Trajectory
     reference: Vector
+    # That of the trajectory, and that before the jitter.
     step_size: float
+    nominal_step_size: float
     is_kept: bool = True
 
     @property
@@ -57,6 +59,7 @@ class Transition(NamedTuple):
             "tree_depth": self.trajectory.num_steps.bit_length(),
             "n_steps": self.trajectory.num_steps,
             "step_size": self.step_size,
+            "step_size_nom": self.nominal_step_size,
             "acceptance_rate": self.trajectory.acceptance,
             "lp": -self.trajectory.point.energy,
         }
@@ -78,7 +81,8 @@ class NUTS:
             depth = _DEPTH_AT_FIRST if ends and count <= ends[0] else self.max_tree_depth
             step_size = math.exp(search.log_step)
             trajectory = chain.advance(step_size, min(depth, self.max_tree_depth))
-            yield Transition(count - 1 - self.warmup_steps, trajectory, chain.reference, step_size)
+            step = count - 1 - self.warmup_steps
+            yield Transition(step, trajectory, chain.reference, chain.step_size, step_size)
             search.update(self.target_accept_prob - trajectory.acceptance)
             history.append(trajectory._replace(end=trajectory.point))
             if count in ends:
@@ -97,7 +101,9 @@ class NUTS:
         for step, left in product(range(self.num_samples), reversed(range(every))):
             depth = short if short and rng.random() < _SHARE_SHORTENED else self.max_tree_depth
             trajectory = chain.advance(step_size, depth)
-            yield Transition(step, trajectory, chain.reference, step_size, not left)
+            yield Transition(
+                step, trajectory, chain.reference, chain.step_size, step_size, not left
+            )
 
 
 class _Chain:
@@ -108,8 +114,8 @@ class _Chain:
         self.metric = Metric.diagonal(np.ones(len(start)), target.rank)
 
     def advance(self, step_size: float, depth: int) -> Trajectory:
-        step_size *= self.rng.uniform(1 - _JITTER, 1 + _JITTER)
-        self.point = (trajectory := self._trajectory(step_size, depth)).point
+        self.step_size = step_size * self.rng.uniform(1 - _JITTER, 1 + _JITTER)
+        self.point = (trajectory := self._trajectory(self.step_size, depth)).point
         return trajectory
 
     def first_step_size(self) -> float:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from ...nn.auto import WithBases
 from ...nn.events import Layer, ZeroResults
 from ...nn.tags import is_weight
 from ...program.arguments import Arguments, Model
+from ...program.modules import SpareModules
 from ...program.parameters import CollectLeaves, leaf_of, restored
 from ...program.scales import warn_if_off_scale
 from ...program.sites import LimitLatents, Run
@@ -53,12 +54,26 @@ def fit(
     picks_batches: bool,
 ) -> Posterior:
     """If it ``picks_batches``, stochastic gradients take minibatches where those pay."""
+    with ExitStack() as undo:
+        spared = SpareModules(model, undo)(model) if callable(model) else model
+        return _fit(model, spared, args, kwargs, options, picks_batches)
+
+
+def _fit(
+    model: Model,
+    spared: Model,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    options: Options,
+    picks_batches: bool,
+) -> Posterior:
+    """The first run is of the ``spared`` model, so that none changes its modules for good."""
     size, row_args, ranks, seed = options.batch_size, options.row_args, options.ranks, options.seed
     with seeded(seed, stream=1):  # The ranks draw unequally here, and must not later.
         data, batches = read_rows(args, kwargs, size, row_args, ranks)
         are_batches_given = size is not None or isinstance(batches, LoaderBatches)
         is_batched = picks_batches or are_batches_given
-        is_wide, is_nested = ranks.gather(_survey(model, data, batches, options, is_batched))[0]
+        is_wide, is_nested = ranks.gather(_survey(spared, data, batches, options, is_batched))[0]
         if is_wide or is_nested:
             whole = batches.whole() if isinstance(batches, LoaderBatches) else data
     if row_args is not None and batches is None and not (picks_batches or is_wide):

@@ -178,7 +178,7 @@ def with_validation(problem: Problem, options: Options, recorder: Recorder, fit:
 
 def held_out_losses(recorder: Recorder, fit: Fit, rows: Arguments, can_split: bool) -> Tensor:
     """Each observation's negative log predictive density."""
-    posterior = Posterior(recorder.model, fit)
+    posterior = Posterior(recorder.model, fit, recorder.data if fit.local_latents else None)
     sites = [name for name in likelihood_terms(recorder.program.run) if name not in fit.held]
     if not sites:
         raise ValueError("validation needs a model with obs= or a factor for each row.")

@@ -5,7 +5,6 @@ import math
 import os
 from typing import Any
 
-import numpy as np
 import torch
 from msgspec.structs import asdict
 from pyro import poutine
@@ -16,17 +15,14 @@ from ..._util.warnings import PerformanceWarning, warn
 from ...io import checkpoint as saved
 from ...io.container import PathLike, digest, locate
 from ...network.bases import HIDDEN_SITES
-from ...program.arguments import Arguments, Key
+from ...program.arguments import Arguments
+from ...program.identity import sum_of_row_hashes
 from ...program.parameters import ReplayParams, leaf_of, whole_value
 from ...program.sites import Run, is_likelihood, log_density
 from ..data.feed import Feed
 from ..data.ranks import Ranks
 
 logger = logging.getLogger("pyro_gpprior")
-
-_ROWS_AT_ONCE = 2**14
-# The multiplier of the SplitMix64 generator, which spreads every bit of a word over the rest.
-_MIXER = np.uint64(0xBF58476D1CE4E5B9)
 
 
 class Checkpoint:
@@ -148,20 +144,6 @@ def checksum(feed: Feed) -> str | None:
     if (data := feed.data) is None:
         return None
     keys = feed.batches.keys if feed.batches else data.row_keys(None) if data.tensors else []
-    total = sum(feed.ranks.gather(_sum_of_row_hashes(data, keys))) % 2**64
+    total = sum(feed.ranks.gather(sum_of_row_hashes([data.values[key] for key in keys]))) % 2**64
     others = Arguments({key: value for key, value in data.values.items() if key not in keys})
     return digest([total, others.digest()], {})
-
-
-def _sum_of_row_hashes(data: Arguments, keys: list[Key]) -> int:
-    rows, total = len(data.values[keys[0]]) if keys else 0, 0
-    for start in range(0, rows, _ROWS_AT_ONCE):
-        parts = [data.values[key][start : start + _ROWS_AT_ONCE].detach().cpu() for key in keys]
-        table = np.hstack([part.double().reshape(len(part), -1).numpy() for part in parts])
-        places = np.arange(table.shape[1], dtype=np.uint64)
-        total += int(_mixed(_mixed(_mixed(table.view(np.uint64)) + places).sum(1)).sum())
-    return total
-
-
-def _mixed(words: np.ndarray) -> np.ndarray:
-    return (words ^ (words >> np.uint64(31))) * _MIXER

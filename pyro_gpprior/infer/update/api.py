@@ -27,7 +27,8 @@ from ...latent.terms import Terms, blocks_for_all
 from ...network.chosen import Chosen, described
 from ...network.draws import stretches
 from ...network.network import Network
-from ...program.arguments import Arguments
+from ...program.arguments import Arguments, Model
+from ...program.identity import difference
 from ...program.left_out import Signature
 from ...program.replay import Replay, Values
 from ...program.sites import Run
@@ -86,15 +87,16 @@ def updated(
         raise unsound(f"the model cannot be read, because {error}") from error
 
 
-def check_are_the_rows(fit: Fit, data: Arguments) -> None:
-    """The skeleton of a fit on many rows has only some of them."""
+def unlike(fit: Fit, model: Model, data: Arguments) -> str | None:
+    """How these are not all the rows that it has seen. A skeleton may have just some of those."""
     shown = len(Arguments.from_skeleton(fit.skeleton, "cpu").inputs)
     given, rows = len(data.inputs), fit.rows or shown
-    if rows and given != rows and not (given > rows == TRACKED_ROWS and not fit.rows):
-        raise ValueError(
-            f"The posterior has seen {rows:,} rows, but these arguments have {given:,}. Pass all "
-            "the rows of its fit and of any updates, or no arguments."
+    is_part = rows == TRACKED_ROWS and not fit.rows
+    if rows and given != rows and not (is_part and given > rows):
+        return (
+            f"it has seen {rows:,} rows{' or more' * is_part}, but these arguments have {given:,}"
         )
+    return difference(fit, model, data)
 
 
 def _check_fit(fit: Fit, seen: Seen) -> None:
@@ -191,7 +193,8 @@ class _Update:
         method = method.replace(described(self.bases), described(bases), 1)
         method += f"{_UPDATED} {rows:,} rows" + f", holding {self.held}" * bool(self.held)
         tensors = {name: basis.tensors() for name, basis in bases.items()}
-        fit = replace(fit, samples=samples, tracked={}, method=method, bases=tensors, rows=rows)
+        fit = replace(fit, samples=samples, method=method, bases=tensors, rows=rows)
+        fit = replace(fit, tracked={}, whole_shapes={}, digests={}, row_sum=None)
         solved = Solved(covariance, networks, model.joint.effects) if covariance else None
         return fit, Seen(self.batches, solved)
 

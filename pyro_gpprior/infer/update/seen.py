@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._util.random import seed_for
 from ..._util.tables import stacked
 from ..._util.warnings import InputWarning, warn
 from ...io.posterior import Fit
 from ...program.agreement import agree
-from ...program.arguments import Arguments
+from ...program.arguments import Arguments, Key
+from ...program.identity import digests
 from ...program.left_out import Signature, snapshot
 from ...program.sites import is_observation
 from ..record import Solved
@@ -32,18 +32,21 @@ class Seen:
     batches: Sequence[Arguments] = ()
     solved: Solved | None = None
     # Of rows that were too many to copy.
-    digest: int | None = None
+    digest: dict[Key, str] | None = None
 
     @classmethod
     def of(cls, data: Arguments, solved: Solved | None = None) -> "Seen":
         """A fit's rows, which their owner may go on to change."""
         if sum(value.numel() for value in data.tensors.values()) <= _MOST_VALUES_COPIED:
             return cls([_owned(data)], solved)
-        return cls([data], solved, seed_for(0, data.tensors))
+        return cls([data], solved, digests(data.values))
 
     def check_unchanged(self) -> None:
-        if self.digest is not None and self.digest != seed_for(0, self.batches[0].tensors):
-            raise unsound("the fit's own rows have been changed in place since")
+        if self.digest is not None and self.digest != digests(self.batches[0].values):
+            raise ValueError(
+                "The fit's own rows have been changed in place since, and were too many to copy. "
+                "Undo that, or save the posterior and pass the rows as they were to Posterior.load."
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Seen, (self.batches, None, self.digest)
@@ -73,7 +76,18 @@ def joined(old: Fitted, new: Fitted, signature: Signature) -> list[Arguments]:
             key: _joined(value, named.pop(signature.name(key)), *rows)
             for key, value in old.data.values.items()
         }
-        both = Fitted(old.replay, replace(old.data, values=values))
+        later = {signature.name(key): own for key, own in new.data.indexes.items()}
+        indexes = {
+            key: {
+                path: index.append(later[signature.name(key)][path])
+                if len(index) == rows[0]
+                else index
+                for path, index in own.items()
+                if path in later.get(signature.name(key), ())
+            }
+            for key, own in old.data.indexes.items()
+        }
+        both = Fitted(old.replay, replace(old.data, values=values, indexes=indexes))
         together = _by_row(both) if not named and _size(both) == _size(old) + _size(new) else None
     if together is None or not together.keys() == before.keys() == after.keys():
         return [_owned(old.data), _owned(new.data)]
