@@ -84,7 +84,7 @@ _NEVER_ZERO = ("lengthscale", "period_length", "period", "alpha", "scale_mixture
 def implied_input_dim(kernel: gk.Kernel) -> int:
     """The fewest columns that the kernel can read."""
     if kernel.active_dims is not None:
-        return int(kernel.active_dims.max()) + 1
+        return max(int(kernel.active_dims.max()), 0) + 1
     return max([kernel.ard_num_dims or 1, *map(implied_input_dim, _children(kernel))])
 
 
@@ -287,7 +287,7 @@ def _select(kernel: gk.Kernel, columns: Columns) -> Columns:
         return columns
     active = kernel.active_dims.reshape(-1).tolist()
     if not active or min(active) < 0 or max(active) >= len(columns):
-        name = kernel.name if isinstance(kernel, PyroPart) else type(kernel).__name__
+        name = kernel.source_name if isinstance(kernel, PyroPart) else type(kernel).__name__
         raise ValueError(
             f"{name} has active_dims={active}, but is given {len(columns)} "
             "column(s), counted from 0. Pass a domain with every column, or set input_dim."

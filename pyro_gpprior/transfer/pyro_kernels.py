@@ -44,6 +44,7 @@ class PyroPart(gk.Kernel):
     def __init__(self, kind: type, source: Any, names: tuple[str, ...]) -> None:
         super().__init__(active_dims=source.active_dims)
         self.name, values = kind.__name__, {name: _value(source, name) for name in names}
+        self.source_name = type(source).__name__
         options = {"degree": source.degree} if self.name == "Polynomial" else {}
         self.plain = kind(len(source.active_dims), **values, **options).double()
         self.values: dict[str, Any] = {

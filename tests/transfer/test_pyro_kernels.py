@@ -131,7 +131,8 @@ def test_a_family_of_pyro_kernels_can_be_conditioned_on():
         (pk.Product(pk.RBF(1), -1), "must be positive"),
         (pk.RBF(2, lengthscale=torch.ones(3)), "one for each of its 2"),
         (pk.Linear(2, variance=torch.ones(2)), "must be one number;"),
-        (pk.RBF(1, active_dims=[3]), r"active_dims=\[3\]"),
+        (pk.RBF(1, active_dims=[3]), r"RBF has active_dims=\[3\]"),
+        (pk.RBF(1, active_dims=[-1]), r"RBF has active_dims=\[-1\].*counted from 0"),
     ],
 )
 def test_the_rest_are_refused_with_the_cause(kernel, cause):
