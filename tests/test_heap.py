@@ -3,7 +3,13 @@ import weakref
 import pytest
 import torch
 
-from pyro_gpprior._util.heap import join_rows
+from pyro_gpprior._util.heap import join_rows, total_memory
+
+
+def test_the_memory_is_known_without_sysconf(monkeypatch):
+    wanted = total_memory(torch.device("cpu"))
+    monkeypatch.delattr("os.sysconf", raising=False)
+    assert 2**28 < total_memory(torch.device("cpu")) == wanted < 2**50
 
 
 def test_parts_are_joined_without_being_kept():

@@ -1,12 +1,11 @@
 """How much memory there is, and help for the allocator to reuse a loop's large temporaries."""
 
-import math
-import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -15,12 +14,10 @@ _Key = TypeVar("_Key")
 
 
 def total_memory(device: torch.device) -> float:
-    """In bytes: the device's, the machine's or its container's. Infinite if it is not known."""
+    """In bytes: the device's, the machine's or its container's."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    limits = [math.inf]
-    with suppress(AttributeError, ValueError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    limits = [psutil.virtual_memory().total]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup", name).read_text("ascii")))
