@@ -373,3 +373,11 @@ def test_the_extra_is_optional():
     code = "import sys; sys.modules['jax'] = None; import pyro_gpprior; import pyro_gpprior.numpyro"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "pip install numpyro" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_a_numpyro_that_fails_to_import_is_not_called_missing(tmp_path):
+    (tmp_path / "numpyro.py").write_text("from os import _renamed")
+    check = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import pyro_gpprior.numpyro"
+    result = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True)
+    assert "_renamed" in result.stderr.splitlines()[-1] and "pip install" not in result.stderr

@@ -1,10 +1,9 @@
 """The layer for NumPyro. It needs the package's ``numpyro`` extra."""
 
-try:
-    import jax  # noqa: F401
-    import numpyro  # noqa: F401
-except ImportError as error:
-    raise ImportError("pyro_gpprior.numpyro needs JAX and NumPyro: pip install numpyro.") from error
+from importlib.util import find_spec
+
+if not (find_spec("jax") and find_spec("numpyro")):
+    raise ImportError("pyro_gpprior.numpyro needs JAX and NumPyro: pip install numpyro.")
 
 from .layer import GPPriorBNN
 

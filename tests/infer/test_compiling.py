@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import ModuleType
 
 import numpy as np
 import pyro
@@ -64,6 +65,14 @@ def test_threads_give_the_draws_of_one_chain_after_another(xla):
 def test_an_operation_without_a_form_in_jax_is_named(xla):
     model = with_factor(lambda z: -torch.matrix_exp(z * torch.eye(2)).sum())
     assert "torch graph (the operation linalg_matrix_exp" in nuts(model, **SHORT).method
+
+
+def test_a_name_that_a_library_has_dropped_is_no_missing_extra(xla, monkeypatch):
+    for module in ("compiler.xla", "infer.mcmc.xla"):
+        monkeypatch.delitem(sys.modules, f"pyro_gpprior.{module}", raising=False)
+    monkeypatch.setitem(sys.modules, "torch._decomp", ModuleType("torch._decomp"))
+    method = nuts(normal_mean, Y, **SHORT).method
+    assert "torch graph" in method and "decomposition_table" in method and "install" not in method
 
 
 @pytest.mark.parametrize("form", ["graph", "xla"])

@@ -19,8 +19,8 @@ from .engine import Engine, Trajectory, Vector
 from .potential import Potential
 from .trees import DIVERGENCE
 
-NO_JAX = "JAX is not installed"
-# Pyro's handlers and PyTorch's generator are global, so one thread at a time may use them.
+NO_JAX, FAILED = "JAX is not installed", "compiling for XLA raised"
+# The chains' threads share their caller's turn, and only one at a time may run the model.
 MODEL_LOCK = threading.RLock()
 # XLA would take minutes over more, as a long loop in Python makes.
 _MOST_NODES = 10_000
@@ -150,12 +150,10 @@ def _lowered(graph: Graph, rank: int, max_depth: int) -> Engine:
         from .xla import XlaEngine
 
         return XlaEngine(graph, rank, max_depth)
-    except ImportError as error:
-        raise Disagreement(Form.GRAPH, f"{NO_JAX} ({error})") from error
     except CannotLower as error:
         raise Disagreement(Form.GRAPH, f"the operation {error} has no form in JAX") from error
-    except Exception as error:  # Another version of JAX must not cost the user a fit.
-        raise Disagreement(Form.GRAPH, f"JAX raised {error!r}") from error
+    except Exception as error:  # Another version of a library must not cost the user a fit.
+        raise Disagreement(Form.GRAPH, f"{FAILED} {error!r}") from error
 
 
 def _branching(place: str) -> Disagreement:

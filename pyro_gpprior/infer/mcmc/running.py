@@ -15,7 +15,7 @@ from ..._util.progress import progress
 from ..._util.random import fresh_seed
 from ..._util.warnings import PerformanceWarning, PosteriorWarning, warn
 from .chains import Chains, Draw, as_in_a_chain
-from .compiling import NO_JAX, Disagreement, Form
+from .compiling import FAILED, NO_JAX, Disagreement, Form
 from .potential import Potential
 from .sampler import NUTS
 from .starts import random_starts
@@ -156,7 +156,8 @@ def _advice(potential: Potential, form: Form, reason: str) -> str:
         remedy = "Leave that out." if reason == "jit_compile=False" else remedy
     elif form is Form.GRAPH:
         remedy = "Write that step another way."
-        remedy = "Install pyro-gpprior[numpyro]." if reason.startswith(NO_JAX) else remedy
+        remedy = "Install pyro-gpprior[numpyro]." if reason == NO_JAX else remedy
+        remedy = "Try other versions of JAX and PyTorch." if reason.startswith(FAILED) else remedy
     elif potential.exchangeable:
         reason = "a hidden layer's every weight is sampled"
         remedy = "Give the layer the width 'auto', or freeze_hidden=True."
