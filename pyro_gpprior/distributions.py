@@ -14,6 +14,7 @@ from torch.distributions import Distribution
 from ._util import checks, limits
 from ._util.checks import as_rows, as_tensor, broadcasts_to, has_positive_support
 from ._util.exact_gp import dense_matrix
+from ._util.host import own_turn
 from ._util.users_kernels import blamed, set_past_constraint, working_copy
 from .gaussian.weights import LinearGaussian, LogEvidence
 
@@ -168,6 +169,7 @@ class HierarchicalGP:
                     f"fits the shape {tuple(shape)}; got {prior}."
                 )
 
+    @own_turn()
     def __call__(self, x: Any, num_samples: int) -> Tensor:
         """Function draws, ``(num_samples, rows)``."""
         x = as_rows(x, None)

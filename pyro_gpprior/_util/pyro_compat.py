@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
+from threading import get_ident
 from typing import Any
 
 import pyro
@@ -20,6 +21,8 @@ from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.utils.weak import WeakIdKeyDictionary
+
+from .host import own_turn
 
 PREDICTIVE_PLATE = "_num_predictive_samples"
 VECTORISING_PLATES = (PREDICTIVE_PLATE, "num_particles_vectorized")
@@ -67,14 +70,15 @@ def is_conditioned() -> bool:
 def private_param_store() -> Iterator[None]:
     """As ``ParamStoreDict.scope``, which strips attributes from the parameters it sets aside."""
     store = pyro.get_param_store()
-    saved = store._params, store._param_to_name, store._constraints
-    store.clear()
-    try:
-        yield
-    finally:
-        for parameter in store._params.values():  # This weak reference stops a module's pickling.
-            vars(parameter).pop("unconstrained", None)
-        store._params, store._param_to_name, store._constraints = saved
+    with own_turn():
+        saved = store._params, store._param_to_name, store._constraints
+        store.clear()
+        try:
+            yield
+        finally:
+            for parameter in store._params.values():  # A weak reference, which stops pickling.
+                vars(parameter).pop("unconstrained", None)
+            store._params, store._param_to_name, store._constraints = saved
 
 
 @contextmanager
@@ -109,12 +113,13 @@ def outside_plates() -> Iterator[None]:
 def whole_plates(most: int | None = None) -> Iterator[None]:
     """Plates ignore their ``subsample_size``, and give every row or the ``most``, evenly spaced.
 
-    Pyro lets no handler give them another number of rows.
+    Pyro lets no handler give them another number of rows. So this replaces one of its methods,
+    within a turn, and the plates of any other thread go on as before.
     """
-    before = SubsampleMessenger._subsample
+    before, thread = SubsampleMessenger._subsample, get_ident()
 
     def choose(name: str, size: Any, count: int | None, indices: Any, *rest: Any) -> Any:
-        if count is None or indices is not None:
+        if count is None or indices is not None or get_ident() != thread:
             return before(name, size, count, indices, *rest)
         if most and size > most:
             indices = torch.linspace(0, size - 1, most, dtype=torch.float64).round().long()

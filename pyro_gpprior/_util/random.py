@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_count
+from .host import own_turn
 
 _MOST_ROWS_HASHED, _HASHED_AT_ONCE = 2**16, 2**17
 # Those of SplitMix64, as signed integers.
@@ -25,15 +26,15 @@ def seeded(seed: int | None, stream: int = 0) -> Iterator[None]:
     Each ``stream`` of one seed is independent of the others. ``None`` takes fresh entropy.
     """
     entropy = None if seed is None else check_count(seed, "seed", minimum=0)
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    try:
-        with torch.random.fork_rng(devices=gpus):
+    with own_turn(), torch.random.fork_rng(devices=gpus):
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        try:
             reseed(entropy, stream)
             yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._util.checks import as_rows, as_tensor, check_finite, from_array
+from .._util.host import own_turn
 from .._util.pyro_compat import validation
 from .._util.random import seeded, trial
 from .._util.tables import Column, in_order, matched, names_of
@@ -39,6 +40,7 @@ class PosteriorFunction:
     def __init__(self, name: str, draws: Draws, read_table: Callable[[Any], Any]) -> None:
         self._name, self._draws, self._read_table = name, draws, read_table
 
+    @own_turn()
     def __call__(self, x: Any, *, group: Any = None) -> Tensor:
         """``(draws, rows)``, with any plates of groups before the rows, and outputs after them."""
         draws, network = self._draws, self._draws.network
@@ -79,6 +81,7 @@ class PosteriorFunction:
         return x
 
 
+@own_turn()
 def layer_function(
     fit: Fit,
     model: Model,

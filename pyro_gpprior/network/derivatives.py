@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import _set_fwd_grad_enabled, unpack_dual
+
+from .._util.host import own_turn
 
 # From ``(*batch, rows, inputs)`` to ``(draws, *batch, rows, ...)``. The batches may broadcast.
 Function = Callable[[Tensor], Tensor]
@@ -31,6 +34,7 @@ class Derivative:
     def next(self) -> "Derivative":
         return Derivative(self._in_pieces, self._order + 1)
 
+    @own_turn()
     def compute(self, x: Tensor) -> Tensor:
         if not self._order:
             return self._in_pieces(lambda piece: piece, x)
@@ -81,9 +85,10 @@ class _Apply(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
-        (x,) = ctx.saved_tensors
-        slopes = ctx.derivative.next(x)
-        return (slopes * tangent[..., *[None] * (slopes.ndim - x.ndim - 1), :]).sum(-1)
+        # PyTorch switches forward mode off here, and an enclosing jvp would then see a constant.
+        with _set_fwd_grad_enabled(True):
+            slopes = ctx.derivative.next(x := unpack_dual(*ctx.saved_tensors).primal)
+            return (slopes * tangent[..., *[None] * (slopes.ndim - x.ndim - 1), :]).sum(-1)
 
     @staticmethod
     def vmap(info: Any, axes: Any, x: Tensor, derivative: Derivative) -> tuple[Tensor, int]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._util.checks import as_rows, as_tensor
+from .._util.host import own_turn
 from ..network.architecture import Setting
 from ..network.backend import total
 from ..network.bases import Weights
@@ -23,10 +24,12 @@ class SampledFunction:
     def __init__(self, draw: "Draw") -> None:
         self._draw = draw
 
+    @own_turn()
     def __call__(self, x: Any, *, group: Any = None) -> Any:
         """``(..., rows)``, or ``(..., rows, output_dim)``."""
         return self._draw.value(x := self._draw.inputs(x), self._draw.groups(group, x))
 
+    @own_turn()
     def components(self, x: Any, *, group: Any = None) -> tuple[Any, ...]:
         """The terms that sum to the function, in the order of ``prior.report.blocks``."""
         return self._draw.components(x := self._draw.inputs(x), self._draw.groups(group, x))

@@ -13,6 +13,7 @@ from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
 from .._util.checks import as_tensor
+from .._util.host import CPU, followed_device, own_turn
 from .._util.pyro_compat import claim_parameters, is_conditioned, site_name
 from .._util.warnings import PosteriorWarning, warn
 from ..distributions import MarginalNormal
@@ -75,6 +76,7 @@ class GPPriorBNN(PyroModule):
 
     _zero: Tensor
 
+    @own_turn()
     def __init__(
         self,
         prior: LearnedPrior,
@@ -106,6 +108,10 @@ class GPPriorBNN(PyroModule):
         for key, value in hyperparameters.items():
             setattr(self, key, value)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with own_turn():  # Pyro keeps a call's samples on the module.
+            return super().__call__(*args, **kwargs)
+
     def forward(self, x: Any, *, group: Any = None, **hyperparameters: Any) -> Tensor:
         """Draw the weights and return ``(..., rows)``, or ``(..., rows, output_dim)``.
 
@@ -113,8 +119,10 @@ class GPPriorBNN(PyroModule):
         has an integer for each row, in any order; in prediction, one of ``num_groups`` or more is
         a new group. Other keywords give values of hyperparameters that the model computes.
         """
-        return self.sample_function(**hyperparameters)(x, group=group)
+        with own_turn(x):
+            return self.sample_function(**hyperparameters)(x, group=group)
 
+    @own_turn()
     @pyro_method
     def sample_function(self, **hyperparameters: Any) -> SampledFunction:
         """Draw the weights once, and return a function to call on several sets of inputs."""
@@ -124,9 +132,9 @@ class GPPriorBNN(PyroModule):
         self, x: Any, *, group: Any = None, **hyperparameters: Any
     ) -> tuple[Tensor, ...]:
         """Draw the weights and return each block's values, which sum to the function."""
-        return self.sample_function(**hyperparameters).components(x, group=group)
+        with own_turn(x):
+            return self.sample_function(**hyperparameters).components(x, group=group)
 
-    @pyro_method
     def marginal(
         self, x: Any, noise_scale: Any, loc: Any = 0.0, **hyperparameters: Any
     ) -> dist.TorchDistribution:
@@ -136,6 +144,13 @@ class GPPriorBNN(PyroModule):
         then draw the output weights exactly. Given those, it is the plain Normal and records
         ``<name>.value``. ``noise_scale`` and ``loc`` are numbers or have one entry for each row.
         """
+        with own_turn(x):
+            return self._marginal(x, noise_scale, loc, hyperparameters)
+
+    @pyro_method
+    def _marginal(
+        self, x: Any, noise_scale: Any, loc: Any, hyperparameters: Mapping[str, Any]
+    ) -> dist.TorchDistribution:
         plates, name = Plates.current(), site_name(self)
         with plates.outside_rows() as by_row:
             self._design.check_marginal(plates, bool(by_row))
@@ -166,6 +181,7 @@ class GPPriorBNN(PyroModule):
                 )
         return MarginalNormal(features, scale, loc)
 
+    @own_turn()
     def covariance(self, x1: Any, x2: Any = None, **hyperparameters: Any) -> Tensor:
         """The covariance of one output: a frozen draw's own, or else the prior's.
 
@@ -180,7 +196,7 @@ class GPPriorBNN(PyroModule):
     def __getattr__(self, name: str) -> Any:
         """Whoever reads a sampled attribute, its site says whose it is."""
         if name in self.__dict__.get("_priors", ()) or name in (*HIDDEN_SITES, *OUTPUT_SITES):
-            with self._tagging(name):
+            with own_turn(), self._tagging(name):
                 return super().__getattr__(name)
         return super().__getattr__(name)
 
@@ -287,7 +303,7 @@ class GPPriorBNN(PyroModule):
             return self._weight(site)
         # An empty site adds nothing to the density, but a handler can put a value in it.
         with self._tagging(site):
-            value = pyro.deterministic(site_name(self, site), self._zero.new_empty(0))
+            value = pyro.deterministic(site_name(self, site), _followed(self._zero).new_empty(0))
         return value if value.numel() else None
 
     def _fingerprint(self) -> str:
@@ -300,10 +316,15 @@ class GPPriorBNN(PyroModule):
 
 
 def _weight_prior(layer: GPPriorBNN, site: str) -> dist.TorchDistribution:
-    shape, zero = layer._shapes[site], layer._zero
+    shape, zero = layer._shapes[site], _followed(layer._zero)
     normal = dist.Normal(zero.expand(shape), (zero + 1).expand(shape), validate_args=False)
     return normal.to_event(len(shape))
 
 
 def _hyperparameter_prior(layer: GPPriorBNN, name: str) -> dist.TorchDistribution:
-    return layer._priors[name]
+    return forms.map_tensors(layer._priors[name], _followed)
+
+
+def _followed(own: Tensor) -> Tensor:
+    """On the inputs' device. Inputs on the CPU leave it wherever ``to`` has put it."""
+    return own if followed_device() == CPU else own.to(followed_device())

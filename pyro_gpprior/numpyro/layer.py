@@ -16,6 +16,7 @@ from jax import Array
 from jax.core import Tracer
 from pyro.nn import PyroParam
 
+from .._util.host import own_turn
 from .._util.tables import Column, matched, names_of
 from .._util.warnings import InputWarning, PosteriorWarning, warn
 from ..network.groups import by_block, row_by_row, stacked
@@ -52,6 +53,7 @@ class GPPriorBNN:
     (3, 2)
     """
 
+    @own_turn()
     def __init__(
         self,
         prior: LearnedPrior,
@@ -87,6 +89,7 @@ class GPPriorBNN:
         """
         return self.sample_function(**hyperparameters)(x, group=group)
 
+    @own_turn()
     def sample_function(self, **hyperparameters: Any) -> SampledFunction:
         """Draw the weights once, and return a function to call on several sets of inputs."""
         plates = handlers.current_plates()
@@ -101,6 +104,7 @@ class GPPriorBNN:
         """Draw the weights and return each block's values, which sum to the function."""
         return self.sample_function(**hyperparameters).components(x, group=group)
 
+    @own_turn()
     def marginal(
         self, x: Any, noise_scale: Any, loc: Any = 0.0, **hyperparameters: Any
     ) -> dist.Distribution:
@@ -144,6 +148,7 @@ class GPPriorBNN:
         return MarginalNormal(features, scale, loc, columns, noise_is_inferred)
 
     @staticmethod
+    @own_turn()
     def with_output_weights(
         rng_key: Array,
         model: Callable[..., Any],
@@ -161,6 +166,7 @@ class GPPriorBNN:
         """
         return with_output_weights(rng_key, partial(model, *args, **kwargs), samples, num_samples)
 
+    @own_turn()
     def covariance(self, x1: Any, x2: Any = None, **hyperparameters: Any) -> Array:
         """The covariance of one output: a frozen draw's own, or else the prior's.
 

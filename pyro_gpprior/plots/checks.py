@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from .._util.checks import as_tensor, from_array
+from .._util.host import own_turn
 from .._util.tables import columns_by_name
 from ..infer.places import places
 from ..infer.posterior import Posterior
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _LEVELS = np.linspace(0, 1, 41)
 
 
+@own_turn()
 def losses(fit: LearnedPrior | Posterior, *, ax: "Axes | None" = None) -> "Axes":
     """The loss at each step of ``transfer_prior`` or ``run_svi``.
 
@@ -59,6 +61,7 @@ def losses(fit: LearnedPrior | Posterior, *, ax: "Axes | None" = None) -> "Axes"
     return ax
 
 
+@own_turn()
 def calibration(
     posterior: Posterior,
     *args: Any,

@@ -13,6 +13,7 @@ from narwhals.dependencies import is_pandas_index
 from torch import Tensor
 
 from .._util.checks import as_tensor, check_count
+from .._util.host import own_turn
 from .._util.limits import CATEGORIES, POINTS
 from ..infer.posterior import Posterior
 from ..nn.group_index import check_index_shape
@@ -31,6 +32,7 @@ _MOST_LABELS = 30
 
 
 @torch.no_grad()
+@own_turn()
 def effect(
     posterior: Posterior,
     name: str,

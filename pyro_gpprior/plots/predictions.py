@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._util.host import own_turn
 from .._util.tables import date_columns, names_of
 from .canvas import BLUE, ORANGE, axes_of, label_axes, legend_above_lines
 from .inputs import band_of, check_prob, data_of, draws_of, pair, rows_of, vector
@@ -21,6 +22,7 @@ _CLASS_STYLES: tuple[dict[str, Any], ...] = (
 )
 
 
+@own_turn()
 def posterior_bands(
     x: Any,
     draws: Any,
@@ -73,6 +75,7 @@ def posterior_bands(
     return ax
 
 
+@own_turn()
 def class_uncertainty(
     x: Any,
     probabilities: Any,

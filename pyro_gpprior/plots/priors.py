@@ -12,6 +12,7 @@ from torch import Tensor
 from .._util import limits
 from .._util.checks import check_count
 from .._util.exact_gp import dense_matrix
+from .._util.host import own_turn
 from .._util.random import seeded
 from .._util.users_kernels import blamed, working_copy
 from ..nn.layer import GPPriorBNN
@@ -28,6 +29,7 @@ _MOST_CURVE_ROWS = 1500
 
 
 @torch.no_grad()
+@own_turn()
 def prior_draws(
     prior: LearnedPrior,
     kernel: Kernel,
@@ -77,6 +79,7 @@ def prior_draws(
 
 
 @torch.no_grad()
+@own_turn()
 def covariance(
     prior: LearnedPrior | GPPriorBNN, kernel: Kernel, x: Any, *, ax: "Axes | None" = None
 ) -> "Axes":
@@ -118,6 +121,7 @@ def covariance(
 
 
 @torch.no_grad()
+@own_turn()
 def activation(prior: LearnedPrior, *, u: Any = None, ax: "Axes | None" = None) -> "Axes":
     """The learned activation, or each part's for a composite kernel.
 

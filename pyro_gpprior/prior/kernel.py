@@ -6,6 +6,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from .._util.host import own_turn
 from ..network.architecture import Architecture, Setting
 
 
@@ -19,6 +20,7 @@ class NetworkKernel(Kernel):
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
         return self._architecture.num_tasks or 1
 
+    @own_turn()
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         architecture = self._architecture
         if x1.shape[-1] != architecture.input_dim:

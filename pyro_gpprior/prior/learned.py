@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .._util import limits
 from .._util.checks import as_rows, as_tensor, broadcasts_to, check_count, check_positive
+from .._util.host import own_turn
 from ..distributions import FunctionDistribution
 from ..io import prior as saved
 from ..io.container import PathLike
@@ -63,6 +64,7 @@ class LearnedPrior:
         return _read_only(self._architecture.defaults)
 
     @property
+    @own_turn()
     def activation(self) -> Any:
         """A copy of the learned activation; for a composite kernel, a tuple with each part's."""
         return _one_or_all([_activation_copy(unit) for unit in self._setting({}).units])
@@ -75,6 +77,7 @@ class LearnedPrior:
         """
         return _one_or_all([_read_only(unit.scales) for unit in self._setting({}).units])
 
+    @own_turn()
     def covariance(self, x1: Any, x2: Any = None, **hyperparameters: Any) -> Tensor:
         """The network's own covariance, ``(rows1, rows2)``, which is the same at every width."""
         x1 = as_rows(x1, self.input_dim, "x1")
@@ -87,6 +90,7 @@ class LearnedPrior:
         """The standard normal distribution of one flat vector that holds every weight."""
         return _standard_normal(self._network(width), torch.zeros(()))
 
+    @own_turn()
     def evaluate(
         self, x: Any, weights: Any, *, width: Width | None = None, **hyperparameters: Any
     ) -> Tensor:
@@ -113,6 +117,7 @@ class LearnedPrior:
         self._architecture.warn_if_rescaled_beyond_fit(values)
         return network.evaluate(x, self._architecture.setting(values), network.unflatten(weights))
 
+    @own_turn()
     def function_dist(self, x: Any, width: Width, **hyperparameters: Any) -> FunctionDistribution:
         """The distribution of the function's values at ``x``, for sampling only."""
         x, network = as_rows(x, self.input_dim), self._network(width)
@@ -123,6 +128,7 @@ class LearnedPrior:
         event_shape = (len(x), *network.shapes["output_weight"][1:])
         return FunctionDistribution(_standard_normal(network, x), evaluate, event_shape)
 
+    @own_turn()
     def split_width(self, width: int, x: Any, noise_scale: float) -> list[int]:
         """Share ``width`` among a sum's blocks by what each needs to fit data at ``x``.
 
@@ -141,15 +147,18 @@ class LearnedPrior:
         widths[-1] += width % 2
         return widths
 
+    @own_turn()
     def as_kernel(self, **hyperparameters: Any) -> Kernel:
         """The network's covariance as a GPyTorch kernel."""
         return NetworkKernel(self._architecture, self._setting(hyperparameters))
 
+    @own_turn()
     def save(self, path: PathLike) -> None:
         """Write tensors and JSON, atomically and without pickle."""
         saved.write(path, *codec.encode(self._architecture, self.report))
 
     @classmethod
+    @own_turn()
     def load(
         cls, path: PathLike, *, activation: nn.Module | type[nn.Module] | None = None
     ) -> "LearnedPrior":

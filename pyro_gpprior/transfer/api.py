@@ -10,6 +10,7 @@ from torch import nn
 
 from .._util import limits
 from .._util.checks import check_choice, check_count, check_list, check_positive
+from .._util.host import own_turn
 from .._util.progress import progress
 from .._util.random import seeded
 from .._util.tables import names_of
@@ -29,6 +30,7 @@ from .targets import read_draws
 _DRAWS_FOR_A_COVARIANCE = 8192
 
 
+@own_turn()
 def transfer_prior(
     target: Kernel | Callable[..., Any],
     domain: Any,

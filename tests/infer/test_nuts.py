@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import threading
@@ -87,6 +88,28 @@ def test_parallel_chains_are_distinct_and_equal_the_sequential_ones(rbf_prior, d
     assert torch.allclose(parallel.flatten(), nuts(model, *data, **options).samples["noise"])
     assert not torch.isin(parallel[0], parallel[1:]).any()
     assert not torch.isin(parallel, nuts(model, *data, seed=1, **SHORT).samples["noise"]).any()
+
+
+@needs_cores
+@pytest.mark.slow
+def test_a_worker_has_its_parents_modules_and_threads(tmp_path, monkeypatch):
+    for name in ("signal", "sitecustomize", "torch"):
+        (tmp_path / f"{name}.py").write_text("open('imported', 'w').close()")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", ["", *sys.path])  # As in a notebook.
+    monkeypatch.setenv("PYTHONPATH", ".")
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    monkeypatch.setattr(running, "_SECONDS_WORTH_A_PROCESS", 0.0)
+    monkeypatch.setattr(workers, "available_cores", lambda: 16)
+
+    def model(y):
+        settings = f"{torch.get_num_threads()} {os.environ['OMP_NUM_THREADS']}"
+        (tmp_path / f"{os.getpid()}.txt").write_text(settings)
+        pyro.sample("y", dist.Normal(pyro.sample("mu", dist.Normal(0.0, 1.0)), 1.0), obs=y[0])
+
+    nuts(model, Y, parallel=True, **SHORT)
+    assert [file.read_text() for file in tmp_path.glob("*.txt")] == ["1 3"] * 3
+    assert not (tmp_path / "imported").exists()
 
 
 @needs_cores

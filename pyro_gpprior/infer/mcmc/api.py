@@ -7,6 +7,7 @@ import torch
 
 from ..._util import limits
 from ..._util.checks import check_count, check_positive
+from ..._util.host import own_turn
 from ..._util.pyro_compat import private_param_store, validation
 from ..._util.random import reseed, seeded
 from ..._util.warnings import PosteriorWarning, warn
@@ -23,6 +24,7 @@ from .sampler import NUTS
 from .starts import started
 
 
+@own_turn()
 @torch.inference_mode(False)
 def run_nuts(
     model: Model,

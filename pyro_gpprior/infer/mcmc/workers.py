@@ -14,6 +14,8 @@ import threading
 import traceback
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from pathlib import Path
 from typing import IO, Any
 
 import cloudpickle
@@ -24,7 +26,7 @@ from ..._util.random import seeded
 from .chains import Chains, Draw, as_in_a_chain
 from .compiling import agree
 
-_COMMAND = "from pyro_gpprior.infer.mcmc.workers import serve; serve()"
+_COMMAND = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
 class CannotSend(Exception):
@@ -52,7 +54,8 @@ def run_in_threads(chains: Chains, num_chains: int) -> Generator[tuple[int, Draw
 
     with ThreadPoolExecutor(count) as pool:
         try:
-            pool.map(work, range(count))
+            for first in range(count):
+                pool.submit(copy_context().run, work, first)  # They share this thread's turn.
             yield from _received(messages, count)
         finally:
             stop.set()
@@ -60,21 +63,22 @@ def run_in_threads(chains: Chains, num_chains: int) -> Generator[tuple[int, Draw
 
 def run_in_workers(chains: Chains, num_chains: int) -> Generator[tuple[int, Draw]]:
     """The same from processes, for a model that needs Python at every step."""
+    count, threads = min(num_chains, available_cores()), torch.get_num_threads()
+    if "OMP_NUM_THREADS" not in os.environ:
+        threads = min(threads, available_cores() // count)
     try:
-        state = torch.get_default_dtype(), pyro.settings.get("module_local_params")
+        state = threads, torch.get_default_dtype(), pyro.settings.get("module_local_params")
         job = cloudpickle.dumps((state, chains, _probe(chains)))
     except Exception as error:
         raise CannotSend(error) from error
-    count = min(num_chains, available_cores())
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        "OMP_NUM_THREADS": str(available_cores() // count),
-    }
+    environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "PYTHONPATH": ""}
+    # A notebook's own modules may be in the current folder, which must hide no other module.
+    folders = sorted(map(str, sys.path), key=lambda folder: not Path(folder).is_absolute())
+    command, pipe = [sys.executable, "-P", "-c", _COMMAND, *folders], subprocess.PIPE
     messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
     workers = []
     try:
         for first in range(count):
-            command, pipe = [sys.executable, "-c", _COMMAND], subprocess.PIPE
             worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment)
             workers.append(worker)
             request = pickle.dumps((job, range(first, num_chains, count)))
@@ -105,7 +109,8 @@ def serve() -> None:
 
 def _open(job: bytes) -> Chains:
     try:
-        (dtype, local_params), chains, expected = pickle.loads(job)
+        (threads, dtype, local_params), chains, expected = pickle.loads(job)
+        torch.set_num_threads(threads)
         torch.set_default_dtype(dtype)
         pyro.settings.set(module_local_params=local_params)
         found = _probe(chains)

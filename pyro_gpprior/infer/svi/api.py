@@ -9,6 +9,7 @@ from pyro.optim import PyroOptim
 
 from ..._util import pyro_compat
 from ..._util.checks import check_count, check_positive
+from ..._util.host import own_turn
 from ..._util.pyro_compat import private_param_store
 from ..._util.random import seeded
 from ...io.container import PathLike
@@ -20,6 +21,7 @@ from .dispatch import fit
 from .options import Options
 
 
+@own_turn()
 @torch.inference_mode(False)
 def run_svi(
     model: Model,

@@ -1,8 +1,9 @@
 """The ELBO with a weight on its KL term, and the cause when it is not finite."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from pyro import poutine
@@ -10,8 +11,9 @@ from pyro.infer import Trace_ELBO
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from ..._util.host import following
 from ..._util.pyro_compat import validation
-from ...program.arguments import Arguments, CastObservations, Model
+from ...program.arguments import Arguments, CastObservations, Model, nested_values
 from ...program.parameters import leaf_of
 from ...program.sites import (
     Run,
@@ -45,7 +47,7 @@ class Objective:
         for _ in range(self.num_particles):
             checks = nullcontext() if is_checked else validation(False)
             with checks, watch, poutine.trace(param_only=True) as tracer, CastObservations():
-                term = Trace_ELBO().differentiable_loss(model, guide, *batch.args, **batch.kwargs)
+                term = _on_its_device(Trace_ELBO().differentiable_loss, model, guide, batch)
             leaves |= {name: leaf_of(site) for name, site in tracer.trace.nodes.items()}
             term = torch.as_tensor(term) / self.num_particles
             # Any other tensor that requires a gradient is the user's own, and must not get one.
@@ -62,7 +64,7 @@ class Objective:
         """One draw's log importance ratio, and its latents but for any conditional weights."""
         (model, guide), seen = self._tempered(self.beta), _KeepLatents()
         with CastObservations():
-            loss = Trace_ELBO().loss(seen(model), guide, *batch.args, **batch.kwargs)
+            loss = _on_its_device(Trace_ELBO().loss, seen(model), guide, batch)
         hidden = self.guide.sites if isinstance(self.guide, ConditionalGuide) else ()
         return -loss / self.beta, {k: site for k, site in seen.sites.items() if k not in hidden}
 
@@ -94,6 +96,11 @@ class Objective:
         return _TemperLatents(beta, is_guide=False)(model), _TemperLatents(beta, is_guide=True)(
             guide
         )
+
+
+def _on_its_device(loss: Callable[..., Any], model: Model, guide: Model, batch: Arguments) -> Any:
+    with following(nested_values(batch.values)):
+        return loss(model, guide, *batch.args, **batch.kwargs)
 
 
 class _KeepLatents(Messenger):
