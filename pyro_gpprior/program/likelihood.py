@@ -4,6 +4,7 @@ from collections.abc import Collection
 from functools import reduce
 
 import torch
+from pyro.distributions import NanMaskedMultivariateNormal
 from pyro.distributions.util import scale_and_mask
 from pyro.poutine.util import site_is_factor
 from torch import Tensor
@@ -50,22 +51,26 @@ def entrywise_log_likelihood(run: Run, names: Collection[str]) -> dict[str, Tens
         base, value = unwrapped(site := terms[name][0])[0], torch.as_tensor(site["value"])
         if terms[name][1:] or site_is_factor(site) or isinstance(base, MarginalNormal):
             found[name] = reduce(torch.add, map(_pointwise, terms[name]))
+        elif _is_joint_normal(base):
+            found[name] = _given_the_others(base, value).log_prob(value.nan_to_num())
         else:
-            fn = _given_the_others(base, value) if _is_joint_normal(base) else base
-            found[name] = fn.log_prob(value)
+            found[name] = base.log_prob(value)
     return found
 
 
 def _is_joint_normal(fn: object) -> bool:
     """A subclass may have a density of its own."""
-    plain = MultivariateNormal.log_prob, LowRankMultivariateNormal.log_prob
-    return getattr(type(fn), "log_prob", None) in plain
+    known = MultivariateNormal, LowRankMultivariateNormal, NanMaskedMultivariateNormal
+    return any(getattr(type(fn), "log_prob", None) is one.log_prob for one in known)
 
 
 def _given_the_others(fn: MultivariateNormal, value: Tensor) -> Normal:
-    precision = fn.precision_matrix
+    """Those that are not NaN."""
+    is_seen, value = ~value.isnan(), value.nan_to_num()
+    both, identity = is_seen[..., None] & is_seen[..., None, :], torch.eye(value.shape[-1])
+    precision = fn.covariance_matrix.double().where(both, identity.to(value.device)).inverse()
     own, pull = precision.diagonal(0, -2, -1), (precision * (value - fn.loc)[..., None, :]).sum(-1)
-    return Normal(value - pull / own, own.rsqrt())
+    return Normal((value - pull / own).to(fn.loc), own.rsqrt().to(fn.loc))
 
 
 def left_out_draws(run: Run) -> dict[str, Tensor]:

@@ -114,6 +114,17 @@ def test_loo_pit_of_several_outputs(kind):
     assert np.abs(np.ravel(pit) - torch.special.ndtr(errors)[mask].numpy()).mean() < 0.03
 
 
+def test_an_output_is_scored_given_those_of_its_row_that_are_present():
+    y = torch.stack([X, X.where(IS_SEEN, torch.nan)], 1)
+    joint = lambda m, _: dist.NanMaskedMultivariateNormal(m[:, None].expand(-1, 2), COVARIANCE)  # noqa: E731
+    posterior = svi(linear(joint), X, y, num_samples=2)
+    found, mean = posterior.to_arviz().log_likelihood["y"][0, 0], posterior.samples["slope"][0] * X
+    given, alone = dist.Normal(mean + 0.8 * (X - mean), 0.6), dist.Normal(mean, 1.0)
+    wanted = given.log_prob(X).where(IS_SEEN, alone.log_prob(X))
+    np.testing.assert_allclose(found, wanted.numpy()[found["y_dim_0"].values], rtol=1e-5)
+    assert len(found) == 20
+
+
 def test_only_the_axis_that_a_column_indexes_takes_its_categories():
     levels, season = ["north", "east", "south"], torch.arange(12) // 4
     table = pd.DataFrame({"region": pd.Categorical(levels * 4, levels), "x": X.numpy()})

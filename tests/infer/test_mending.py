@@ -50,6 +50,15 @@ def test_a_circular_likelihood_ends_in_nuts_which_gives_the_reason():
     assert_matches(posterior.samples["mu"].sin(), *moments(grid.sin(), log_density), ess=100)
 
 
+def test_an_interrupt_in_warm_up_returns_the_approximation_and_says_so(monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(mend.NutsFit, "draws", interrupt)
+    with pytest.warns(UserWarning, match="Interrupted.*unsound"):
+        assert svi(circular, ANGLES, num_samples=5).method.endswith("(unfinished)")
+
+
 def test_a_branch_on_a_latent_is_not_taken_for_the_one_that_was_traced():
     posterior, grid = svi(branching, LEVELS, num_samples=500), torch.linspace(-4, 4, 4000)
     assert posterior.method.startswith("NUTS") and "branches on a latent" in posterior.method
