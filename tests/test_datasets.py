@@ -143,7 +143,6 @@ SAVED_FORMS = {
     "crlf": TEXT.replace("\n", "\r\n"),
     "cr": TEXT.replace("\n", "\r"),
     "byte-order mark": TEXT.encode("utf-8-sig"),
-    "utf-16": TEXT.encode("utf-16"),
     "header case": TEXT.upper().replace("_", " "),
     "blank rows": TEXT.replace("\n", "\n\n;;;;;;;;\n"),
     "title and footer": f'Relevé "EDF\n\n{TEXT}Source: UCI\n'.encode("cp1252"),
@@ -152,6 +151,7 @@ SAVED_FORMS = {
     "index column": "".join(f"{row};{line}\n" for row, line in enumerate(TEXT.splitlines())),
     "reordered columns": "\n".join(";".join(row.split(";")[::-1]) for row in TEXT.splitlines()),
     "empty for missing": TEXT.replace("?", ""),
+    "only complete rows": re.sub(r".*\?.*\n", "", TEXT),
     "NaN for missing": TEXT.replace("?", "NaN"),
     "padded dates": record("{:%d.%m.%Y}"),
     "iso dates": record("{:%Y-%m-%d}"),
@@ -170,17 +170,19 @@ def test_every_saved_form_gives_the_task(load, form):
 ISO = record("{:%Y-%m-%d}")
 BAD_FILES = {
     "empty": ("", "no header with Date"),
+    "utf-16": (TEXT.encode("utf-16"), "UTF-16.*save it as CSV in UTF-8"),
     "missing column": (TEXT.replace("Voltage", "V"), "no header with Voltage\\."),
     "another separator": (TEXT.replace(";", "~"), "no clear separator"),
     "only a header": (HEADER, "0 complete rows"),
     "empty column": (record(time=""), "column Time has no values"),
     "cut zip": (ZIP[:-40], "zip is cut"),
+    "damaged zip": (ZIP[:200] + bytes(20) + ZIP[220:], "zip is cut or damaged"),
     "cut text": (TEXT[:-20], "line 11 ends early"),
     "word": ("Title\n\n" + with_cell(8, 4, "high"), "line 10: Voltage 'high' is not a number"),
     "infinity": (with_cell(3, 4, "inf"), "line 3: Voltage 'inf' is not a number"),
     "lost decimal point": (with_cell(3, 4, "234840"), "line 3: .* decimal point"),
     "extra field": (with_cell(2, 4, "1;2"), "line 2 has more fields"),
-    "two kinds of comma": ("Title\n" + re.sub("[.;]", ",", TEXT), "line 3 has more .* semicolons"),
+    "two kinds of comma": ("Title\n" + re.sub("[.;]", ",", TEXT), "fields in line 2.* semicolons"),
     "unclosed quote": (with_cell(3, 4, '"1'), "unclosed quote"),
     "time": (with_cell(4, 1, "25:00:00"), "line 4: Time '25:00:00'"),
     "date": (with_cell(4, 0, "30/2/2008"), "line 4: Date '30/2/2008'"),
@@ -280,5 +282,5 @@ def test_a_bad_download_leaves_no_cache(server, cache, monkeypatch, fault, cause
 def test_a_damaged_cache_names_the_fix(cache):
     cache.mkdir()
     (cache / f"{NAME}.zip").write_bytes(ZIP[:100])
-    with pytest.raises(ValueError, match="Delete this cached file"):
+    with pytest.raises(ValueError, match=r"zip is cut.*Delete this cached file"):
         house_electric()

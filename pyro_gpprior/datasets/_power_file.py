@@ -1,13 +1,17 @@
 """Finding and interpreting the UCI household power file."""
 
+import csv
+import io
 import re
+import zipfile
+import zlib
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
 
 from .._util.warnings import InputWarning, warn
-from ._text_table import read_text_table
 
 MEASUREMENTS = (
     "Global_active_power",
@@ -18,6 +22,9 @@ MEASUREMENTS = (
     "Sub_metering_2",
     "Sub_metering_3",
 )
+COLUMNS = ("Date", "Time", *MEASUREMENTS)
+# Of several in a header, the first separates its names.
+SEPARATORS = ";\t|, "
 MISSING = {"", "?", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 # Tried after every separator has become a slash.
 DATE_FORMATS = (
@@ -27,6 +34,7 @@ DATE_FORMATS = (
 TIME_FORMATS = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M:%S %p", "%I:%M %p")
 RECORD_YEARS = range(2006, 2011)
 SPREADSHEET_ROWS = 2**20
+_UNEVEN = "Look for an unclosed quote. If numbers have decimal commas, separate by semicolons."
 
 
 def read_power_file(path: Path) -> dict[str, np.ndarray]:
@@ -34,12 +42,24 @@ def read_power_file(path: Path) -> dict[str, np.ndarray]:
     if path.is_dir():
         path = _find_in_folder(path)
     try:
-        cells = _complete_rows(read_text_table(path, ("Date", "Time", *MEASUREMENTS)))
+        with path.open("rb") as file:
+            raw: Any = file
+            if file.peek().startswith(b"PK\3\4"):  # Unlike is_zipfile, this knows a cut one.
+                archive = zipfile.ZipFile(file)
+                # It may also hold notes and macOS resource files.
+                raw = archive.open(max(archive.filelist, key=lambda member: member.file_size))
+            # The cells are ASCII, so a stray byte in a title does not matter.
+            with io.TextIOWrapper(raw, "utf-8-sig", "replace") as text:
+                cells = _complete_rows(_cells(text))
         return {
             "Date": _day_of_year(cells["Date"]),
             "Time": _minute_of_day(cells["Time"]),
             **{name: _numbers(cells[name]) for name in MEASUREMENTS},
         }
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"The zip is cut or damaged: {path}. Fetch it again.") from error
+    except csv.Error as error:
+        raise ValueError(f"Cannot read {path}: no clear separator. Use semicolons.") from error
     except ValueError as error:
         raise ValueError(f"Cannot read {path}: {error}") from error
 
@@ -53,6 +73,49 @@ def _find_in_folder(folder: Path) -> Path:
     raise FileNotFoundError(
         f"{folder} holds no household_power_consumption.zip or .txt. Pass the file as `path`."
     )
+
+
+def _cells(text: IO[str]) -> pd.DataFrame:
+    """Those under the header, as categorical strings indexed by line number."""
+    headers = ((n, line) for n, line in enumerate(text, 1) if "globalintensity" in _plain(line))
+    number, header = next(headers, (0, ";"))
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(SEPARATORS)
+    separator = sniffer.sniff(header, SEPARATORS).delimiter
+    names = list(
+        map(_plain, next(csv.reader([header], delimiter=separator, skipinitialspace=True)))
+    )
+    if missing := [column for column in COLUMNS if _plain(column) not in names]:
+        raise ValueError(
+            f"found no header with {', '.join(missing)}. If it is UTF-16 or a workbook, save it "
+            f"as CSV in UTF-8. Its first line should read {';'.join(COLUMNS)}."
+        )
+    # Read as a row, the header keeps pandas from taking any column for numbers or an index.
+    text.seek(0)
+    for _ in range(number - 1):
+        text.readline()
+    try:
+        cells = pd.read_csv(
+            text,
+            sep=separator,
+            names=range(len(names) + 1),  # one spare, for a separator that ends each row
+            dtype="category",  # few distinct values: fast, small, and each is parsed once
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        )
+    except pd.errors.ParserError as error:
+        raise ValueError(f"from the header on, {str(error).strip()}. {_UNEVEN}") from error
+    cells.index += number
+    if (is_long := cells[len(names)] != "").any():
+        raise ValueError(f"line {is_long.idxmax()} has more fields than the header. {_UNEVEN}")
+    cells = cells[[names.index(_plain(column)) for column in COLUMNS]].set_axis(COLUMNS, axis=1)
+    # Files joined end to end repeat the header.
+    return cells[cells["Date"] != cells["Date"].iloc[0]]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r'[\s_".-]', "", name).lower()
 
 
 def _complete_rows(cells: pd.DataFrame) -> pd.DataFrame:
