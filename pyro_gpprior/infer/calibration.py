@@ -14,6 +14,8 @@ from ..program.sites import Run, is_observation, unwrapped
 PREDICTIVE_DRAWS = 39
 MOST_ROWS = 2000
 _FALSE_ALARM = 1e-3
+# A predictive sd that is too small to be too wide, in that of the observed values.
+_NEGLIGIBLE = 0.01
 
 
 def miscalibration(pit: Tensor, *, is_held_out: bool = True) -> str | None:
@@ -34,13 +36,21 @@ def miscalibration(pit: Tensor, *, is_held_out: bool = True) -> str | None:
 
 
 def ranks_among(observed: dict[str, Tensor], drawn: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """Some observed values' ranks among predictive draws, as shares, with ties broken at random."""
+    """Some observed values' ranks among predictive draws, as shares, with ties broken at random.
+
+    Noiseless values lie at the very centre of their intervals, however tiny those are. So a value
+    inside a negligible 95% interval ties with all of it.
+    """
     pits = {}
     for name, value in observed.items():
-        below = sum((one[name] < value).cpu().double() for one in drawn)
-        tied = sum((one[name] == value).cpu().double() for one in drawn)
-        pit = (below + (tied + 1) * torch.rand(value.shape)) / (PREDICTIVE_DRAWS + 1)
-        pit = pit[value.isfinite().cpu()]
+        draws = torch.stack(torch.broadcast_tensors(value, *(one[name] for one in drawn)))
+        value, draws = draws[0].cpu().double(), draws[1:].cpu().double()
+        if (known := value.isfinite()).sum() < 2:
+            continue
+        chance = torch.rand(value.shape, device="cpu")
+        pit = ((draws < value).sum(0) + ((draws == value).sum(0) + 1) * chance) / (len(draws) + 1)
+        is_exact = (draws.std(0) < _NEGLIGIBLE * value[known].std()) & ((pit - 0.5).abs() < 0.475)
+        pit = pit.where(~is_exact, 0.5 + 0.95 * (chance - 0.5))[known]
         pits[name] = pit[torch.randperm(len(pit))[:MOST_ROWS]]
     return pits
 
