@@ -38,7 +38,7 @@ def test_a_namespace_and_its_arrays_are_copied():
 
 
 @pytest.mark.parametrize("options", [{}, {"batch_size": 3}])
-def test_a_lookup_in_another_order_warns_but_rows_may_move(options, both):  # noqa: F811
+def test_a_lookup_in_another_order_is_refused_but_rows_may_move(options, both):  # noqa: F811
     def model(codes, price, y=None):
         echo(lambda codes: price[codes])(codes, y)
 
@@ -46,7 +46,7 @@ def test_a_lookup_in_another_order_warns_but_rows_may_move(options, both):  # no
     for posterior in both(model, codes, price, Y, **options):
         assert seen(posterior, codes[::-1], price * 2) == [6, 4, 2] * 4
         for moved in (price[::-1], price[1:]):
-            with pytest.warns(InputWarning, match="'price' has '.' in its index where .* 'u'"):
+            with pytest.raises(ValueError, match=r"'price' has '.' in its index where .* 'u'"):
                 posterior.predict(codes[:1], model_kwargs={"price": moved})
 
 
@@ -59,8 +59,8 @@ def test_a_lookup_in_another_order_warns_but_rows_may_move(options, both):  # no
         lambda codes: torch.tensor([[10.0, 20.0, 30.0][code] for code in codes]),
     ],
 )
-def test_minus_one_warns_whatever_it_indexes(read, held_as):
-    with pytest.warns(InputWarning, match="indexes with -1"):
+def test_minus_one_is_refused_whatever_it_indexes(read, held_as):
+    with pytest.raises(ValueError, match="indexes with -1"):
         fit(echo(read), CODES, Y).predict(held_as([2, -1]))
 
 

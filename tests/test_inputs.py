@@ -200,6 +200,8 @@ LINE = torch.linspace(-3, 3, 30).double()
     [
         (LINE, 350 + LINE.sin(), "'y' lie far beyond"),
         (LINE, 100 * LINE.sin(), "'y' lie far beyond"),
+        (LINE, 7 * (2 * LINE).sin(), "'y' lie far beyond"),
+        (LINE, 100 * (LINE.abs() < 1.0).double(), "'y' lie far beyond"),
         (LINE, 1e-4 * LINE.sin(), "'y' vary far less"),
         (1e4 * LINE, LINE.sin(), "inputs of 'f' are many lengthscales apart"),
         (500 * LINE, LINE.sin(), "inputs of 'f' are many lengthscales apart, so a fit at"),
@@ -233,6 +235,21 @@ def test_raw_targets_under_a_log_link_warn_only_beyond_the_prior(likelihood, rbf
     for link in (torch.exp, torch.nn.functional.softplus):
         with pytest.warns(UserWarning, match="'y' lie far beyond.*intercept"):
             fit(12.0, 1.0, link)
+
+
+def test_a_model_without_layers_is_told_of_a_plain_conflict_too():
+    def fit(prior, level):
+        def model(y):
+            pyro.sample(
+                "y", dist.Normal(pyro.sample("m", prior), 1.0).expand([30]).to_event(), obs=y
+            )
+
+        quick_nuts(model, level + LINE)
+
+    fit(dist.Normal(0.0, 1.0), 4)
+    fit(dist.Normal(0.0, 1.0).mask(False), 100)
+    with pytest.warns(UserWarning, match="'y' lie far beyond"):
+        fit(dist.Normal(0.0, 1.0), 100)
 
 
 def test_a_distributions_own_mask_hides_only_its_rows_from_the_check_of_scale(rbf_prior):

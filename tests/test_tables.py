@@ -102,9 +102,14 @@ def test_a_loaders_frames_take_the_first_ones_order():
     assert seen(posterior, frame("bca")) == X.tolist()
 
 
-@pytest.mark.parametrize(
-    ("fitted", "new"), [("abc", "abd"), ("aab", "aba"), ((0, 1, 2), "abc")], ids=str
-)
+@pytest.mark.parametrize(("fitted", "new"), [("abc", "bad"), ("aab", "aba")])
+def test_names_that_contradict_their_positions_are_refused(fitted, new):
+    posterior = fit(echo(), pd.DataFrame(X, columns=list(fitted)), Y)
+    with pytest.raises(ValueError, match="neither names nor positions"):
+        posterior.predict(pd.DataFrame(X, columns=list(new)))
+
+
+@pytest.mark.parametrize(("fitted", "new"), [("abc", "abd"), ((0, 1, 2), "abc")], ids=str)
 def test_other_names_are_read_by_position_with_a_warning(fitted, new, both):
     for posterior in both(echo(), pd.DataFrame(X, columns=list(fitted)), Y):
         assert seen(posterior, pd.DataFrame(X, columns=list(fitted))) == X.tolist()
@@ -120,16 +125,19 @@ def test_a_series_of_another_name_warns(library):
         posterior.predict(frame("ab", library)["b"])
 
 
-def test_indexes_that_differ_warn():
+def test_the_same_index_in_another_order_is_refused():
     x, y = frame("abc"), pd.Series(Y)
     posterior = fit(echo(), x, y)
     for call in (
         lambda: fit(echo(), x, y.sort_values()),
         lambda: fit(echo(), x, y, validation=(x, y[::-1])),
         lambda: posterior.log_predictive(x, y[::-1]),
+        lambda: fit(echo(), {"x": x, "z": y[::-1]}, Y),
     ):
-        with pytest.warns(InputWarning, match="0 and 1 have different indexes"):
+        with pytest.raises(ValueError, match="indexes: the same labels in another order"):
             call()
+    with pytest.warns(InputWarning, match="0 and 1 have different indexes"):
+        fit(echo(), x[:-1], y[1:])
 
 
 DAYS = np.datetime64("2024-03-01", "us") + np.arange(12) * np.timedelta64(1, "D")
@@ -225,7 +233,48 @@ def test_bins_keep_their_codes():
     assert seen(fit(echo(effects), bins, Y), bins[-1:].cat.remove_unused_categories()) == [30]
 
 
-def test_the_code_of_a_missing_category_warns_where_it_indexes():
+@pytest.mark.parametrize("names", [[7, 8, 9], [0.5, 1.0, 2.0], ["1", "3.1", "3.10"]], ids=str)
+@pytest.mark.parametrize(
+    ("held_as", "codes"),
+    [
+        (pd.Categorical, lambda held: held.codes),
+        (pd.CategoricalIndex, lambda held: held.codes),
+        (lambda names: pd.Series(names, dtype="category"), lambda held: held.cat.codes),
+        (lambda names: pd.DataFrame({"g": pd.Categorical(names)}), lambda held: held.g.cat.codes),
+    ],
+)
+def test_labels_that_spell_numbers_stay_labels(names, held_as, codes):
+    model = echo(lambda held: EFFECTS[codes(held).tolist()])
+    assert seen(fit(model, held_as(names * 4), Y), held_as(names[:0:-1])) == [30, 20]
+
+
+@pytest.mark.parametrize("held_as", [pd.Series, pl.Series, lambda text: np.array(text, object)])
+def test_text_reaches_the_model_as_text(held_as):
+    model = echo(lambda text: torch.tensor([float(len(one)) for one in text]))
+    assert seen(fit(model, held_as(["3.1", "3.10"] * 6), Y), held_as(["3.10", "3.1"])) == [4, 3]
+
+
+def test_whole_labels_are_the_same_as_floats_but_not_as_text():
+    posterior = fit(echo(effects), pd.Series([7, 8, 9] * 4, dtype="category"), Y)
+    assert seen(posterior, pd.Series([9.0, 8.0], dtype="category")) == [30, 20]
+    with pytest.raises(ValueError, match="several categories that are spelled '7'"):
+        fit(echo(effects), pd.Series([7, "7", 9] * 4, dtype="category"), Y)
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [pd.Series(GROUPS, dtype="category"), pl.Series(GROUPS, dtype=pl.Enum(["a", "b", "c"]))],
+)
+def test_a_table_of_labels_is_split_with_the_rows(groups):
+    def model(x, group, y=None):
+        echo(lambda x: x + effects(group))(x, y)
+
+    posterior = fit(model, Y, groups, Y, batch_size=4)
+    expected = Y + EFFECTS.repeat(4).numpy()
+    assert seen(posterior, Y, groups, batch_size=5) == pytest.approx(expected)
+
+
+def test_the_code_of_a_missing_category_is_refused_where_it_indexes():
     groups = pd.Series(GROUPS, dtype="category")
     gap = groups.where(groups.index != 5)
     posterior = fit(echo(effects), codes := groups.cat.codes, Y)
@@ -233,12 +282,45 @@ def test_the_code_of_a_missing_category_warns_where_it_indexes():
         lambda: fit(echo(effects), gap.cat.codes, Y),
         lambda: fit(echo(effects), gap.cat.codes, Y, batch_size=2),
         lambda: fit(echo(effects), gap, Y),
+        lambda: fit(echo(effects), gap.cat.codes.astype(float), Y, batch_size=2),
+        lambda: nuts(by_level(lambda g, level: level[g]), gap.cat.codes, Y),
+        lambda: fit(echo(lambda g: pyro.param("own", torch.zeros(3))[g]), gap.cat.codes, Y),
         lambda: posterior.predict(gap.cat.codes, batch_size=2),
         lambda: posterior.predict(gap.cat.codes.astype(float)),
     ):
-        with pytest.warns(InputWarning, match="indexes with -1.*missing category"):
+        with pytest.raises(ValueError, match=r"indexes with -1.*missing category"):
             call()
     assert seen(fit(echo(), codes - 1, Y), codes[:3] - 1) == [-1, 0, 1]
+
+
+def by_level(read, is_masked=False):
+    def model(codes, y=None):
+        level = pyro.sample("level", dist.Normal(torch.zeros(3), 1.0).to_event(1))
+        with pyro.plate("data", len(codes)), pyro.poutine.mask(mask=(codes >= 0) | (not is_masked)):
+            pyro.sample("y", dist.Normal(read(codes, level), 1.0), obs=y)
+
+    return model
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        by_level(lambda g, level: level[g], is_masked=True),
+        by_level(lambda g, level: level[g].where(g != -1, 0)),
+        by_level(lambda g, level: level[g] * (g >= 0)),
+        by_level(lambda g, level: level[g % 3]),
+        by_level(lambda g, level: level[0] + torch.tensor(np.ones(3).cumsum()[g.numpy()]), True),
+    ],
+)
+def test_a_missing_code_whose_entry_the_model_discards_is_taken(model):
+    codes = np.arange(12) % 4 - 1
+    assert fit(model, codes, Y, batch_size=4).predict(codes)["y"].shape == (1, 12)
+
+
+def test_a_missing_code_late_in_a_loader_is_refused():
+    batches = [(np.full(600, code), np.zeros(600)) for code in (0, 1, 2, 0, -1)]
+    with pytest.raises(ValueError, match="indexes with -1"):
+        svi(echo(effects), DataLoader(batches, batch_size=None), num_steps=6, num_samples=1)
 
 
 @pytest.mark.parametrize("shapes", [[(-1,), (-1, 1)], [(-1, 1), (-1,)]])
@@ -285,10 +367,10 @@ def test_a_marginal_keeps_the_digits_of_its_loc(rbf_prior):
     assert level.item() == pytest.approx(f.marginal(x / 1, 0.1).log_prob(torch.tensor(Y)).item())
 
 
-def test_columns_in_another_order_than_the_domains_warn():
+def test_columns_in_another_order_than_the_domains_are_refused():
     model = marginal(GPPriorBNN(transfer(rbf(ard_num_dims=2), frame("ab")), 4))
     fit(model, frame("ab"), Y)
-    with pytest.warns(InputWarning, match=r"domain of its prior had \['a', 'b'\]"):
+    with pytest.raises(ValueError, match=r"domain of its prior had \['a', 'b'\]"):
         fit(model, frame("ba"), Y)
 
 

@@ -1,13 +1,14 @@
 """A table means what its labels say: its columns' names, categories and units of time."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import combinations
 from typing import Any, TypedDict
 
 import narwhals as nw
 import numpy as np
-from narwhals.dependencies import is_pandas_dataframe, is_pandas_index, is_pandas_series
+from narwhals.dependencies import get_pandas, is_pandas_dataframe, is_pandas_index, is_pandas_series
 from narwhals.exceptions import NarwhalsError
 
 from .warnings import InputWarning, warn
@@ -39,6 +40,34 @@ def date_columns(value: Any) -> list[str]:
     return [str(column.name) for column in _series(value) if column.dtype.is_temporal()]
 
 
+def holds_text(value: Any) -> bool:
+    """Whether an array or a table has any text, even if that spells numbers."""
+    cells = np.asarray(value)
+    return cells.dtype.kind in "OSU" and any(isinstance(one, str | bytes) for one in cells.flat)
+
+
+def holds_labels(value: Any) -> bool:
+    """Whether it has text or categories, which are no quantities however they are spelled."""
+    kinds = (column.dtype for column in _series(value))
+    return any(isinstance(kind, nw.Categorical | nw.Enum) for kind in kinds) or holds_text(value)
+
+
+def label(level: Any) -> str:
+    """A gap turns a column's whole numbers into floats, which must stay the same categories."""
+    return str(int(level) if isinstance(level, float | np.floating) and level % 1 == 0 else level)
+
+
+def labels(levels: Iterable[Any], column: Any) -> list[str]:
+    """Of a column's distinct values, which must stay distinct."""
+    spelled = list(map(label, levels))
+    for text in (text for text, count in Counter(spelled).items() if count > 1):
+        raise ValueError(
+            f"Column {column!r} has several categories that are spelled {text!r}, such as a number "
+            "and a string. Give its labels one type, and rename any that must differ."
+        )
+    return spelled
+
+
 def columns_of(value: Any, is_numeric: bool) -> list[Column]:
     """Categories and units matter only in a table that reaches the model as it is."""
     names = names_of(value)
@@ -64,11 +93,11 @@ def matched(value: Any, columns: Sequence[Column], what: str) -> Any:
     names = [column["name"] for column in columns if "name" in column]
     own = names_of(value := in_order(value, names))
     if own and names and own != names:
-        warn(
-            f"{what} has the columns {own}, but the fit's had {names}, so they are read by "
-            "position. Give them the fit's names, each once, or pass an array.",
-            InputWarning,
-        )
+        found = f"{what} has the columns {own}, but the fit's had {names}"
+        remedy = "Give them the fit's names, each once, or pass an array."
+        if len(own) == len(names) and _moved_label(own, names):
+            raise ValueError(f"{found}, so neither names nor positions match them. {remedy}")
+        warn(f"{found}, so they are read by position. {remedy}", InputWarning)
     if isinstance(value, np.ndarray) and value.dtype.kind in "mM" and "unit" in columns[0]:
         if (cast := _in_unit(value, columns[0])) is not None:
             return cast
@@ -100,40 +129,52 @@ def stacked(first: Any, second: Any) -> Any:
         raise ValueError("These tables do not join.") from error
 
 
+def take_rows(table: Any, rows: np.ndarray | slice) -> Any:
+    return (table if index_of(table) is None else table.iloc)[rows]
+
+
 def index_of(value: Any) -> Any:
     return value.index if is_pandas_series(value) or is_pandas_dataframe(value) else None
 
 
 def warn_if_labels_moved(index: Any, fitted: Sequence[str], what: str) -> None:
-    """Reordering it would spoil a call whose codes were changed to suit, so this only warns."""
+    """Refuses a lookup table. Reordering it would spoil a call whose codes were changed to suit."""
     own = list(map(str, index)) if fitted else []
     is_same_table = set(own) <= set(fitted) or set(fitted) <= set(own)
-    moved = next(((a, b) for a, b in zip(own, fitted, strict=False) if a != b), None)
-    if is_same_table and moved:
-        warn(
+    if is_same_table and (moved := _moved_label(own, fitted)):
+        raise ValueError(
             f"{what} has {moved[0]!r} in its index where the fit's had {moved[1]!r}, but its "
             "entries are read by position. Give it the fit's order, as with .loc[fitted.index], "
-            "or pass an array.",
-            InputWarning,
+            "or pass an array."
         )
 
 
-def warn_if_indexes_differ(values: Mapping[Any, Any]) -> None:
-    tables = {k: v for k, v in values.items() if index_of(v) is not None}
-    for (first, a), (second, b) in combinations(tables.items(), 2):
-        if len(a) == len(b) and not a.index.equals(b.index):
-            warn(
-                f"The model's arguments {first!r} and {second!r} have different indexes, but their "
-                "rows are paired by position. Align them, as with y.loc[x.index], or pass arrays.",
-                InputWarning,
-            )
-            return
+def check_aligned(indexes: Mapping[str, Any], what: str) -> None:
+    """Refuses the same labels in another order.
+
+    They are not aligned instead, since an index that was reset looks like one that was not.
+    """
+    for (first, a), (second, b) in combinations(indexes.items(), 2):
+        if a is None or b is None or len(a) != len(b) or a.equals(b):
+            continue
+        found = f"{what} {first} and {second} have different indexes"
+        remedy = "Align them, as with y.loc[x.index], or pass arrays to pair them by position."
+        if a.nlevels == b.nlevels and a.isin(b).all() and b.isin(a).all():
+            raise ValueError(f"{found}: the same labels in another order. {remedy}")
+        warn(f"{found}, but their rows are paired by position. {remedy}", InputWarning)
+
+
+def _moved_label(own: Sequence[str], fitted: Sequence[str]) -> tuple[str, str] | None:
+    """The first that the fit had elsewhere, and the one that it had there."""
+    known = set(fitted)
+    return next(((a, b) for a, b in zip(own, fitted, strict=False) if a != b and a in known), None)
 
 
 def _wrapped(value: Any) -> Any:
     if not hasattr(value, "to_numpy"):
         return None
-    value = value.to_series() if is_pandas_index(value) else value
+    if is_pandas_index(value) or isinstance(value, getattr(get_pandas(), "Categorical", ())):
+        value = get_pandas().Series(value)
     with suppress(NarwhalsError):
         return nw.from_native(value, eager_only=True, allow_series=True, pass_through=True)
 
@@ -152,7 +193,7 @@ def _coding(series: Any) -> Column:
     if isinstance(dtype, nw.Datetime | nw.Duration | nw.Date):
         return Column(unit=getattr(dtype, "time_unit", "D"))
     if is_pandas_series(native) and native.dtype == "category":
-        return Column(categories=[str(category) for category in native.cat.categories])
+        return Column(categories=labels(native.cat.categories, series.name))
     if isinstance(dtype, nw.Enum):
         return Column(categories=list(dtype.categories))
     if isinstance(dtype, nw.Categorical) and series.implementation.is_polars():
@@ -216,7 +257,7 @@ def _recoded(series: Any, column: Column, what: str) -> Any:
 def _with_categories(series: Any, known: list[str], what: str) -> Any:
     """New categories come after the ``known`` ones, so that no code changes its meaning."""
     native = series.to_native()
-    new = sorted({str(one) for one in series.drop_nulls().unique().to_list()} - set(known))
+    new = sorted({label(one) for one in series.drop_nulls().unique().to_list()} - set(known))
     if new:
         warn(
             f"{what} holds the categories {new}, which the fit lacked, so they get the codes from "
@@ -226,9 +267,12 @@ def _with_categories(series: Any, known: list[str], what: str) -> Any:
     if not is_pandas_series(native):
         return series.cast(nw.String).cast(nw.Enum([*known, *new]))
     pandas, codes = nw.get_native_namespace(series), {c: i for i, c in enumerate([*known, *new])}
-    own = {str(category): category for category in native.cat.categories}
+    own = {label(category): category for category in native.cat.categories}
     moved = np.array([*(codes.get(name, -1) for name in own), -1])[native.cat.codes]
     categories = [own.get(name, name) for name in codes]
+    if native.cat.categories.dtype.kind in "iuf":  # Those that these rows lack were numbers too.
+        with suppress(ValueError):
+            categories = pandas.to_numeric(categories)
     values = pandas.Categorical.from_codes(moved, categories, native.cat.ordered)
     return _wrapped(pandas.Series(values, native.index, name=native.name))
 

@@ -16,7 +16,15 @@ from torch import Tensor
 
 from .._util.checks import check_list, exceeds_float32, from_array
 from .._util.pyro_compat import whole_plates
-from .._util.tables import Column, columns_of, index_of, matched, warn_if_indexes_differ
+from .._util.tables import (
+    Column,
+    check_aligned,
+    columns_of,
+    holds_labels,
+    index_of,
+    matched,
+    take_rows,
+)
 from .._util.warnings import InputWarning, warn
 from ..io import container
 from .conform import conformed
@@ -26,7 +34,6 @@ Key = int | str
 # By its path, each table in an argument. One that is a table itself has the path "".
 Labels = dict[str, list[Column]]
 
-_INDEX_DTYPES = (torch.int32, torch.int64)
 _FLOATS_AS_INDICES = (
     rf"used as indices|{-(2**63)}|index out of range in self|argument #1 'indices'|one_hot"
     r"|Class values must|(?i:expected (a long|dtype).*index)"
@@ -54,9 +61,10 @@ class Arguments:
     """Positional arguments by index and keyword arguments by name."""
 
     values: Mapping[Key, Any]
-    # The labels of the tables that they were, and the integers that reach down to -1.
+    # The labels of the tables that they were.
     columns: Mapping[Key, Labels] = field(default_factory=dict)
-    gaps: frozenset[Key] = frozenset()
+    # For each argument that may hold the code -1, such a row of all that are as long.
+    gaps: Mapping[Key, dict[Key, Tensor]] = field(default_factory=dict)
     # The arrays of whole numbers that a missing one has made floats.
     nulls: frozenset[Key] = frozenset()
     # By its path, the index of each pandas table.
@@ -91,26 +99,39 @@ class Arguments:
 
     def replace(self, given: Mapping[Key, Any]) -> "Arguments":
         """With other values, which are read as those that they replace."""
-        warn_if_indexes_differ(given)
-        values, columns, gaps = dict(self.values), dict(self.columns), set(self.gaps)
-        nulls = set(self.nulls - given.keys())
-        indexes = {key: indexes_in(raw) for key, raw in given.items() if key not in values}
+        indexes = {key: indexes_in(raw) for key, raw in given.items()}
+        named = {f"{k!r}{path}": one for k, own in indexes.items() for path, one in own.items()}
+        check_aligned(named, "The model's arguments")
+        values, columns, nulls = (
+            dict(self.values),
+            dict(self.columns),
+            set(self.nulls - given.keys()),
+        )
+        indexes = {key: own for key, own in indexes.items() if key not in values} | dict(
+            self.indexes
+        )
+        missing = {}
         for key, raw in given.items():
             what = f"The model's argument {key!r}"
             raw = _matched(raw, columns[key], what) if key in columns else raw
-            value = _as_tensor_if_array(raw)
+            value = _as_tensor_if_array(raw, was_tensor=isinstance(values.get(key), Tensor))
             if key not in columns and (labels := _labels(raw, isinstance(value, Tensor))):
                 columns[key] = labels
             if isinstance(value, Tensor) and value.layout == torch.strided:
                 if isinstance(values.get(key), Tensor):
                     value = conformed(value, values[key], what)
-                if value.dtype in _INDEX_DTYPES and value.numel() and value.min() == -1:
-                    gaps.add(key)
+                is_mapped = isinstance(raw, np.memmap) and value.is_floating_point()
+                if not is_mapped and value.ndim and (row := row_of_a_gap(value)) is not None:
+                    missing[key] = row
                 if not isinstance(raw, Tensor | np.memmap) and _has_null_codes(value):
                     nulls.add(key)
             values[key] = value
-        indexes.update(self.indexes)
-        return Arguments(values, columns, frozenset(gaps), frozenset(nulls), indexes)
+        tensors = Arguments(values).tensors
+        gaps = {key: own for key, own in self.gaps.items() if key not in given} | {
+            key: {k: v[row].clone() for k, v in tensors.items() if len(v) == len(tensors[key])}
+            for key, row in missing.items()
+        }
+        return Arguments(values, columns, gaps, frozenset(nulls), indexes)
 
     def call(self, function: Model) -> Any:
         try:
@@ -157,7 +178,14 @@ class Arguments:
         return row_args
 
     def take(self, keys: Sequence[Key], rows: Tensor | slice) -> "Arguments":
+        """A table of labels or dates that is as long as the ``keys`` holds rows too."""
         values = {k: v[rows] if k in keys else v for k, v in self.values.items()}
+        for key, table in values.items():
+            is_table = isinstance(table, np.ndarray) or hasattr(table, "to_numpy")
+            if keys and is_table and np.shape(table)[:1] == self.values[keys[0]].shape[:1]:
+                values[key] = take_rows(
+                    table, rows if isinstance(rows, slice) else rows.numpy(force=True)
+                )
         return dataclasses.replace(self, values=values)
 
     @property
@@ -253,6 +281,16 @@ def indexes_in(value: Any, path: str = "") -> dict[str, Any]:
     return {} if (index := index_of(value)) is None else {path: index}
 
 
+def row_of_a_gap(value: Tensor) -> int | None:
+    """The first with a -1 in a column of whole numbers, which may be codes."""
+    if not value.dtype.is_signed or value.is_complex() or value.layout != torch.strided:
+        return None
+    is_gap = (value := torch.atleast_1d(value)) == -1
+    if value.is_floating_point() and is_gap.any():
+        is_gap &= (value == value.round()).all(0)
+    return int(is_gap.nonzero()[0, 0]) if is_gap.any() else None
+
+
 def _has_null_codes(value: Tensor) -> bool:
     if not value.is_floating_point() or not (missing := value.isnan()).any():
         return False
@@ -266,7 +304,8 @@ def _matched(value: Any, labels: Labels, what: str, path: str = "") -> Any:
     return matched(value, labels[path], what + path) if path in labels else value
 
 
-def _as_tensor_if_array(value: Any) -> Any:
+def _as_tensor_if_array(value: Any, was_tensor: bool) -> Any:
+    """Labels stay labels, unless they stand where the fit had numbers."""
     if isinstance(value, Tensor):  # Data is not fitted, whatever computed it.
         value = value.clone() if value.is_inference() else value
         return value.detach() if value.requires_grad and type(value) is Tensor else value
@@ -275,8 +314,10 @@ def _as_tensor_if_array(value: Any) -> Any:
     if isinstance(value, np.memmap) and value.dtype.kind in "fiub" and not _are_codes(value):
         return _in_place(value)
     tensor = from_array(value)
-    if tensor is None or not exceeds_float32(tensor):
-        return value if tensor is None else tensor
+    if tensor is None or (not was_tensor and holds_labels(value)):
+        return value
+    if not exceeds_float32(tensor):
+        return tensor
     # PyTorch computes an integer minus a float in float32, which would round timestamps.
     floats = tensor.double()
     if floats.abs().max() > 2**53 and len(floats.unique()) < len(tensor.unique()):

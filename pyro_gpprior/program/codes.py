@@ -10,35 +10,58 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._util.pyro_compat import private_param_store, validation
 from .._util.random import trial
-from .._util.tables import columns_of
-from .._util.warnings import InputWarning, warn
-from .arguments import Arguments, Key, Model, nested_values
-from .sites import Run
+from .arguments import Arguments, Key, Model, nested_values, row_of_a_gap
+from .sites import Run, has_density, log_density, unmasked_entries
 
-_INDEXING = (Tensor.__getitem__, Tensor.take, torch.take)
+# Those that count a negative index from the end. The others refuse it.
+_READING = (
+    Tensor.__getitem__,
+    Tensor.take,
+    torch.take,
+    Tensor.take_along_dim,
+    torch.take_along_dim,
+)
+_INDEXING = (*_READING, Tensor.__setitem__, Tensor.index_put, Tensor.index_put_, torch.index_put)
 _CASTING = (Tensor.long, Tensor.int, Tensor.to, Tensor.type, torch.as_tensor, torch.tensor)
-_LEAVING = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.item, Tensor.__index__)
+_LEAVING = (
+    Tensor.numpy,
+    Tensor.__array__,
+    Tensor.tolist,
+    Tensor.item,
+    Tensor.__index__,
+    Tensor.__int__,
+)
 _BEYOND_ANY_TABLE = -9_999_991
-_OUT_OF_TABLE = rf"index {_BEYOND_ANY_TABLE} is out of bounds for axis|(list|tuple) index out of"
+_OUT_OF_TABLE = (
+    rf"index {_BEYOND_ANY_TABLE} is out of bounds|(list|tuple) index out of|out-of-bounds"
+)
 
 
 class WatchCodes(TorchFunctionMode):
-    """Only a run shows which numbers are codes. ``whole`` were integers in the fit."""
+    """Only a run shows which numbers are codes. ``whole`` were integers in the fit.
+
+    After a run under it, :meth:`probe` refuses a -1 that joins the last group.
+    """
 
     def __init__(self, values: Mapping[Key, Any], whole: Collection[Key] = ()) -> None:
         super().__init__()
         self.complaints: set[str] = set()
-        # A list of another length than the rows is an option, such as the columns [0, -1].
         sized = (v for v in values.values() if isinstance(v, list) or getattr(v, "shape", None))
         self.rows = next((len(v) if isinstance(v, list) else v.shape[0] for v in sized), 0)
-        self.with_gaps = [k for k, v in values.items() if _may_have_gaps(v) or self._is_gap(v)]
-        # Whether a -1 is where PyTorch does not see what it indexes.
-        self.is_out_of_sight = any(
-            self._is_gap(one) and not isinstance(one, Tensor)
-            for key in self.with_gaps
-            for one in (values[key], *nested_values(values[key]))
-        )
+        held = {key: [value, *nested_values(value)] for key, value in values.items()}
+        gaps = {key: list(filter(self._holds_gap, own)) for key, own in held.items()}
+        self.has_codes = any(gaps.values())
+        # The model itself may take codes from a table.
+        self.with_gaps = [
+            k for k in held if gaps[k] or any(hasattr(v, "to_numpy") for v in held[k])
+        ]
+        # Whether a -1 has gone where only further runs can show what comes of it.
+        self.is_out_of_sight = any(not isinstance(v, Tensor) for own in gaps.values() for v in own)
+        self._has_indexed = False
+        # In a probe, what stands in for a -1 that indexes.
+        self._stand_in: int | None = None
         self.fractions = {
             id(value): key
             for key, value in values.items()
@@ -51,10 +74,15 @@ class WatchCodes(TorchFunctionMode):
         return bool(self.with_gaps or self.fractions)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _INDEXING and self.with_gaps and any(map(self._is_gap, args[1:2])):
+            self._has_indexed = self.is_out_of_sight = True
+            if self._stand_in is not None:
+                table = args[0]
+                if func in _READING and table.is_floating_point():  # Its entries may start alike.
+                    table = table + 0.01 * torch.rand_like(table)
+                args = (table, self._recoded(args[1], self._stand_in), *args[2:])
         result = func(*args, **(kwargs or {}))
-        if func in _INDEXING and self.with_gaps and any(map(self._is_gap, args[1:])):
-            self._complain_of_gaps()
-        if func in _LEAVING and self.with_gaps and _is_gap(args[0]):
+        if func in _LEAVING and self.has_codes and self._is_gap(args[0]):
             self.is_out_of_sight = True
         is_cast = func in _CASTING and args and id(args[0]) in self.fractions
         if is_cast and isinstance(result, Tensor) and not result.is_floating_point():
@@ -65,66 +93,81 @@ class WatchCodes(TorchFunctionMode):
         return result
 
     def probe(self, model: Model, data: Arguments) -> None:
-        """NumPy and lists cannot be watched, but they refuse a code that is far below -1."""
-        if self.complaints or not self.is_out_of_sight:
+        """Raises if a -1 indexes, unless the model then discards what it took, as by a mask."""
+        if not self.is_out_of_sight:
             return
-        try:
-            with trial():
-                Run.of(model, Arguments(self._lowered(dict(data.values))))
-        except Exception as error:  # Any other failure is only the made-up code's.
-            if isinstance(error, IndexError) and re.search(_OUT_OF_TABLE, str(error)):
-                self._complain_of_gaps()
-
-    def _lowered(self, value: Any) -> Any:
-        if type(value) is dict:
-            return {key: self._lowered(item) for key, item in value.items()}
-        if isinstance(value, list) and self._is_gap(value):
-            return [_BEYOND_ANY_TABLE if np.array_equal(code, -1) else code for code in value]
-        if isinstance(value, Tensor) and _may_have_gaps(value):
-            return torch.where(value == -1, _BEYOND_ANY_TABLE, value)
-        return (
-            np.where(value == -1, np.int64(_BEYOND_ANY_TABLE), value) if _is_gap(value) else value
+        if self._has_indexed:
+            outcomes = [self._outcome(model, data, stand_in) for stand_in in (-1, 0)]
+        else:
+            # NumPy and lists cannot be watched, but they refuse a code that is far below -1.
+            far = self._outcome(model, self._with_code(data, _BEYOND_ANY_TABLE))
+            if not (isinstance(far, IndexError) and re.search(_OUT_OF_TABLE, str(far))):
+                return
+            outcomes = [self._outcome(model, self._with_code(data, code)) for code in (-1, -2)]
+        with suppress(AssertionError, TypeError):
+            return torch.testing.assert_close(*outcomes, rtol=0, atol=1e-9, equal_nan=True)
+        raise ValueError(
+            f"The model indexes with -1, which takes the last group. Its arguments "
+            f"{self.with_gaps} may hold that code for a missing category. Drop or mask those rows, "
+            "or give them a code of their own. If you do mean the last entry, write index % size."
         )
+
+    def _outcome(self, model: Model, data: Arguments, stand_in: int | None = None) -> Any:
+        """The values and densities that count in a run from the prior, or else its error."""
+        self._stand_in = stand_in
+        try:
+            with trial(), private_param_store(), validation(False), torch.no_grad():
+                with self:
+                    run = Run.of(model, data)
+                return [
+                    (torch.as_tensor(site["value"]) * unmasked_entries(site), log_density(site))
+                    for site in run.where(has_density).values()
+                ]
+        except Exception as error:  # A made-up code can fail in any way.
+            return error
+
+    def _with_code(self, data: Arguments, code: int) -> Arguments:
+        return Arguments(self._recoded(dict(data.values), code))
+
+    def _recoded(self, value: Any, code: int) -> Any:
+        if type(value) is dict:
+            return {key: self._recoded(item, code) for key, item in value.items()}
+        if not self._holds_gap(value):
+            is_nested = type(value) in (list, tuple)
+            return type(value)(self._recoded(one, code) for one in value) if is_nested else value
+        if isinstance(value, list):
+            return [code if one == -1 else one for one in value]
+        wide = (
+            value.to(value.dtype if value.is_floating_point() else torch.long)
+            if isinstance(value, Tensor)
+            else value.astype(np.int64)
+        )
+        return wide + (value == -1) * (code + 1)
+
+    def _holds_gap(self, value: Any) -> bool:
+        if isinstance(value, Tensor):
+            return row_of_a_gap(value) is not None
+        if isinstance(value, list):
+            # One of another length than the rows is an option, such as the columns [0, -1].
+            is_codes = all(isinstance(code, int | np.integer) for code in value)
+            return is_codes and len(value) == self.rows and -1 in value
+        kind = getattr(getattr(value, "dtype", None), "kind", None)
+        return bool(kind == "i" and np.ndim(value) and (value == -1).any())
 
     def _is_gap(self, index: Any) -> bool:
-        if isinstance(index, list) and all(isinstance(code, int | np.integer) for code in index):
-            return len(index) == self.rows and -1 in index
-        if isinstance(index, Mapping | list | tuple):
-            return any(map(self._is_gap, index.values() if isinstance(index, Mapping) else index))
-        return _is_gap(index)
-
-    def _complain_of_gaps(self) -> None:
-        self.complaints.add(
-            f"The model indexes with -1, which takes the last group. Its arguments "
-            f"{self.with_gaps} may hold that code for a missing category. Drop those rows, or "
-            "give them a code of their own."
-        )
+        if isinstance(index, tuple):
+            return any(map(self._is_gap, index))
+        # Unless an argument plainly has the code, a shorter index is the model's own.
+        return self._holds_gap(index) and (self.has_codes or self.rows in np.shape(index))
 
 
-def warn_of_missing_codes(model: Model, data: Arguments) -> None:
-    """``data`` may be only some of the rows, so it gets a -1 wherever all of them have one."""
-    values = dict(data.values)
-    for key in data.gaps & data.tensors.keys():
-        values[key] = values[key].clone()
-        values[key][0] = -1
-    if (watch := WatchCodes(values)).is_needed:
-        with trial(), suppress(ValueError, RuntimeError), watch:
-            Run.of(model, Arguments(values))
-        watch.probe(model, Arguments(values))
-    for complaint in watch.complaints:
-        warn(complaint, InputWarning)
-
-
-def _may_have_gaps(argument: Any) -> bool:
-    return any(
-        value.dtype.is_signed and value.layout == torch.strided and (value == -1).any()
-        if isinstance(value, Tensor)
-        else _is_gap(value) or columns_of(value, is_numeric=False)
-        for value in nested_values(argument)
-    )
-
-
-def _is_gap(index: Any) -> bool:
-    if isinstance(index, Tensor):
-        return not index.is_floating_point() and _may_have_gaps(index)
-    return isinstance(index, np.ndarray) and index.dtype.kind == "i" and bool((index == -1).any())
+def check_codes(model: Model, data: Arguments) -> None:
+    """``data`` may be only some of the rows, so its first becomes each of those that hold a -1."""
+    for row in data.gaps.values() or [{}]:
+        values = dict(data.values)
+        for key in row.keys() & data.tensors.keys():
+            values[key] = torch.cat([row[key][None].to(values[key]), values[key][1:]])
+        if (watch := WatchCodes(values)).is_needed:
+            with trial(), suppress(ValueError, RuntimeError), watch:
+                Run.of(model, Arguments(values))
+            watch.probe(model, Arguments(values))

@@ -1,5 +1,7 @@
-"""Warn if the data is far off the scale of the prior, outside its domain, or lacks a code."""
+"""Checks before a fit: of codes and columns, and of the data against the prior's scale."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -13,35 +15,44 @@ from .._util.warnings import InputWarning, warn
 from ..network.coverage import Coverage
 from ..nn.events import Layer
 from .arguments import Arguments
-from .codes import warn_of_missing_codes
+from .codes import check_codes
 from .sites import Run, Site, is_observation, unmasked_entries
 from .summary import Program
 
 _MOST_DRAWS = 24
-_TOO_LARGE, _TOO_LARGE_IN_LOGS = 4.0, 2.0
+# At a quantile of the rows, how many times as far out as a far draw the targets may lie.
+# A fifth of them are a peak that the prior lacks, and fewer are outliers.
+_TOO_FAR = {0.5: 2.0, 0.8: 4.0}
+# Factors on those. With no function that the noise could swallow, a conflict does less harm.
+_SLACK_WITHOUT_LAYERS, _SLACK_IN_LOGS = (3.0, math.inf), (1.5, 1.5)
+_RUNS_FOR_A_TAIL = 8
 _TOO_SMALL = 0.01
-_REMEDY = "Standardise the targets, or set outputscale and the noise's prior in their units."
+_REMEDY = "Standardise the targets, or set outputscale and the other priors in their units."
 _REMEDY_UNDER_A_LINK = "Add an intercept or an offset, or raise outputscale."
 _OF_PARAMETERS = " Parameters are judged at their starting values."
 
 
 @torch.no_grad()
 def warn_if_off_scale(program: Program, share: float = 1.0) -> None:
-    """A complaint stands only if it holds at every one of some draws from the prior.
+    """A complaint stands only if it holds after every one of some draws from the prior.
 
-    ``share`` is the part of all the rows that the program's data holds.
+    ``share`` is the part of all the rows that the program's data holds. Raises if codes or columns
+    would be misread.
     """
     model, data = program.model, program.data
-    warn_of_missing_codes(model, data)
-    if not program.summary.layers:
+    check_codes(model, data)
+    for complaint in _about_inputs(program.run, partial(_off_columns, data)):
+        raise ValueError(complaint)
+    if program.run.params and not program.summary.layers:  # Parameters are held by no prior.
         return
-    complaints = None
+    complaints, drawn = None, defaultdict[str, list[Tensor]](list)
     # A draw from far out in a prior's tail may upset the model, which is no matter here.
     with trial():
-        for _ in range(_MOST_DRAWS):
+        for count in range(_MOST_DRAWS):
             with suppress(ValueError, RuntimeError):
-                found = set(_complaints(run := Run.of(model, data), Run.of(model, data), share))
-                found |= _about_inputs(run, partial(_off_columns, data))
+                are_enough = count >= _MOST_DRAWS - _RUNS_FOR_A_TAIL
+                runs = Run.of(model, data), Run.of(model, data)
+                found = set(_complaints(*runs, share, drawn, are_enough))
                 complaints = found if complaints is None else complaints & found
                 if not complaints:
                     return
@@ -75,15 +86,21 @@ def _off_columns(data: Arguments, _: Layer, inputs: Coverage) -> str | None:
     return None
 
 
-def _complaints(run: Run, other: Run, share: float) -> Iterator[str]:
+def _complaints(
+    run: Run, other: Run, share: float, drawn: dict[str, list[Tensor]], are_enough: bool
+) -> Iterator[str]:
+    """``drawn`` gathers each site's values over the runs, until they ``are_enough`` for a tail."""
     yield from _about_inputs(run, partial(_off_domain_or_scale, share))
     note = _OF_PARAMETERS if run.params else ""
+    # A prior that is masked is flat, whatever its draws are.
+    is_flat = not all(unmasked_entries(site).any() for site in run.latents.values())
     for name, site in run.where(is_observation).items():
         if name not in other.sites or not _has_a_scale(site):
             continue
         draws = [one.sites[name]["fn"]() for one in (run, other)]
         counts, *values = torch.broadcast_tensors(unmasked_entries(site), site["value"], *draws)
         y, a, b = (value[counts].double() for value in values)
+        drawn[name] += [a, b]
         is_count, dtype = site["fn"].support.is_discrete, draws[0].dtype
         if not is_count and site["value"].itemsize > dtype.itemsize and is_coarse(y, dtype):
             yield (
@@ -92,20 +109,36 @@ def _complaints(run: Run, other: Run, share: float) -> Iterator[str]:
             )
         # A vague prior on the user's own sites does no harm, so the layers must be too wide too.
         least_spread = _TOO_SMALL * a.std().clamp_max(_spread(run))
-        is_far = _is_far(y, a, b, _TOO_LARGE, least=float(is_count))
-        if is_positive := has_positive_support(site["fn"]):
+        is_positive, so_far = has_positive_support(site["fn"]), torch.stack(drawn[name])
+        is_far = not is_flat and bool(run.layers.used or not is_positive)
+        slack = (1.0, 1.0) if run.layers.used else _SLACK_WITHOUT_LAYERS
+        is_far = is_far and _is_far(y, so_far, are_enough, slack, least=float(is_count))
+        if is_far and is_positive:
             # Under a log link, a value that is usual for the prior can be many times most draws.
-            is_far = is_far and _is_far(y.log1p(), a.log1p(), b.log1p(), _TOO_LARGE_IN_LOGS)
+            is_far = _is_far(y.log1p(), so_far.log1p(), are_enough, _SLACK_IN_LOGS)
         remedy = (_REMEDY_UNDER_A_LINK if is_count or is_positive else _REMEDY) + note
         if is_far:
             yield f"The values of {name!r} lie far beyond what the prior can produce. {remedy}"
-        elif not is_count and len(y) > 2 and 0 < y.std() < least_spread:
+        if not is_count and len(y) > 2 and 0 < y.std() < least_spread:
             yield f"The values of {name!r} vary far less than any draw of the prior. {remedy}"
 
 
-def _is_far(y: Tensor, a: Tensor, b: Tensor, times: float, least: float = 0.0) -> bool:
-    """Whether the targets are that many ``times`` as far from the draw ``a`` as another draw is."""
-    return bool((y - a).abs().median() > times * (a - b).abs().median().clamp_min(least))
+def _is_far(
+    y: Tensor, draws: Tensor, are_enough: bool, slack: tuple[float, float], least: float = 0.0
+) -> bool:
+    """Whether the targets lie beyond all the draws, and far beyond once those ``are_enough``."""
+    if not (is_known := y.isfinite()).any():
+        return False
+    centre = draws.sort(0).values[len(draws) // 2 - 1 :][:2].mean(0)
+    distances = (torch.cat([y[None], draws]) - centre)[:, is_known].abs().sort().values
+    quantiles = distances[:, [int(share * (distances.shape[1] - 1)) for share in _TOO_FAR]]
+    ours, theirs = quantiles[0], quantiles[1:].clamp_min(least)
+    bounds = theirs.amax(0)
+    if are_enough:
+        # A prior with a heavy tail reaches as far again beyond its far draws.
+        usual, far = theirs.quantile(y.new_tensor([0.5, 0.9]), 0)
+        bounds = bounds.maximum(far * (far / usual).maximum(y.new_tensor([*_TOO_FAR.values()])))
+    return bool((ours > y.new_tensor(slack) * bounds).any())
 
 
 def _spread(run: Run) -> float:

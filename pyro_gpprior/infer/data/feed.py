@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from ..._util.warnings import PerformanceWarning, warn
 from ...program.arguments import Arguments, Key, Model
+from ...program.codes import check_codes
 from ...program.minibatch import check_missing_values, rescaled, rows_are_separate
 from ..tracked import TRACKED_ROWS
 from .batches import Batches, LoaderBatches
@@ -85,7 +86,17 @@ class Feed:
     def stream(self, seed: int, first_step: int) -> Iterator[Arguments]:
         if self.batches is None:
             return itertools.repeat(self.example)
-        return self.batches.stream(seed, first_step)
+        stream = self.batches.stream(seed, first_step)
+        return stream if self.data else self._checked(stream)
+
+    def _checked(self, stream: Iterator[Arguments]) -> Iterator[Arguments]:
+        """A loader's later batches may be the first to hold a missing code."""
+        checked = set[Key]()
+        for batch in stream:
+            if batch.gaps.keys() - checked:
+                check_codes(self.model, batch)
+                checked.update(batch.gaps)
+            yield batch
 
 
 def read_rows(
