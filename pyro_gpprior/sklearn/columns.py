@@ -11,7 +11,7 @@ import pandas as pd
 from narwhals.dependencies import is_into_dataframe
 from sklearn.utils import check_array
 
-from .._util.warnings import InputWarning, warn
+from .._util.tables import label, labels
 
 # The codes of a category that the fit lacked, and of none.
 UNSEEN, ABSENT = -2, -1
@@ -27,7 +27,13 @@ _TIME = r"([T ]\d\d?:\d\d.*)?"
 _ISO_DATE = rf"\d{{4}}-(0[1-9]|1[0-2])|\d{{4}}-\d\d-\d\d{_TIME}"
 _DAY_OR_MONTH_FIRST = r"\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d"
 _ANY_DATE = rf"{_ISO_DATE}|({_DAY_OR_MONTH_FIRST}|\d{{4}}[-/.]\d\d?[-/.]\d\d?){_TIME}"
-_FEW_LEVELS = 32
+_CURRENCY = r"[$¢£¤¥\u20a0-\u20cf]|\b(?:USD|EUR|GBP|JPY|CHF|CAD|AUD|CNY|INR|Rs|kr)(?![A-Za-z])"
+_NUMBER = r"(?:\d{1,3}(?:[,.'\s]\d{3})+(?:[.,]\d+)?|\d*[.,]?\d+)"
+# What is before a lone number, the number, and what is after it, as in "m2".
+_AROUND_A_NUMBER = rf"^(\D*?)\s*({_NUMBER})\s*(\D*|\D+[23])$"
+# After a number, these make a rank, a seat or a range.
+_NO_UNIT = r"|st|nd|rd|th|[A-Z+]"
+_FEWEST_LEVELS, _FEW_LEVELS = 8, 32
 _EPOCH, _DAY = np.datetime64(0, "s"), np.timedelta64(1, "D")
 
 
@@ -49,15 +55,15 @@ class Column:
         if kind != CATEGORIES:
             return cls(name, kind)
         if values.dtype == "category" and values.cat.ordered:
-            return cls(name, kind, tuple(map(_label, values.cat.categories)), is_ordered=True)
-        return cls(name, kind, tuple(sorted(set(map(_label, values.dropna().unique())))))
+            return cls(name, kind, tuple(labels(values.cat.categories, name)), is_ordered=True)
+        return cls(name, kind, tuple(sorted(labels(values.dropna().unique(), name))))
 
     def read(self, values: pd.Series) -> np.ndarray:
         """A missing number or time is NaN."""
         if self.kind == CATEGORIES:
             codes, found = pd.factorize(values)
             known = {level: code for code, level in enumerate(self.levels)}
-            return np.array([*(known.get(_label(one), UNSEEN) for one in found), ABSENT])[codes]
+            return np.array([*(known.get(label(one), UNSEEN) for one in found), ABSENT])[codes]
         values = values if self.kind == NOTHING else _from_text(values, self.kind)
         if self.kind == NOTHING or (kind := _kind(values)) == NOTHING:
             return np.full(len(values), np.nan)
@@ -111,7 +117,8 @@ def split(table: Any) -> list[pd.Series]:
         columns = [pd.Series(values, name=index) for index, values in enumerate(array.T)]
         for index, values in enumerate(columns if array.dtype.kind == "U" else ()):
             with suppress(ValueError):
-                columns[index] = values.astype(float)
+                if _misspelled(pd.Series(values.unique(), dtype=object)).empty:
+                    columns[index] = values.astype(float)
     if not (columns and len(columns[0])):
         raise ValueError(f"X needs a row and a column, but has the shape {np.shape(table)}.")
     return columns
@@ -119,15 +126,17 @@ def split(table: Any) -> list[pd.Series]:
 
 def _as_pandas(series: Any) -> pd.Series:
     dtype, name = series.dtype, series.name
-    if dtype.is_numeric():
+    if dtype.is_numeric() and not dtype.is_integer():
         return pd.Series(series.cast(nw.Float64).to_numpy(), name=name)
     if isinstance(dtype, nw.Datetime) and dtype.time_zone:
         instants = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
         return pd.Series(instants, name=name).dt.tz_localize("UTC").dt.tz_convert(dtype.time_zone)
-    if isinstance(dtype, nw.Datetime | nw.Date | nw.Duration):
+    if dtype.is_integer() or isinstance(dtype, nw.Datetime | nw.Date | nw.Duration):
         return pd.Series(series.to_numpy(), name=name)
-    order = pd.CategoricalDtype(dtype.categories, True) if isinstance(dtype, nw.Enum) else object
-    return pd.Series(series.to_list(), name=name, dtype=order)
+    if isinstance(dtype, nw.Enum):
+        return pd.Series(pd.Categorical(series.to_list(), dtype.categories, True), name=name)
+    kind = "category" if isinstance(dtype, nw.Categorical) else object
+    return pd.Series(series.to_list(), name=name, dtype=kind)
 
 
 def _from_text(values: pd.Series, fitted: str | None = None) -> pd.Series:
@@ -141,25 +150,48 @@ def _from_text(values: pd.Series, fitted: str | None = None) -> pd.Series:
     numbers = pd.to_numeric(levels, errors="coerce")
     is_number, is_date = numbers.notna(), levels.str.fullmatch(_ANY_DATE)
     if is_number.mean() > 0.5 and (fitted == NUMBERS or (numbers.dropna() % 1).any()):
-        _refuse_others(values, NUMBERS, levels[~is_number], "to_numeric")
+        _refuse_others(values, NUMBERS, levels[~is_number] if fitted else _misspelled(levels))
         return pd.to_numeric(text)
     if is_date.mean() > 0.5:
-        _refuse_others(values, DATES, levels[~levels.str.fullmatch(_ISO_DATE)], "to_datetime")
+        _refuse_others(values, DATES, levels[~levels.str.fullmatch(_ISO_DATE)])
         return text
-    if is_number.sum() > max(_FEW_LEVELS, len(levels) / 2) and fitted is None:
-        warn(
-            f"Column {values.name!r} holds whole numbers as text, which are read as categories. "
-            "Convert it with pandas.to_numeric, or give it a categorical dtype.",
-            InputWarning,
+    if fitted is None and (is_amount := _are_amounts(levels, text.count())).mean() > 0.5:
+        raise ValueError(
+            f"Column {values.name!r} holds text such as {levels[is_amount].iloc[0]!r}, which looks "
+            "like an amount. Neither amounts nor many whole numbers as text are taken for "
+            "categories. Convert it to numbers, without any currency, unit or separator of "
+            "thousands. If these are labels, give it a categorical dtype."
         )
     return values
 
 
-def _refuse_others(values: pd.Series, kind: str, others: pd.Series, converter: str) -> None:
+def _misspelled(levels: pd.Series) -> pd.Series:
+    """Those that no program would print for such numbers, as a version "3.10" beside "3.9"."""
+    numbers = pd.to_numeric(levels, errors="coerce")
+    decimals = levels.str.extract(r"\.(\d+)$")[0].dropna().astype(object)
+    is_padded = levels.str.contains(r"\.\d+0$") & (decimals.map(len).nunique() > 1)
+    is_wrong = (numbers.isna() & (levels.str.lower() != "nan")) | levels.str.match(r"0\d")
+    return levels[is_wrong | is_padded | (numbers.duplicated() & (numbers % 1 != 0))]
+
+
+def _are_amounts(levels: pd.Series, rows: int) -> pd.Series:
+    """Those with a currency, a decimal mark or a unit, or too many numbers to be labels."""
+    parts = levels.str.extract(_AROUND_A_NUMBER).fillna("").astype(object)
+    before, number, after = (part for _, part in parts.items())
+    leads = number.str.match(r"(?!0\d).") & ~before.str.contains(r"\w|#")
+    has_unit = ~after.str.fullmatch(_NO_UNIT) & after.duplicated(keep=False)
+    are_many = leads.sum() > np.clip(rows / 2, _FEWEST_LEVELS, _FEW_LEVELS)
+    # In "v1.2" it is part of a name.
+    has_mark = number.str.contains(r"\D") & ~levels.str.match(r"[^\W\d]+\.?\d")
+    return (before + " " + after).str.contains(_CURRENCY) | has_mark | leads & (has_unit | are_many)
+
+
+def _refuse_others(values: pd.Series, kind: str, others: pd.Series) -> None:
     if len(others):
         raise ValueError(
             f"Column {values.name!r} holds {kind} as text, but {others.iloc[0]!r} is not plainly "
-            f"one. Convert it with pandas.{converter}, or give it a categorical dtype."
+            f"one. Convert it with pandas.{'to_datetime' if kind == DATES else 'to_numeric'}, or "
+            "give it a categorical dtype."
         )
 
 
@@ -190,8 +222,3 @@ def _dates(values: pd.Series) -> pd.Series:
     except (ValueError, TypeError) as error:
         raise ValueError(f"Column {values.name!r} holds a date that is invalid: {error}") from error
     return dates if first.tz is None else dates.dt.tz_convert(first.tz)
-
-
-def _label(level: Any) -> str:
-    """A gap turns a column's whole numbers into floats, which must stay the same categories."""
-    return str(int(level) if isinstance(level, float | np.floating) and level % 1 == 0 else level)

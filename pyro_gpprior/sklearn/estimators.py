@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import (
     assert_all_finite,
     check_array,
@@ -20,11 +21,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from .._util.checks import check_choice
-from .._util.tables import in_order, names_of
+from .._util.tables import check_aligned, in_order, index_of, names_of
 from ..infer.budget import EXACT_ROWS
 from ..infer.svi.api import run_svi
-from .columns import Column, split
-from .features import Encoding
+from .columns import CATEGORIES, Column, split
+from .features import Encoding, refuse_codes
 from .models import LIKELIHOODS, Classes, Regression, TableModel
 from .weights import Sample, read_weights
 
@@ -33,6 +34,8 @@ _INPUTS_AT_ONCE = 2**24
 
 
 class _TableEstimator(BaseEstimator):
+    _metric: Callable[..., float]
+
     def __init__(
         self,
         kernel: Any = None,
@@ -49,26 +52,33 @@ class _TableEstimator(BaseEstimator):
         table = self._read(X)
         return torch.from_numpy(self._encoding(table))
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """A regressor's R², or a classifier's accuracy, on the targets that are not masked."""
+        y, weights, is_known = _targets(X, y, sample_weight)
+        return self._metric(y[is_known], self.predict(X)[is_known], sample_weight=weights[is_known])
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
+        tags.target_tags.positive_only = getattr(self, "likelihood", None) == "poisson"
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "posterior_")
 
     def _sample(self, X: Any, y: Any, sample_weight: Any) -> tuple[Sample, np.ndarray]:
-        """The rows that have any weight, and every target."""
+        """The rows that have any weight, and every target that is not masked."""
         self.__dict__.pop("posterior_", None)  # It must not outlive the columns that it is for.
         columns = split(X)
         validate_data(self, _header(columns), y, skip_check_array=True)
-        check_consistent_length(columns[0], y := column_or_1d(y, warn=True))
-        if pd.isna(y).any():
-            raise ValueError(f"Input y contains NaN in row {pd.isna(y).argmax()}. Drop such rows.")
-        weights = read_weights(sample_weight, len(y))
+        y, weights, is_known = _targets(X, y, sample_weight)
         columns = [values[weights > 0] for values in columns]
         self._names, self._columns = names_of(X), list(map(Column.of, columns))
-        return Sample(self._numbers(columns), y[weights > 0], weights[weights > 0]), y
+        return Sample(self._numbers(columns), y[weights > 0], weights[weights > 0]), y[is_known]
+
+    @property
+    def _is_label(self) -> list[bool]:
+        return [column.kind == CATEGORIES for column in self._columns]
 
     def _fit(self, sample: Sample, model: Callable[..., TableModel]) -> Self:
         self._encoding = Encoding.of(self._columns, sample.table, is_plain=self.kernel is not None)
@@ -140,6 +150,7 @@ class GPPriorRegressor(RegressorMixin, _TableEstimator):
     """
 
     model_: Regression
+    score, _metric = _TableEstimator.score, staticmethod(r2_score)
 
     def __init__(
         self,
@@ -162,9 +173,11 @@ class GPPriorRegressor(RegressorMixin, _TableEstimator):
         if sample.y.dtype.kind in "mM":
             raise TypeError("y holds times. Convert it to a number of days or seconds.")
         y = check_array(sample.y, ensure_2d=False, dtype=float, input_name="y")
+        if self.likelihood != "student":
+            refuse_codes(y)
         sample = sample._replace(y=y).merged()
         if self.likelihood != "poisson":
-            sample = sample.spelled_out() or sample.without_copies()
+            sample = sample.spelled_out() or sample.without_copies(self._is_label)
         return self._fit(sample, model)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
@@ -180,6 +193,8 @@ class GPPriorClassifier(ClassifierMixin, _TableEstimator):
     It has the arguments and attributes of :class:`GPPriorRegressor`, but for ``likelihood``.
     """
 
+    score, _metric = _TableEstimator.score, staticmethod(accuracy_score)
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """A whole weight is that many copies of its row."""
         sample, y = self._sample(X, y, sample_weight)
@@ -190,7 +205,7 @@ class GPPriorClassifier(ClassifierMixin, _TableEstimator):
         if len(present) < 2:
             raise ValueError(f"y needs two classes that have weight, but has one class: {present}.")
         self._present = np.isin(self.classes_, present)
-        return self._fit(sample._replace(y=codes).merged().without_copies(), Classes)
+        return self._fit(sample._replace(y=codes).merged().without_copies(self._is_label), Classes)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """``(rows, classes)``, in the order of ``classes_``."""
@@ -203,6 +218,20 @@ class GPPriorClassifier(ClassifierMixin, _TableEstimator):
         """Each row's likeliest class."""
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
+
+
+def _targets(X: Any, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """With their weights, and whether each is known. A masked one is not, and has no weight."""
+    given = {"X": X, "y": y, "sample_weight": sample_weight}
+    check_aligned({name: index_of(value) for name, value in given.items()}, "The arguments")
+    is_masked = np.ravel(y.mask if np.ma.isMaskedArray(y) else False)
+    check_consistent_length(X, y := column_or_1d(y, warn=True))
+    is_known = np.broadcast_to(~is_masked, y.shape)
+    if (is_nan := pd.isna(y) & is_known).any():
+        raise ValueError(f"Input y contains NaN in row {is_nan.argmax()}. Drop or mask such rows.")
+    if not (weights := read_weights(sample_weight, len(y)) * is_known).any():
+        raise ValueError("Every target that has any weight is masked.")
+    return y, weights, is_known
 
 
 def _header(columns: list[pd.Series]) -> pd.DataFrame:

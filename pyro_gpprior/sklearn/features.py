@@ -21,6 +21,8 @@ _MOST_INDICATORS, _FEW_LEVELS, _MOST_LEVELS = 2**24, 32, 1024
 # Nothing is correlated this far out, and squares still have digits to spare.
 _FARTHEST = 1e4
 _STAND_INS = 16
+# Stray values flatten a column if they make it this many times as wide. A few make no tail.
+_FLATTENED, _FEW_STRAYS = 3.0, 4
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Encoding:
                 typical = np.quantile(known, shares, method="inverted_cdf")
                 stand_ins[:, index] = random.permutation(typical)
             if is_plain:
-                leading[index] = _standardised(index, VALUE, known)
+                leading[index] = _unwarped(index, known)
             else:
                 features += _of_numbers(index, column, known)
         return cls(leading + features if is_plain else features or leading[:1], stand_ins)
@@ -96,16 +98,84 @@ def centre_and_unit(values: np.ndarray) -> tuple[float, float]:
     return float(low + span * shares.mean()), float(span * (0.5 if is_binary else shares.std()))
 
 
+@dataclass(frozen=True)
+class _Closed:
+    """A warp that closes the voids around a column's stray values, and keeps all other distances.
+
+    ``codes`` are the values that repeat with a void on each side, as a -9999 for "unknown" does.
+    """
+
+    knots: np.ndarray
+    places: np.ndarray
+    voids: int
+    codes: np.ndarray
+
+    @classmethod
+    def of(cls, known: np.ndarray) -> "_Closed | None":
+        """``None`` unless they flatten the column. A value counts once, however often it comes."""
+        values, counts = np.unique(known, return_counts=True)
+        steps = np.diff(values)
+        # What they would span if all were as close as is usual. Rounding errors are no steps.
+        is_step = (steps > 1e-14 * abs(values[1:])) | (steps == steps.max())
+        usual = np.quantile(steps[is_step], 0.5, method="lower")
+        is_void = steps > usual * max(len(steps) / 4, 4)
+        closed = np.where(is_void, usual * len(steps) / max(is_void.sum(), 1), steps).clip(0, steps)
+        if _FLATTENED * closed.sum() >= steps.sum():
+            return None
+        # A new value a little beyond its neighbours keeps its distance too.
+        starts, ends, half = values[:-1][is_void], values[1:][is_void], closed[is_void] / 2
+        places = np.r_[0, closed.cumsum()]
+        knots = np.r_[values, starts + half, ends - half]
+        places = np.r_[places, np.tile(places[:-1][is_void] + half, 2)]
+        is_code = np.r_[True, is_void] & np.r_[is_void, True] & (counts > 1)
+        return cls(np.sort(knots), np.sort(places), is_void.sum(), values[is_code])
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        inside = values.clip(self.knots[0], self.knots[-1])
+        return np.interp(inside, self.knots, self.places) + (values - inside)
+
+    def is_code(self, values: np.ndarray) -> np.ndarray:
+        return np.isin(values, self.codes)
+
+
+def refuse_codes(y: np.ndarray) -> None:
+    """A stray target such as -999 would flatten all the others. Other outliers may be real."""
+    low = float(y.min())
+    is_nines = low <= -99 and set(f"{-low:.15g}") <= set("9.")
+    if is_nines and len(np.unique(y)) > 2 and y.max() - low > _FLATTENED * np.ptp(y[y > low]):
+        raise ValueError(
+            f"y holds {low:g}, far from its other values, which looks like a code for a missing "
+            "target. Drop or mask those rows. If it is a real outlier, use likelihood='student'."
+        )
+
+
 def _of_numbers(index: int, column: Column, known: np.ndarray) -> Iterator[Feature]:
+    """A warp comes beside the plain value, since only the fit can tell which is the smoother."""
     yield (plain := _standardised(index, TREND if column.kind == DATES else VALUE, known))
-    if column.kind == DATES:
-        for name, period in _SEASONS.items():
-            season = Feature(index, name, partial(_season, column, period), size=2)
-            if np.ptp(known) > period and np.ptp(season.inputs(known), axis=0).max() > 0.1:
-                yield season
-    elif len(np.unique(known)) >= _FEWEST_TO_WARP and kurtosis(plain.inputs(known)) > _HEAVY_TAILS:
-        # Beside the plain value, since only the fit can tell in which the function is smoother.
+    closed = _Closed.of(known)
+    has_tail = column.kind != DATES and len(np.unique(known)) >= _FEWEST_TO_WARP
+    has_tail &= not closed or closed.voids > _FEW_STRAYS
+    if has_tail and kurtosis(plain.inputs(known)) > _HEAVY_TAILS:
         yield _warped(index, known)
+    elif closed:
+        yield _standardised(index, plain.role, known, closed)
+        if len(closed.codes):
+            yield Feature(index, GAP, closed.is_code)
+    for name, period in _SEASONS.items() if column.kind == DATES else ():
+        season = Feature(index, name, partial(_season, column, period), size=2)
+        if np.ptp(known) > period and np.ptp(season.inputs(known), axis=0).max() > 0.1:
+            yield season
+
+
+def _unwarped(index: int, known: np.ndarray) -> Feature:
+    """For a kernel that may have a period. Stray values set neither the centre nor the unit."""
+    if not (closed := _Closed.of(known)):
+        return _standardised(index, VALUE, known)
+    centre, unit = (
+        np.quantile(np.unique(known), 0.5, method="lower"),
+        centre_and_unit(closed(known))[1],
+    )
+    return Feature(index, VALUE, partial(_scaled, np.asarray, centre, unit), unit=unit)
 
 
 def _of_categories(index: int, column: Column, codes: np.ndarray) -> Iterator[Feature]:

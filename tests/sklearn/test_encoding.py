@@ -160,15 +160,29 @@ def test_any_numbers_give_finite_inputs_row_by_row(fitted, new):
     assert abs(encoded(frame(fitted, float))[1]).max() < 6  # At most the root of the rows.
 
 
-def test_copies_add_no_weight_but_chance_ties_do():
-    x, twice = np.arange(20.0)[:, None], np.full(20, 2.0)
-    assert Sample(x, x[:, 0], twice).without_copies().weights.sum() == 20
-    assert Sample(x % 2, x[:, 0], twice).without_copies().weights.sum() == 20
-    assert Sample(x, x[:, 0] % 2, twice).without_copies().weights.sum() == 20
-    assert Sample(x // 2, x[:, 0] % 2, twice).without_copies().weights.sum() == 40
-    assert Sample(x // 2, x[:, 0] % 2, twice / 7).without_copies().weights.sum() == pytest.approx(
-        20
-    )
+ROWS = np.arange(100.0)
+FINE = np.random.default_rng(0).normal(size=(100, 2))
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "weight", "is_label", "total"),
+    [
+        (FINE, ROWS, 500, False, 100),
+        (FINE, ROWS % 2, 5, False, 100),
+        (ROWS, FINE[:, 0], 20, False, 100),  # As daily means with their counts.
+        (ROWS % 2, ROWS, 20, True, 100),
+        (ROWS // 2, ROWS % 2, 2.5, False, 100),
+        (ROWS // 2, ROWS % 2, 2, False, 200),
+        (ROWS, ROWS // 50, 5, False, 500),
+        (ROWS, FINE[:, 0], 5, True, 500),
+        (np.c_[ROWS // 10, ROWS % 10], FINE[:, 0], 5, False, 500),
+        (FINE[:3], ROWS[:3], 50, False, 150),
+    ],
+)
+def test_repeats_are_data_unless_they_must_be_copies(x, y, weight, is_label, total):
+    sample = Sample(x.reshape(len(y), -1), y, np.full(len(y), float(weight)))
+    found = sample.without_copies([is_label] * sample.table.shape[1])
+    assert found.weights.sum() == pytest.approx(total)
 
 
 def test_few_repeats_among_many_rows_stay_rows():
@@ -177,7 +191,9 @@ def test_few_repeats_among_many_rows_stay_rows():
     assert np.array_equal(np.sort(rows.y), np.sort(y)) and (rows.weights == 1).all()
 
 
-@pytest.mark.parametrize("weights", [[1, -1], [0, 0], [1, np.nan], [1], [[1, 1]]])
+@pytest.mark.parametrize(
+    "weights", [[1, -1], [0, 0], [1, np.nan], [1], [[1, 1]], np.ma.masked_equal([1, 2], 2)]
+)
 def test_bad_weights(weights):
     with pytest.raises(ValueError, match="sample_weight"):
         read_weights(weights, 2)
@@ -203,6 +219,25 @@ def test_text_that_spells_dates_or_numbers_is_read_as_those(text, clean):
         (["2015-03-01", "2015-03-02", "unknown"], "'a' holds dates.*'unknown'"),
         (["3/1/2015", "3/2/2015"], "'a' holds dates.*'3/1/2015'.*to_datetime"),
         (["1.5", "2.5", "n/a"], "'a' holds numbers.*'n/a'"),
+        (["3.9", "3.10", "3.11"], "'a' holds numbers.*'3.10'"),
+        (["1.1", "01.1"], "'a' holds numbers.*'01.1'"),
+        *(
+            ([form.format(count) for count in (4, 7, 12)], "'a' holds text.*an amount")
+            for form in (
+                *("${}", "-£{}.50", "{},20 €", "R$ {}", "USD {}", "(${},000.00)", "{}%", "{},5"),
+                *(
+                    "{} kg",
+                    "{}.2kg",
+                    "{} m2",
+                    "{}°C",
+                    "{} km/h",
+                    "{}'000",
+                    "1.{:03},5",
+                    "about {}.2",
+                ),
+            )
+        ),
+        (list(map(str, range(40))), "'a' holds text.*an amount"),
     ],
 )
 def test_text_that_almost_does_is_refused(text, message):
@@ -211,6 +246,43 @@ def test_text_that_almost_does_is_refused(text, message):
     assert len(np.unique(read(pd.DataFrame({"a": text}, dtype="category")))) == len(text)
 
 
-def test_many_whole_numbers_as_text_are_categories_with_a_warning():
-    with pytest.warns(InputWarning, match="'age' holds whole numbers as text"):
-        read(pd.DataFrame({"age": list(map(str, range(40)))}))
+@pytest.mark.parametrize(
+    "text",
+    [
+        ["1", "2", "01"],
+        ["1st", "2nd", "4th", "5th"],
+        ["v1.1", "v1.2", "v1.10"],
+        ["1.2.3", "1.2.4", "2.0.0"],
+        ["1A", "2A", "1B"],
+        ["18-24", "25-64", "65+"],
+        ["1 - poor", "2 - fair", "3 - good"],
+        ["shop 1", "shop 2", "Europe 3"],
+        [f"{code:05}" for code in range(40)],
+    ],
+)
+def test_labels_with_digits_stay_categories(text):
+    assert Column.of(pd.Series(text)).levels == tuple(sorted(text))
+
+
+def test_labels_never_merge():
+    versions, ids = ["3.1", "3.10"], [2**60, 2**60 + 1]
+    assert read(pl.DataFrame({"c": versions}, {"c": pl.Categorical})).tolist() == [[0], [1]]
+    assert read(frame(ids, "category"), pl.DataFrame({"c": ids})).tolist() == [[0], [1]]
+    for table in (np.array(versions)[:, None], frame([1, "1"], "category")):
+        with pytest.raises(ValueError, match=r"'3\.10'|spelled '1'"):
+            read(table)
+
+
+@pytest.mark.parametrize(
+    "strays",
+    [[-9999] * 30, [-9999] * 500, [1e9], [-999] * 20 + [999] * 20, np.arange(1, 60) * 1e3],
+)
+@pytest.mark.parametrize("usual", [np.linspace(-2, 2, 150), np.arange(150.0) % 3])
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_stray_values_leave_an_input_that_resolves_the_others(usual, strays, is_plain):
+    if len(set(strays)) > len(set(usual)):
+        strays = strays[:1]
+    table = np.r_[usual, strays][:, None]
+    x = Encoding.of([Column("c", "numbers")], table, is_plain=is_plain)(table)[:150]
+    best = x[:, x.std(0).argmax()]
+    assert best.std() > 0.25 and abs(np.corrcoef(best, usual)[0, 1]) > 0.999

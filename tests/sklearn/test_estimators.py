@@ -15,6 +15,7 @@ from gpytorch import kernels
 from scipy.special import softmax
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Matern
+from sklearn.utils import get_tags
 
 from pyro_gpprior.sklearn import GPPriorClassifier, GPPriorRegressor
 from tests.helpers import with_values
@@ -139,6 +140,7 @@ def test_a_period_is_in_its_columns_units():
         ({"likelihood": "gamma"}, [0, 1], "likelihood must be"),
         ({"likelihood": "poisson"}, [0, -1], "needs counts"),
         ({}, [0, None], "y contains NaN in row 1"),
+        ({}, np.ma.masked_all(2), "is masked"),
         ({}, np.array([0, 1], "M8[D]"), "y holds times"),
     ],
 )
@@ -223,6 +225,53 @@ def test_repeated_rows_of_a_designed_experiment_keep_the_noise():
     rng, x = np.random.default_rng(0), np.indices((8, 8)).reshape(2, -1).T
     y, again = np.sin(x[:, 0] / 2) + x[:, 1] / 4 + rng.normal(0, 0.5, (2, 64))
     assert_calibrated(GPPriorRegressor().fit(np.r_[x, x[:20]], np.r_[y, y[:20]]), x, again)
+
+
+def test_many_rows_that_agree_are_certain():
+    X, kind = pd.DataFrame({"kind": list("abc") * 300}), np.arange(900) % 3
+    assert GPPriorClassifier().fit(X, kind == 1).predict_proba(X[:3]).max(1).min() > 0.97
+    mean, sd = GPPriorRegressor().fit(X, kind**2).predict(X[:3], return_std=True)
+    assert mean == pytest.approx([0, 1, 4], abs=0.01) and sd.max() < 0.05
+
+
+def test_noiseless_rows_with_repeats_give_no_false_alarm():
+    x = curve(800)[1].round(2)
+    assert rms(GPPriorRegressor().fit(x, np.sin(x[:, 0])).predict(x) - np.sin(x[:, 0])) < 0.01
+
+
+def test_a_code_for_unknown_spoils_neither_the_curve_nor_the_noise():
+    rng, x, truth = curve(400)
+    y, x[::4] = truth + 0.1 * rng.normal(size=400), -999
+    estimator = GPPriorRegressor().fit(x[:160], y[:160])
+    for rows in (x[:, 0] > -999, x[:, 0] == -999):
+        assert_calibrated(estimator, x[160:][rows[160:]], y[160:][rows[160:]])
+    assert rms((estimator.predict(x) - truth)[x[:, 0] > -999]) < 0.07
+
+
+def test_masked_targets_are_left_out_and_bare_codes_refused():
+    rng, x, truth = curve(40)
+    y = np.where(np.arange(40) < 5, -999, truth + NOISE * rng.normal(size=40))
+    with pytest.raises(ValueError, match="y holds -999"):
+        GPPriorRegressor().fit(x, y)
+    masked, short = np.ma.masked_equal(y, -999), GPPriorRegressor().fit(x[5:], y[5:])
+    assert GPPriorRegressor().fit(x, masked).score(x, masked) == short.score(x[5:], y[5:]) > 0.8
+    labels = np.ma.masked_equal(np.where(y == -999, -1, y > 0), -1)
+    assert GPPriorClassifier().fit(x, labels).classes_.tolist() == [0, 1]
+
+
+def test_an_index_in_another_order_is_refused(fitted):
+    X, y = shop(5, 0, 0)
+    moved = pd.Series(y)[::-1]
+    for call in (GPPriorRegressor().fit, fitted.score):
+        for targets, weights in ((moved, None), (y, moved)):
+            with pytest.raises(ValueError, match="same labels in another order"):
+                call(X, targets, weights)
+
+
+def test_only_counts_must_be_positive():
+    for likelihood in ("poisson", "normal"):
+        tags = get_tags(GPPriorRegressor(likelihood=likelihood))
+        assert tags.target_tags.positive_only == (likelihood == "poisson")
 
 
 def test_counts_of_ratings_give_no_false_alarm():
