@@ -14,7 +14,7 @@ collect_ignore = [
     if not importlib.util.find_spec(extra)
 ]
 if not importlib.util.find_spec("numpyro"):
-    lowering = ("compiler/rules", "compiler/xla", "infer/mcmc/xla")
+    lowering = ("compiler/domains", "compiler/rules", "compiler/xla", "infer/mcmc/xla")
     collect_ignore += [f"pyro_gpprior/{module}.py" for module in lowering]
 # A shell's background job ignores interrupts, which some tests send.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -13,7 +13,7 @@ SUMS = RESHAPES | {
     *("select", "slice", "index", "index_select", "gather", "take", "embedding", "diagonal"),
     *("cat", "stack", "split", "split_with_sizes", "unbind", "diag_embed", "tril", "triu"),
     *("index_put", "index_add", "scatter_add", "slice_scatter", "select_scatter"),
-    *("avg_pool2d", "_adaptive_avg_pool2d"),
+    *("masked_select", "masked_scatter", "avg_pool2d", "_adaptive_avg_pool2d"),
 }
 # Linear in the operand at each of these positions, while the others stay fixed.
 _PRODUCTS = {

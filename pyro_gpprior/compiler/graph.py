@@ -17,6 +17,8 @@ T = TypeVar("T")
 _VALUES_AT_ONCE = 2**22
 # Where vmap has to loop over an operation, each turn can copy the whole batch.
 _MOST_AT_ONCE = 256
+# The results of these that are right with either sign.
+_VECTORS = {"_linalg_eigh": (1,), "_linalg_svd": (0, 2)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,21 +91,27 @@ class Graph:
         return Graph(inputs, kept[::-1], outputs)
 
     def in_float64(self, device: torch.device) -> "Graph":
-        """With every real tensor in float64, and every tensor on ``device``."""
+        """With every real tensor in float64, and every tensor on ``device``.
 
-        @cache
-        def one(old: Any) -> Any:
-            if isinstance(old, torch.dtype):
-                return torch.float64 if old.is_floating_point else old
-            if isinstance(old, torch.device):
-                return device
-            constant = None if old.constant is None else old.constant.to(device, one(old.dtype))
-            return Value(old.shape, one(old.dtype), constant)
+        Eigenvectors and singular vectors are still found as they were, since their signs change
+        with the precision.
+        """
+        wide, same = _converter(device, torch.float64), _converter(device, None)
+        read = {*self.outputs, *(value for node in self.nodes for value in node.operands)}
+        found = ((node, _VECTORS.get(name_of(node.op), ())) for node in self.nodes)
+        vectors = [node.results[index] for node, indices in found for index in indices]
+        kept = [v for v in vectors if v and v in read and v.dtype != torch.float64]
+        ends = [*self.outputs, *(guard.holds for guard in self.guards)]
 
-        convert = partial(with_each, (Value, torch.dtype, torch.device), one)
-        nodes = [Node(node.op, *convert(node[1:])) for node in self.nodes]
-        guards = [guard._replace(holds=one(guard.holds)) for guard in self.guards]
-        return Graph(convert(self.inputs), nodes, convert(self.outputs), guards)
+        def cast(source: Value, result: Value) -> Node:
+            return Node(torch.ops.aten.to.dtype, (source, result.dtype), {}, (result,))
+
+        nodes = [cast(wide(value), same(value)) for value in self.inputs]
+        nodes += [Node(n.op, *same(n[1:])) for n in self.between(self.inputs, kept).nodes]
+        nodes += [cast(same(value), wide(value)) for value in kept]
+        nodes += [Node(n.op, *wide(n[1:])) for n in self.between([*self.inputs, *kept], ends).nodes]
+        guards = [guard._replace(holds=wide(guard.holds)) for guard in self.guards]
+        return Graph(wide(self.inputs), nodes, [], guards).giving(wide(self.outputs))
 
     def run(self, *inputs: Tensor) -> list[Tensor]:
         """The outputs, which can be differentiated, mapped and traced again."""
@@ -171,6 +179,21 @@ class Graph:
         return scope["run"]
 
 
+def _converter(device: torch.device, dtype: torch.dtype | None) -> Callable[[Any], Any]:
+    """Gives arguments on ``device``, with the real ones in any ``dtype``. A value has one image."""
+
+    @cache
+    def one(old: Any) -> Any:
+        if isinstance(old, torch.dtype):
+            return dtype if dtype and old.is_floating_point else old
+        if isinstance(old, torch.device):
+            return device
+        constant = None if old.constant is None else old.constant.to(device, one(old.dtype))
+        return Value(old.shape, one(old.dtype), constant)
+
+    return partial(with_each, (Value, torch.dtype, torch.device), one)
+
+
 def all_of(kind: type[T], items: Iterable[Any]) -> list[T]:
     """Those among ``items``, and in any lists there."""
     found = []
@@ -229,8 +252,15 @@ def _cholesky_or_nan(matrix: Tensor, *, upper: bool = False, check_errors: bool 
     return root * torch.where(info == 0, 1.0, torch.nan).to(root)[..., None, None], info
 
 
+def _by_columns(op: Any, matrix: Tensor) -> Any:
+    return op(matrix.mT.contiguous().mT)
+
+
+# Given a contiguous matrix, these factor its transpose. A graph keeps no layout, so it never is.
+DETERMINANTS = ("_linalg_det", "_linalg_slogdet")
 _STAND_INS: dict[str, Callable[..., Any]] = {
     "linalg_cholesky_ex": _cholesky_or_nan,
+    **{name: partial(_by_columns, getattr(torch.ops.aten, name)) for name in DETERMINANTS},
     # The operator has no derivative.
     "copy": lambda target, source, *_: source.to(target.dtype).expand_as(target),
     # Under vmap, these operators print warnings about resized results.

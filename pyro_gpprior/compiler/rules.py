@@ -1,4 +1,8 @@
-"""ATen's operations in JAX, by name, with their own arguments. Others are decomposed into these."""
+"""ATen's operations in JAX, by name, with their own arguments. Others are decomposed into these.
+
+Within its domain, a rule gives ATen's result but for rounding, or it raises. An operation whose
+result is a library's choice, as the signs of eigenvectors are, has no rule.
+"""
 
 import math
 import operator
@@ -96,7 +100,8 @@ def _split(a: Array, sizes: Sequence[int] | int, dim: int = 0) -> list[Array]:
 
 
 def _index(indices: Sequence[Array | None]) -> tuple[Any, ...]:
-    return tuple(slice(None) if index is None else index for index in indices)
+    masked = (i if i is None or i.dtype != np.uint8 else i != 0 for i in indices)
+    return tuple(slice(None) if index is None else index for index in masked)
 
 
 def _runs(a: Array, index: tuple[Any, ...]) -> tuple[tuple[int, ...], Array, int] | None:
@@ -131,10 +136,10 @@ def _put(a: Array, index: tuple[Any, ...], values: Any, adds: bool) -> Array:
     values = jnp.asarray(values, a.dtype)
     if runs := _runs(a, index):
         shape, rows, length = runs
-        counts, order = np.bincount(rows, minlength=a.size // length), rows.argsort()
+        counts, order = np.bincount(rows, minlength=a.size // length), rows.argsort(kind="stable")
         if counts.max() * len(counts) <= _MOST_PADDING * (len(rows) + len(counts)):
             turns = np.arange(counts.max() if adds else 1)[:, None]
-            table = order.take(counts.cumsum() - counts + turns, mode="clip")
+            table = order.take(counts.cumsum() - 1 - turns, mode="clip")  # The last write stays.
             table = np.where(turns < counts, table, len(rows))
             new = (values + jnp.zeros(shape, a.dtype)).reshape(-1, length)
             new = _rows(new, table).sum(0) if len(table) > 1 else _rows(new, table[0])
@@ -149,6 +154,16 @@ def _index_put(a: Array, indices: Any, values: Array, adds: bool = False, *_: An
         mask = indices[0].reshape(indices[0].shape + (1,) * (a.ndim - indices[0].ndim))
         return jnp.where(mask, values.astype(a.dtype).reshape(()) + (a if adds else 0), a)
     return _put(a, _index(indices), values, adds)
+
+
+def _masked_select(a: Array, mask: Array) -> Array:
+    shape = jnp.broadcast_shapes(a.shape, mask.shape)
+    return _get(jnp.broadcast_to(a, shape), (np.broadcast_to(mask, shape),))
+
+
+def _masked_scatter(a: Array, mask: Array, source: Array) -> Array:
+    mask = np.broadcast_to(mask, a.shape)
+    return _put(a, (mask,), source.ravel()[: mask.sum()], False)
 
 
 def _along(a: Array, dim: int, index: Array) -> tuple[Array, ...]:
@@ -244,12 +259,14 @@ def _solve(a: Array, b: Array, *, left: bool = True, check_errors: bool = False)
         solved = jnp.linalg.solve(a, b[..., None])[..., 0]
     else:
         solved = jnp.linalg.solve(a, b) if left else jnp.linalg.solve(a.mT, b.mT).mT
-    return solved, *_lu(a), jnp.zeros(a.shape[:-2])
+    return solved, *_lu(a)
 
 
-def _lu(a: Array) -> tuple[Array, Array]:
+def _lu(a: Array) -> tuple[Array, Array, Array]:
+    """With LAPACK's pivots and status, which count from one."""
     factors, pivots, _ = lax.linalg.lu(a)
-    return factors, pivots + 1
+    is_zero = jnp.diagonal(factors, 0, -2, -1) == 0
+    return factors, pivots + 1, is_zero.any(-1) * (is_zero.argmax(-1) + 1)
 
 
 def _lu_solve(
@@ -271,9 +288,9 @@ def _distances(a: Array, b: Array, p: Any, mode: Any) -> Array:
 
 
 def _distances_backward(grad: Array, a: Array, b: Array, p: float, distances: Array) -> Array:
-    steps, is_apart = a[..., :, None, :] - b[..., None, :, :], distances > 0
-    weights = jnp.where(is_apart, grad / distances ** (p - 1), 0)
-    return (weights[..., None] * jnp.sign(steps) * abs(steps) ** (p - 1)).sum(-2)
+    steps, whole = a[..., :, None, :] - b[..., None, :, :], distances[..., None]
+    slopes = (p > 0) * _power(abs(steps) / whole, p - 1) if p < math.inf else abs(steps) == whole
+    return (grad[..., None] * jnp.where(steps == 0, 0, jnp.sign(steps) * slopes)).sum(-2)
 
 
 def _scaled(b: Any, alpha: float) -> Any:
@@ -281,10 +298,27 @@ def _scaled(b: Any, alpha: float) -> Any:
 
 
 def _divide(a: Array, b: Any, *, rounding_mode: str | None = None) -> Array:
-    return {None: lambda c: c, "floor": jnp.floor, "trunc": jnp.trunc}[rounding_mode](a / b)
+    if rounding_mode is None:
+        return a / b
+    quotient = jnp.floor_divide(a if rounding_mode == "floor" else a - jnp.fmod(a, b), b)
+    if not jnp.issubdtype(quotient.dtype, jnp.floating):
+        return quotient
+    # XLA would multiply by a known divisor's reciprocal.
+    plain = jnp.divide(*lax.optimization_barrier(jnp.broadcast_arrays(a, b)))
+    return jnp.trunc(plain) if rounding_mode == "trunc" else jnp.where(b == 0, plain, quotient)
+
+
+def _cumulative(function: Callable[..., Array]) -> Callable[..., Array]:
+    def rule(a: Array, dim: int, *, dtype: Any = None) -> Array:
+        wide = a.dtype if jnp.issubdtype(a.dtype, jnp.floating) else np.int64
+        return function(a.astype(wide if dtype is None else dtype_of(dtype)), dim)
+
+    return rule
 
 
 def _power(a: Any, b: Any) -> Array:
+    if isinstance(b, float) and abs(b) == 0.5:
+        return jnp.sqrt(a) if b > 0 else lax.rsqrt(a)
     is_whole = isinstance(b, int | float) and float(b).is_integer()
     return lax.integer_pow(a, int(b)) if is_whole else jnp.power(a, b)
 
@@ -303,7 +337,7 @@ def _cross_entropy(z: Array, y: Array, weight: None = None, pos: None = None, ho
 
 _SAME_NAME = """abs acos acosh asin asinh atan atanh atan2 ceil cosh exp exp2 expm1 floor fmod hypot
 isinf isnan log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum
-minimum bitwise_and bitwise_not bitwise_or bitwise_xor reciprocal remainder round sign signbit sinh
+minimum bitwise_and bitwise_not bitwise_or bitwise_xor reciprocal remainder round signbit sinh
 sqrt tan tanh trunc tril triu dot flip stack diagonal where"""
 _REDUCTIONS = "sum mean prod amax amin all any"
 
@@ -322,7 +356,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "addcmul": lambda a, b, c, *, value=1: a + value * b * c,
     "div": _divide,
     "pow": _power,
-    "sgn": jnp.sign,
+    "floor_divide": partial(_divide, rounding_mode="floor"),
+    **dict.fromkeys(("sign", "sgn"), lambda a: (a > 0).astype(a.dtype) - (a < 0)),
     "cos": lambda a: _cos_and_sin(a)[0],
     "sin": lambda a: _cos_and_sin(a)[1],
     "cosine_sum": _cosine_sum,
@@ -354,8 +389,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "var": lambda a, dim=None, *, correction=1, keepdim=False: jnp.var(
         a, _axes(a, dim), ddof=1 if correction is None else correction, keepdims=keepdim
     ),
-    "cumsum": lambda a, dim, *, dtype=None: jnp.cumsum(a, dim),
-    "cumprod": lambda a, dim, *, dtype=None: jnp.cumprod(a, dim),
+    "cumsum": _cumulative(jnp.cumsum),
+    "cumprod": _cumulative(jnp.cumprod),
     "logcumsumexp": lambda a, dim: lax.cumlogsumexp(a, dim % a.ndim),
     "sort": _sort,
     "searchsorted": lambda a, v, *, right=False: jnp.searchsorted(a, v, ("left", "right")[right]),
@@ -382,6 +417,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "index_select": lambda a, dim, index: _get(a, _at(a, dim, index.ravel())),
     "index_add": lambda a, dim, i, b, *, alpha=1: _put(a, _at(a, dim, i), _scaled(b, alpha), True),
     "gather": lambda a, dim, index, *, sparse_grad=False: _get(a, _along(a, dim, index)),
+    "masked_select": _masked_select,
+    "masked_scatter": _masked_scatter,
     "scatter": _scatter,
     "scatter_add": partial(_scatter, adds=True),
     "diagonal_scatter": _with_diagonal,
@@ -392,10 +429,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "linalg_solve_triangular": _solve_triangular,
     "cholesky_solve": _cholesky_solve,
     "cholesky_inverse": lambda a, upper=False: _times_transpose(_inverse(a if upper else a.mT)),
-    "_linalg_eigh": lambda a, uplo="L", compute_v=True: jnp.linalg.eigh(a, uplo, False),
-    "linalg_inv_ex": lambda a, *, check_errors=False: (jnp.linalg.inv(a), jnp.zeros(a.shape[:-2])),
+    "linalg_inv_ex": lambda a, *, check_errors=False: (jnp.linalg.inv(a), _lu(a)[2]),
     "_linalg_solve_ex": _solve,
     "linalg_lu_solve": _lu_solve,
-    "_linalg_det": lambda a: (jnp.linalg.det(a), *_lu(a)),
-    "_linalg_slogdet": lambda a: (*jnp.linalg.slogdet(a), *_lu(a)),
+    "_linalg_det": lambda a: (jnp.linalg.det(a), *_lu(a)[:2]),
+    "_linalg_slogdet": lambda a: (*jnp.linalg.slogdet(a), *_lu(a)[:2]),
 }

@@ -19,7 +19,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._util.tracing import tracing
-from .graph import Graph, Guard, Node, Value, all_of, name_of, returns_several, with_each
+from .graph import (
+    DETERMINANTS,
+    Graph,
+    Guard,
+    Node,
+    Value,
+    all_of,
+    name_of,
+    returns_several,
+    with_each,
+)
 
 aten = torch.ops.aten
 
@@ -30,7 +40,10 @@ _LIKE = {
 }
 # They read memory as it is laid out, which a graph does not keep.
 _BY_LAYOUT = {"as_strided", "unfold"}
+_MASKS = torch.bool, torch.uint8
 _RESHAPES = {"view", "_unsafe_view"}
+# Their results' shapes depend on values, but not on those of the argument at this position.
+_CARRIED = {"masked_select": 0, "bincount": 1}
 _READS_IN_PYTHON = {
     Tensor.numpy,
     Tensor.tolist,
@@ -136,6 +149,9 @@ class _Recorder(TorchDispatchMode):
         elif isinstance(result, bool | int | float):
             for tensor in tensors:
                 self.guard(tensor)
+        elif name in DETERMINANTS and args[0].is_contiguous():
+            turned = self._node(aten.transpose.int, ([*operands[0], -2, -1], {}), args)
+            self._record(op, (turned, {}), result)
         elif name == "clone":
             self.bind(result, operands[0][0])
         elif result is not None and name not in _BY_LAYOUT:
@@ -192,10 +208,10 @@ class _Recorder(TorchDispatchMode):
             return tensor.clone()
 
         if not name.startswith("index"):
-            return [fixed(one) for one in args]
+            return [one if _CARRIED.get(name) == i else fixed(one) for i, one in enumerate(args)]
         if name != "index" and len(args[1]) == 1 and args[2].numel() == 1:
             return args  # It fills, which any mask can do.
-        masks = [fixed(i) if i is not None and i.dtype == torch.bool else i for i in args[1]]
+        masks = [fixed(i) if i is not None and i.dtype in _MASKS else i for i in args[1]]
         return args[0], masks, *args[2:]
 
     def _in_place(self, op: Any, args: Any, kwargs: Any, operands: Any) -> Any:

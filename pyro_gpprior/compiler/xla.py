@@ -11,6 +11,7 @@ from jax import Array
 from torch import Tensor
 from torch._decomp import decomposition_table
 
+from .domains import DOMAINS
 from .graph import CannotLower, Graph, Node, Value, name_of, returns_several, with_each
 from .rules import RULES, dtype_of
 from .tracing import Untraceable, trace
@@ -32,10 +33,11 @@ def large_constants(graph: Graph) -> list[Value]:
 
 def evaluate(
     graph: Graph, given: dict[Value, Array], within: Sequence[Any] = ()
-) -> tuple[list[Array], Array]:
-    """The outputs, and whether the guards hold. ``given`` has the inputs and any large constants.
+) -> tuple[list[Array], Any]:
+    """The outputs, and whether the guards hold and every operation is within its domain.
 
-    ``within`` has the operations whose decomposition this graph is.
+    ``given`` has the inputs and any large constants. ``within`` has the operations whose
+    decomposition this graph is.
     """
     known: dict[Value, Any] = {v: _broadcast(a, v) for v, a in given.items()}
 
@@ -45,47 +47,62 @@ def evaluate(
             known[value] = _broadcast((value.constant if is_real else value.tensor).numpy(), value)
         return known[value]
 
-    read = partial(with_each, Value, array)
+    read, holds = partial(with_each, Value, array), list[Any]()
     for node in graph.nodes:
-        results = _apply(node, read, within)
+        results = _apply(node, read, within, holds)
         for value, result in zip(node.results, results, strict=True):
             if value is not None and torch.Size(value.shape).numel():
                 if jnp.shape(result) != value.shape:
                     raise CannotLower(name_of(node.op))
-                dtype = dtype_of(value.dtype)
-                known[value] = result if result.dtype == dtype else result.astype(dtype)
-    holds = reduce(jnp.logical_and, read([guard.holds for guard in graph.guards]), jnp.array(True))
-    return read(graph.outputs), holds
+                known[value] = _cast(result, dtype_of(value.dtype))
+    holds += read([guard.holds for guard in graph.guards])
+    return read(graph.outputs), reduce(jnp.logical_and, (h for h in holds if h is not True), True)
 
 
 def _broadcast(array: Any, value: Value) -> Any:
     return array if array.shape == value.shape else jnp.broadcast_to(array, value.shape)
 
 
-def _apply(node: Node, read: Any, within: Sequence[Any]) -> Sequence[Any]:
+def _apply(node: Node, read: Any, within: Sequence[Any], holds: list[Any]) -> Sequence[Any]:
+    """The results. What must be true for them to be right is added to ``holds``."""
     name = name_of(node.op)
     if name in _BY_SHAPE and node.results[0]:
         return [_BY_SHAPE[name](read(node.args[name in ("copy", "fill")]), node.results[0].shape)]
-    if name not in RULES or node.op.namespace == "prims":
-        return _decomposed(node, read, within)
+    is_aten = node.op.namespace != "prims"
     args, kwargs = read((node.args, node.kwargs))
-    result = node.results[0]
-    if result and result.dtype.is_floating_point and torch.Tag.pointwise in node.op.tags:
-        # The two libraries promote types differently.
-        dtype, first = dtype_of(result.dtype), {"where": 1, "masked_fill": 2}.get(name, 0)
-        args[first:] = [_cast(one, dtype) for one in args[first:]]
+    # The two libraries promote types differently.
+    if is_aten and (dtype := _common_dtype(node)) and dtype.is_floating_point:
+        first = {"where": 1, "masked_fill": 2}.get(name, 0)
+        args[first:] = [_cast(one, dtype_of(dtype)) for one in args[first:]]
     try:
-        results = RULES[name](*args, **kwargs)
+        holds.append(DOMAINS[name](*args, **kwargs) if is_aten and name in DOMAINS else True)
+        if is_aten and name in RULES:
+            results = RULES[name](*args, **kwargs)
+            return results if returns_several(node.op) else [results]
     except Exception as error:  # An overload or an option that the rule does not take.
         raise CannotLower(name) from error
-    return results if returns_several(node.op) else [results]
+    results, inner = _decomposed(node, read, within)
+    holds.append(inner)
+    return results
+
+
+def _common_dtype(node: Node) -> torch.dtype | None:
+    """That in which ATen computes an elementwise operation."""
+    if name_of(node.op) in ("eq", "ne", "lt", "le", "gt", "ge"):
+        like = with_each(Value, lambda v: torch.empty(v.shape and 0, dtype=v.dtype), node.args)
+        return torch.result_type(*like)
+    result = node.results[0]
+    return result.dtype if result and torch.Tag.pointwise in node.op.tags else None
 
 
 def _cast(item: Any, dtype: Any) -> Any:
-    return item.astype(dtype) if getattr(item, "dtype", dtype) != dtype else item
+    if getattr(item, "dtype", dtype) == dtype:
+        return item
+    # XLA makes a choice of a product with a converted flag, and zero times NaN is then zero.
+    return (jnp.where(item, 1, 0) if item.dtype == bool else item).astype(dtype)
 
 
-def _decomposed(node: Node, read: Any, within: Sequence[Any]) -> Sequence[Any]:
+def _decomposed(node: Node, read: Any, within: Sequence[Any]) -> tuple[list[Array], Any]:
     """Through PyTorch's own definition of the operation by simpler ones."""
     definition = getattr(node.op, "impl_aten", None) or decomposition_table.get(node.op)
     if definition is None or node.op in within or node.is_random:
@@ -107,4 +124,4 @@ def _decomposed(node: Node, read: Any, within: Sequence[Any]) -> Sequence[Any]:
     given = dict(zip(inner.inputs, read(variables), strict=True))
     if inner.guards:
         raise CannotLower(name_of(node.op))
-    return evaluate(inner, given, [*within, node.op])[0]
+    return evaluate(inner, given, [*within, node.op])

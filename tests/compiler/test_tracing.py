@@ -59,7 +59,7 @@ FUNCTIONS = {
         dist.MultivariateNormal(z, covariance(z)).log_prob(MATRIX),
         torch.linalg.solve(covariance(z) + z, z).square(),
         covariance(z).logdet() + covariance(z).inverse().sum(),
-        torch.linalg.eigh(covariance(z))[0].log(),
+        (covariance(z) + z).T.contiguous().det() + (covariance(z) + z).T.det().log(),
         torch.cholesky_inverse(torch.linalg.cholesky(covariance(z, WIDE))) @ WIDE,
         torch.cdist((MATRIX * z)[:3], MATRIX[3:]),
     ],
@@ -145,6 +145,20 @@ def test_any_writes_show_in_any_view(writes, read):
         return [view * 2, table]
 
     torch.testing.assert_close(trace(function, HERE.clone())(THERE)[0], function(THERE))
+
+
+def test_more_precision_flips_no_vector():
+    x = torch.tensor([0.3, 1.4, 2.4, 2.9, 4.0])
+
+    def function(scale):
+        matrix = (-(x[:, None] - x).abs() / scale).exp()
+        values, vectors = torch.linalg.eigh(matrix)
+        return [vectors * values, torch.linalg.svd(matrix)[2]]
+
+    graph = trace(function, torch.ones(())).in_float64(torch.device("cpu"))
+    for scale in torch.linspace(0.5, 9, 200):
+        wanted = [one.double() for one in function(scale)]
+        torch.testing.assert_close(graph(scale.double())[0], wanted, atol=1e-5, rtol=0)
 
 
 def test_work_on_the_data_alone_is_done_once():

@@ -67,6 +67,18 @@ def test_an_operation_without_a_form_in_jax_is_named(xla):
     assert "torch graph (the operation linalg_matrix_exp" in nuts(model, **SHORT).method
 
 
+def test_an_index_that_leaves_its_range_raises_as_in_the_model(xla):
+    table = torch.zeros(2)
+    model = with_factor(lambda z: 0 * z + table[(z > 1.5).long()[None] * 2].sum())
+    with pytest.raises(IndexError, match="out of bounds"):
+        nuts(model, num_samples=300, warmup_steps=50, num_chains=1)
+
+
+def test_a_selection_by_a_known_mask_is_compiled(xla):
+    model = with_factor(lambda z: -(z * Y).masked_select(Y > 0.7).square().sum())
+    assert nuts(model, **SHORT).method.startswith("NUTS compiled by XLA")
+
+
 def test_a_name_that_a_library_has_dropped_is_no_missing_extra(xla, monkeypatch):
     for module in ("compiler.xla", "infer.mcmc.xla"):
         monkeypatch.delitem(sys.modules, f"pyro_gpprior.{module}", raising=False)
