@@ -43,9 +43,10 @@ class Derivative:
             self._last = x.detach().clone(), self._in_pieces(lambda p: partial(self._of, p), x)
         return self._last[1].detach()
 
+    @torch.inference_mode(False)
     @torch.enable_grad()
     def _of(self, piece: Function, x: Tensor) -> Tensor:
-        value = piece(x := x.detach().requires_grad_())
+        value = piece(x := x.detach().clone().requires_grad_())
         for left in reversed(range(self._order)):
             value = _slopes(value, x, is_last=not left)
         return value

@@ -20,6 +20,8 @@ from .units import Unit
 _POLYNOMIALS = {0.5: (1.0,), 1.5: (1.0, 1.0), 2.5: (1 / 3, 1.0, 1.0)}
 # The same for the slope by the squared distance, where that is finite.
 _SLOPES = {1.5: (-1.5,), 2.5: (-5 / 6, -5 / 6)}
+# At zero, the root hides the derivatives by the squared distance. These series in it have them.
+_SERIES = {1.5: (-1.5, 1.0), 2.5: (25 / 24, -5 / 6, 1.0)}
 _CHUNK, _TINY = 2**15, 1e-14
 _BY_LABEL = {f"Matern(nu={nu})": nu for nu in _POLYNOMIALS}
 
@@ -34,14 +36,11 @@ def matern(nu: float, squared_distance: Tensor) -> Tensor:
     is_large = isinstance(squared_distance, Tensor) and squared_distance.numel() > _CHUNK
     if is_large and squared_distance.is_cpu and not is_tracing():
         both = partial(by_entries, partial(_fill, nu), _CHUNK)
-        return in_one_pass(
-            squared_distance, both, lambda d: _slope(nu, t := _scaled(nu, d), (-t).exp())
-        )
+        return in_one_pass(squared_distance, both, partial(_slope_alone, nu))
     t = _scaled(nu, squared_distance)
     value = _polynomial(_POLYNOMIALS[nu], t) * backend_of(t).exp(-t)
     if nu in _SLOPES and getattr(squared_distance, "requires_grad", False) and not is_tracing():
-        # The root hides the slope at zero, which is the kernel's curvature there.
-        return value.where(squared_distance > _TINY, 1 + _SLOPES[nu][-1] * squared_distance)
+        return value.where(squared_distance > _TINY, _polynomial(_SERIES[nu], squared_distance))
     return value
 
 
@@ -50,6 +49,13 @@ def _slope(nu: float, t: Tensor, decay: Tensor) -> Tensor:
     if nu in _SLOPES:
         return decay * _polynomial(_SLOPES[nu], t)
     return (decay / (-2 * t)).where(t > _TINY**0.5, 0)
+
+
+def _slope_alone(nu: float, squared_distance: Tensor) -> Tensor:
+    slope = _slope(nu, t := _scaled(nu, squared_distance), (-t).exp())
+    if nu != 2.5:
+        return slope
+    return slope.where(squared_distance > _TINY, 25 / 12 * squared_distance - 5 / 6)
 
 
 def _scaled(nu: float, squared_distance: Tensor) -> Tensor:

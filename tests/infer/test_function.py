@@ -181,6 +181,25 @@ def test_every_way_to_differentiate_agrees_with_differences_at_an_anchor(surface
     torch.testing.assert_close(twice, curvature[1, 0], atol=1e-3, rtol=1e-3)
 
 
+def forward(function):
+    return lambda x: torch.func.jvp(function, (x,), (torch.ones_like(x),))[1]
+
+
+def reverse(function):
+    return lambda x: torch.func.jacrev(lambda at: function(at).sum(1))(x)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_derivatives_nest_in_any_order_and_mode(mode, data):
+    function, at = svi(regression(layer(kernel=matern())), *data).function("f"), data[0][3:6]
+    for ways in ([forward] * 4, [reverse, forward, reverse], [forward, reverse]):
+        lower = function
+        for way in ways:
+            wanted, lower = (lower(at + 1e-5) - lower(at - 1e-5)) / 2e-5, way(lower)
+            with mode():
+                assert helpers.error(lower(at.clone()), wanted) < 1e-3
+
+
 @settings(max_examples=10)
 @given(st.lists(st.integers(1, 3), max_size=2), st.integers(1, 4))
 def test_further_axes_and_vmap_are_more_rows(surface, batch, rows):
