@@ -18,6 +18,7 @@ from ...latent.residual import RoughBlock
 from ...latent.terms import Terms
 from ...network.wide import WideKernel
 from .. import budget
+from ..training.journal import noted
 
 # The nodes that a row's likelihood usually takes.
 _NODES = 16
@@ -108,6 +109,7 @@ class Costed:
         """It keeps the pseudo-likelihood that it starts from, which is enough to rank values."""
         return replace(self, marginal=replace(self.marginal, most_updates=0))
 
+    @noted
     def at(
         self, theta: Tensor, start: Solution | None = None, *, with_gradient: bool = False
     ) -> Solution | None:
@@ -132,12 +134,14 @@ class Costed:
             except (torch.linalg.LinAlgError, ValueError):
                 yield from ((v[None], self.at(v, start, with_gradient=with_gradient)) for v in some)
 
+    @noted
     def values(self, thetas: Tensor, start: Solution | None) -> Tensor:
         failed = thetas.new_full((1,), -torch.inf)
         return torch.cat(
             [found.value if found else failed for _, found in self.each(thetas, start)]
         )
 
+    @noted
     def slopes(self, thetas: Tensor, start: Solution | None) -> tuple[Tensor, Tensor]:
         """The values and their gradients, which are NaN where a value is not finite."""
         found = self.each(thetas, start, with_gradient=True)
