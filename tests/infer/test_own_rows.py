@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from functools import partial
 
 import pandas as pd
 import pyro
@@ -14,7 +15,7 @@ from torch import nn
 from pyro_gpprior import GPPriorBNN, InputWarning, Posterior
 from pyro_gpprior.infer.update import seen
 from pyro_gpprior.io import container
-from tests.helpers import NOISE, regression, svi
+from tests.helpers import NOISE, nuts, regression, svi
 from tests.test_as_fitted import Centre
 from tests.test_stored_files import header
 
@@ -100,7 +101,8 @@ def test_a_declared_width_must_be_that_of_the_weights(width, model, tmp_path):
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_a_fit_leaves_modules_as_they_were(fails):
+@pytest.mark.parametrize("fit", [partial(svi, num_steps=3), partial(nuts, warmup_steps=2)])
+def test_a_fit_leaves_modules_as_they_were(fails, fit):
     net = nn.Sequential(Centre(), nn.Linear(1, 1), nn.BatchNorm1d(1))
     table, before = nn.Embedding(1, 3, max_norm=0.01), copy.deepcopy(net.state_dict())
     weight = table.weight.detach().clone()
@@ -111,6 +113,6 @@ def test_a_fit_leaves_modules_as_they_were(fails):
         pyro.sample("y", dist.Normal(level + mean, 1.0).to_event(), obs=y)
 
     with pytest.raises(ValueError, match="shape") if fails else nullcontext():
-        svi(model, X.float(), Y.float()[fails:], num_steps=3, num_samples=2)
+        fit(model, X.float(), Y.float()[fails:], num_samples=2)
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
     assert table.weight.equal(weight) and all(one.grad is None for one in net.parameters())

@@ -1,6 +1,7 @@
 """``run_nuts``."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ..._util.random import reseed, seeded
 from ..._util.warnings import PosteriorWarning, warn
 from ...program.arguments import Arguments, Model
 from ...program.identity import fit_seed
+from ...program.modules import SpareModules
 from ...program.parameters import InheritParams, ReplayParams, whole_value
 from ...program.scales import warn_if_off_scale
 from ...program.sites import Run, is_observation, is_subsampled, log_density
@@ -76,8 +78,9 @@ def run_nuts(
     limits.DRAWS.check(count, "num_chains times num_samples", "A few thousand are usually enough.")
     data = Arguments.of(args, model_kwargs)
     inherit = InheritParams()
-    with seeded(seed), private_param_store(), validation():
-        program = started(inherit(model) if callable(model) else model, data)
+    with ExitStack() as undo, seeded(seed), private_param_store(), validation():
+        spared = SpareModules(model, undo)(inherit(model)) if callable(model) else model
+        program = started(spared, data)
         _check_model(run := program.run)
         warn_if_off_scale(program)
         program.check_draws(count)
