@@ -4,7 +4,6 @@ Each test takes the operation's own arguments. They count as guards of a lowered
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,13 +19,14 @@ def _within(index: Array, low: int, size: int) -> Any:
 
 
 def _in_bounds(a: Array, indices: Sequence[Array | None], *_: Any) -> Any:
-    axis, tests = 0, []
+    axis, holds = 0, True
     for index in indices:
-        is_mask = index is not None and index.dtype in (bool, np.uint8)
-        if index is not None and not is_mask:
-            tests.append(_within(index, -a.shape[axis], a.shape[axis]))
-        axis += np.ndim(index) if is_mask else 1
-    return reduce(jnp.logical_and, tests, True)
+        if index is not None and index.dtype in (bool, np.uint8):
+            axis += index.ndim
+        else:
+            holds &= index is None or _within(index, -a.shape[axis], a.shape[axis])
+            axis += 1
+    return holds
 
 
 def _along(a: Array, dim: int, index: Array, *_: Any, **__: Any) -> Any:

@@ -1,6 +1,7 @@
 """A graph as a JAX function. Only a sampler that has found JAX imports this."""
 
 import math
+import operator
 from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
@@ -56,7 +57,7 @@ def evaluate(
                     raise CannotLower(name_of(node.op))
                 known[value] = _cast(result, dtype_of(value.dtype))
     holds += read([guard.holds for guard in graph.guards])
-    return read(graph.outputs), reduce(jnp.logical_and, (h for h in holds if h is not True), True)
+    return read(graph.outputs), reduce(operator.and_, (h for h in holds if h is not True), True)
 
 
 def _broadcast(array: Any, value: Value) -> Any:
