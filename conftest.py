@@ -16,6 +16,8 @@ collect_ignore = [
 if not importlib.util.find_spec("numpyro"):
     lowering = ("compiler/domains", "compiler/rules", "compiler/xla", "infer/mcmc/xla")
     collect_ignore += [f"pyro_gpprior/{module}.py" for module in lowering]
+# They register a device for good, so tests/test_devices.py gives them a process of their own.
+collect_ignore += ["tests/other_device.py", "tests/on_other_device.py"]
 # A shell's background job ignores interrupts, which some tests send.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

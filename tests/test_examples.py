@@ -225,6 +225,12 @@ def _(best, slopes):
     assert abs(slopes.mean() - (2 * (2 * best).cos() - 0.2 * best)) < 3 * slopes.std()
 
 
+@checks("docs/how_to/devices.md")
+def _(draws):
+    grid = torch.linspace(-4, 4, 200)[25:175]
+    assert rms(draws.mean(0).cpu()[25:175] - (2 * grid).sin()) < 0.1
+
+
 @checks("docs/how_to/numpyro.md")
 def _(x, y, samples, draws):
     assert_finds_the_noise(np.array(samples["noise"]), y - np.sin(2 * x))

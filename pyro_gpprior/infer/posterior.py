@@ -13,6 +13,7 @@ from torch import Tensor
 from .._util.checks import check_count, check_list
 from .._util.display import html_table
 from .._util.heap import total_memory
+from .._util.host import own_turn
 from .._util.pyro_compat import private_param_store, validation
 from .._util.random import seed_for, seeded
 from .._util.warnings import InputWarning, PosteriorWarning, warn
@@ -108,6 +109,7 @@ class Posterior:
         """By step, the mean negative log predictive density of ``run_svi``'s ``validation``."""
         return dict(self._fit.validation_losses)
 
+    @own_turn()
     def predict(
         self,
         *args: Any,
@@ -126,6 +128,7 @@ class Posterior:
         data, read = self._arguments(args, model_kwargs), self._site_reader(return_sites)
         return self._reduced(data, read, join_draws, num_samples, batch_size, seed, disable_progbar)
 
+    @own_turn()
     def predict_moments(
         self,
         *args: Any,
@@ -142,6 +145,7 @@ class Posterior:
         moments = self._reduced(data, read, mean_and_sd, *options)
         return {name: (mean, sd) for name, (mean, sd) in moments.items()}
 
+    @own_turn()
     def log_predictive(
         self,
         *args: Any,
@@ -173,6 +177,7 @@ class Posterior:
         return self._reduced(data, read, log_mean_exp, *options, redraw=False)[""]
 
     @torch.inference_mode(False)
+    @own_turn()
     def function(
         self, name: str, *, num_samples: int | None = None, seed: int | None = 0
     ) -> PosteriorFunction:
@@ -186,6 +191,7 @@ class Posterior:
         return layer_function(self._fit, self._model, data, self._replaying, name, indices)
 
     @torch.inference_mode(False)
+    @own_turn()
     def update(
         self, *args: Any, model_kwargs: Keywords = None, disable_progbar: bool = False
     ) -> "Posterior":
@@ -212,6 +218,7 @@ class Posterior:
             self._model, fit, None if seen.batches[1:] else seen.batches[0], None, seen
         )
 
+    @own_turn()
     def summary(
         self, *, weights: bool = False, disable_progbar: bool = False
     ) -> "pandas.DataFrame":
@@ -227,6 +234,7 @@ class Posterior:
             return diagnostics.summarise(self._diagnosed(weights), self._fit, disable_progbar)
         return table
 
+    @own_turn()
     def to_arviz(
         self,
         *args: Any,
@@ -266,6 +274,7 @@ class Posterior:
             groups = export.of_draws(fit, self._diagnosed(weights), labelled, replay) | groups
         return export.to_arviz(groups, fit)
 
+    @own_turn()
     def save(self, path: PathLike) -> None:
         """Write the draws, parameters, diagnostics and each layer's fingerprint, without pickle.
 
@@ -278,6 +287,7 @@ class Posterior:
         saved.write(path, self._track(quiet=True))
 
     @classmethod
+    @own_turn()
     def load(
         cls,
         path: PathLike,

@@ -85,8 +85,9 @@ class LocalBlock:
         fitted, prior = (own - ((scale[..., None] * solved).mT @ theirs)[:, 0]).split(
             [self.size - PRIOR_WIDTH, PRIOR_WIDTH], 1
         )
-        # The root's slope is infinite at zero.
-        gain = (left.clamp_min(1e-16 * variance) / prior.square().sum(1).clamp_min(1e-300)).sqrt()
+        # At an anchor both are only rounding, and the slope of their ratio would be anything.
+        floor = 1e-8 * variance + 1e-300
+        gain = ((left.clamp_min(0) + floor) / (prior.square().sum(1) + floor)).sqrt()
         return torch.cat([fitted, prior * gain[:, None]], 1)
 
     def _plain(self, x: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from .._util.checks import check_list, exceeds_float32, from_array
+from .._util.host import following
 from .._util.pyro_compat import whole_plates
 from .._util.tables import (
     Column,
@@ -135,7 +136,7 @@ class Arguments:
 
     def call(self, function: Model) -> Any:
         try:
-            with CastObservations(), whole_plates():
+            with following(nested_values(self.values)), CastObservations(), whole_plates():
                 return function(*self.args, **self.kwargs)
         except (IndexError, RuntimeError) as error:
             if not self.nulls or not re.search(_FLOATS_AS_INDICES, str(error)):

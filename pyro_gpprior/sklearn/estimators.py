@@ -21,6 +21,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from .._util.checks import check_choice
+from .._util.host import own_turn
 from .._util.tables import check_aligned, in_order, index_of, names_of
 from ..infer.budget import EXACT_ROWS
 from ..infer.svi.api import run_svi
@@ -112,6 +113,7 @@ class _TableEstimator(BaseEstimator):
         pairs = zip(self._columns, columns, strict=True)
         return np.column_stack([own.read(values) for own, values in pairs]).astype(float)
 
+    @own_turn()
     def _moments(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         """Each row's mean and variance. They come from the fit's draws, with no fresh noise."""
         table = self._read(X)
@@ -166,6 +168,7 @@ class GPPriorRegressor(RegressorMixin, _TableEstimator):
         )
         self.likelihood = likelihood
 
+    @own_turn()
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """A whole weight is that many copies of its row. Under ``"poisson"``, it is an exposure."""
         model = LIKELIHOODS[check_choice(self.likelihood, "likelihood", LIKELIHOODS)]
@@ -195,6 +198,7 @@ class GPPriorClassifier(ClassifierMixin, _TableEstimator):
 
     score, _metric = _TableEstimator.score, staticmethod(accuracy_score)
 
+    @own_turn()
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """A whole weight is that many copies of its row."""
         sample, y = self._sample(X, y, sample_weight)

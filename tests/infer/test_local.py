@@ -244,3 +244,10 @@ def test_in_many_dimensions_it_stands_unless_a_learned_layer_beats_it(monkeypatc
         **options,
     )
     assert "learned" in svi(model, x, x.sum(1).div(2).sin() + noise, **options).method
+
+
+def test_slopes_at_the_anchors_are_those_beside_them():
+    x, _, truth = field(kernel=(kernel := matern(1.5, 0.3)))
+    function = local(regression(auto(kernel, 2), NOISE), x[:ROWS], observed(truth)).function("f")
+    at, beside = (torch.func.jvp(function, (z,), (x[:40],))[1] for z in (x[:40], x[:40] + 1e-3))
+    assert 0.8 < at.std() / beside.std() < 1.25
