@@ -317,6 +317,44 @@ def test_a_missing_code_whose_entry_the_model_discards_is_taken(model):
     assert fit(model, codes, Y, batch_size=4).predict(codes)["y"].shape == (1, 12)
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda g, level: level[torch.tensor(-1)] * g,
+        lambda g, level: level[torch.tensor([0, -1])].sum() * g,
+        lambda g, level: level[torch.arange(len(g)) % 3 - 1] * g,
+        lambda g, level: level[g.abs()] - level[g.abs() - 1],
+    ],
+    ids=["last", "ends", "lag", "previous"],
+)
+def test_a_models_own_negative_index_is_no_missing_code(read):
+    signs = np.arange(12) % 3 - 1
+    assert fit(by_level(read), signs, Y).predict(signs)["y"].shape == (1, 12)
+
+
+def test_a_missing_code_is_followed_through_the_models_steps():
+    model = by_level(lambda g, level: level[torch.stack([g, g], 1).int()[:, 0].clone()])
+    with pytest.raises(ValueError, match="indexes with -1"):
+        fit(model, np.arange(12) % 3 - 1, Y)
+
+
+def test_observed_categories_are_their_numbers_and_not_their_codes():
+    def model(x, y=None):
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Bernoulli(logits=pyro.param("b", torch.zeros(())) + x), obs=y)
+
+    plain = pd.Series((Y > 0).astype(int))
+    labels = plain.astype(pd.CategoricalDtype([1, 0]))
+    found = fit(model, Y, labels).log_predictive(Y, labels, batch_size=5)
+    torch.testing.assert_close(found, fit(model, Y, plain).log_predictive(Y, plain))
+
+
+@pytest.mark.parametrize("held_as", [pd.Series, pl.Series, lambda text: np.array(text, object)])
+def test_a_layer_never_reads_text_as_numbers(held_as, rbf_prior):
+    with pytest.raises(TypeError, match="must be numeric"):
+        GPPriorBNN(rbf_prior, 4)(held_as(["3.1", "3.10"]))
+
+
 def test_a_missing_code_late_in_a_loader_is_refused():
     batches = [(np.full(600, code), np.zeros(600)) for code in (0, 1, 2, 0, -1)]
     with pytest.raises(ValueError, match="indexes with -1"):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .limits import MATRIX
-from .tables import date_columns
+from .tables import date_columns, holds_text
 
 _LARGEST_EXACT_FLOAT32_INTEGER = 2**24
 _MOST_ROUNDING = 1e-2
@@ -27,6 +27,8 @@ def from_array(value: Any) -> Tensor | None:
         return None
     try:
         array = np.array(value, order="C")
+        if holds_text(array):  # As numbers, the labels "3.1" and "3.10" would merge.
+            return None
         if array.dtype == object and value is not None:
             if hasattr(value, "isna"):  # A pandas frame whose columns differ in type.
                 array = value.to_numpy(dtype=object, na_value=np.nan)

@@ -137,7 +137,7 @@ def index_of(value: Any) -> Any:
     return value.index if is_pandas_series(value) or is_pandas_dataframe(value) else None
 
 
-def warn_if_labels_moved(index: Any, fitted: Sequence[str], what: str) -> None:
+def check_labels_unmoved(index: Any, fitted: Sequence[str], what: str) -> None:
     """Refuses a lookup table. Reordering it would spoil a call whose codes were changed to suit."""
     own = list(map(str, index)) if fitted else []
     is_same_table = set(own) <= set(fitted) or set(fitted) <= set(own)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from .._util.checks import from_array
-from .._util.tables import holds_text
 from ..network.groups import Groups
 
 _TO_CODES = (
@@ -27,7 +26,7 @@ def read_groups(group: Any, count: int | None, x: Any) -> Groups | None:
             "f(x, group=index)."
         )
     index = group if isinstance(group, Tensor) else from_array(group)
-    if index is None or index.is_complex() or (index is not group and holds_text(group)):
+    if index is None or index.is_complex():
         kind = getattr(group, "dtype", type(group).__name__)
         raise TypeError(f"group must hold integers, got {kind}. {_TO_CODES}")
     check_index_shape(index.shape, rows := x.shape[-2])

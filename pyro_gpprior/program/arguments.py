@@ -224,11 +224,15 @@ class Arguments:
 class CastObservations(Messenger):
     """Makes floats of the integer and boolean labels that PyTorch's likelihoods refuse.
 
-    The arguments cannot be cast beforehand, since other integers among them index tensors.
+    The arguments cannot be cast beforehand, since other integers among them index tensors. Nor
+    can categories that are numbers: only being observed shows that they are meant as those.
     """
 
     def _pyro_sample(self, msg: Any) -> None:
         value, fn = msg["value"], msg["fn"]
+        is_labels = hasattr(value, "to_numpy") and holds_labels(value)
+        if is_labels and (numbers := from_array(value)) is not None:
+            msg["value"] = value = numbers
         if not msg["is_observed"] or not isinstance(value, Tensor) or value.is_floating_point():
             return
         while hasattr(fn, "base_dist"):

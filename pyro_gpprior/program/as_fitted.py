@@ -7,7 +7,7 @@ from typing import Any
 
 from .._util.pyro_compat import validation
 from .._util.random import trial
-from .._util.tables import warn_if_labels_moved
+from .._util.tables import check_labels_unmoved
 from .._util.warnings import InputWarning, warn
 from ..io.posterior import Fit
 from ..nn.events import LayerListener, ZeroResults
@@ -68,7 +68,7 @@ def arguments_as_fitted(
     for key, own in fit.indexes.items():
         now = keys.get(signature.name(key), key)
         for path, index in indexes.get(now, {}).items():
-            warn_if_labels_moved(index, own.get(path, []), f"The model's argument {now!r}{path}")
+            check_labels_unmoved(index, own.get(path, []), f"The model's argument {now!r}{path}")
     return replace(data, values={**data.values, **left_out(fit, signature, data)}, indexes=indexes)
 
 

@@ -60,6 +60,8 @@ class WatchCodes(TorchFunctionMode):
         # Whether a -1 has gone where only further runs can show what comes of it.
         self.is_out_of_sight = any(not isinstance(v, Tensor) for own in gaps.values() for v in own)
         self._has_indexed = False
+        # By its id, each tensor of integers that the model has made, and what it made it from.
+        self._made: dict[int, tuple[Tensor, list[Any]]] = {}
         # In a probe, what stands in for a -1 that indexes.
         self._stand_in: int | None = None
         self.fractions = {
@@ -82,6 +84,10 @@ class WatchCodes(TorchFunctionMode):
                     table = table + 0.01 * torch.rand_like(table)
                 args = (table, self._recoded(args[1], self._stand_in), *args[2:])
         result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and not result.is_floating_point():
+            given = [*args, *(kwargs or {}).values()]
+            if not any(one is result for one in given):
+                self._made[id(result)] = result, [*given, *nested_values(given)]
         if func in _LEAVING and self.has_codes and self._is_gap(args[0]):
             self.is_out_of_sight = True
         is_cast = func in _CASTING and args and id(args[0]) in self.fractions
@@ -157,8 +163,18 @@ class WatchCodes(TorchFunctionMode):
     def _is_gap(self, index: Any) -> bool:
         if isinstance(index, tuple):
             return any(map(self._is_gap, index))
+        if not self._holds_gap(index):
+            return False
+        if id(index) in self._made:  # A -1 that it wrote or computed, as for a lag, is meant.
+            return any(map(self._may_pass_gap, self._made[id(index)][1]))
         # Unless an argument plainly has the code, a shorter index is the model's own.
-        return self._holds_gap(index) and (self.has_codes or self.rows in np.shape(index))
+        return self.has_codes or self.rows in np.shape(index)
+
+    def _may_pass_gap(self, source: Any) -> bool:
+        if isinstance(source, Tensor):
+            return self._is_gap(source)
+        shape = (len(source),) if isinstance(source, list) else getattr(source, "shape", ())
+        return self.rows in shape or (self.has_codes and self._holds_gap(source))
 
 
 def check_codes(model: Model, data: Arguments) -> None:
