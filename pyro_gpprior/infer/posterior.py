@@ -227,11 +227,11 @@ class Posterior:
         A large site takes one row, with its average statistics and its worst diagnostics.
         Anything that makes the draws untrustworthy gets a warning with the remedy.
         """
-        self._track(disable_progbar)
-        table = diagnostics.summarise(self._diagnosed(weights=False), self._fit, disable_progbar)
-        diagnostics.warn_about_sampling(table, self._fit)
+        fit = self._track(disable_progbar)
+        table = diagnostics.summarise(_diagnosed(fit, weights=False), fit, disable_progbar)
+        diagnostics.warn_about_sampling(table, fit)
         if weights:
-            return diagnostics.summarise(self._diagnosed(weights), self._fit, disable_progbar)
+            return diagnostics.summarise(_diagnosed(fit, weights), fit, disable_progbar)
         return table
 
     @own_turn()
@@ -269,9 +269,12 @@ class Posterior:
 
         if data is not None:
             groups = export.of_rows(fit, data, is_own, reduced)
-        labelled = data if data and is_own and not changed(fit, model, data) else None
-        with self._replaying(labelled or Arguments({})) as replay:
-            groups = export.of_draws(fit, self._diagnosed(weights), labelled, replay) | groups
+        own = data if is_own else self._data
+        own = own if is_own or (own and not unlike(fit, model, own)) else None
+        if own and fit.row_sum and (not fit.digests or changed(fit, model, own)):
+            fit = self._tracked_at(fit, own, disable_progbar)  # They may be in another order.
+        with self._replaying(own or Arguments({})) as replay:
+            groups = export.of_draws(fit, _diagnosed(fit, weights), own, replay) | groups
         return export.to_arviz(groups, fit)
 
     @own_turn()
@@ -369,22 +372,21 @@ class Posterior:
         if fit.rows and batches and fit.row_sum is None:
             fit = identified(fit, self._model, batches)
         if fit.rows and batches and not fit.tracked:
-            is_split = fit.row_args and len(batches[0].inputs) >= _MOST_ROWS_TRACKED_WHOLE
-            keys = self._row_args(batches[0]) if is_split else None
-            with self._replaying(batches[0]) as replay, seeded(0):
-                fit = with_tracked(fit, replay, batches[0], keys, quiet)
+            fit = self._tracked_at(fit, batches[0], quiet)
         self._fit = fit
         return fit
+
+    def _tracked_at(self, fit: Fit, data: Arguments, quiet: bool) -> Fit:
+        is_split = fit.row_args and len(data.inputs) >= _MOST_ROWS_TRACKED_WHOLE
+        with self._replaying(data) as replay, seeded(0):
+            return with_tracked(
+                fit, replay, data, self._row_args(data) if is_split else None, quiet
+            )
 
     def _other_rows(self, data: Arguments, redraw: bool) -> list[Key]:
         """The arguments that make these other rows. Targets that are redrawn do not."""
         fit = self._fit
         return changed(fit, self._model, data, but_targets=redraw) if fit.local_latents else []
-
-    def _diagnosed(self, weights: bool) -> dict[str, Tensor]:
-        hidden = [] if weights else self._fit.weight_sites
-        values = self._fit.samples | self._fit.tracked
-        return {name: v for name, v in values.items() if name not in hidden and v.numel()}
 
     def _check_targets(self, run: Run, method: str) -> None:
         check_observations(run)
@@ -518,6 +520,11 @@ def with_objective(posterior: Posterior, beta: float, *, is_sharded: bool) -> Po
         posterior._seen = Seen()
         posterior._fit = replace(posterior._fit, digests={}, row_sum=None)
     return posterior
+
+
+def _diagnosed(fit: Fit, weights: bool) -> dict[str, Tensor]:
+    hidden, values = [] if weights else fit.weight_sites, fit.samples | fit.tracked
+    return {name: v for name, v in values.items() if name not in hidden and v.numel()}
 
 
 def _can_pickle(value: Any) -> bool:

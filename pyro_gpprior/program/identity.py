@@ -48,7 +48,8 @@ def fit_seed(seed: int | None, program: Program) -> int | None:
 def identified(fit: Fit, model: Model, batches: Sequence[Arguments]) -> Fit:
     """With the checksums of all the rows that it has seen."""
     parts = [_as_in_the_fit(fit, model, data) for data in batches]
-    return replace(fit, digests={} if parts[1:] else digests(parts[0]), row_sum=_row_sum(parts))
+    row_sum = f"{_row_sum(parts)} {_row_sum(parts, torch.float32)}"
+    return replace(fit, digests={} if parts[1:] else digests(parts[0]), row_sum=row_sum)
 
 
 def changed(fit: Fit, model: Model, data: Arguments, *, but_targets: bool = False) -> list[Key]:
@@ -69,7 +70,11 @@ def difference(fit: Fit, model: Model, data: Arguments) -> str | None:
         return f"they lack {missing}"
     keys = changed(fit, model, data)
     if fit.row_sum is not None and not fit.local_latents and (keys or not fit.digests):
-        if _row_sum([given]) != fit.row_sum:
+        # Rows in float32 can only be the fit's to that precision.
+        single = {signature.name(k) for k, v in data.tensors.items() if v.dtype == torch.float32}
+        double = {signature.name(k) for k, v in _row_tensors(given).items() if v.itemsize == 8}
+        dtype = torch.float32 if single & double else torch.float64
+        if _row_sum([given], dtype) not in fit.row_sum.split():
             return f"{keys or 'some'} have other values"
         keys = [key for key in keys if key not in map(signature.name, _row_tensors(given))]
     return f"{keys} have other values, or another order" if keys else None
@@ -132,16 +137,17 @@ def _row_tensors(values: Mapping[Key, Any]) -> dict[Key, Tensor]:
     return {key: dense[key] for key in Arguments(dense).row_keys(None)} if dense else {}
 
 
-def _row_sum(parts: Sequence[Mapping[Key, Any]]) -> str:
-    sums = (sum_of_row_hashes(list(_row_tensors(part).values())) for part in parts)
+def _row_sum(parts: Sequence[Mapping[Key, Any]], dtype: torch.dtype = torch.float64) -> str:
+    sums = (sum_of_row_hashes(list(_row_tensors(part).values()), dtype) for part in parts)
     return f"{sum(sums) % 2**64:x}"
 
 
-def sum_of_row_hashes(tensors: Sequence[Tensor]) -> int:
+def sum_of_row_hashes(tensors: Sequence[Tensor], dtype: torch.dtype = torch.float64) -> int:
     """The same in any order of the rows, and the sum of those of any split of them."""
     total = 0
     for parts in zip(*(one.detach().split(_ROWS_AT_ONCE) for one in tensors), strict=True):
-        table = np.ascontiguousarray(np.hstack([_numbers(part) for part in parts]))
+        table = np.hstack([_numbers(part) for part in parts])
+        table = torch.from_numpy(table).to(dtype).double().contiguous().numpy()
         places = np.arange(table.shape[1], dtype=np.uint64)
         total += int(_mixed(_mixed(_mixed(table.view(np.uint64)) + places).sum(1)).sum())
     return total

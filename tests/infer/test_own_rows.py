@@ -69,6 +69,26 @@ def test_load_takes_the_rows_in_any_order_and_no_others(is_updated, model, tmp_p
             Posterior.load(path, model, *others)
 
 
+def test_load_takes_the_rows_in_single_precision(model, tmp_path):
+    (live := svi(model, X, Y, num_samples=5)).save(path := tmp_path / "fit")
+    loaded = Posterior.load(path, model, X.float(), Y)
+    found, expected = (one.update(DOSE, Y).predict_moments(X)["mean"] for one in (loaded, live))
+    torch.testing.assert_close(found[0], expected[0], atol=5 * NOISE, rtol=0)
+    for others in (X.float(), 2 * Y), (X + 1e-12, Y):
+        with pytest.raises(ValueError, match="not the posterior's rows"):
+            Posterior.load(path, model, *others)
+
+
+def test_exported_function_values_keep_their_rows_in_any_order(model, tmp_path):
+    x, y = (pd.Series(v.numpy(), index=[3, 1, 4, 0, 5, 9, 2, 6, 8, 7]) for v in (X, Y))
+    (live := svi(model, x, y, num_samples=5)).save(tmp_path / "fit")
+    rows, expected = (x.sort_index(), y.sort_index()), live.predict(x)["mean"].mean(0)
+    loaded = Posterior.load(tmp_path / "fit", model, *rows)
+    for groups in loaded.to_arviz(), live.to_arviz(*rows), live.to_arviz(x[:4], y[:4]):
+        found = groups.posterior["f.value"].mean(["chain", "draw"]).to_series()[x.index]
+        assert found.to_numpy() == pytest.approx(expected.numpy())
+
+
 def test_an_edit_of_the_users_tensor_changes_nothing(model):
     posterior = svi(model, X, y := Y.clone(), num_samples=5)
     y[3] = 9.0
