@@ -1,6 +1,7 @@
 """From a table's numbers to a layer's inputs, each of which varies by about one."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -111,13 +112,19 @@ class _Closed:
     codes: np.ndarray
 
     @classmethod
-    def of(cls, known: np.ndarray) -> "_Closed | None":
-        """``None`` unless they flatten the column. A value counts once, however often it comes."""
+    def of(cls, known: np.ndarray, share: float = 1.0) -> "_Closed | None":
+        """``None`` unless they flatten the column. A value counts once, however often it comes.
+
+        The values that are not stray may be as few as the closest ``share`` of all.
+        """
         values, counts = np.unique(known, return_counts=True)
         steps = np.diff(values)
         # What they would span if all were as close as is usual. Rounding errors are no steps.
         is_step = (steps > 1e-14 * abs(values[1:])) | (steps == steps.max())
         usual = np.quantile(steps[is_step], 0.5, method="lower")
+        apart = values[np.r_[True, is_step]]
+        if len(apart) > (count := max(int(share * len(apart)), _FEWEST_TO_WARP)):
+            usual = min(usual, _FLATTENED * (apart[count:] - apart[:-count]).min() / count)
         is_void = steps > usual * max(len(steps) / 4, 4)
         closed = np.where(is_void, usual * len(steps) / max(is_void.sum(), 1), steps).clip(0, steps)
         if _FLATTENED * closed.sum() >= steps.sum():
@@ -140,11 +147,13 @@ class _Closed:
 
 def refuse_codes(y: np.ndarray) -> None:
     """A stray target such as -999 would flatten all the others. Other outliers may be real."""
-    low = float(y.min())
-    is_nines = low <= -99 and set(f"{-low:.15g}") <= set("9.")
-    if is_nines and len(np.unique(y)) > 2 and y.max() - low > _FLATTENED * np.ptp(y[y > low]):
+    ends = (float(y.min()), float(y.max()))
+    codes = [end for end in ends if re.fullmatch(r"-99+(\.9+)?|999+", f"{end:.15g}")]
+    others = y[~np.isin(y, codes)]
+    if len(others) and 0 < _FLATTENED * np.ptp(others) < np.ptp(y):
+        code = max(codes, key=abs)
         raise ValueError(
-            f"y holds {low:g}, far from its other values, which looks like a code for a missing "
+            f"y holds {code:g}, far from its other values, which looks like a code for a missing "
             "target. Drop or mask those rows. If it is a real outlier, use likelihood='student'."
         )
 
@@ -152,7 +161,7 @@ def refuse_codes(y: np.ndarray) -> None:
 def _of_numbers(index: int, column: Column, known: np.ndarray) -> Iterator[Feature]:
     """A warp comes beside the plain value, since only the fit can tell which is the smoother."""
     yield (plain := _standardised(index, TREND if column.kind == DATES else VALUE, known))
-    closed = _Closed.of(known)
+    closed = _Closed.of(known, share=1 / 4)
     has_tail = column.kind != DATES and len(np.unique(known)) >= _FEWEST_TO_WARP
     has_tail &= not closed or closed.voids > _FEW_STRAYS
     if has_tail and kurtosis(plain.inputs(known)) > _HEAVY_TAILS:

@@ -13,7 +13,7 @@ from scipy.spatial.distance import pdist
 
 from pyro_gpprior import InputWarning
 from pyro_gpprior.sklearn.columns import Column, split
-from pyro_gpprior.sklearn.features import Encoding
+from pyro_gpprior.sklearn.features import Encoding, refuse_codes
 from pyro_gpprior.sklearn.weights import Sample, read_weights
 
 DAYS = pd.Series(pd.date_range("1970-01-02", periods=3))
@@ -286,3 +286,18 @@ def test_stray_values_leave_an_input_that_resolves_the_others(usual, strays, is_
     x = Encoding.of([Column("c", "numbers")], table, is_plain=is_plain)(table)[:150]
     best = x[:, x.std(0).argmax()]
     assert best.std() > 0.25 and abs(np.corrcoef(best, usual)[0, 1]) > 0.999
+
+
+@pytest.mark.parametrize("count", [150, 300])
+def test_scattered_outliers_may_be_most_of_a_column(count):
+    usual = np.linspace(-2, 2, 150)
+    table = np.r_[usual, np.random.default_rng(0).normal(0, 1e5, count)][:, None]
+    x = Encoding.of([Column("c", "numbers")], table, is_plain=False)(table)[:150]
+    assert x.std(0).max() > 0.05 and np.corrcoef(x[:, x.std(0).argmax()], usual)[0, 1] > 0.999
+
+
+@pytest.mark.parametrize("codes", [[9999], [-999, 999], [-99.9]])
+def test_a_code_among_the_targets_is_refused_at_either_end(codes):
+    refuse_codes(np.r_[np.linspace(-9000, 9000, 20), codes])
+    with pytest.raises(ValueError, match="looks like a code"):
+        refuse_codes(np.r_[np.linspace(-2, 2, 20), codes])
