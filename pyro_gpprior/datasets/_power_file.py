@@ -34,7 +34,7 @@ DATE_FORMATS = (
 TIME_FORMATS = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M:%S %p", "%I:%M %p")
 RECORD_YEARS = range(2006, 2011)
 SPREADSHEET_ROWS = 2**20
-_UNEVEN = "Look for an unclosed quote. If numbers have decimal commas, separate by semicolons."
+_UNEVEN = "Look for an unclosed quote or row names. With decimal commas, separate by semicolons."
 
 
 def read_power_file(path: Path) -> dict[str, np.ndarray]:
@@ -87,8 +87,8 @@ def _cells(text: IO[str]) -> pd.DataFrame:
     )
     if missing := [column for column in COLUMNS if _plain(column) not in names]:
         raise ValueError(
-            f"found no header with {', '.join(missing)}. If it is UTF-16 or a workbook, save it "
-            f"as CSV in UTF-8. Its first line should read {';'.join(COLUMNS)}."
+            f"found no header with {', '.join(missing)}. If it is UTF-16, gzipped or a workbook, "
+            f"save it as CSV in UTF-8. Its first line should read {';'.join(COLUMNS)}."
         )
     # Read as a row, the header keeps pandas from taking any column for numbers or an index.
     text.seek(0)
