@@ -4,11 +4,14 @@ Guinness (2018), "Permutation and grouping methods for sharpening Gaussian proce
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from scipy.spatial import KDTree
 from torch import Tensor
+from torch.nn.functional import pad
 
 _HALO, _LARGEST_CELL, _SMALLEST_CELL = 24, 32, 4
 # Each search is among this many times the rows of the last, and may miss by this share.
@@ -16,19 +19,56 @@ _GROWTH, _SLACK = 1.25, 0.3
 _PROBES = 256
 
 
+class Team(Protocol):
+    """``count`` processes, of which this is the one at ``index``."""
+
+    @property
+    def index(self) -> int: ...
+
+    @property
+    def count(self) -> int: ...
+
+    def total(self, tensors: Sequence[Tensor]) -> list[Tensor]: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """``index`` is ``(cells, halo + own)``: the earlier rows and then its own, or -1 for none."""
+    """``index`` is ``(cells, halo + own)``: the earlier rows and then its own, or -1 for none.
+
+    A ``team`` deals the cells out among its processes, and adds up what each finds.
+    """
 
     index: Tensor
     halo: int
+    team: Team | None = None
 
     @classmethod
-    def of(cls, z: Tensor, reach: int = 1) -> "Cells":
-        """For rows at the coordinates ``z``, with ``reach`` times the usual numbers of rows."""
+    def of(
+        cls, z: Tensor, reach: int = 1, labels: Tensor | None = None, team: Team | None = None
+    ) -> "Cells":
+        """For rows at the coordinates ``z``, with ``reach`` times the usual numbers of rows.
+
+        Rows of different ``labels`` never meet.
+        """
         device, z = z.device, z.detach().cpu()
-        size = cell_size(dimension(z))
-        halo, own = reach * (_HALO + size), boxes(z, size * reach if size > 1 else 1)
+        labels = torch.zeros(len(z)) if labels is None else labels.cpu()
+        sets = [(labels == label).nonzero().flatten() for label in labels.unique()]
+        size = cell_size(dimension(z[max(sets, key=len)]))
+        halo, own = reach * (_HALO + size), size * reach if size > 1 else 1
+        share = (team.index, team.count) if team else (0, 1)
+        parts = [
+            pad(rows, (0, 1), value=-1)[cls._index(z[rows], halo, own, share)] for rows in sets
+        ]
+        width = max(part.shape[1] for part in parts)
+        index = torch.cat([pad(part, (0, width - part.shape[1]), value=-1) for part in parts])
+        return cls(index.to(device), halo, team)
+
+    def total(self, *tensors: Tensor) -> Sequence[Tensor]:
+        return self.team.total(tensors) if self.team else tensors
+
+    @staticmethod
+    def _index(z: Tensor, halo: int, size: int, share: tuple[int, int]) -> Tensor:
+        own = boxes(z, size)
         own = own[torch.randperm(len(own), generator=torch.Generator().manual_seed(0))]
         is_real = own >= 0
         centres = (z[own] * is_real[..., None]).sum(1) / is_real.sum(1, True).clamp_min(1)
@@ -38,12 +78,13 @@ class Cells:
             last = min(math.ceil(_GROWTH * first) + 1, len(own))
             tree = KDTree(z[order[: ends[last - 1]]].numpy(), balanced_tree=False)
             count = 3 * halo // 2 + 2 * own.shape[1]
-            near = torch.from_numpy(tree.query(centres[first:last].numpy(), count, _SLACK)[1])
-            is_earlier = near < starts[first:last, None]
+            mine = slice(first + (share[0] - first) % share[1], last, share[1])
+            near = torch.from_numpy(tree.query(centres[mine].numpy(), count, _SLACK)[1])
+            is_earlier = near < starts[mine, None]
             chosen = (~is_earlier).byte().argsort(stable=True)[:, :halo]
             halos.append(order[near.clamp_max(tree.n - 1)].where(is_earlier, -1).gather(1, chosen))
             first = last
-        return cls(torch.cat([torch.cat(halos), own], 1).to(device), halo)
+        return torch.cat([torch.cat(halos), own[share[0] :: share[1]]], 1)
 
 
 def cell_size(dimension: float) -> int:

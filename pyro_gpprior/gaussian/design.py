@@ -30,18 +30,26 @@ class Part:
 class Pattern:
     """Where a design's entries are, which the hyperparameters do not change."""
 
-    def __init__(self, parts: Sequence[Part], blocks: Blocks) -> None:
-        self.parts, self.blocks = parts, blocks
+    def __init__(self, parts: Sequence[Part], blocks: Blocks, is_factorised: bool = False) -> None:
+        """If it ``is_factorised``, no row's precision joins two channels."""
+        self.parts, self.blocks, self.is_factorised = parts, blocks, is_factorised
 
     @cached_property
     def pairs(self) -> list["_Pair"]:
         """The precision holds a block's row of its border, so a block's part comes first."""
         order = sorted(range(len(self.parts)), key=lambda index: not self.parts[index].is_in_blocks)
-        return [_Pair(self, a, b) for a, b in combinations_with_replacement(order, 2)]
+        pairs = combinations_with_replacement(order, 2)
+        return [_Pair(self, a, b) for a, b in pairs if self._meet(self.parts[a], self.parts[b])]
 
     def work(self, rows: int) -> float:
         """About the multiplications of one solve."""
-        return rows * sum(part.weights.shape[1] for part in self.parts) ** 2 + self.blocks.work
+        pairs = ((a, b) for a in self.parts for b in self.parts if self._meet(a, b))
+        return (
+            rows * sum(a.weights.shape[1] * b.weights.shape[1] for a, b in pairs) + self.blocks.work
+        )
+
+    def _meet(self, a: Part, b: Part) -> bool:
+        return a.channel == b.channel or not self.is_factorised
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,6 +27,32 @@ class KernelSolver(Solver):
         return _KernelConditional(self, pseudo)
 
 
+class FactorisedSolver(Solver):
+    """The channels are independent. Their kernels are ``(batch, channels, rows, rows)``."""
+
+    def __init__(self, offset: Tensor, cells: Sequence[Tensor], kernels: Sequence[Tensor]) -> None:
+        stacked = [kernel.expand(*offset.mT.shape[:2], -1, -1).flatten(0, 1) for kernel in kernels]
+        self.each = KernelSolver(_stacked(offset), cells, stacked)
+
+    def condition(self, pseudo: PseudoLikelihood) -> Conditional:
+        precision = _stacked(pseudo.precision.diagonal(dim1=2, dim2=3))[..., None]
+        each = self.each.condition(PseudoLikelihood(precision, _stacked(pseudo.shift)))
+        return _FactorisedConditional(each, pseudo)
+
+
+class _FactorisedConditional(Conditional):
+    def __init__(self, each: Conditional, pseudo: PseudoLikelihood) -> None:
+        self._each, self.pseudo = each, pseudo
+        self.mean = each.mean.reshape(pseudo.shift.mT.shape).mT
+        self.complexity = each.complexity.view(len(self.mean), -1).sum(1)
+
+    def surrogate(self) -> Tensor:
+        return self._each.surrogate()
+
+    def _covariance(self) -> Tensor:
+        return self._each.marginals.covariance.reshape(self.mean.mT.shape).mT.diag_embed()
+
+
 class _KernelConditional(Conditional):
     def __init__(self, solver: KernelSolver, pseudo: PseudoLikelihood) -> None:
         self.solver, self.pseudo, self._order = solver, pseudo, torch.cat([*solver.cells]).argsort()
@@ -94,6 +120,11 @@ class _Cell:
         alpha = self.alpha.flatten(1)[..., None]
         gradient = _sandwiched(self.inverse, self.root.mT).addcmul_(alpha, alpha.mT, value=-1)
         return torch.dot(gradient.flatten(), self.kernel.expand_as(gradient).flatten()) / -2
+
+
+def _stacked(values: Tensor) -> Tensor:
+    """From ``(batch, rows, channels)`` to a batch with one channel each."""
+    return values.mT.flatten(0, 1)[..., None]
 
 
 def _sandwiched(matrix: Tensor, blocks: Tensor) -> Tensor:

@@ -14,9 +14,10 @@ processes".
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from scipy.sparse.linalg import LinearOperator, cg
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -29,6 +30,8 @@ from .weight_space import Factor
 _LEAST_PRECISION = 1e-5
 # As a share of the variance. Repeated rows without noise could not be factored otherwise.
 JITTER = 1e-10
+# In sds of the noise, as a root mean square: what conjugate gradients may leave.
+_MISFIT, _MOST_PRODUCTS = 0.02, 200
 _VALUES_AT_ONCE, _MOST_VALUES_KEPT = 2**18, 2**25
 
 
@@ -39,7 +42,7 @@ class Residual(NamedTuple):
     """
 
     channel: int
-    columns: slice
+    columns: Tensor
     kernel: Callable[[Tensor], Tensor]
     variance: float
     theta: Tensor
@@ -85,7 +88,11 @@ class NeighbourSolver(Solver):
         return self.design.dense()[0].unflatten(0, self.design.offset.shape[1:])
 
     def admissible(self, pseudo: PseudoLikelihood, mean: Tensor) -> PseudoLikelihood:
-        return pseudo.log_concave(mean)
+        """A row must observe the residual. Its other channels may curve upwards."""
+        channel, concave = self.residual.channel, pseudo.log_concave(mean)
+        is_kept = pseudo.precision[..., channel, channel, None] > 0
+        precision = pseudo.precision.where(is_kept[..., None], concave.precision)
+        return PseudoLikelihood(precision, pseudo.shift.where(is_kept, concave.shift))
 
     def condition(self, pseudo: PseudoLikelihood) -> "NeighbourConditional":
         return NeighbourConditional(self, pseudo)
@@ -113,6 +120,7 @@ class NeighbourSolver(Solver):
             white = (whitener @ both[index]).flatten(0, 1)
             gram.addmm_(white.T, white)
             half_log_det += log_diagonal(root[:, self.cells.halo :, self.cells.halo :]).sum()
+        gram, half_log_det = self.cells.total(gram, half_log_det)
         if rows.mix.shape[1] > 1:
             matrix = self.matrix.detach()
             weighted = torch.cat([rows.rest.precision @ matrix, rows.rest.shift[..., None]], 2)
@@ -172,6 +180,7 @@ class NeighbourConditional(Conditional):
             solved.index_add_(0, self._places(index), (whitener.mT @ white).flatten(0, 1))
             slopes.index_add_(0, self._places(index), 2 * (whitener * other).sum(1).flatten())
             misfit += white[..., 0].square().sum()
+        solved, slopes, misfit = solver.cells.total(solved, slopes, misfit)
         self._solved, self._slopes, noise = solved[:-1], slopes[:-1], solved[:-1, 0]
         mean = solver.matrix.detach() @ self.weights
         mean[:, solver.residual.channel] = (rows.target - noise) / rows.scale
@@ -191,7 +200,7 @@ class NeighbourConditional(Conditional):
             both, swapped = torch.cat([whitener, other], 1), torch.cat([other, whitener], 1)
             moves = both.mT @ (swapped @ known[index])
             by_known.index_add_(0, self._places(index), moves.flatten(0, 1), alpha=-1)
-        self._kept = []
+        self._kept, (by_known, by_theta) = [], solver.cells.total(by_known, by_theta)
         by_summed = -self._solved[:, 1:] @ self.spread.T
         by_summed[:, residual.columns] += by_known[:-1]
         gradient = self.pseudo.gradient(self.mean)[0]
@@ -202,6 +211,39 @@ class NeighbourConditional(Conditional):
             )
         total = (gradient * (solver.design.offset[0] + solver.matrix @ self.weights)).sum()
         return total + (by_matrix * solver.matrix).sum() + (by_theta * residual.theta).sum()
+
+    @torch.no_grad()
+    def exact_dual(self, kernel_times: Callable[[Tensor], Tensor]) -> Tensor:
+        r"""The whitened targets times their exact precision, by conjugate gradients.
+
+        For one channel. ``kernel_times`` multiplies by the whole kernel, which is quadratic in the
+        rows. The neighbours' precision is the preconditioner.
+        """
+        rows, loadings = self.rows, self._solved[:, 1:]
+        cells = [(index, whitener) for index, _, whitener in self.solver.factored(rows)]
+        others = rows.matrix.clone()
+        others[:, self.solver.residual.columns] = 0
+
+        def covariance(v: Tensor) -> Tensor:
+            return v + rows.scale * kernel_times(rows.scale * v) + others @ (v @ others)
+
+        def precision(v: Tensor) -> Tensor:
+            total, padded = v.new_zeros(len(v) + 1), _padded(v)
+            for index, whitener in cells:
+                part = whitener.mT @ (whitener @ padded[index, None])
+                total.index_add_(0, self._places(index), part.flatten())
+            return self.solver.cells.total(total)[0][:-1] - loadings @ (v @ loadings)
+
+        def operator(f: Callable[[Tensor], Tensor]) -> LinearOperator:
+            def matvec(v: Any) -> Any:
+                return f(torch.from_numpy(v).to(loadings)).cpu().numpy()
+
+            return LinearOperator((len(others),) * 2, matvec, dtype=float)
+
+        target, start = (one.cpu().numpy() for one in (rows.target, self._solved[:, 0]))
+        limits = {"rtol": 0, "atol": _MISFIT * len(target) ** 0.5, "maxiter": _MOST_PRODUCTS}
+        found, _ = cg(operator(covariance), target, start, M=operator(precision), **limits)
+        return torch.from_numpy(found).to(loadings)
 
     @property
     def loadings(self) -> Tensor:

@@ -102,7 +102,21 @@ class Solver(ABC):
 def times(matrices: Tensor, vectors: Tensor) -> Tensor:
     if vectors.shape[-1] == 1:
         return matrices[..., 0] * vectors
+    if vectors.shape[-1] > 8:
+        return (matrices @ vectors[..., None])[..., 0]
     return (matrices * vectors.unsqueeze(-2)).sum(-1)
+
+
+def product(blocks: Tensor, others: Tensor) -> Tensor:
+    """A batched product has an overhead for each block, which would outweigh one of size one."""
+    return blocks * others if blocks.shape[-1] == 1 else blocks @ others
+
+
+def inverse_of_root(roots: Tensor) -> Tensor:
+    if roots.shape[-1] == 1:
+        return 1 / roots
+    identity = torch.eye(roots.shape[-1]).to(roots).expand_as(roots)
+    return torch.linalg.solve_triangular(roots, identity, upper=False)
 
 
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:

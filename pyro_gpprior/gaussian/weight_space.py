@@ -13,7 +13,15 @@ from torch.nn.functional import pad
 
 from .blocks import Blocks
 from .design import Design
-from .solver import Conditional, PseudoLikelihood, Solver, cholesky, log_diagonal
+from .solver import (
+    Conditional,
+    PseudoLikelihood,
+    Solver,
+    cholesky,
+    inverse_of_root,
+    log_diagonal,
+    product,
+)
 
 
 class Factor:
@@ -28,8 +36,8 @@ class Factor:
         if blocks.terms:
             rows = gram[:, size:].unflatten(1, (blocks.count, blocks.own))
             self._roots = cholesky(_plus_identity(rows[..., size:]))
-            self._inverses = _inverse(self._roots)
-            self._across = _product(self._inverses, rows[..., :size]).flatten(1, 2)
+            self._inverses = inverse_of_root(self._roots)
+            self._across = product(self._inverses, rows[..., :size]).flatten(1, 2)
             complement = complement - self._across.mT @ self._across
         self.shared_root = cholesky(complement)
 
@@ -43,7 +51,7 @@ class Factor:
         r""":math:`L^{-1} V`, as the shared weights and the blocks."""
         shared, own = self.blocks.split(vectors)
         if self.blocks.terms:
-            own = _product(self._inverses, own)
+            own = product(self._inverses, own)
             shared = shared - self._across.mT @ own.flatten(1, 2)
         return torch.linalg.solve_triangular(self.shared_root, shared, upper=False), own
 
@@ -66,9 +74,9 @@ class Factor:
         if not blocks.terms:
             return shared.mT if blocks.shared else root
         shared = shared if blocks.shared else root
-        gain = _product(self._inverses.mT, self._across.unflatten(1, (blocks.count, blocks.own)))
+        gain = product(self._inverses.mT, self._across.unflatten(1, (blocks.count, blocks.own)))
         across = -(gain.flatten(1, 2) @ shared).view_as(gain)
-        own = _product(self._inverses.mT, self._inverses)
+        own = product(self._inverses.mT, self._inverses)
         own -= (across * gain).sum(-1, True) if blocks.own == 1 else across @ gain.mT
         result, size = own.new_empty(len(own), blocks.size, blocks.columns), blocks.shared
         result[:, :size] = pad(shared, (0, blocks.own))
@@ -80,7 +88,7 @@ class Factor:
         if not self.blocks.terms:
             return shared
         own = own - (self._across @ shared).unflatten(1, own.shape[1:3])
-        return self.blocks.join(shared, _product(self._inverses.mT, own))
+        return self.blocks.join(shared, product(self._inverses.mT, own))
 
 
 class WeightSolver(Solver):
@@ -141,15 +149,3 @@ class WeightConditional(Conditional):
 
 def _plus_identity(matrices: Tensor) -> Tensor:
     return matrices + torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
-
-
-def _inverse(roots: Tensor) -> Tensor:
-    if roots.shape[-1] == 1:
-        return 1 / roots
-    identity = torch.eye(roots.shape[-1]).to(roots).expand_as(roots)
-    return torch.linalg.solve_triangular(roots, identity, upper=False)
-
-
-def _product(blocks: Tensor, others: Tensor) -> Tensor:
-    """A batched product has an overhead for each block, which would outweigh one of size one."""
-    return blocks * others if blocks.shape[-1] == 1 else blocks @ others

@@ -15,7 +15,9 @@ ROWS_FOR_NEIGHBOURS = 2500
 # The predictors in a cell of the search, at first and at most.
 FIRST_CELL, LARGEST_CELL = 256, 2500
 # One solve of the search, all those that measure its curvature, and one on more than the sample.
-SEARCH_STEP, CURVATURE, SEARCH_ON_MORE_ROWS = 4e9, 6e10, 5e9
+SEARCH_STEP, CURVATURE, SEARCH_ON_MORE_ROWS = 4e9, 2e11, 5e9
+# Beyond both, classes are factorised: the predictors, and one solve on enough anchors.
+JOINT_PREDICTORS, JOINT_STEP = 1500, 2e10
 # The whole of a search by neighbours, unless the rows are under twice the sample.
 SEARCH_BY_NEIGHBOURS = 3e11
 # The whole of the search for other modes.
@@ -33,9 +35,13 @@ REFINEMENT = 1e11
 
 # The Gram matrix of the last solve: on few rows, on many, and after an interrupt.
 SOLVE, SOLVE_ON_MANY_ROWS, SALVAGE = 1e12, 5e11, 1e10
+# That of a mean field, which takes a dozen.
+FACTORISED_SOLVE = 2e10
 ANCHORS_ON_MANY_ROWS = 2048
 # Beyond, neighbours in many dimensions are too slow to be tried beside a learned layer.
 ROWS_FOR_A_CONTEST = 200_000
+# Where neighbours are too few for the mean, it comes from all the rows, up to these.
+ROWS_FOR_AN_EXACT_MEAN = 20_000
 # That of a learned layer. Past it, Adam's weights stay, and some rows stand for all.
 LEARNED_SOLVE, ROWS_FOR_SPREAD = 4e11, 60_000
 

@@ -104,7 +104,7 @@ def _gains(
 def _pseudo_observations(model: LatentModel, point: Point, predictors: Tensor) -> _Rows:
     """From the likelihood's slope and curvature at each draw's predictors."""
     zero = PseudoLikelihood(torch.diag_embed(0 * predictors), 0 * predictors)
-    near, order = Marginals(predictors, zero.precision), rules.orders(model.shape[1])[0]
+    near, order = Marginals(predictors, zero.precision), rules.orders(model)[0]
     pseudo = rules.natural_gradient(model, point, zero, near, order).pseudo
     slopes = pseudo.gradient(predictors).nan_to_num(0, 0, 0)
     curvature = pseudo.precision.diagonal(dim1=-2, dim2=-1).nan_to_num(0, 0, 0).quantile(0.5, 0)

@@ -16,7 +16,7 @@ from ..gaussian.solver import times
 from ..gaussian.weight_space import Factor
 from .marginal import Solution
 from .model import LatentModel
-from .rules import quadrature
+from .rules import matches_moments, quadrature
 from .terms import Terms
 
 # By the weights of a group, the nodes along each.
@@ -34,7 +34,11 @@ class GroupQuadrature:
         """For the term with the most groups of several rows, if each has few weights."""
         model, found = whole.model, []
         for term, (name, shape) in enumerate(whole.shapes.items()):
-            if term in whole.levels and shape[0] > 1 and not model.is_conjugate:
+            if (
+                term in whole.levels
+                and shape[0] > 1
+                and not (model.is_conjugate or model.is_factorised)
+            ):
                 blocks = Blocks.of([shape], {0: whole.levels[term]}, model.structure.device)
                 if blocks.own in _ORDERS and 1 < blocks.count < model.shape[0]:
                     sources = [s for s, one in enumerate(model.structure.names) if one == name]
@@ -59,7 +63,7 @@ class GroupQuadrature:
         groups = (groups.amin(0) // blocks.own).expand_as(tilts)
         together = tilts.new_zeros(*tilts.shape[:2], blocks.count).scatter_add(2, groups, tilts)
         log_masses = masses.log()[:, None]
-        apart = (tilts + log_masses).logsumexp(1) if model.shape[1] == 1 else masses @ tilts
+        apart = (tilts + log_masses).logsumexp(1) if matches_moments(model) else masses @ tilts
         return (
             ((together + log_masses).logsumexp(1).sum(1) - apart.sum(1)).nan_to_num(0, 0, 0).cpu()
         )

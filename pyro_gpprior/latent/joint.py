@@ -332,7 +332,9 @@ def gaussian_sites(run: Run) -> list[str]:
             and site["value"].numel()
             and is_whole(site | {"mask": None})
             and has_density_of(
-                _base(site["fn"]), *_GAUSSIANS, *[LogNormal] * (site["value"].numel() > FEW_VALUES)
+                base_distribution(site["fn"]),
+                *_GAUSSIANS,
+                *[LogNormal] * (site["value"].numel() > FEW_VALUES),
             )
         )
     )
@@ -341,7 +343,7 @@ def gaussian_sites(run: Run) -> list[str]:
 
 def coloured(fn: Any, white: Tensor) -> Tensor:
     """The value of a Gaussian site, from standard normal noise of its shape."""
-    white = white.to((fn := _base(fn)).loc)
+    white = white.to((fn := base_distribution(fn)).loc)
     if isinstance(fn, LogNormal):
         return (fn.loc + fn.scale * white).exp()
     if isinstance(fn, Normal):
@@ -371,8 +373,12 @@ def linear_layers(run: Run, wide: Collection[str] = ()) -> dict[str, Layer]:
     }
 
 
-def _base(fn: Any) -> Any:
-    return _base(fn.base_dist) if isinstance(fn, Independent | ExpandedDistribution) else fn
+def base_distribution(fn: Any) -> Any:
+    return (
+        base_distribution(fn.base_dist)
+        if isinstance(fn, Independent | ExpandedDistribution)
+        else fn
+    )
 
 
 def _entrywise(site: Site) -> Tensor:

@@ -5,7 +5,9 @@ from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
-from ..gaussian.function_space import KernelSolver
+from ..gaussian.design import Design
+from ..gaussian.function_space import FactorisedSolver, KernelSolver
+from ..gaussian.solver import Solver
 from ..network.architecture import Setting
 from ..network.backend import total
 from ..network.network import Network
@@ -24,15 +26,19 @@ class Kernels:
         self._others = Terms(model, {}, only=others)
         self._wide = {s: Terms(model, dict.fromkeys(wide), only=[s]) for s in self._rows}
 
-    def solver(self, point: Point) -> KernelSolver:
-        return KernelSolver(point.offset, self.cells, self.covariances(point))
+    def solver(self, point: Point) -> Solver:
+        kind = FactorisedSolver if self.model.is_factorised else KernelSolver
+        return kind(point.offset, self.cells, self.covariances(point))
 
     def covariances(self, point: Point) -> list[Tensor]:
-        """Of each cell's predictors, as ``(batch or 1, n, n)``, by row and then channel."""
-        model, channels, parts = self.model, self.model.shape[1], []
+        """Of each cell's predictors, as ``(batch or 1, n, n)``, by row and then channel.
+
+        A factorised model has ``(batch or 1, channels, rows, rows)``.
+        """
+        model, parts = self.model, []
         if self._others.pattern.parts:
             design = self._others.design(point)
-            parts.append([(matrix := design.dense(rows)) @ matrix.mT for rows in self.cells])
+            parts.append([self._products(design, rows) for rows in self.cells])
         for source, read in self._rows.items():
             (x, setting, _), call = model.setting(point, source), model.calls[source]
             kernels = (
@@ -41,26 +47,34 @@ class Kernels:
             )
             kernels = (kernel.reshape(-1, *kernel.shape[-2:]) for kernel in kernels)
             if self._is_plain(point, source):
-                parts.append(list(kernels))
+                parts.append([one[:, None] if model.is_factorised else one for one in kernels])
                 continue
             # The products of the coefficients of two predictors, where they read the same level.
             design = self._wide[source].design(point)
-            parts.append([])
-            for rows, kernel in zip(self.cells, kernels, strict=True):
-                factors = (matrix := design.dense(rows)) @ matrix.mT
-                factors = factors.view(len(factors), len(rows), channels, len(rows), channels)
-                parts[-1].append((factors * kernel[:, :, None, :, None]).flatten(3).flatten(1, 2))
+            pairs = zip(self.cells, kernels, strict=True)
+            parts.append([self._products(design, rows, kernel) for rows, kernel in pairs])
         return [sum(others, first) for first, *others in zip(*parts, strict=True)]
 
+    def _products(self, design: Design, rows: Tensor, kernel: Tensor | None = None) -> Tensor:
+        """Of some rows of a design, times a ``kernel`` of those rows."""
+        matrix, shape = design.dense(rows), (len(rows), self.model.shape[1])
+        if self.model.is_factorised:
+            matrix = matrix.unflatten(1, shape).transpose(1, 2)
+            return matrix @ matrix.mT * (1 if kernel is None else kernel[:, None])
+        if kernel is None:
+            return matrix @ matrix.mT
+        factors = (matrix @ matrix.mT).view(len(matrix), *shape, *shape)
+        return (factors * kernel[:, :, None, :, None]).flatten(3).flatten(1, 2)
+
     def _is_plain(self, point: Point, source: int) -> bool:
-        """Whether the predictors hold one function as it is, or its negative."""
-        coefficients = point.coefficients[source]
-        if self.model.is_scaled[source] or self._wide[source].size > 1:
+        """Whether each channel holds one function of its own as it is, or its negative."""
+        model, coefficients = self.model, point.coefficients[source]
+        has_levels = any(part.rows.count > 1 for part in self._wide[source].pattern.parts)
+        is_joint = model.shape[1] > 1 and not model.is_factorised
+        if model.is_scaled[source] or has_levels or is_joint or coefficients.shape[3] > 1:
             return False
-        first = coefficients[0, 0, 0, 0]
-        return coefficients.shape[2:] == (1, 1) and bool(
-            ((coefficients == first) & (first.abs() == 1)).all()
-        )
+        first = coefficients[:, :1]
+        return bool(((coefficients == first) & (first.abs() == 1)).all())
 
 
 def wide_kernel(network: Network, blocks: Sequence[int], x: Tensor, setting: Setting) -> Tensor:

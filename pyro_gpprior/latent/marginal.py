@@ -22,7 +22,7 @@ T = TypeVar("T")
 _MOST_UPDATES_OF_A_BATCH = 15
 # In sds: the most that a last update moves a predictor, where a gradient is taken and where not.
 _SETTLED, _SETTLED_FOR_A_VALUE = 0.01, 0.4
-_LEAST_RATE = 1e-6
+_LEAST_RATE, _OF_A_MEAN_FIELD = 1e-6, 0.15
 # In nats, and in sds of any row: what a coarser quadrature may change.
 _QUADRATURE_ERROR = 0.01
 
@@ -88,10 +88,10 @@ class Marginal:
         gradient = None
         if with_gradient:
             with torch.enable_grad():
-                total = (
-                    weights * model.log_likelihoods(point, nodes)
-                ).sum() + conditional.surrogate()
-                total = total + (point.log_prior + point.log_rest).sum() + 0 * theta.sum()
+                total = (point.log_prior + point.log_rest).sum() + 0 * theta.sum()
+                total = total + conditional.surrogate()
+                if any(operand.requires_grad for operand in point.operands):
+                    total = total + (weights * model.log_likelihoods(point, nodes)).sum()
                 (gradient,) = torch.autograd.grad(total, theta)
             value = value + 0 * gradient.sum(1)
         return Solution(
@@ -105,7 +105,7 @@ class Marginal:
     @torch.no_grad()
     def with_fewest_nodes(self, near: Solution) -> "Marginal":
         """With the coarsest quadrature that agrees with the finest at a solution."""
-        *coarser, finest = rules.orders(self.model.shape[1])
+        *coarser, finest = rules.orders(self.model)
         if self.model.is_conjugate or not coarser:
             return self
         pseudo = near.conditional.pseudo
@@ -146,7 +146,10 @@ class Marginal:
             is_taken = _bound(there) > _bound(here) - slack
             sd = there.marginals.sd + 1e-6 * there.marginals.sd.mean((1, 2), True) + 1e-100
             step = (there.marginals.mean - here.marginals.mean) / sd
-            moves = (step.abs() + (here.marginals.sd - there.marginals.sd).abs() / sd).amax((1, 2))
+            moves = step.abs() + (here.marginals.sd - there.marginals.sd).abs() / sd
+            # A mean field converges slowly, and is itself off by more than its last steps.
+            is_rough = self.model.is_factorised
+            moves = moves.mean((1, 2)) * _OF_A_MEAN_FIELD if is_rough else moves.amax((1, 2))
             is_open = (
                 is_open
                 & ~(is_taken & (moves < tolerance * rate.clamp_min(0.1)))

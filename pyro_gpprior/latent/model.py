@@ -68,10 +68,16 @@ class Point:
 
 
 class LatentModel:
-    """The likelihood is taken to the power ``1 / beta``."""
+    """The likelihood is taken to the power ``1 / beta``.
 
-    def __init__(self, structure: Structure, beta: float = 1.0) -> None:
-        self.structure = structure
+    If it ``is_factorised``, a row's channels each have a pseudo-likelihood of their own. That mean
+    field makes many classes cost what as many single functions do.
+    """
+
+    def __init__(
+        self, structure: Structure, beta: float = 1.0, is_factorised: bool = False
+    ) -> None:
+        self.structure, self.is_factorised = structure, is_factorised
         self.joint = structure.joint
         self.calls = structure.calls
         self.beta = beta
@@ -116,7 +122,9 @@ class LatentModel:
 
     def on(self, data: Arguments) -> "LatentModel":
         """The same model on other rows."""
-        return self if data is self.data else LatentModel(Structure.of(self.joint, data), self.beta)
+        if data is self.data:
+            return self
+        return LatentModel(Structure.of(self.joint, data), self.beta, self.is_factorised)
 
     @property
     def data(self) -> Arguments:

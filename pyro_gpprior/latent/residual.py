@@ -1,7 +1,8 @@
-"""A model in which one rough block has few anchors, and neighbours stand for what those leave."""
+"""A model in which the rough blocks of a layer have few anchors, and neighbours do the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations_with_replacement, zip_longest
 
 import torch
 from torch import Tensor
@@ -10,41 +11,57 @@ from ..gaussian.blocks import Blocks
 from ..gaussian.cells import Cells
 from ..gaussian.neighbours import NeighbourSolver, Residual
 from ..network.network import Network
-from ..network.wide import WideKernel
+from ..network.wide import WideKernel, WideSum
 from .kernels import kernel_rows
 from .model import LatentModel, Point
 from .terms import Terms
 
+# A draw holds the square of their number.
+_MOST_OUTPUTS = 8
+_TILE, _MOST_TILES_KEPT = 512, 800
+
 
 @dataclass(frozen=True, eq=False)
-class RoughBlock:
-    """The ``block`` of the call ``source``, of whose inputs each row ``reads`` one."""
+class Rough:
+    """Some ``blocks`` of the call ``source``. A row ``reads`` one input of one function.
+
+    ``outputs`` numbers those functions, one for each group and output of the layer.
+    """
 
     model: LatentModel
     source: int
-    block: int
+    blocks: Sequence[int]
     channel: int
     reads: Tensor
+    outputs: Tensor
 
     @classmethod
-    def of(cls, model: LatentModel, layer: str, block: int) -> "RoughBlock | None":
-        """``None`` unless it is one function, of which a row has one value in one channel."""
-        for source, reads in (kernel_rows(model, [layer]) or {}).items():
-            call, index = model.calls[source], model.reads[source].index
-            channels = (index >= 0).any(0).any(1).nonzero().flatten().tolist()
-            if block in call.blocks and call.size == len(channels) == 1 and not call.event.groups:
-                return cls(model, source, block, channels[0], reads)
-        return None
+    def of(cls, model: LatentModel, layer: str, blocks: Sequence[int]) -> "Rough | None":
+        """``None`` unless a row has one value of their sum, in one channel."""
+        found = kernel_rows(model, [layer]) or {}
+        if not (sources := [s for s in found if set(blocks) & set(model.calls[s].blocks)]):
+            return None
+        call, index = model.calls[source := sources[0]], model.reads[source].index
+        channels = (index >= 0).any(0).any(1).nonzero().flatten().tolist()
+        entries = index.amax((1, 2), True)
+        terms = Terms(model, {})
+        is_plain = call.size == call.outputs and terms.shapes[layer][0] <= _MOST_OUTPUTS
+        if not (is_plain and len(channels) == 1 and ((index == entries) | (index < 0)).all()):
+            return None
+        if not all(_are_added(model, source, other) for other in sources[1:]):
+            return None
+        outputs = terms.located(source, entries.flatten())[0].clamp_min(0)
+        return cls(model, source, blocks, channels[0], found[source], outputs)
 
     @property
     def layer(self) -> str:
         return self.model.calls[self.source].layer
 
-    def at(self, point: Point) -> tuple[WideKernel, Tensor, Tensor]:
+    def at(self, point: Point) -> tuple[WideSum, Tensor, Tensor]:
         """Its kernel, and each row's input and coefficient."""
         x, setting, _ = self.model.setting(point, self.source, 0)
-        network = self.model.joint.layers[self.layer].network
-        kernel = WideKernel(network.architecture.blocks[self.block], setting)
+        blocks = self.model.joint.layers[self.layer].network.architecture.blocks
+        kernel = WideSum([WideKernel(blocks[index], setting) for index in self.blocks])
         coefficients = point.coefficients[self.source][0, :, self.channel].sum(-1)
         return kernel, x.flatten(0, -2)[self.reads], coefficients
 
@@ -58,12 +75,31 @@ class RoughBlock:
         shapes = list(Terms(self.model, networks).shapes.values())
         return Terms(self.model, networks, Blocks.of(shapes, {}, self.model.structure.device))
 
-    def columns(self, terms: Terms) -> slice:
-        """Its own weights."""
+    def columns(self, terms: Terms) -> Tensor:
+        """Its own weights, by output."""
         network = terms.networks[self.layer]
         assert network is not None
-        start = terms.starts[self.layer] + sum(network.widths[: self.block])
-        return slice(start, start + network.widths[self.block])
+        places = terms.own(torch.arange(terms.size), self.layer).view(terms.shapes[self.layer])
+        parts = places[:, : sum(network.widths)].split(network.widths, 1)
+        return torch.cat([parts[index] for index in self.blocks], 1)
+
+    def product(self, point: Point) -> Callable[[Tensor], Tensor]:
+        """That with the covariance of all the rows, a tile at a time."""
+        kernel, x, coefficients = self.at(point)
+        sets = ((self.outputs == output).nonzero().flatten() for output in self.outputs.unique())
+        pairs = [p for rows in sets for p in combinations_with_replacement(rows.split(_TILE), 2)]
+        kept = [kernel(x[a], x[b]).float() for a, b in pairs[:_MOST_TILES_KEPT]]
+
+        def times(vector: Tensor) -> Tensor:
+            vector, total = coefficients * vector, torch.zeros_like(vector)
+            for (a, b), known in zip_longest(pairs, kept):
+                tile = kernel(x[a], x[b]) if known is None else known.double()
+                total[a] += tile @ vector[b]
+                if a is not b:
+                    total[b] += vector[a] @ tile
+            return coefficients * total
+
+        return times
 
     def solver(self, terms: Terms, cells: Cells, point: Point) -> NeighbourSolver:
         kernel, x, coefficients = self.at(point)
@@ -75,5 +111,19 @@ class RoughBlock:
             return plain if is_one else plain * factors * factors.mT
 
         variance = float(kernel.variance(x[:1]).detach() * coefficients.detach().square().mean())
-        own = Residual(self.channel, self.columns(terms), covariance, variance, point.theta)
+        own = Residual(
+            self.channel, self.columns(terms).flatten(), covariance, variance, point.theta
+        )
         return NeighbourSolver(terms.design(point), own, cells, not self.model.is_conjugate)
+
+
+@torch.no_grad()
+def _are_added(model: LatentModel, first: int, second: int) -> bool:
+    """Whether the rows read only the sum of two components of one call."""
+    start = model.joint.start
+    coefficients = model.at((start + torch.linspace(0.1, 0.2, len(start)))[None]).coefficients
+    return (
+        model.calls[first].event is model.calls[second].event
+        and model.reads[first].index.equal(model.reads[second].index)
+        and coefficients[first].allclose(coefficients[second])
+    )

@@ -1,9 +1,10 @@
 r"""The rules that set each row's Gaussian pseudo-likelihood :math:`t` from its likelihood.
 
-A Gaussian likelihood is its own. A row with one predictor gets expectation propagation (Minka
-2001, "A family of algorithms for approximate Bayesian inference"), which matches moments, and so
-suits skewed rows and bounded supports. A row with several gets natural gradients of the evidence
-lower bound (Khan and Lin 2017, "Conjugate-computation variational inference").
+A Gaussian likelihood is its own. A row with few predictors gets expectation propagation (Minka
+2001, "A family of algorithms for approximate Bayesian inference"). That matches moments, and so
+suits skewed rows, bounded supports, and a noise beside an uncertain mean. A row with many gets
+natural gradients of the evidence lower bound (Khan and Lin 2017, "Conjugate-computation variational
+inference").
 """
 
 import math
@@ -14,11 +15,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..gaussian.solver import Marginals, PseudoLikelihood, cholesky, times
+from ..gaussian.solver import (
+    Marginals,
+    PseudoLikelihood,
+    cholesky,
+    eigh,
+    inverse_of_root,
+    product,
+    times,
+)
 from .model import LatentModel, Point
 
 # By channels, the Gauss-Hermite nodes along each, from the fewest to those that a kink needs.
 _ORDERS = {1: (7, 12, 24, 100), 2: (3, 7), 3: (3, 4)}
+# With more channels, the fewest opposite pairs of nodes.
+_PAIRS = 16
+_VALUES_AT_ONCE = 2**20
 # As a share of the predictors' mean square: float64 must tell the nodes apart.
 _LEAST_VARIANCE = 1e-12
 # In nats: the mean size of a row's log ratio to its pseudo-likelihood that the nodes can follow.
@@ -53,31 +65,32 @@ def expectation_propagation(
     model: LatentModel, point: Point, pseudo: PseudoLikelihood, marginals: Marginals, order: int
 ) -> Update:
     """A row that is still far from its fixed point takes a step of power EP, which is shorter."""
-    points, masses = (one.to(marginals.mean).view(1, -1, 1) for one in quadrature(1, order))
-    mean, sd = marginals.mean.mT, _root(marginals)[..., 0].mT
-    gradient, precision = pseudo.gradient(marginals.mean).mT, pseudo.precision[..., 0].mT
-    nodes = torch.addcmul(mean, sd, points)
-    tilts = model.log_likelihoods(point, nodes[..., None])
-    tilts = torch.addcmul(tilts, gradient * sd, points, value=-1)
-    tilts.addcmul_(precision * sd.square(), points.square() / 2)
+    (mean, _), root, channels = marginals, _root(marginals), model.shape[1]
+    points, masses = (one.to(mean) for one in quadrature(channels, order))
+    nodes, gradient, masses = _nodes(mean, root, points), pseudo.gradient(mean), masses[:, None]
+    powers = torch.cat([points, (points[:, None] * points[..., None]).flatten(1)], 1)
+    white = -times(root.mT, gradient), _sandwich(root.mT, pseudo.precision).flatten(2) / 2
+    tilts = model.log_likelihoods(point, nodes) + powers @ torch.cat(white, 2).mT
     inside = masses
     if is_cut := not tilts.sum().isfinite():  # Some nodes are outside the likelihood's support.
         is_inside = tilts.isfinite()
         inside, tilts = masses * is_inside, tilts.nan_to_num_(0, 0, 0)
-    share = inside.sum(1, True)
+    share = inside.sum(-2, True)
     centre = (inside * tilts).sum(1, True) / share
     power = (_LARGEST_TILT * share / (inside * tilts.sub_(centre).abs()).sum(1, True)).clamp_max(1)
     weights = tilts.mul_(power).clamp_(-600, 600).exp_().mul_(inside)
-    total, first, second = (torch.cat([points**k for k in range(3)], 2).mT @ weights).split(1, 1)
-    moved = first / total
-    narrowed = (second / total - moved.square()).clamp_min(0.05)
-    gradient = gradient + moved / (narrowed * power * sd)
-    precision = precision + (1 / narrowed - 1) / (power * sd.square())
-    target = PseudoLikelihood.about(marginals.mean, gradient.mT, precision.mT[..., None])
+    total = weights.sum(1, True)
+    moved, second = (weights.div_(total).mT @ powers).tensor_split([channels], 2)
+    values, vectors = eigh(second.view_as(root) - moved[..., None] * moved[..., None, :])
+    axes, sharpness = product(inverse_of_root(root).mT, vectors), 1 / values.clamp_min(0.05)
+    gradient = gradient + times(axes, sharpness * times(vectors.mT, moved)) / power.mT
+    added = product(axes * ((sharpness - 1) / power.mT)[..., None, :], axes.mT)
+    target = PseudoLikelihood.about(mean, gradient, pseudo.precision + added)
     if is_cut:  # A gradient of NaN would survive a weight of zero.
-        nodes = nodes.where(is_inside, nodes.gather(1, weights.argmax(1, True)))
+        best = weights.argmax(1, True)[..., None].expand(-1, -1, -1, channels)
+        nodes = nodes.where(is_inside[..., None], nodes.gather(1, best))
     value, bound = ((centre + one).sum((1, 2)) for one in (total.log() / power, share.log()))
-    return Update(value, bound, target, nodes[..., None], weights.div_(total))
+    return Update(value, bound, target, nodes, weights)
 
 
 def natural_gradient(
@@ -88,21 +101,30 @@ def natural_gradient(
     order: int | None = None,
 ) -> Update:
     """Stein's lemma gives the mean curvature from gradients alone, so a kink has its share too."""
-    mean, root, channels = marginals.mean, _root(marginals), model.shape[1]
-    order = 2 if model.is_conjugate else order or orders(channels)[1 if channels == 1 else -1]
+    mean, channels, is_diagonal = marginals.mean, model.shape[1], model.is_factorised
+    order = 2 if model.is_conjugate else order or orders(model)[1 if channels == 1 else -1]
     points, masses = (one.to(mean) for one in quadrature(channels, order))
-    nodes = mean[:, None] + torch.einsum("brij,pj->bpri", root, points)
-    with torch.enable_grad():
-        expected = model.log_likelihoods(point, nodes.requires_grad_()).sum(2) @ masses
-        (gradients,) = torch.autograd.grad(expected.sum(), nodes)
-    tilt = -torch.einsum("bpri,pj->brij", gradients, points)
-    curvature = (
-        tilt / root
-        if channels == 1
-        else torch.linalg.solve_triangular(root, tilt, upper=False, left=False)
-    )
-    target = PseudoLikelihood.about(mean, gradients.sum(1), (curvature + curvature.mT) / 2)
-    value = expected.detach() + (pseudo.precision * marginals.covariance).sum((1, 2, 3)) / 2
+    root = marginals.sd.clamp_min(1e-6)[..., None] if is_diagonal else _root(marginals)
+    nodes, expected = _nodes(mean, root, points), mean.new_zeros(len(mean))
+    gradient, tilt = torch.zeros_like(mean), torch.zeros_like(root)
+    for some in torch.arange(len(points)).split(_VALUES_AT_ONCE // mean.numel() + 1):
+        with torch.enable_grad():
+            own = nodes[:, some].requires_grad_()
+            total = model.log_likelihoods(point, own).sum(2) @ masses[some]
+            (gradients,) = torch.autograd.grad(total.sum(), own)
+        expected, gradient = expected + total.detach(), gradient + gradients.sum(1)
+        if is_diagonal:
+            tilt -= (gradients * points[some, None]).sum(1)[..., None]
+        else:
+            tilt -= torch.einsum("bpri,pj->brij", gradients, points[some])
+    if root.shape[-1] == 1:
+        curvature = (tilt / root)[..., 0]
+        curvature = (curvature.clamp_min(0) if is_diagonal else curvature).diag_embed()
+    else:
+        curvature = torch.linalg.solve_triangular(root, tilt, upper=False, left=False)
+        curvature = (curvature + curvature.mT) / 2
+    spread = torch.linalg.vecdot(pseudo.precision.flatten(1), marginals.covariance.flatten(1))
+    target, value = PseudoLikelihood.about(mean, gradient, curvature), expected + spread / 2
     return Update(value, value, target, nodes.detach(), masses[None, :, None])
 
 
@@ -114,12 +136,17 @@ def update(
     order: int | None,
 ) -> Update:
     """By the rule that suits the model, by default on the finest quadrature."""
-    rule = expectation_propagation if model.shape[1] == 1 else natural_gradient
-    return rule(model, point, pseudo, marginals, order or orders(model.shape[1])[-1])
+    rule = expectation_propagation if matches_moments(model) else natural_gradient
+    return rule(model, point, pseudo, marginals, order or orders(model)[-1])
 
 
-def orders(channels: int) -> tuple[int, ...]:
-    return _ORDERS.get(channels, (0,))
+def matches_moments(model: LatentModel) -> bool:
+    """Whether its rule is expectation propagation, which needs a whole grid of nodes."""
+    return model.shape[1] in _ORDERS and not model.is_factorised
+
+
+def orders(model: LatentModel) -> tuple[int, ...]:
+    return _ORDERS[model.shape[1]] if matches_moments(model) else (0,)
 
 
 def narrow_start(offset: Tensor) -> PseudoLikelihood:
@@ -142,7 +169,7 @@ def quadrature(channels: int, order: int) -> tuple[Tensor, Tensor]:
     They are a Gauss-Hermite grid or, for an ``order`` of zero, a few opposite pairs.
     """
     if not order:
-        normal = np.random.default_rng(0).standard_normal((3 * channels, channels))
+        normal = np.random.default_rng(0).standard_normal((max(channels, _PAIRS), channels))
         half = torch.from_numpy(np.linalg.qr(normal)[0]) * math.sqrt(len(normal))
         return torch.cat([half, -half]), half.new_full((2 * len(half),), 0.5 / len(half))
     nodes, weights = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(order))
@@ -152,6 +179,17 @@ def quadrature(channels: int, order: int) -> tuple[Tensor, Tensor]:
     points, masses = (one[masses > 1e-7 * masses.max()] for one in (points, masses))
     masses = masses / masses.sum()
     return points / (masses @ points.square()).sqrt(), masses
+
+
+def _nodes(mean: Tensor, root: Tensor, points: Tensor) -> Tensor:
+    """A ``root`` of one column is a diagonal."""
+    if root.shape[-1] == 1:
+        return torch.addcmul(mean[:, None], root[:, None, ..., 0], points[:, None])
+    return mean[:, None] + torch.einsum("brij,pj->bpri", root, points)
+
+
+def _sandwich(left: Tensor, middle: Tensor) -> Tensor:
+    return product(product(left, middle), left.mT)
 
 
 def _root(marginals: Marginals) -> Tensor:

@@ -73,9 +73,11 @@ class Terms:
         found, names = dict[int, list[Tensor]](), self.model.structure.names
         for source in self._sources:
             term = list(self.shapes).index(names[source])
-            found.setdefault(term, []).append(self._located(source)[0].flatten(1))
-        rows = self.model.shape[0]
-        return {k: torch.cat(v, 1) for k, v in found.items() if all(len(one) == rows for one in v)}
+            found.setdefault(term, []).append(self.located(source)[0])
+        rows, channels = self.model.shape
+        apart = rows * channels if self.model.is_factorised else rows
+        read = {k: v for k, v in found.items() if all(len(one) == rows for one in v)}
+        return {k: torch.cat([one.reshape(apart, -1) for one in v], 1) for k, v in read.items()}
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -92,7 +94,7 @@ class Terms:
             weights = torch.cat([piece.weights for piece in (first, *others)], 1)
             levels = Segments(rows if first.index is None else first.index, len(weights))
             parts.append(Part(first.channel, weights, levels, self._is_in_blocks(first)))
-        return Pattern(parts, self.blocks)
+        return Pattern(parts, self.blocks, self.model.is_factorised)
 
     def design(self, point: Point) -> Design:
         calls = [s for s in self._sources if s < len(self.model.calls)]
@@ -158,7 +160,7 @@ class Terms:
         """One term's weights."""
         return vectors.narrow(-1, self.starts[name], math.prod(self.shapes[name]))
 
-    def _located(self, source: int, index: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def located(self, source: int, index: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The level of some entries, by default those that are read, and their row of features."""
         index = self.model.reads[source].index if index is None else index
         if source >= len(self.model.calls):
@@ -175,7 +177,7 @@ class Terms:
 
     def _pieces(self, source: int) -> Iterator[_Piece]:
         name, is_layer = self.model.structure.names[source], source < len(self.model.calls)
-        (count, width), (levels, rows) = self.shapes[name], self._located(source)
+        (count, width), (levels, rows) = self.shapes[name], self.located(source)
         table = torch.arange(count * width).to(levels).view(count, width) + self.starts[name]
         for channel in range(self.model.shape[1]):
             level = levels[:, channel]
@@ -251,7 +253,7 @@ class Terms:
         call, features = self.model.calls[source], self._features(point, source)
         assert features is not None
         entries = torch.arange(call.rows * call.size, device=vectors.device)
-        (levels, rows), shape = self._located(source, entries), self.shapes[call.layer]
+        (levels, rows), shape = self.located(source, entries), self.shapes[call.layer]
         weights = self.own(vectors, call.layer).unflatten(-1, shape).permute(0, 2, 3, 1)
         values = Segments(levels, shape[0]).times(features[:, rows], weights)
         return values.mT.unflatten(-1, (call.rows, call.size))

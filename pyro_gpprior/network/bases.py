@@ -25,6 +25,8 @@ class Basis(ABC):
 
     # Hyperparameters that the features keep, whatever the model's are.
     held: Values | None = None
+    # The blocks whose fitted features hold the training rows, and are all of a fitted draw.
+    local: frozenset[int] = frozenset()
 
     def __init__(self, architecture: Architecture, widths: tuple[int, ...], seed: int = 0) -> None:
         self.architecture, self.widths, self.seed = architecture, widths, seed

@@ -16,7 +16,7 @@ from .blocks import Block, Values
 from .chunks import Function, by_rows
 from .frozen import FrozenBlock
 from .learned import LearnedBlock
-from .local import PRIOR_WIDTH, LocalBlock
+from .local import PRIOR_WIDTH, ROW_STATE, Kriging, LocalBlock
 from .matern import fine_unit, smoothness
 from .network import Network
 from .units import Unit
@@ -92,7 +92,8 @@ class Chosen:
 class ChosenBasis(Basis):
     def __init__(self, architecture: Architecture, chosen: Chosen) -> None:
         pairs = list(zip(architecture.blocks, chosen.states, strict=True))
-        self.parts = [_part(architecture, block, state, chosen.held) for block, state in pairs]
+        local = _local_blocks(architecture, chosen)
+        self.parts = [local.get(i) or _part(architecture, *pair) for i, pair in enumerate(pairs)]
         self.priors = [
             _FinitePart(architecture, block, part.prior_width, index)
             if chosen.is_complete and part.prior_width
@@ -102,6 +103,7 @@ class ChosenBasis(Basis):
         widths = tuple(part.size + part.prior_width * chosen.is_complete for part in self.parts)
         super().__init__(architecture, widths)
         self.held, self.fitted = chosen.held, tuple(part.size for part in self.parts)
+        self.local = frozenset(local)
 
     def blocks(
         self, x: Tensor, setting: Setting, weights: Weights
@@ -165,10 +167,24 @@ def _features(part: Part, prior: _FinitePart | None, x: Tensor, setting: Setting
     )(x)
 
 
-def _part(architecture: Architecture, block: Block, state: State, held: Values | None) -> Part:
-    if "neighbours" in state:
-        prior = _FinitePart(architecture, block, PRIOR_WIDTH, 0)
-        return LocalBlock(block, state, architecture.setting(held or {}), prior.features)
+def _local_blocks(architecture: Architecture, chosen: Chosen) -> dict[int, Part]:
+    """The first of them holds the rows, in order of the ``outputs``, which have so many each."""
+    own = {index: state for index, state in enumerate(chosen.states) if "neighbours" in state}
+    if not own:
+        return {}
+    anchored = [AnchoredBlock(architecture.blocks[i], state["anchors"]) for i, state in own.items()]
+    priors = [_FinitePart(architecture, one.block, PRIOR_WIDTH, 0).features for one in anchored]
+    first, setting = own[min(own)], architecture.setting(chosen.held or {})
+    sizes = first["outputs"].tolist() if "outputs" in first else len(first["rows"])
+    parts = zip(*(first[name].split(sizes) for name in ROW_STATE), strict=True)
+    states = (dict(zip(ROW_STATE, one, strict=True)) for one in parts)
+    outputs = [Kriging(anchored, priors, setting, one, "is_dual" in first) for one in states]
+    count = int(first["neighbours"])
+    widths = [one.prior_width * ("is_grouped" in first) for one in anchored]
+    return {index: LocalBlock(outputs, k, count, widths[k]) for k, index in enumerate(own)}
+
+
+def _part(architecture: Architecture, block: Block, state: State) -> Part:
     if "anchors" in state:
         return AnchoredBlock(block, state["anchors"])
     if "frequencies" in state:

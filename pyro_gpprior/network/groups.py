@@ -93,6 +93,12 @@ class Groups:
         )
         drawn = keyed_normal(weights[SEED], present, len(is_fitted) * matrix.shape[-1])
         drawn = drawn.to(matrix).unflatten(-1, (len(is_fitted), -1))
+        for block in network.basis.local:
+            own, is_new = (
+                slice(sum(network.widths[:block]), sum(network.widths[: block + 1])),
+                present >= self.count,
+            )
+            drawn[..., own, :] *= (is_new[:, None] != is_fitted[own].to(is_new))[..., None]
         drawn[..., : known.shape[-3], is_fitted, :] = known
         return drawn
 

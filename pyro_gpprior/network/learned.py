@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -157,7 +158,28 @@ def waves(z: Tensor, frequencies: Tensor, weight: Tensor) -> Tensor:
     first, second = weight.split(count, -2)
 
     def of_rows(some: Tensor) -> Tensor:
+        if frequencies.requires_grad and not z.requires_grad and z.ndim == weight.ndim == 2:
+            return _TrainedWaves.apply(some, frequencies, first, second)
         cos, sin = cos_and_sin(some @ frequencies)
         return cos @ first + sin @ second
 
     return by_rows(of_rows, z, _ANGLES_AT_ONCE * (1 if z.is_cpu else 64) // count)
+
+
+class _TrainedWaves(torch.autograd.Function):
+    """For one column, the gradient needs products alone, and no pass over the angles."""
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, frequencies: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        cos, sin = cos_and_sin(z @ frequencies)
+        ctx.save_for_backward(z, cos, sin, first, second)
+        return cos @ first + sin @ second
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor, Tensor]:
+        z, cos, sin, first, second = ctx.saved_tensors
+        if grad.shape[1] > 1:
+            by_angles = (grad @ second.T).mul_(cos).addcmul_(grad @ first.T, sin, value=-1)
+            return None, z.T @ by_angles, (grad.T @ cos).T, (grad.T @ sin).T
+        by_cos, by_sin = (torch.cat([grad, grad * z], 1).T @ one for one in (cos, sin))
+        return None, by_cos[1:] * second.T - by_sin[1:] * first.T, by_cos[:1].T, by_sin[:1].T

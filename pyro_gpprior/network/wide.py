@@ -4,6 +4,7 @@ As a frozen draw does, it leaves out the part of a stationary unit's covariance 
 has made negligible. An output bias that has a weight of its own counts only ``with_bias``.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -57,6 +58,21 @@ class WideKernel(NamedTuple):
         """``(..., rows, size)``, in which rows that are near each other are strongly correlated."""
         points = [f.map.coordinates(f.points(x, self.setting.values).z) for f in self.block.factors]
         return backend_of(x).join_columns(points)
+
+
+class WideSum(NamedTuple):
+    """The sum of some blocks' kernels. The shortest lengthscale rules its coordinates."""
+
+    parts: Sequence[WideKernel]
+
+    def __call__(self, x1: Tensor, x2: Tensor) -> Tensor:
+        return total(part(x1, x2) for part in self.parts)
+
+    def variance(self, x: Tensor) -> Tensor:
+        return total(part.variance(x) for part in self.parts)
+
+    def coordinates(self, x: Tensor) -> Tensor:
+        return torch.cat([part.coordinates(x) for part in self.parts], -1)
 
 
 def _covariance(unit: Unit, a: Points, b: Points) -> Tensor:

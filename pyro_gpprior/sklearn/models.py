@@ -11,7 +11,6 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
-from scipy.linalg import helmert
 from torch import Tensor
 
 from .features import GAP, TREND, Encoding
@@ -62,23 +61,28 @@ class TableModel(ABC):
 class Classes(TableModel):
     """Where the data says nothing, each class has its overall share.
 
-    A shift of all the logits changes nothing, so the functions are the contrasts among them.
+    Each has a function for its logit. Two need only the difference of theirs.
     """
-
-    variance = _VARIANCE_OF_LOGITS
 
     def __init__(self, kernel: Any, encoding: Encoding, x: Tensor, sample: Sample) -> None:
         totals = np.bincount(sample.y, sample.weights)
-        self.outputs = len(totals) - 1
-        # Each costs several solves, which are cubic in the classes.
-        self.most_lengthscales = max(self.most_lengthscales // self.outputs, 8)
+        self.outputs = len(totals) if len(totals) > 2 else None
+        self.variance = _VARIANCE_OF_LOGITS * (1 if self.outputs else 2)
+        # Each costs several solves of every class.
+        self.most_lengthscales = max(self.most_lengthscales // (len(totals) - 1), 8)
         super().__init__(kernel, encoding, x, np.eye(len(totals))[sample.y])
-        self.level, self.contrasts = map(x.new_tensor, (np.log(totals), helmert(len(totals))))
+        self.level = x.new_tensor(np.log(totals))
+
+    def targets(self, y: np.ndarray) -> Tensor:
+        return torch.tensor(y, dtype=None if self.outputs else self.functions.dtype)
 
     def likelihood(self, x: Tensor, value: Tensor) -> dist.TorchDistribution:
-        logits = self.level + value @ self.contrasts.to(value)
-        pyro.deterministic("mean", logits.softmax(-1))
-        return dist.Categorical(logits=logits)
+        if self.outputs:
+            pyro.deterministic("mean", (logits := self.level + value).softmax(-1))
+            return dist.Categorical(logits=logits)
+        logits = self.level.diff() + value
+        pyro.deterministic("mean", torch.stack([-logits, logits], -1).sigmoid())
+        return dist.Bernoulli(logits=logits)
 
 
 class Regression(TableModel):

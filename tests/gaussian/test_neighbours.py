@@ -42,7 +42,7 @@ class Problem:
         def of_cells(index):
             return kernel[index[..., None], index[:, None]]
 
-        residual = Residual(self.channel, slice(0, ANCHORS), of_cells, 1.0, theta)
+        residual = Residual(self.channel, torch.arange(ANCHORS), of_cells, 1.0, theta)
         with torch.no_grad():
             return NeighbourSolver(design, residual, cells).condition(self.pseudo)
 

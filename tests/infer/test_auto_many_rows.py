@@ -1,5 +1,7 @@
 """Width "auto" past the rows that can all be anchors. That limit is lowered here, for speed."""
 
+from types import SimpleNamespace
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -8,7 +10,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_gpprior import Posterior, PosteriorWarning
 from pyro_gpprior.infer import budget
+from pyro_gpprior.infer.data.ranks import Ranks
+from pyro_gpprior.infer.data.rows import Rows
+from pyro_gpprior.infer.learned.held_out import HeldOut
 from pyro_gpprior.network.learned import waves
+from pyro_gpprior.program.arguments import Arguments
 from tests.helpers import (
     NOISE,
     assert_finds_the_noise,
@@ -164,7 +170,10 @@ def test_neighbours_correct_what_is_too_fine_for_the_layer(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_learned_layer_serves_classes():
+@pytest.mark.parametrize("joint", [0, 10**9])
+def test_a_learned_layer_serves_classes(monkeypatch, joint):
+    monkeypatch.setattr(budget, "JOINT_PREDICTORS", joint)
+    monkeypatch.setattr(budget, "SAMPLED_ROWS", 1500)
     x, f = points(6000, 3, 2).float(), auto(matern(1.5), 3, output_dim=3, lengthscale=LENGTHSCALE)
 
     def logits(x):
@@ -203,3 +212,52 @@ def test_an_interrupted_layer_resumes_to_the_same_fit(tmp_path):
 def test_the_fast_gradient_of_the_waves_is_the_true_one():
     z, leaves = points(7, 3), (points(3, 5).requires_grad_(), points(10, 2).requires_grad_())
     assert torch.autograd.gradcheck(lambda *given: waves(z, *given), leaves)
+
+
+@pytest.mark.parametrize("is_counted", [False, True])
+def test_a_function_of_streamed_rows_carries_its_hyperparameters_uncertainty(
+    monkeypatch, is_counted
+):
+    x, beyond = torch.rand(3000).double() * 4 - 2, torch.tensor([0.0, 2.3, 2.8, 4.0]).double()
+    likelihood = (
+        (lambda f: dist.Poisson(f.exp())) if is_counted else (lambda f: dist.Normal(f, 0.3))
+    )
+    y, prior = likelihood((2 * x).sin()).sample(), dist.LogNormal(0.0, 0.5)
+    f = auto(rbf(), lengthscale=prior, outputscale=prior)
+
+    def model(x, y=None):
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", likelihood(f(x)), obs=y)
+
+    whole = values(svi(model, x, y, num_samples=4000), beyond)
+    monkeypatch.setattr(budget, "EXACT_ROWS", 2000)
+    monkeypatch.setattr(budget, "SAMPLED_ROWS", 2000)
+    monkeypatch.setattr(budget, "SEARCH_ON_MORE_ROWS", 0)
+    streamed = svi(model, x, y, num_samples=4000)
+    assert "points of the hyperparameters" in streamed.method
+    assert_matches(draws := values(streamed, beyond), whole.mean(0), whole.std(0), 400)
+    logs = streamed.samples["f.outputscale"].log()
+    far = values(streamed, 50 + beyond).square().mean(1).log()
+    assert len(draws) == 4000 and torch.corrcoef(torch.stack([logs, far]))[0, 1] > 0.1
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+def test_trained_waves_have_the_plain_formulas_gradient(columns):
+    z, frequencies = torch.randn(7, 2).double(), torch.randn(2, 5).double().requires_grad_()
+    weight = torch.randn(10, columns).double().requires_grad_()
+    plain = torch.cat([(z @ frequencies).cos(), (z @ frequencies).sin()], 1) @ weight
+    torch.testing.assert_close(waves(z, frequencies, weight), plain)
+    assert torch.autograd.gradcheck(lambda *leaves: waves(z, *leaves), (frequencies, weight))
+
+
+def test_held_out_regions_are_patches_that_training_never_sees():
+    rows = Rows.of(Arguments.of((z := torch.rand(6000, 2),), {}), None, Ranks(), 0)
+    mode = SimpleNamespace(model=SimpleNamespace(on=lambda data: data.args[0]))
+    held_out = HeldOut.of(mode, rows, z)
+    every = torch.cat([held_out.training.members, held_out.spare.members])
+    assert every.sort().values.equal(torch.arange(6000))
+    gaps = (
+        torch.cdist(one, z[held_out.training.members]).amin(1).mean()
+        for one in (held_out.model, held_out.regions)
+    )
+    assert 1.8 * next(gaps) < next(gaps)

@@ -112,6 +112,91 @@ def test_effects_and_a_smooth_term_are_fitted_and_updated_with_it():
     assert_matches(means(posterior, x[ROWS:], group[ROWS:]), *wanted, DRAWS)
 
 
+@pytest.mark.parametrize("is_split", [False, True])
+def test_two_rough_terms_are_each_the_exact_gps(is_split):
+    short, long = scaled(matern(1.5, 0.15), 0.4), scaled(matern(0.5, 1.5), 1.0)
+    (x, covariance, truth), f = field(kernel=short + long), auto(short + long, 2)
+
+    def model(x, y=None):
+        mean = (
+            pyro.deterministic("parts", torch.stack(f.components(x))).sum(0) if is_split else f(x)
+        )
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(mean, NOISE), obs=y)
+
+    posterior = local(model, x[:ROWS], y := observed(truth))
+    assert posterior.method.count("neighbours") == 2
+    assert_matches(values(posterior, x[ROWS:]), *gp_posterior(covariance, y, NOISE), DRAWS / 2)
+    if is_split:
+        draws = posterior.predict(x[ROWS:], return_sites=["parts"], **QUIET)["parts"]
+        covariance[ROWS:], covariance[:, ROWS:] = (own := gram(short, x))[ROWS:], own[:, ROWS:]
+        assert_matches(draws[:, 0], *gp_posterior(covariance, y, NOISE), DRAWS / 4)
+
+
+def test_each_output_is_the_exact_gp_of_its_own_rows_and_noise(tmp_path):
+    (x, covariance, _), f = field(), auto(KERNEL, 2, output_dim=3)
+    noise = torch.tensor([0.1, 0.3, 0.6])
+    y = torch.linalg.cholesky(covariance[:ROWS, :ROWS]) @ torch.randn(ROWS, 3).double()
+    y = y + torch.arange(3) + noise * torch.randn(ROWS, 3)
+    y[:200, 0] = torch.nan
+
+    def model(x, y=None):
+        mean = pyro.deterministic("mean", normal("level", 3, scale=2.0) + f(x))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.NanMaskedNormal(mean, noise).to_event(1), obs=y)
+
+    local(model, x[:500], y[:500]).update(x[500:ROWS], y[500:], **QUIET).save(tmp_path / "fit")
+    draws = means(Posterior.load(tmp_path / "fit", model), x[ROWS:])
+    for output, first in enumerate([200, 0, 0]):
+        wanted = gp_posterior(4 + covariance[first:, first:], y[first:, output], noise[output])
+        assert_matches(draws[..., output], *wanted, DRAWS)
+
+
+def test_each_of_a_few_groups_is_its_own_exact_gp_and_a_new_one_the_prior():
+    (x, covariance, _), f = field(1500), auto(KERNEL, 2, num_groups=2)
+    covariance, rows = covariance * same(group := torch.arange(len(x)) % 2), slice(1400)
+    y = observed(torch.linalg.cholesky(covariance) @ torch.randn(len(x)).double())
+
+    def model(x, group, y=None):
+        mean = pyro.deterministic("mean", f(x, group=group))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(mean, NOISE), obs=y)
+
+    posterior = local(model, x[rows], group[rows], y[rows])
+    posterior = posterior.update(x[1400:1500], group[1400:1500], y[1400:], **QUIET)
+    draws = means(posterior, x[1500:], group[1500:])
+    assert_matches(draws, *gp_posterior(covariance, y, NOISE), DRAWS)
+    assert_matches(means(posterior, x[:5], 2 + group[:5]), torch.zeros(5), torch.ones(5), DRAWS)
+
+
+def test_a_smooth_function_of_each_group_is_fitted_beside_it():
+    (x, covariance, _), kernel = field(), scaled(rbf(4.0), 0.3)
+    f, g = auto(KERNEL, 2), auto(kernel, 2, name="g", num_groups=10)
+    covariance = covariance + gram(kernel, x) * same(group := torch.arange(len(x)) % 10)
+    y = observed(torch.linalg.cholesky(covariance) @ torch.randn(len(x)).double())
+
+    def model(x, group, y=None):
+        mean = pyro.deterministic("mean", f(x) + g(x, group=group))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(mean, NOISE), obs=y)
+
+    draws = means(local(model, x[:ROWS], group[:ROWS], y), x[ROWS:], group[ROWS:])
+    assert_matches(draws, *gp_posterior(covariance, y, NOISE), DRAWS)
+
+
+def test_where_neighbours_are_too_few_the_mean_comes_from_all_the_rows(monkeypatch):
+    monkeypatch.setattr(budget, "EXACT_ROWS", 600)
+    monkeypatch.setattr(budget, "SAMPLED_ROWS", 500)
+    monkeypatch.setattr(budget, "ANCHORS_ON_MANY_ROWS", 100)
+    x, kernel, group = points(2000 + NEW, 10, 2), matern(1.5, 4.0), torch.arange(2000 + NEW) % 6
+    covariance = gram(kernel, x) + 4 + 0.25 * same(group)
+    y = observed(torch.linalg.cholesky(covariance) @ torch.randn(len(x)).double())
+    posterior = local(with_effects(auto(kernel, 10)), x[:2000], group[:2000], y, num_steps=2)
+    draws, (mean, sd) = means(posterior, x[2000:], group[2000:]), gp_posterior(covariance, y, NOISE)
+    assert rms((draws.mean(0) - mean) / sd) < 1.6 / DRAWS**0.5
+    assert 0.95 < (draws.std(0) / sd).mean() < 1.1
+
+
 def test_draws_of_the_function_follow_a_level_and_a_scale_that_are_hyperparameters():
     (x, covariance, truth), group = field(), torch.arange(ROWS + NEW) % 6
     f, y = auto(KERNEL, 2), observed(truth + 1 + 0.5 * torch.randn(6)[group])
@@ -140,6 +225,23 @@ def test_the_hyperparameters_are_those_of_the_exact_gp(is_large, monkeypatch):
     f = auto(KERNEL, 2, lengthscale=dist.LogNormal(ZERO, 1.0))
     draws = local(marginal(f, NOISE), x, y).samples["f.lengthscale"].log()
     assert_matches(draws, *moments(weights, logs), 100)
+
+
+def test_a_rough_function_hardly_depends_on_its_hyperparameters_uncertainty():
+    x, covariance, truth = field()
+    y, distances, logs, moments_of = observed(truth), torch.cdist(x, x), [], []
+    for a, b in torch.cartesian_prod(axis(-1.4, 1.2, 14), axis(-0.4, 0.4, 9)):
+        # The rows fix little but the ratio of the variance to the lengthscale.
+        covariance = (a + b + 0.36 - distances / a.exp()).exp()
+        noisy = covariance[:ROWS, :ROWS] + NOISE**2 * torch.eye(ROWS)
+        prior = (a**2 + (a + b + 0.36) ** 2) / 2
+        logs.append(dist.MultivariateNormal(0 * y, noisy).log_prob(y) - prior)
+        moments_of.append(torch.stack(gp_posterior(covariance, y, NOISE)))
+    weights, (mean, sd) = torch.stack(logs).softmax(0), torch.stack(moments_of).unbind(1)
+    sd = (weights @ (sd**2 + mean**2) - (weights @ mean) ** 2).sqrt()
+    f = auto(KERNEL, 2, **dict.fromkeys(["lengthscale", "outputscale"], dist.LogNormal(ZERO, 1.0)))
+    posterior = local(regression(f, NOISE), x[:ROWS], y)
+    assert_matches(values(posterior, x[ROWS:]), weights @ mean, sd, DRAWS)
 
 
 def test_repeated_and_missing_rows_count_as_they_should():
@@ -188,7 +290,21 @@ def test_a_layer_in_the_noise_is_fitted_beside_it():
 
     posterior = local(model, x[:ROWS], y)
     logs = values(posterior, x[ROWS:], name="g")
-    assert rms((logs.mean(0) - x[ROWS:, 0] / 2) / logs.std(0)) < 2.5 and logs.std(0).mean() < 0.3
+    root = torch.linalg.cholesky(gram(rbf(3.0), x) + 1e-9 * torch.eye(len(x)))[:, :25]
+
+    def loss(white):
+        noise = (2 * root[:ROWS] @ white - 2).exp().diag()
+        exact = dist.MultivariateNormal(0 * y, covariance[:ROWS, :ROWS] + noise)
+        return white.square().sum() / 2 - exact.log_prob(y)
+
+    white = torch.linalg.lstsq(root[ROWS:], logs.mean(0), rcond=1e-3).solution
+    spread = torch.autograd.functional.hessian(loss, white).inverse()
+    white = white - spread @ torch.autograd.functional.jacobian(loss, white)
+    proposal = dist.MultivariateNormal(white, (spread + spread.T) / 2)
+    draws = torch.cat([half := proposal.sample((200,)), 2 * white - half])
+    weights = (-torch.stack([loss(one) for one in draws]) - proposal.log_prob(draws)).softmax(0)
+    ess = 1 / (weights.square().sum() + 1 / DRAWS)
+    assert_matches(logs, *moments(weights, draws @ root[ROWS:].T), ess)
     fitted = (values(posterior, x[:ROWS], name="g").mean(0) - 1).exp()
     assert_matches(values(posterior, x[ROWS:]), *gp_posterior(covariance, y, fitted), DRAWS / 2)
 

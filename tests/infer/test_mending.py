@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -10,7 +11,8 @@ import torch
 from pyro_gpprior import GPPriorBNN
 from pyro_gpprior.infer import budget
 from pyro_gpprior.infer.svi import mend
-from tests.helpers import assert_matches, regression, svi
+from tests.helpers import assert_matches, matern, regression, svi
+from tests.infer.auto_helpers import auto, values
 
 ANGLES = torch.tensor([2.0, 2.6, 1.7, 2.4])
 LEVELS = torch.tensor([0.3, -0.1, 0.5, 0.2])
@@ -84,3 +86,12 @@ def test_a_deep_layer_that_cannot_afford_nuts_keeps_a_stochastic_fit(rbf_prior, 
     with pytest.raises(RuntimeError, match="'f' feeds a layer") as caught:
         svi(regression(lambda x: g(f(x))), *data, num_steps=2, num_samples=5)
     assert caught.value.posterior.predict(data[0])["mean"].shape == (5, 30)
+
+
+@pytest.mark.parametrize("seed", [1, 7])
+def test_exact_targets_on_repeated_inputs_are_interpolated_without_nuts(seed):
+    x = torch.from_numpy(np.random.default_rng(seed).uniform(-2, 2, 800).round(1))
+    f = auto(matern(2.5), lengthscale=dist.LogNormal(0.0, 1.0))
+    posterior = svi(regression(f, None), x, (2 * x).sin())
+    assert posterior.method.startswith("SVI")
+    assert (values(posterior, x[:20]) - (2 * x[:20]).sin()).abs().max() < 1e-5

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -58,6 +58,10 @@ class Ranks:
             distributed.all_reduce(flat)
         parts = flat.split([tensor.numel() for tensor in tensors])
         return [part.view(t.shape).to(t) for part, t in zip(parts, tensors, strict=True)]
+
+    def total(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Each tensor's sum over the ranks."""
+        return replace(self, share=1.0).mean(tensors)
 
     def agree_on(self, tensors: Sequence[Tensor]) -> None:
         """Give every rank the first one's values, in place."""

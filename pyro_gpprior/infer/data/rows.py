@@ -60,11 +60,10 @@ class Rows:
     def split(self, count: int) -> tuple["Rows", "Rows"]:
         """All but about ``count`` rows, and those."""
         cut = len(self.members) - math.ceil(count * self.ranks.share)
-        parts = self.members[:cut], self.members[cut:]
-        first, second = (
-            replace(self, members=part, total=sum(self.ranks.gather(len(part)))) for part in parts
-        )
-        return first, second
+        return self.only(self.members[:cut]), self.only(self.members[cut:])
+
+    def only(self, members: Tensor) -> "Rows":
+        return replace(self, members=members, total=sum(self.ranks.gather(len(members))))
 
     def chunks(self, size: int, share: float = 1.0) -> Iterator[Arguments]:
         members = self.members[: math.ceil(share * len(self.members))].sort().values

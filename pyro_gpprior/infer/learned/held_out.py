@@ -1,10 +1,11 @@
 """Rows that training does not see, on which a fit is scored and its noise is set."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -17,7 +18,7 @@ from ..nested.mode import Mode, new_search
 from ..nested.solvers import Costed
 
 _SHARE, _FEWEST, _MOST = 0.05, 1000, 10_000
-_MOST_STEPS = 30
+_MOST_STEPS, _ROWS_A_REGION = 30, 20
 
 
 class Refit(NamedTuple):
@@ -31,18 +32,37 @@ class Refit(NamedTuple):
 
 @dataclass(frozen=True)
 class HeldOut:
-    """``spare`` is the rows that training does not see, and ``model`` is on them."""
+    """``spare`` is the rows that training does not see.
+
+    ``model`` is on those that are scattered, and ``regions`` on any that lie in patches.
+    """
 
     mode: Mode
     training: Rows
     spare: Rows
     model: LatentModel
+    regions: LatentModel | None = None
 
     @classmethod
-    def of(cls, mode: Mode, rows: Rows) -> "HeldOut":
-        count = max(int(_SHARE * rows.total), min(_FEWEST, rows.total // 5))
-        training, spare = rows.split(min(count, _MOST))
-        return cls(mode, training, spare, mode.model.on(spare.sample(spare.total)))
+    def of(cls, mode: Mode, rows: Rows, z: Tensor | None = None) -> "HeldOut":
+        """With regions, if this rank's rows have the coordinates ``z``."""
+        count = min(max(int(_SHARE * rows.total), min(_FEWEST, rows.total // 5)), _MOST)
+        training, spare = rows.split(count)
+        model = mode.model.on(spare.sample(spare.total))
+        if z is None:
+            return cls(mode, training, spare, model)
+        members = training.members
+        centres = z[members[: count // 5 // _ROWS_A_REGION + 1]]
+        is_inside = torch.zeros_like(members, dtype=torch.bool)
+        nearest = KDTree(z[members].numpy()).query(centres.numpy(), _ROWS_A_REGION)[1]
+        is_inside[nearest.flatten()] = True
+        regions, training = training.only(members[is_inside]), training.only(members[~is_inside])
+        spare = rows.only(torch.cat([spare.members, regions.members]))
+        return cls(mode, training, spare, model, mode.model.on(regions.sample(regions.total)))
+
+    @property
+    def parts(self) -> list["HeldOut"]:
+        return [replace(self, model=model) for model in (self.model, self.regions) if model]
 
     def refit(self, theta: Tensor, predicted: Marginals) -> Refit:
         """The likelihood's own scales, such as the noise, that predict these rows best."""

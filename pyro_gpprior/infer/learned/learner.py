@@ -22,7 +22,8 @@ from ..training.optimisers import FusedAdam
 from ..training.schedule import Schedule
 from ..training.trainer import Trainer
 
-_LEARNING_RATE = 0.03
+# Smaller batches take shorter steps, and more of them.
+BATCH_SIZE, _LEARNING_RATE = 1024, 0.05
 # The frequencies' steps, in inputs of unit spread, beside the weights'.
 _FREQUENCY_STRIDE = 1.7
 # They start wider than the kernel's spectrum, since Adam lowers one more easily than it raises it.
@@ -65,9 +66,12 @@ class Learner:
         anchors = mode.anchors(_ANCHORS_FOR_OTHER_BLOCKS + 2 * codes, (), repeats)
         rough = PlugIn.at(mode, mode.terms(anchors), mode.here.conditional.pseudo)
         self.anchors, self.sources = anchors.rows, {c.layer: i for i, c in enumerate(model.calls)}
-        copies = sum(rough.terms.shapes[k][0] * len(blocks) for k, blocks in self.anchors.items())
+        # Outputs that are solved for apart cost only a column each.
+        apart = model.shape[1] if model.is_factorised else 1
+        pairs = ((rough.terms.shapes[k][0], len(blocks)) for k, blocks in self.anchors.items())
+        copies = sum(count * blocks for count, blocks in pairs) / apart**0.8
         for name, blocks in self.anchors.items():
-            each = max(recipe.frequencies // copies, _FEWEST_FREQUENCIES)
+            each = max(int(recipe.frequencies / copies), _FEWEST_FREQUENCIES)
             self._add_frequencies(name, counts[name] if counts else [each] * len(blocks))
         # The bases see the frequencies through these, which each step fills anew.
         self.live = self.bases()
@@ -101,12 +105,12 @@ class Learner:
         return bases
 
     def trainer(self, feed: Feed, size: int, seed: int) -> Trainer:
+        optimiser = FusedAdam(_LEARNING_RATE * min(max(size / BATCH_SIZE, 0.3), 1) ** 0.5, {})
         size = max(1, round(size * self.rows.ranks.share))
         feed = replace(feed, ranks=self.rows.ranks, batches=Shuffled(self.rows, size))
         # A point that Adam still moves is no fault: held-out rows judge it.
         schedule = Schedule(self.recipe.steps, may_extend=False, is_stopping=True)
         self.rows.ranks.agree_on(list(self.leaves.values()))
-        optimiser = FusedAdam(_LEARNING_RATE, {})
         return Trainer(self, feed, dict(self.leaves), optimiser, schedule, seed, None, 1)
 
     def backward(self, batch: Arguments, step: int) -> tuple[float, dict[str, Tensor]]:

@@ -1,9 +1,11 @@
 """The fit of many rows of a rough function: a learned hidden layer, tuned on held-out rows."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ...gaussian.solver import Marginals
 from ...latent.terms import Terms
@@ -16,13 +18,13 @@ from ..nested.mode import Mode
 from ..nested.plug_in import PlugIn, Sweep
 from .correction import corrected
 from .held_out import HeldOut, Refit, exactly
-from .learner import Counts, Learner, Recipe
+from .learner import BATCH_SIZE, Counts, Learner, Recipe
 from .reversion import with_reversion
 
 # Where noise limits a fit, the frequencies need their prior. Where width does, they need freedom.
-_RESTRAINED, _BETWEEN = Recipe(512, 5000, 1.0), Recipe(512, 5000, 0.3)
-_FREE = Recipe(1024, 7000, 0.05)
-_TRIAL_FREQUENCIES, _TRIAL_STEPS = 512, 1200
+_RESTRAINED, _BETWEEN = Recipe(512, 1600, 1.0), Recipe(512, 2500, 0.3)
+_FREE = Recipe(1024, 2500, 0.05)
+_TRIAL_FREQUENCIES, _TRIAL_STEPS, _NARROWINGS = 512, 500, 7
 # In nats a held-out row: the lead that decides between the two trials.
 _CLEAR_LEAD = 0.05
 # The same: what a learned layer must gain over the model as written, and what a trial may lack.
@@ -32,7 +34,7 @@ _WORTH_LEARNING, _WITHIN_REACH = 0.01, 0.1
 class Learned(NamedTuple):
     """``predicted`` is the predictors at the held-out rows, before the fit saw them.
 
-    ``log_density`` is that of those rows under the layer alone.
+    ``log_density`` is that of those rows under the layer alone, and ``in_regions`` that of others.
     """
 
     bases: dict[str, Chosen]
@@ -40,6 +42,7 @@ class Learned(NamedTuple):
     tuned: Refit
     predicted: Marginals
     log_density: float
+    in_regions: float
     is_corrected: bool
 
 
@@ -60,7 +63,8 @@ class Learning:
 
         It has no steps if they fall far short of a ``rival`` log density of the held-out rows.
         """
-        scores, trial_steps = [], min(_TRIAL_STEPS, steps or _TRIAL_STEPS)
+        longer = min(max(BATCH_SIZE / size, 1), 3)
+        scores, trial_steps = [], int(min(longer * _TRIAL_STEPS, steps or math.inf))
         for recipe in (_RESTRAINED, _FREE):
             learner = self.learner(Recipe(_TRIAL_FREQUENCIES, trial_steps, recipe.strength))
             (trainer := learner.trainer(feed, size, seed)).run(None, quiet)
@@ -71,7 +75,7 @@ class Learning:
             return Recipe(0, 0, 0.0)
         lead = (scores[1] - scores[0]) / self.held_out.spare.total
         chosen = _FREE if lead > _CLEAR_LEAD else _BETWEEN if lead > -_CLEAR_LEAD else _RESTRAINED
-        return Recipe(chosen.frequencies, steps or chosen.steps, chosen.strength)
+        return Recipe(chosen.frequencies, steps or int(longer * chosen.steps), chosen.strength)
 
     def leads(self, log_density: float, rival: float) -> bool:
         """Clearly, on the held-out rows."""
@@ -82,25 +86,31 @@ class Learning:
         """Solve for the output weights, and let the held-out rows set what Adam would overfit."""
         held_out, theta, bases = self.held_out, learner.theta.detach(), learner.bases()
         mode, rows, terms = held_out.mode, held_out.training, terms_on(held_out.model, bases)
-        columns = sum(part.weights.shape[1] for part in terms.pattern.parts)
-        most = budget.LEARNED_SOLVE / columns**2
+        most = (
+            budget.LEARNED_SOLVE / terms.pattern.work(held_out.spare.total) * held_out.spare.total
+        )
         share = 1.0 if rows.total <= most else min(most, budget.ROWS_FOR_SPREAD) / rows.total
         weights = learner.weights.detach().double()[None]
-        found = Sweep.of(mode, terms, theta, rows, share).solve(weights, stays=share < 1)
-        own, widening = found.marginals(terms), 1 + _dimensions(mode) / 2
+        stays = share < 1 or mode.model.is_factorised
+        found = Sweep.of(mode, terms, theta, rows, share).solve(weights, stays=stays)
+        widening = self._widening(theta, own := found.marginals(terms))
         predicted = Marginals(own.mean, widening * own.covariance)
         alone = tuned = held_out.refit(theta, predicted)
+        in_regions = 0.0
+        for part in held_out.parts[1:]:
+            mean, covariance = found.marginals(terms_on(part.model, bases))
+            in_regions += part.refit(theta, Marginals(mean, widening * covariance)).log_density
         local = None if self.counts else corrected(held_out, bases, terms, found.mean, tuned.theta)
         if local:
             bases, tuned, predicted = local
         else:
-            if share == 1:  # The held-out rows have done their work, and can join the others.
+            if not stays:  # The held-out rows have done their work, and can join the others.
                 spare = Sweep.of(mode, terms, theta, held_out.spare, blocks=found.terms.blocks)
                 found = found.joined(spare.solve(found.mean, stays=True))
             found = found.widened(widening)
         bases = bases if self.counts else with_reversion(held_out, bases, tuned.theta, own)
         found = found.but(theta=tuned.theta, centre=found.mean)
-        return Learned(bases, found, tuned, predicted, alone.log_density, bool(local))
+        return Learned(bases, found, tuned, predicted, alone.log_density, in_regions, bool(local))
 
     @torch.no_grad()
     def log_density(self, anchors: Anchors) -> float:
@@ -110,6 +120,19 @@ class Learning:
         found = Sweep.of(mode, terms, mode.theta, held_out.training).solve(first.mean)
         predicted = found.marginals(Terms(held_out.model, terms.networks))
         return held_out.refit(mode.theta, predicted).log_density
+
+    def _widening(self, theta: Tensor, own: Marginals) -> float:
+        """Of the weights' covariance: for the fitted frequencies, unless held-out rows refute it.
+
+        They do where a class's logit is far below the others, which a Gaussian leaves free to rise.
+        """
+        factors = (1 + _dimensions(self.held_out.mode) / 2) / 3 ** torch.arange(_NARROWINGS)
+        if self.held_out.model.is_conjugate:  # The noise is refitted instead.
+            return float(factors[0])
+        trials = (Marginals(own.mean, factor * own.covariance) for factor in factors)
+        scores = [self.held_out.refit(theta, trial).log_density for trial in trials]
+        pairs = zip(factors.tolist(), scores, strict=True)
+        return next((k for k, score in pairs if not self.leads(max(scores), score)), 1.0)
 
     @torch.no_grad()
     def _score(self, learner: Learner) -> float:

@@ -40,21 +40,26 @@ def check_gaussian(model: LatentModel, solution: Solution) -> None:
         raise Unsuited("the Gaussian approximation of its latents does not settle")
     if _has_rival_peaks(model, solution, conditional):
         raise Unsuited("a row's likelihood has several peaks")
-    totals = []
-    for count in map(
-        len, torch.arange(_DRAWS).split(budget.CHUNK // conditional.mean.numel() // 8 + 1)
-    ):
+    totals, size = [], budget.CHUNK // conditional.mean.numel() // 8 + 1
+    for count in map(len, torch.arange(_DRAWS).split(size)):
         steps = conditional.design.times(conditional.sample(count) - conditional.weights[..., None])
-        totals.append(log_ratios(model, solution, steps.movedim(-1, 1))[0].sum(1))
-    # Some draws fall outside a bounded support, which says little of the rest.
-    inside = (joined := torch.cat(totals))[joined.isfinite()]
-    quartiles = (
-        inside.quantile(inside.new_tensor([0.25, 0.75])) if len(inside) > _DRAWS // 8 else None
-    )
+        ratios = log_ratios(model, solution, steps.movedim(-1, 1))[0]
+        shuffled = ratios.gather(0, torch.rand_like(ratios).argsort(0))
+        totals.append(torch.stack([ratios.sum(1), shuffled.sum(1)]))
+    misfit, if_apart = map(_variance, torch.cat(totals, 1))
+    # A row of several predictors can be a curve, whose moments the rule has matched all the same.
+    if model.shape[1] > 1 and rules.matches_moments(model) and size > _DRAWS // 8:
+        misfit -= 2 * if_apart if if_apart < torch.inf else 0
     informed = (conditional.pseudo.precision * conditional.marginals.covariance).sum().clamp_min(1)
-    misfit = torch.inf if quartiles is None else (quartiles.diff() / 1.349) ** 2 / informed
-    if misfit > _MOST_MISFIT:
+    if misfit > _MOST_MISFIT * informed:
         raise Unsuited("its latents' posterior is far from a Gaussian")
+
+
+def _variance(draws: Tensor) -> float:
+    """By the quartiles. A few draws outside a bounded support say little of the rest."""
+    if len(inside := draws[draws.isfinite()]) <= _DRAWS // 8:
+        return torch.inf
+    return float(inside.quantile(inside.new_tensor([0.25, 0.75])).diff() / 1.349) ** 2
 
 
 def _has_rival_peaks(

@@ -1,6 +1,6 @@
-"""From the hyperparameters' mode to draws of every latent, on rows that one solve can hold."""
+"""From the hyperparameters' mode to draws of every latent."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import cast
@@ -20,6 +20,7 @@ from ...network.chosen import Chosen
 from ...nn.tags import AT_MODE
 from ...program.replay import join_draws
 from .. import budget
+from ..data.rows import Rows
 from ..record import Solved
 from ..tracked import TRACKED_ROWS
 from . import checks, integrate
@@ -27,14 +28,14 @@ from .anchors import Anchors, copies, most_anchors, terms_on
 from .integrate import FEWEST_EFFECTIVE, Proposal, Sample
 from .local_draws import LocalSolution
 from .mode import Mode
-from .plug_in import PlugIn
+from .plug_in import PlugIn, Sweep
 from .solvers import Costed
 
 # A prediction computes the features anew for each point that changes them.
 _POINTS, _POINTS_WITHOUT_FEATURES, _FEWEST_POINTS = 50, 250, 8
 _TRIALS, _WIDENING = 6, 1.7
 _FEWEST_GRADIENTS, _MOST_GRADIENTS = 8, 1000
-_FEW_ANCHORS, _FINER = 400, 100
+_FEW_ANCHORS, _FINER, _FEW_WEIGHTS = 400, 100, 64
 _EFFECTIVE_A_DIMENSION, _MOST_EFFECTIVE, _MOST_EVALUATIONS = 64, 256, 8192
 # With this many for each dimension, a sample that still fails shows that the posterior is to blame.
 _AMPLE = 200
@@ -44,6 +45,7 @@ _NEGLIGIBLE_SHIFT, _SKEWNESS_STEP = 0.05, 1.4
 # The prior's variance counts too, over this.
 _NOISELESS, _VAGUEST = 1e9, 1e4
 _AT_THE_MODE = "a Gaussian at the hyperparameters' mode"
+_BY_DESIGN = "the Gaussian latents integrated out at {} points of the hyperparameters"
 _WITHOUT_SPREAD = (
     "The latents that shape a layer's inputs, or the kernel of a layer of a given width, are held "
     'at their mode, so their draws have no spread. To infer them, use the width "auto" or run_nuts.'
@@ -95,7 +97,8 @@ class Drawing:
     def draws(self) -> Draws:
         mode, model = self.mode, self.mode.model
         fitting = budget.EXACT_ROWS**2 // max(model.shape[0], budget.EXACT_ROWS)
-        most = min(most_anchors(model, budget.SOLVE), fitting // copies(model))
+        work = budget.FACTORISED_SOLVE if model.is_factorised else budget.SOLVE
+        most = min(most_anchors(model, work), fitting // copies(model))
         anchors = mode.anchors(most)
         points = self._points(mode.terms(anchors))
         if points:
@@ -109,7 +112,11 @@ class Drawing:
         objective = objective.tuned(here) if here else objective
         doubt = None
         faults = about(anchors)
-        if here and mode.search.is_settled and not wants_only_predictions(model):
+        if (
+            here
+            and mode.search.is_settled
+            and not (model.is_factorised or wants_only_predictions(model))
+        ):
             try:
                 checks.check_gaussian(model, here)
             except Unsuited as error:
@@ -125,6 +132,28 @@ class Drawing:
         near = (here or mode.here).conditional
         faults += checks.about_calibration(model, mode.theta, near.pseudo.cavity(near.marginals))
         return replace(found, faults=faults, doubt=doubt or found.doubt)
+
+    def swept(self, anchors: Anchors, rows: Rows, widened: Callable[[Tensor], Anchors]) -> Draws:
+        """From sweeps over all of many ``rows``. The anchors are ``widened`` for some thetas."""
+        mode, pseudo = self.mode, self.mode.here.conditional.pseudo
+        repeats = rows.total / len(mode.model.data.inputs)
+        points = self._points(mode.terms(anchors), repeats) if mode.moving_features().any() else 0
+        if not points:
+            terms = terms_on(mode.model, bases := self.held(anchors))
+            sweep = Sweep.of(mode, terms, mode.theta, rows)
+            return self.of(sweep.solve(PlugIn.at(mode, terms, pseudo).mean), bases)
+        latents = integrate.design(Sample.of_gaussian(self.laplace), points, self._constrained)
+        thetas = rows.ranks.gather(self.whole(latents))[0]
+        terms = mode.terms(anchors := widened(thetas))
+        sweep, parts, factors = Sweep.of(mode, terms, mode.theta, rows), [], []
+        each = -(-self.count // points)
+        for found in sweep.at_each(thetas, PlugIn.at(mode, terms, pseudo).mean):
+            mode.search.bar.update()
+            parts.append(found.draw(found.theta.repeat(each, 1)))
+            factors += [found.factor] if _is_plain(found.terms) else []
+        samples = {k: v[: self.count] for k, v in join_draws(parts, points * each).items()}
+        solved = _solved(found.terms, factors)
+        return Draws(samples, anchors.bases(), mode.theta, _BY_DESIGN.format(points), solved=solved)
 
     def plugged_in(self, anchors: Anchors, near: Solution | None = None) -> Draws:
         """From one solve on the mode's rows."""
@@ -162,12 +191,12 @@ class Drawing:
     def _axes(self) -> list[int]:
         return [axis for axis in self.mode.search.axes if axis < self.mode.model.joint.latents.size]
 
-    def _points(self, terms: Terms) -> int:
+    def _points(self, terms: Terms, repeats: float = 1.0) -> int:
         """How many of the hyperparameters' points can each have a solve, if enough can."""
         mode = self.mode
         if not len(self.laplace.mean) or wants_only_predictions(mode.model):
             return 0
-        work, most = Costed.in_weight_space(terms).work, _POINTS_WITHOUT_FEATURES
+        work, most = repeats * Costed.in_weight_space(terms).work, _POINTS_WITHOUT_FEATURES
         if mode.moving_features()[: len(self.laplace.mean)].any():
             most = _POINTS
             rows = min(max(call.rows for call in mode.model.calls), TRACKED_ROWS)
@@ -176,7 +205,9 @@ class Drawing:
                 for _, w in terms.shapes.values()
                 if w > 1
             )
-        if work * _FEWEST_POINTS > budget.SMALLEST_DESIGN or _is_noiseless(terms, mode.here):
+        # Few weights say little of their kernel, however many the rows.
+        is_costly = work * _FEWEST_POINTS > budget.SMALLEST_DESIGN and terms.size > _FEW_WEIGHTS
+        if is_costly or _is_noiseless(terms, mode.here):
             return 0
         points = min(max(int(budget.DESIGN / work), _FEWEST_POINTS), most, self.count)
         return -(-self.count // -(-self.count // points))
@@ -189,8 +220,7 @@ class Drawing:
         if not sample.log_ratios.isfinite().any():
             return None
         thetas = self.whole(integrate.design(sample, points, self._constrained))
-        method = f"the Gaussian latents integrated out at {points} points of the hyperparameters"
-        found = self._at(thetas, terms, objective, here, method)
+        found = self._at(thetas, terms, objective, here, _BY_DESIGN.format(points))
         return found and replace(found, caveats=caveats, doubt=doubt)
 
     def _at(
@@ -265,19 +295,31 @@ class Drawing:
     def _about_the_mean(
         self, laplace: Proposal, objective: Costed, here: Solution
     ) -> tuple[Proposal, bool]:
-        """Moved by the third derivatives, where several predictors can make a widening ridge.
+        """For where several predictors can make a widening ridge, whose mode is at its neck.
 
-        With it, whether the density falls along some axis twice as fast as a Gaussian's.
+        These are Newton steps on the gradient and curvature that the Gaussian itself averages over
+        (Opper and Archambeau 2009). With it, whether the density is far from any Gaussian.
         """
-        mean, root = laplace
-        if self.mode.model.shape[1] == 1 or 6 * len(mean) * objective.work > budget.SKEWNESS:
+        (mean, root), size, is_rough = laplace, len(laplace.mean), False
+        if self.mode.model.shape[1] == 1 or 6 * size * objective.work > budget.SKEWNESS:
             return laplace, False
-        steps = _SKEWNESS_STEP * torch.cat([0 * root.T[:1], root.T, -root.T])
-        values, gradients = objective.slopes(self.whole(mean + steps), here)
-        gradients, is_rough = gradients[:, self._axes], values[0] - values.min() > _SKEWNESS_STEP**2
-        bends = (gradients[1:] - gradients[0]).sum(0) / _SKEWNESS_STEP**2
-        shift = (gradients[0] + bends / 2) @ root
-        return Proposal(mean + root @ shift.nan_to_num(0, 0, 0).clamp(-2, 2), root), bool(is_rough)
+        for is_first in True, False:
+            steps = _SKEWNESS_STEP * torch.cat([0 * root.T[:1], root.T, -root.T])
+            values, gradients = objective.slopes(self.whole(mean + steps), here)
+            is_rough |= bool(values[0] - values.min() > _SKEWNESS_STEP**2)
+            centre, ahead, behind = (gradients[:, self._axes] @ root).split([1, size, size])
+            slope = centre[0] + (ahead + behind - 2 * centre).sum(0) / (2 * _SKEWNESS_STEP**2)
+            bend = ((behind - ahead) / (2 * _SKEWNESS_STEP)).nan_to_num(0, 0, 0)
+            sizes, axes = torch.linalg.eigh((bend + bend.T) / 2)
+            if not (is_first or slope.abs().max() < 2):  # A point has fallen off the ridge.
+                break
+            white = axes / sizes.clamp(0.25, 4).sqrt()
+            mean = mean + root @ white @ (slope.nan_to_num(0, 0, 0) @ white).clamp(-2, 2)
+            root = torch.linalg.cholesky(root @ white @ white.T @ root.T)
+            if sizes.min() > 0.5:
+                break
+            is_rough = True
+        return Proposal(mean, root), is_rough
 
     def _corrected(
         self, correction: GroupQuadrature | None, objective: Costed, here: Solution

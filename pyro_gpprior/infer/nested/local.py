@@ -1,20 +1,20 @@
 """The fit of a rough function on many rows, by a few anchors plus each row's neighbours."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import cast
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from ...gaussian.cells import boxes, cell_size, dimension
+from ...latent.joint import Unsuited
 from ...latent.model import LatentModel
-from ...latent.residual import RoughBlock
-from ...latent.terms import Terms
+from ...latent.residual import Rough
 from ...network.anchors import AnchoredBlock
 from ...network.chosen import Chosen
 from ...program.arguments import Key
 from .. import budget
+from ..data.ranks import Ranks
 from .anchors import Anchors, terms_on
 from .local_draws import NEIGHBOURS, LocalSolution
 from .mode import Mode, NoDensity
@@ -32,30 +32,39 @@ def reach_for(neighbours: int | Tensor) -> int:
 
 @dataclass(frozen=True)
 class Local:
-    """The ``anchors`` are enough for every block but the ``block`` of this ``layer``."""
+    """The ``anchors`` are enough for every block but the ``blocks`` of this ``layer``.
+
+    The ``ranks`` all hold every row, and share the cells.
+    """
 
     layer: str
-    block: int
+    blocks: Sequence[int]
     anchors: Anchors
     reach: int = 1
+    ranks: Ranks = field(default_factory=Ranks)
 
     @classmethod
-    def find(cls, mode: Mode, repeats: float) -> "Local | None":
-        """If just one block is rough. Each of the mode's rows stands for ``repeats``."""
+    def find(cls, mode: Mode, repeats: float, ranks: Ranks) -> "Local | None":
+        """If just one layer is rough. Each of the mode's rows stands for ``repeats``."""
         model, rows = mode.model, mode.model.shape[0] * repeats
-        if rows <= budget.ROWS_FOR_NEIGHBOURS or any(call.event.groups for call in model.calls):
+        if rows <= budget.ROWS_FOR_NEIGHBOURS:
             return None
-        anchors = mode.anchors(most := min(_MOST_ANCHORS, model.shape[0] // 2), (), repeats)
-        counts = {(k, i): len(z) for k, own in anchors.rows.items() for i, z in enumerate(own)}
-        pairs = [pair for pair, count in counts.items() if count >= most]
-        if anchors.are_enough or len(pairs) != 1 or not (rough := RoughBlock.of(model, *pairs[0])):
+        most = min(_MOST_ANCHORS, max((call.rows for call in model.calls), default=0) // 2)
+        anchors = mode.anchors(most, (), repeats)
+        layers = [name for name, excess in anchors.excess.items() if excess > 1]
+        if len(layers) != 1:
             return None
-        (layer, block), (kernel, x, _) = pairs[0], rough.at(mode.here.point)
-        own, count = list(anchors.rows[layer]), min(_FEW_ANCHORS, int(2 * budget.BATCH / rows) + 1)
-        features = AnchoredBlock(kernel.block, own[block][:count]).features(x, kernel.setting)
-        is_useful = features.square().sum() > _WORTH_KEEPING * kernel.variance(x).sum()
-        own[block] = own[block][: count if is_useful else 1]
-        found = cls(layer, block, Anchors({**anchors.rows, layer: own}))
+        own = list(anchors.rows[layer := layers[0]])
+        blocks = [index for index, z in enumerate(own) if len(z) >= most]
+        if not (rough := Rough.of(model, layer, blocks)):
+            return None
+        (kernels, x, _), outputs = rough.at(mode.here.point), int(rough.outputs.max()) + 1
+        count = min(_FEW_ANCHORS, int(2 * budget.BATCH / rows) + 1) // outputs + (outputs > 1)
+        for block, kernel in zip(blocks, kernels.parts, strict=True):
+            features = AnchoredBlock(kernel.block, own[block][:count]).features(x, kernel.setting)
+            is_useful = features.square().sum() > _WORTH_KEEPING * kernel.variance(x).sum()
+            own[block] = own[block][: count if is_useful else 1]
+        found = cls(layer, blocks, Anchors({**anchors.rows, layer: own}), ranks=ranks)
         entries = rows * model.shape[1] * mode.terms(found.anchors).size
         return found if entries <= budget.DENSE_ENTRIES else None
 
@@ -63,32 +72,42 @@ class Local:
     def of(cls, bases: Mapping[str, Chosen]) -> "tuple[Local, dict[str, Chosen]] | None":
         """That of a finished fit, if it had neighbours, and its bases with anchors alone."""
         for layer, chosen in bases.items():
-            for block, state in enumerate(states := list(chosen.states)):
-                if "neighbours" in state:
-                    states[block] = {"anchors": state["anchors"]}
-                    anchored = {name: Chosen(one.states, one.held) for name, one in bases.items()}
-                    anchored[layer] = Chosen(states, chosen.held)
-                    return cls(layer, block, Anchors(), reach_for(state["neighbours"])), anchored
+            if blocks := [index for index, one in enumerate(chosen.states) if "neighbours" in one]:
+                states = [{"anchors": state["anchors"]} for state in chosen.states]
+                anchored = {name: Chosen(one.states, one.held) for name, one in bases.items()}
+                anchored[layer] = Chosen(states, chosen.held)
+                reach = reach_for(chosen.states[blocks[0]]["neighbours"])
+                return cls(layer, blocks, Anchors(), reach), anchored
         return None
 
-    def on(self, model: LatentModel) -> RoughBlock:
-        return cast(RoughBlock, RoughBlock.of(model, self.layer, self.block))
+    def on(self, model: LatentModel) -> Rough:
+        if (rough := Rough.of(model, self.layer, self.blocks)) is None:
+            raise Unsuited(
+                f"neighbours cannot serve {self.layer!r} on these rows or so many groups"
+            )
+        return rough
+
+    @torch.no_grad()
+    def coordinates(self, model: LatentModel, theta: Tensor) -> Tensor:
+        """Of the layer's own inputs."""
+        rough, point = self.on(model), model.at(theta[None])
+        x = model.setting(point, rough.source, 0)[0]
+        return rough.at(point)[0].coordinates(x).flatten(0, -2).cpu()
 
     def objective(self, model: LatentModel, theta: Tensor, bases: dict[str, Chosen]) -> Costed:
-        rough = self.on(model)
-        return Costed.by_neighbours(rough, _terms(rough, bases), theta, self.reach)
+        terms = (rough := self.on(model)).terms(terms_on(model, bases).networks)
+        return Costed.by_neighbours(rough, terms, theta, self.reach, self.ranks)
 
     def patches(self, mode: Mode, whole: LatentModel, keys: Sequence[Key]) -> list[LatentModel]:
         """On a few of the rows that a search can afford, and then on all of those.
 
         They are patches of neighbours, since single rows would hide the finest detail.
         """
-        rough, count, point = self.on(whole), len(whole.data.inputs), whole.at(mode.theta[None])
+        count, z = len(whole.data.inputs), self.coordinates(whole, mode.theta)
         work = self.objective(mode.model, mode.theta, self.anchors.bases()).work
         work *= 3 * (len(mode.search.axes) + _USUAL_STEPS) / len(mode.model.data.inputs)
         most = min(max(int(budget.SEARCH_BY_NEIGHBOURS / work), 2 * budget.SAMPLED_ROWS), count)
-        z = rough.at(point)[0].coordinates(whole.setting(point, rough.source, 0)[0]).flatten(0, -2)
-        members = boxes(z.cpu(), _CELLS_A_PATCH * cell_size(dimension(z)))
+        members = boxes(z, _CELLS_A_PATCH * cell_size(dimension(z)))
         order = torch.randperm(len(members), generator=torch.Generator().manual_seed(0))
         rows = (rows := members[order].flatten())[rows >= 0]
         sizes = max(most // 8, budget.SAMPLED_ROWS // 2), most
@@ -110,13 +129,8 @@ class Local:
         columns: Sequence[int] = (),
     ) -> LocalSolution:
         """For ``bases`` that hold their hyperparameters, on the quadrature of ``near``."""
-        objective = self.objective(model, theta, bases)
+        terms = (rough := self.on(model)).terms(terms_on(model, bases).networks)
+        objective = Costed.by_neighbours(rough, terms, theta, self.reach, self.ranks)
         if (solution := (objective.like(near) if near else objective).at(theta)) is None:
             raise NoDensity
-        return LocalSolution(
-            rough := self.on(model), _terms(rough, bases), bases, solution, columns
-        )
-
-
-def _terms(rough: RoughBlock, bases: Mapping[str, Chosen]) -> Terms:
-    return rough.terms(terms_on(rough.model, bases).networks)
+        return LocalSolution(rough, terms, bases, solution, columns)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import accumulate
 from typing import cast
 
 import numpy as np
@@ -13,10 +14,11 @@ from ...gaussian.neighbours import JITTER, NeighbourConditional
 from ...gaussian.solver import Marginals
 from ...latent.marginal import Solution
 from ...latent.model import LatentModel
-from ...latent.residual import RoughBlock
+from ...latent.residual import Rough
 from ...latent.terms import Terms
 from ...network.chosen import Chosen, ChosenBasis, State
 from ...network.local import PRIOR_WIDTH, LocalBlock
+from ...network.network import Network
 from ...program.replay import join_draws
 from .. import budget
 from .anchors import terms_on
@@ -32,11 +34,13 @@ _DRAWS_TO_SCORE, _STRIDE = 256, 1e-4
 class LocalSolution:
     """One solve, as a basis and draws. The entries ``columns`` of theta move the predictors."""
 
-    rough: RoughBlock
+    rough: Rough
     terms: Terms
     anchored: dict[str, Chosen]
     solution: Solution
     columns: Sequence[int]
+    # For a trial, which takes no more than linear time.
+    is_hasty: bool = False
 
     @property
     def theta(self) -> Tensor:
@@ -44,30 +48,36 @@ class LocalSolution:
 
     @cached_property
     def bases(self) -> dict[str, Chosen]:
-        return self._with(self._state, self.neighbours or _NEIGHBOURS_OTHERWISE)
+        state, outputs = self._state(self._dual)
+        state |= {} if self._dual is None else {"is_dual": torch.tensor(True)}
+        return self._with(state, outputs, self.neighbours or _NEIGHBOURS_OTHERWISE)
 
     @cached_property
     @torch.no_grad()
     def neighbours(self) -> int | None:
         """The fewest that give the model's own posterior at rows that are left out, if any do."""
-        rows, layer = self._state["rows"], self.rough.layer
-        is_probed = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
-        is_probed = is_probed < min(_PROBES, len(rows) // 4)
-        bases = self._with({k: v[~is_probed] for k, v in self._state.items()}, 0)
+        (state, outputs), layer = self._state(None), self.rough.layer
+        is_probed = torch.randperm(len(outputs), generator=torch.Generator().manual_seed(0))
+        is_probed = is_probed < min(_PROBES, len(outputs) // 4)
+        bases = self._with({k: v[~is_probed] for k, v in state.items()}, outputs[~is_probed], 0)
         architecture = self.terms.model.joint.layers[layer].network.architecture
-        block = cast(LocalBlock, ChosenBasis(architecture, bases[layer]).parts[self.rough.block])
-        start = self.rough.columns(self.terms).start
+        block = cast(
+            LocalBlock, ChosenBasis(architecture, bases[layer]).parts[self.rough.blocks[0]]
+        )
         spread = self._conditional.spread.T
         weights = torch.cat([self._plug_in.mean, self._plug_in.mean + spread])
-        weights = self._widened(weights, weights.new_zeros(len(weights), len(self.columns)))
-        weights = weights[:, start : start + block.size - PRIOR_WIDTH]
+        weights = self._fitted(weights, weights.new_zeros(len(weights), len(self.columns)))
 
         @cache
         def moments(count: int) -> tuple[Tensor, Tensor]:
-            features = block.among(rows[is_probed], count)
-            values = features[:, : len(weights.T)] @ weights.T
-            others = torch.cat([values[:, 1:] - values[:, :1], features[:, len(weights.T) :]], 1)
-            return values[:, 0], others.norm(dim=1)
+            parts = []
+            for output in outputs[is_probed].unique().tolist():
+                x = state["rows"][is_probed & (outputs == output)]
+                features = block.outputs[output].among(x, count).sum(0)
+                values = features[:, :-PRIOR_WIDTH] @ weights[:, output].T
+                others = torch.cat([values[:, 1:] - values[:, :1], features[:, -PRIOR_WIDTH:]], 1)
+                parts.append(torch.stack([values[:, 0], others.norm(dim=1)]))
+            return cast(tuple[Tensor, Tensor], torch.cat(parts, 1).unbind())
 
         for count in NEIGHBOURS:
             (mean, _), (better, sd) = moments(count), moments(2 * count)
@@ -76,6 +86,19 @@ class LocalSolution:
             if error > _TOLERABLE * NEIGHBOURS[-1] / count:  # It falls no faster than that.
                 return None
         return count
+
+    @property
+    def is_dual(self) -> bool:
+        """Whether the mean comes from all the rows, as neighbours are too few for it."""
+        (rows, channels), outputs = self.terms.model.shape, self.terms.shapes[self.rough.layer][0]
+        is_affordable = channels == 1 and rows <= budget.ROWS_FOR_AN_EXACT_MEAN * outputs**0.5
+        return is_affordable and not (self.is_hasty or self.neighbours)
+
+    @cached_property
+    def _dual(self) -> Tensor | None:
+        if not self.is_dual:
+            return None
+        return self._conditional.exact_dual(self.rough.product(self.solution.point))
 
     def draw(self, thetas: Tensor) -> dict[str, Tensor]:
         """The latents, with a draw of the weights for each of ``thetas``."""
@@ -86,7 +109,11 @@ class LocalSolution:
 
     def weights(self, thetas: Tensor) -> Tensor:
         """A draw for each of ``thetas``, on the ``bases``."""
-        return self._widened(*self._plug_in.weights(thetas))
+        weights, steps = self._plug_in.weights(thetas)
+        if self._dual is None:
+            return self._widened(weights, self._fitted(weights, steps))
+        deviations, mean = weights - self._plug_in.mean, self._dual @ self._conditional.rows.matrix
+        return self._widened(mean + deviations, self._fitted(deviations, steps))
 
     @torch.no_grad()
     def marginals(self, model: LatentModel) -> Marginals:
@@ -98,19 +125,37 @@ class LocalSolution:
         steps = draws - (mean := draws.mean(-1, True))
         return Marginals(design.offset + mean[..., 0], steps @ steps.mT / _DRAWS_TO_SCORE)
 
-    def _widened(self, weights: Tensor, steps: Tensor) -> Tensor:
-        """With those that a local block has beyond its anchors'."""
-        own = self.rough.columns(self.terms)
-        before, after = weights[:, : own.start], weights[:, own.stop :]
-        white = weights.new_empty(len(weights), PRIOR_WIDTH).normal_()
-        added = before, after, steps, torch.ones_like(white[:, :1]), white
-        return torch.cat([weights[:, : own.stop], *added, after], 1)
+    def _fitted(self, weights: Tensor, steps: Tensor) -> Tensor:
+        """``(draws, outputs, size)``: the weights of each output's kriging, but for its prior's."""
+        own = weights[:, self.rough.columns(self.terms)]
+        shared = torch.cat([weights[:, self._is_other], steps, torch.ones_like(own[:, 0, :1])], 1)
+        return torch.cat([own, shared[:, None].expand(-1, own.shape[1], -1)], 2)
 
-    def _with(self, state: State, neighbours: int) -> dict[str, Chosen]:
-        chosen, block = self.anchored[self.rough.layer], self.rough.block
-        states = list(chosen.states)
-        states[block] = {**states[block], **state, "neighbours": torch.tensor(neighbours)}
+    def _widened(self, weights: Tensor, fitted: Tensor) -> Tensor:
+        """With those of local blocks in place of their anchors'."""
+        terms, layer = self.terms, self.rough.layer
+        white = weights.new_empty(*fitted.shape[:2], PRIOR_WIDTH).normal_()
+        local = torch.cat([fitted, white], 2).mT.diag_embed().movedim(1, -1).flatten(2)
+        own, widths = terms.own(weights, layer), cast(Network, terms.networks[layer]).widths
+        parts = own.unflatten(1, terms.shapes[layer]).tensor_split([*accumulate(widths)], 2)
+        joined = torch.cat([local if i in self.rough.blocks else v for i, v in enumerate(parts)], 2)
+        before, after = weights[:, : terms.starts[layer]], weights[:, terms.starts[layer] :]
+        return torch.cat([before, joined.flatten(1), after[:, own.shape[1] :]], 1)
+
+    def _with(self, state: State, outputs: Tensor, neighbours: int) -> dict[str, Chosen]:
+        chosen, blocks = self.anchored[self.rough.layer], self.rough.blocks
+        states = [dict(one) for one in chosen.states]
+        for block in blocks:
+            states[block]["neighbours"] = torch.tensor(neighbours)
+        if self.terms.model.calls[self.rough.source].event.groups:
+            state = {**state, "is_grouped": torch.tensor(True)}
+        sizes = outputs.bincount(minlength=self.terms.shapes[self.rough.layer][0])
+        states[blocks[0]] |= {**state, "outputs": sizes}
         return self.anchored | {self.rough.layer: Chosen(states, chosen.held)}
+
+    @cached_property
+    def _is_other(self) -> Tensor:
+        return ~torch.isin(torch.arange(self.terms.size), self.rough.columns(self.terms))
 
     @property
     def _conditional(self) -> NeighbourConditional:
@@ -147,24 +192,26 @@ class LocalSolution:
         cross = gradient - conditional.factor.shared_root @ white
         return PlugIn(self.terms, self.theta, gram, shift, cross, self.columns)
 
-    @cached_property
     @torch.no_grad()
-    def _state(self) -> dict[str, Tensor]:
-        """Rows that share an input are one observation of the block. Masked ones are none."""
-        rows, own = self._conditional.rows, self.rough.columns(self.terms)
+    def _state(self, dual: Tensor | None) -> tuple[dict[str, Tensor], Tensor]:
+        """With each row's output. Repeated rows are one observation, and masked ones are none."""
+        rows = self._conditional.rows
         kernel, x, coefficients = self.rough.at(self.solution.point)
         slopes = ((rows.scale[:, None] * rows.mix)[..., None] * self._slopes[0]).sum(1)
-        parts = rows.matrix[:, : own.start], rows.matrix[:, own.stop :], slopes, rows.target
+        parts = rows.matrix[:, self._is_other], slopes, rows.target if dual is None else dual
         gain = (rows.scale * coefficients * rows.is_informative)[:, None]
-        unique, places = np.unique(x.cpu().numpy(), axis=0, return_inverse=True)
+        labelled = torch.column_stack([self.rough.outputs, x]).cpu().numpy()
+        unique, places = np.unique(labelled, axis=0, return_inverse=True)
         terms = gain * torch.column_stack([*parts, gain])
         sums = terms.new_zeros(len(unique), terms.shape[1])
         sums.index_add_(0, torch.from_numpy(places).flatten().to(x.device), terms)
         sums, distinct = (one[sums[:, -1] > 0] for one in (sums, torch.from_numpy(unique).to(x)))
         means, like = sums[:, :-1] / sums[:, -1:], self.terms.model.calls[self.rough.source].event.x
+        outputs, distinct = distinct[:, 0].long(), distinct[:, 1:].contiguous()
         state = {
             "others": means[:, :-1].to(like),
-            "targets": means[:, -1],
+            "targets": means[:, -1] if dual is None else sums[:, -2],
             "noise": 1 / sums[:, -1] + JITTER * kernel.variance(distinct),
         }
-        return {"rows": distinct, **{name: one.cpu().contiguous() for name, one in state.items()}}
+        state = {name: one.cpu().contiguous() for name, one in state.items()}
+        return {"rows": distinct, **state}, outputs.cpu()

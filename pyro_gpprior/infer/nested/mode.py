@@ -11,17 +11,19 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.distributions import Categorical, Multinomial, OneHotCategorical
 from torch.utils._pytree import tree_leaves
 from tqdm.auto import tqdm
 
 from ...gaussian.weights import check_signal
 from ...latent import rules
-from ...latent.joint import FEW_VALUES, MOST_HYPERPARAMETERS, Unsuited
+from ...latent.joint import FEW_VALUES, MOST_HYPERPARAMETERS, Unsuited, base_distribution
 from ...latent.marginal import Solution
 from ...latent.model import LatentModel
 from ...latent.structure import X
 from ...latent.terms import Terms
 from ...nn.tags import Role, role_of
+from ...program.sites import is_observation
 from .. import budget
 from . import starts
 from .anchors import Anchors, Demand, copies, demands, most_anchors, terms_on
@@ -32,7 +34,8 @@ MOST_STEPS, _MOST_STEPS_TO_REFINE, _MOST_ROUNDS = 150, 25, 4
 # Anchors for a climb are enough for rows this many times as precise, so that they last.
 _FORESIGHT = 8.0
 # In nats, where a step is costly. The mode is then a third of an sd away at most.
-_WORTH_A_STEP = 0.05
+_WORTH_A_STEP, _FEW_AXES = 0.05, 5
+_CLASSES = Categorical, Multinomial, OneHotCategorical
 
 
 class NoDensity(Unsuited):
@@ -132,7 +135,12 @@ class Mode:
         # More rows of a smooth function say little more of its kernel.
         search.rescale((self.model.shape[0] / model.shape[0]) ** (0.5 if anchors else 1))
         mode.here = search.climb(objective, here, _MOST_STEPS_TO_REFINE, _WORTH_A_STEP)
-        search.measure(objective, mode.here)
+        # With many axes, the climb's own steps have mended the curvature for less.
+        if (
+            len(search.axes) <= _FEW_AXES
+            or 12 * objective.work * len(search.axes) < budget.CURVATURE
+        ):
+            search.measure(objective, mode.here)
         if search.promise(mode.here) > _WORTH_A_STEP:
             mode.here = search.climb(objective, mode.here, _MOST_STEPS_TO_REFINE, _WORTH_A_STEP)
         return mode
@@ -227,6 +235,19 @@ def new_search(
     axes = (torch.ones(len(theta), dtype=torch.bool) & is_free).nonzero().flatten()
     axes = axes if len(axes) <= MOST_HYPERPARAMETERS else axes[axes < model.joint.latents.size]
     return Search(theta, bar, axes.tolist(), is_free)
+
+
+def factorised_if_costly(model: LatentModel) -> LatentModel:
+    """For classes, if neither a kernel nor few anchors can take all their functions together."""
+    observed = model.joint.program.run.where(is_observation).values()
+    has_classes = any(isinstance(base_distribution(site["fn"]), _CLASSES) for site in observed)
+    if not has_classes or math.prod(model.shape) <= budget.JOINT_PREDICTORS:
+        return model
+    joint, anchors = _on_few_anchors(model, model.joint.start[None], is_alone=True)
+    if anchors.are_enough and joint.work <= budget.JOINT_STEP:
+        return model
+    apart = LatentModel(model.structure, model.beta, is_factorised=True)
+    return apart if copies(apart) < copies(model) else model
 
 
 def rough_mode(model: LatentModel, *, moves_parameters: bool = True) -> Mode:

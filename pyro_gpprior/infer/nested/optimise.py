@@ -75,6 +75,7 @@ class Search:
         """Until steps stop gaining, or one after the first promises less than is ``enough``."""
         radius, gains, self.is_settled = _LONGEST_FIRST_STEP, [torch.inf] * 2, False
         self.losses.append(-float(here.value))
+        enough = objective.error or enough
         for _ in range(most_steps):
             step = self._newton(gradient := self._gradient(here)[0])
             is_flat = step @ gradient < 2 * _SETTLED and max(gains[-2:]) < 10 * _SETTLED
@@ -104,7 +105,7 @@ class Search:
         here = self.climb(objective, here, most_steps)
         for _ in range(_MOST_CLIMBS):
             self.measure(objective, here)
-            if not self.is_settled or self.promise(here) < _WORTH_A_CLIMB:
+            if not self.is_settled or objective.error or self.promise(here) < _WORTH_A_CLIMB:
                 return here
             value, here = here.value, self.climb(objective, here, most_steps)
             if here.value - value < _WORTH_A_CLIMB:
@@ -124,7 +125,7 @@ class Search:
         self._pairs = [(step * factor**0.5, change / factor**0.5) for step, change in self._pairs]
 
     def measure(self, objective: Costed, here: Solution) -> None:
-        if not (axes := list(self.axes)):
+        if not (axes := list(self.axes)) or objective.error:
             return
         curvature, sizes, left = self.covariance.inverse(), self.strides, torch.arange(len(axes))
         for _ in range(3):  # Again, where the estimate's step proves far too short or too long.

@@ -3,17 +3,18 @@
 The features stay at the hyperparameters' mode, so that one Gaussian serves every draw.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial, reduce
 
 import torch
 from torch import Tensor
 
 from ..._util.checks import base_constraint
 from ...gaussian.blocks import Blocks
+from ...gaussian.design import Design
 from ...gaussian.solver import Marginals, PseudoLikelihood
-from ...gaussian.weight_space import Factor, WeightConditional
+from ...gaussian.weight_space import Factor, WeightConditional, WeightSolver
 from ...latent import rules
 from ...latent.terms import Terms, blocks_for_all
 from ...program.replay import join_draws
@@ -173,23 +174,42 @@ class Sweep:
         return found.but(centre=mean)
 
     @torch.no_grad()
+    def at_each(self, thetas: Tensor, mean: Tensor) -> Iterator[PlugIn]:
+        """Theta hardly moves so many rows' predictors, so those of one solve serve for all."""
+        pseudos: Sequence[PseudoLikelihood | None] = [None] * len(self.chunks)
+        if not self.mode.model.is_conjugate:
+            mean = self.solve(mean).mean
+            pseudos = [self._near(terms, mean)[2].pseudo for terms in self.chunks]
+        for theta in thetas:
+            gram, shift = self._summed(map(partial(_statistics, theta), self.chunks, pseudos))
+            yield PlugIn(self.chunks[0], theta, gram, shift, shift[..., :0], [])
+
+    def _near(self, terms: Terms, weights: Tensor) -> tuple[Design, Tensor, rules.Update]:
+        """A chunk's design, its predictors at some weights, and its likelihood about them."""
+        design = terms.design(point := terms.model.at(self.theta[None]))
+        mean = design.predictors(weights)
+        near = Marginals(mean, self.spread.expand(*mean.shape, -1))
+        zero = PseudoLikelihood(0 * near.covariance, 0 * mean)
+        update = rules.natural_gradient(terms.model, point, zero, near)
+        return design, mean, update._replace(pseudo=update.pseudo.log_concave(mean))
+
+    def _summed(self, parts: Iterable[Sequence[Tensor]]) -> list[Tensor]:
+        """Over the chunks, and over all the rows that they stand for."""
+        totals = reduce(lambda sums, own: [*map(Tensor.add_, sums, own)], parts)
+        return self.ranks.mean([one.mul_(self.repeats / self.ranks.share) for one in totals])
+
+    @torch.no_grad()
     def _pass(self, weights: Tensor) -> tuple[float, Tensor, PlugIn]:
         """The log posterior at some weights, its gradient, and its Gaussian about them."""
-        totals, columns = list[Tensor](), moving_columns(self.mode)
-        for terms in self.chunks:
-            solver = terms.solver(point := terms.model.at(self.theta[None]))
-            mean = solver.design.predictors(weights)
-            near = Marginals(mean, self.spread.expand(*mean.shape, -1))
-            zero = PseudoLikelihood(0 * near.covariance, 0 * mean)
-            update = rules.natural_gradient(terms.model, point, zero, near)
-            pseudo = update.pseudo.log_concave(mean)
+        columns = moving_columns(self.mode)
+
+        def of_chunk(terms: Terms) -> tuple[Tensor, ...]:
+            design, mean, (value, _, pseudo, *_) = self._near(terms, weights)
             cross = _cross(terms, self.theta, columns, weights, pseudo)
-            gradient = solver.design.transposed(pseudo.gradient(mean)[..., None])[..., 0]
-            parts = update.value, gradient, *solver.statistics(pseudo), cross
-            totals = [a.add_(b) for a, b in zip(totals, parts, strict=True)] if totals else [*parts]
-        value, gradient, *sums = self.ranks.mean(
-            [one.mul_(self.repeats / self.ranks.share) for one in totals]
-        )
+            gradient = design.transposed(pseudo.gradient(mean)[..., None])[..., 0]
+            return value, gradient, *WeightSolver(design).statistics(pseudo), cross
+
+        value, gradient, *sums = self._summed(map(of_chunk, self.chunks))
         found = PlugIn(self.chunks[0], self.theta, sums[0], sums[1], sums[2], columns)
         return float(value - weights.square().sum() / 2), gradient - weights, found
 
@@ -198,6 +218,11 @@ def moving_columns(mode: Mode) -> list[int]:
     """The latents that move the predictors, but no layer's features."""
     is_moving = torch.logical_or(*mode.moving_design()) & ~mode.moving_features(but_wide=True)
     return [i for i in mode.search.axes if is_moving[i] and i < mode.model.joint.latents.size]
+
+
+def _statistics(theta: Tensor, terms: Terms, pseudo: PseudoLikelihood | None) -> Sequence[Tensor]:
+    point = terms.model.at(theta[None])
+    return terms.solver(point).statistics(pseudo or rules.conjugate(terms.model, point)[0])
 
 
 def _cross(

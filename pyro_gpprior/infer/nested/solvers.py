@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ..._util import limits
-from ...gaussian.cells import Cells
+from ...gaussian.cells import Cells, Team
 from ...latent.kernels import Kernels, kernel_rows
 from ...latent.marginal import Marginal, Solution
 from ...latent.model import LatentModel, Point
-from ...latent.residual import RoughBlock
+from ...latent.residual import Rough
 from ...latent.terms import Terms
 from ...network.wide import WideKernel
 from .. import budget
@@ -24,6 +24,8 @@ from ..training.journal import noted
 _NODES = 16
 # In sds: the most that a last update by neighbours moves any row, which is their own error.
 _AMONG_MANY_ROWS = 0.1
+# In nats for each predictor.
+_DRIFT = 2e-5
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Costed:
     at_once: int
     # Whether it takes all the rows together, and not in cells.
     is_whole: bool = True
+    # In nats: how far a mean field's values still drift, which hides any smaller gain.
+    error: float = 0.0
 
     @classmethod
     def in_weight_space(cls, terms: Terms) -> "Costed":
@@ -60,15 +64,16 @@ class Costed:
         if not model.calls or (rows := kernel_rows(model, wide)) is None:
             return None
         cells = _cells(model, point, rows, most)
-        size = math.prod(model.shape) / len(cells)
+        apart = model.shape[1] if model.is_factorised else 1
+        size = math.prod(model.shape) / len(cells) / apart
         layers = [(call, call.event.layer.network) for call in model.calls]
         each = [
             budget.KERNEL_ENTRY * len(call.blocks) if call.layer in wide else sum(n.widths)
             for call, n in layers
         ]
-        entries = len(cells) * size**2
+        entries = apart * len(cells) * size**2
         prior = (
-            sum(each) * entries / model.shape[1] ** 2
+            sum(each) * model.shape[0] ** 2 / len(cells)
             + bool(model.joint.effects) * entries * size / 4
         )
         solver = Kernels(model, wide, cells).solver
@@ -76,11 +81,18 @@ class Costed:
         return replace(found, is_whole=len(cells) == 1)
 
     @classmethod
-    def by_neighbours(cls, rough: RoughBlock, terms: Terms, theta: Tensor, reach: int) -> "Costed":
+    def by_neighbours(
+        cls, rough: Rough, terms: Terms, theta: Tensor, reach: int, team: Team
+    ) -> "Costed":
         """With those that are nearest at ``theta``."""
-        cells, rows = Cells.of(rough.coordinates(theta), reach), math.prod(terms.model.shape)
+        cells, rows = (
+            Cells.of(rough.coordinates(theta), reach, rough.outputs, team),
+            math.prod(terms.model.shape),
+        )
         size, width = cells.index.shape[1], terms.size
-        solve = cells.index.numel() * size * (budget.KERNEL_ENTRY + size + width)
+        # The same in every process, since the work decides what all of them do next.
+        solve = float(team.total([torch.tensor(cells.index.numel() * 1.0)])[0])
+        solve *= size * (budget.KERNEL_ENTRY + size + width)
         marginal = Marginal(
             terms.model, partial(rough.solver, terms, cells), tolerance=_AMONG_MANY_ROWS
         )
@@ -94,9 +106,9 @@ class Costed:
         if not marginal.model.is_conjugate:  # Each update needs the rows' variances too.
             work = budget.UPDATES * (work + solve)
         work += prior + budget.OPERATION * marginal.model.operations
-        return cls(
-            marginal, work, int(budget.BATCH / max(largest, nodes, marginal.model.largest)) or 1
-        )
+        at_once = int(budget.BATCH / max(largest, nodes, marginal.model.largest)) or 1
+        error = _DRIFT * math.prod(marginal.model.shape) * marginal.model.is_factorised
+        return cls(marginal, work, at_once, error=error)
 
     def tuned(self, near: Solution) -> "Costed":
         return replace(self, marginal=self.marginal.with_fewest_nodes(near))
@@ -156,7 +168,9 @@ def _cells(model: LatentModel, point: Point, read: dict[int, Tensor], most: int)
     """Equal sets of neighbouring rows, from splits along the longest side in lengthscales."""
     (rows, channels), device = model.shape, model.structure.device
     z = torch.arange(rows, dtype=torch.float64, device=device)[:, None]
-    if (count := math.ceil(rows / max(most // channels, 8))) > 1 and read:
+    if (
+        count := math.ceil(rows / max(most // channels, 64 if model.is_factorised else 8))
+    ) > 1 and read:
         source = max(read, key=lambda source: model.calls[source].rows)
         x, setting, _ = model.setting(point, source, 0)
         blocks = model.calls[source].event.layer.network.architecture.blocks

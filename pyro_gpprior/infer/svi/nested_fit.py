@@ -27,13 +27,12 @@ from ...program.sites import Run
 from .. import budget
 from ..keeping import kept
 from ..learned.held_out import HeldOut
-from ..learned.learner import Learner, Recipe
+from ..learned.learner import BATCH_SIZE, Learner, Recipe
 from ..learned.learning import Learned, Learning
 from ..nested import checks, early_stopping
 from ..nested.anchors import most_anchors
 from ..nested.draws import Drawing, Draws, wants_only_predictions
-from ..nested.local import Local
-from ..nested.mode import Mode, new_search
+from ..nested.mode import Mode, factorised_if_costly, new_search
 from ..nested.optimise import Search
 from ..nested.rivals import with_rivals
 from ..posterior import Posterior
@@ -54,7 +53,7 @@ from .scaling import Scaling
 logger = logging.getLogger("pyro_gpprior")
 
 _STREAM = 2**22
-_BATCH_SIZE, _DRAWS_TO_SCORE, _NETWORK_STEPS = 512, 8, 30
+_DRAWS_TO_SCORE, _NETWORK_STEPS = 8, 30
 _STILL_MOVING = (
     "SVI has not converged: the hyperparameters or parameters were still moving at the end. "
     "Standardise the data, so that the values are of order one, or give the parameters priors."
@@ -80,6 +79,7 @@ class NestedFit:
         frozen: Sequence[Layer] = (),
         rival: Rival | None = None,
     ) -> None:
+        model = factorised_if_costly(model)
         self.problem, self.model, self.options, self.frozen = problem, model, options, frozen
         self.feed, self.rows, self.rival = problem.feed(), problem.rows, rival
         held_out = options.held_out(self.rows.data, self.rows.keys)
@@ -171,14 +171,15 @@ class NestedFit:
         scaling = self._scaling
         is_whole = scaling.rows_searched >= self.rows.total and not scaling.reach
         mode = Mode.at(scaling.whole if is_whole else self.model, search)
-        if scaling.reach and (local := Local.find(mode, self.problem.repeats)):
+        if scaling.reach and (local := scaling.local(mode)):
             draws = scaling.by_neighbours(mode, local)
         elif self.problem.is_large and not is_whole:
             draws = self._many_rows(mode)
         else:
             draws = Drawing(mode, self.options.num_samples).draws()
         search.bar.close()
-        if not search.is_settled:
+        # Exact targets drive a noise to its floor, along which no search or chain can settle.
+        if not (search.is_settled or (search.theta < self.model.joint.floor + 1).any()):
             draws = self._unsettled(draws)
         self.doubt = self.rows.ranks.gather(draws.doubt)[0]
         return self._salvaged(draws) if self.doubt else self.recorded(draws)
@@ -221,13 +222,13 @@ class NestedFit:
         scaling = self._scaling
         if scaling.are_used(anchors := scaling.anchors(mode)):
             return scaling.swept(mode, anchors)
-        learning = Learning(HeldOut.of(mode, self.rows))
-        is_few = self.rows.total <= budget.ROWS_FOR_A_CONTEST
-        local = Local.find(mode, self.problem.repeats) if is_few else None
-        rival = scaling.log_density(local, learning.held_out) if local else -math.inf
-        learner = self.train(learning, rival)
+        local = scaling.local(mode) if self.rows.total <= budget.ROWS_FOR_A_CONTEST else None
+        z = scaling.coordinates(mode, local) if local else None
+        learning = Learning(HeldOut.of(mode, self.rows, z))
+        rivals = scaling.log_densities(local, learning.held_out) if local else [-math.inf]
+        learner = self.train(learning, rivals[0])
         learned = learner and learning.finish(learner)
-        if learned and learning.leads(learned.log_density, rival):
+        if learned and learning.leads(learned.log_density + learned.in_regions, sum(rivals)):
             is_worse = not (
                 local or learned.is_corrected
             ) and learned.log_density < learning.log_density(anchors)
@@ -244,7 +245,7 @@ class NestedFit:
         if self.shortfall:
             raise KeyboardInterrupt
         notes, options = self.notes, self.options
-        size = options.batch_size or _BATCH_SIZE
+        size = options.batch_size or BATCH_SIZE
         if "recipe" not in notes.values:
             self._reseed(2)
             recipe = learning.recipe(
@@ -342,7 +343,8 @@ class NestedFit:
         return self._posterior(with_validation(self.problem, options, recorder, fit), draws.solved)
 
     def _method(self, draws: Draws) -> str:
-        return f"SVI with {draws.method}{about_frozen(self.frozen)}{described(draws.bases)}"
+        apart = ", a class at a time" * self.model.is_factorised
+        return f"SVI with {draws.method}{apart}{about_frozen(self.frozen)}{described(draws.bases)}"
 
     def _params(self) -> dict[str, Tensor]:
         problem = self.problem

@@ -1,7 +1,10 @@
 """How nested inference goes on from its first search, by the rows and a function's roughness."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+
+from torch import Tensor
 
 from ...gaussian.cells import dimension
 from ...latent.model import LatentModel
@@ -12,7 +15,7 @@ from ..nested.anchors import Anchors, copies, most_anchors, terms_on
 from ..nested.draws import Drawing, Draws, about
 from ..nested.local import Local, reach_for
 from ..nested.mode import Mode
-from ..nested.plug_in import PlugIn, Sweep, moving_columns
+from ..nested.plug_in import moving_columns
 from ..nested.solvers import Costed
 from .problem import Problem
 
@@ -21,6 +24,10 @@ _FEW_DIMENSIONS = 3.5
 _ON_A_SAMPLE = (
     "The hyperparameters were fitted on {:,} of the rows, so their intervals are wider than all "
     "the rows would make them."
+)
+_WIDE_INTERVALS = (
+    "The function has too many dimensions for its neighbours. Its mean is the exact GP's, but its "
+    "own intervals are wider, the more so the smoother its kernel."
 )
 _FEW_NEIGHBOURS = (
     "The function has too many dimensions for its neighbours, so its mean can be off the exact "
@@ -49,7 +56,7 @@ class Scaling:
     def climb(self, mode: Mode) -> Mode:
         """By neighbours, in larger cells, or on as many rows as few anchors leave room for."""
         problem = self.problem
-        if (local := Local.find(mode, problem.repeats)) and (found := self._if_enough(mode, local)):
+        if (local := self.local(mode)) and (found := self._if_enough(mode, local)):
             return found
         if not problem.is_large:
             if mode.model.shape[0] <= budget.EXACT_ROWS:
@@ -65,24 +72,25 @@ class Scaling:
         more = self.whole if is_all else self.model.on(problem.rows.sample(count))
         return mode.on_more_rows(Costed.in_weight_space(terms_on(more, anchors.bases())), anchors)
 
-    def anchors(self, mode: Mode) -> Anchors:
+    def local(self, mode: Mode) -> Local | None:
+        return Local.find(mode, self.problem.repeats, self.problem.rows.ranks)
+
+    def anchors(self, mode: Mode, thetas: Iterable[Tensor] = ()) -> Anchors:
         """For all of many rows."""
         repeats = self.problem.repeats
-        most = most_anchors(mode.model, budget.SOLVE_ON_MANY_ROWS / repeats)
+        work = budget.FACTORISED_SOLVE if mode.model.is_factorised else budget.SOLVE_ON_MANY_ROWS
+        most = most_anchors(mode.model, work / repeats)
         most = min(most, budget.ANCHORS_ON_MANY_ROWS // copies(mode.model))
-        return self.problem.rows.ranks.gather(mode.anchors(most, (), repeats))[0]
+        return self.problem.rows.ranks.gather(mode.anchors(most, thetas, repeats))[0]
 
     def are_used(self, anchors: Anchors) -> bool:
         """A learned layer fits one function, not one a group."""
         return anchors.are_enough or any(call.event.groups for call in self.model.calls)
 
     def swept(self, mode: Mode, anchors: Anchors) -> Draws:
-        """From one solve at the mode, over all the rows in chunks."""
-        drawing = Drawing(mode, self.count)
-        terms = terms_on(mode.model, bases := drawing.held(anchors))
-        first = PlugIn.at(mode, terms, mode.here.conditional.pseudo)
-        found = Sweep.of(mode, terms, mode.theta, self.problem.rows).solve(first.mean)
-        return self._with_caveats(replace(drawing.of(found, bases), faults=about(anchors)))
+        widened = partial(self.anchors, mode)
+        draws = Drawing(mode, self.count).swept(anchors, self.problem.rows, widened)
+        return self._with_caveats(replace(draws, faults=about(anchors)))
 
     def by_neighbours(self, mode: Mode, local: Local) -> Draws:
         """From one solve at the mode. Without a ``reach``, they first finish the search."""
@@ -99,16 +107,28 @@ class Scaling:
         if not found.solution.is_settled:
             return replace(draws, doubt="the Gaussian approximation of its latents does not settle")
         if self.problem.is_large or not found.neighbours:
-            return self._with_caveats(draws, *[_FEW_NEIGHBOURS] * (not found.neighbours))
+            caveat = _WIDE_INTERVALS if found.is_dual else _FEW_NEIGHBOURS
+            return self._with_caveats(draws, *[caveat] * (not found.neighbours))
         cavity = conditional.pseudo.cavity(conditional.marginals)
         return replace(draws, faults=checks.about_calibration(self.whole, mode.theta, cavity))
 
-    def log_density(self, local: Local, held_out: HeldOut) -> float:
-        """That of the held-out rows, from their neighbours among the others."""
+    def coordinates(self, mode: Mode, local: Local) -> Tensor:
+        """Of this rank's own rows."""
+        data = self.problem.rows.data
+        return local.coordinates(
+            self.model.on(data) if local.ranks.count > 1 else self.whole, mode.theta
+        )
+
+    def log_densities(self, local: Local, held_out: HeldOut) -> list[float]:
+        """That of each part of the held-out rows, from their neighbours among the others."""
         mode, rows = held_out.mode, held_out.training
         model, bases = self.model.on(rows.sample(rows.total)), Drawing(mode, 0).held(local.anchors)
-        predicted = local.solved(model, mode.theta, bases, mode.objective).marginals(held_out.model)
-        return rows.ranks.gather(held_out.refit(mode.theta, predicted).log_density)[0]
+        found = local.solved(model, mode.theta, bases, mode.objective)
+        found = replace(found, is_hasty=True)
+        scores = [
+            one.refit(mode.theta, found.marginals(one.model)).log_density for one in held_out.parts
+        ]
+        return rows.ranks.gather(scores)[0]
 
     def _if_enough(self, mode: Mode, local: Local) -> Mode | None:
         """The mode by neighbours, if they give the model's own posterior and need no contest."""
