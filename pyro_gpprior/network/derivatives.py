@@ -81,7 +81,8 @@ class _Apply(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
         slopes = ctx.derivative.next(x).flatten(x.ndim, -2)
-        pulled = torch.einsum("d...o,d...oi->...i", grad.reshape(slopes.shape[:-1]), slopes)
+        # The vmap behind vectorize=True has no rule for einsum.
+        pulled = (grad.reshape(*slopes.shape[:-1], 1) * slopes).sum((0, -2))
         return pulled.sum_to_size(x.shape), None
 
     @staticmethod

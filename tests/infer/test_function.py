@@ -200,6 +200,17 @@ def test_derivatives_nest_in_any_order_and_mode(mode, data):
                 assert helpers.error(lower(at.clone()), wanted) < 1e-3
 
 
+def test_a_vectorised_hessian_is_the_slope_of_the_gradient(surface):
+    function, x = surface[0].function("f"), points(2, 3)
+
+    def total(x):
+        return function(x).square().sum()
+
+    slope, step = torch.func.grad(total), 1e-5 * points(2, 3)
+    found = torch.autograd.functional.hessian(total, x, vectorize=True)
+    assert helpers.error((found * step).sum((2, 3)), (slope(x + step) - slope(x - step)) / 2) < 1e-3
+
+
 @settings(max_examples=10)
 @given(st.lists(st.integers(1, 3), max_size=2), st.integers(1, 4))
 def test_further_axes_and_vmap_are_more_rows(surface, batch, rows):
