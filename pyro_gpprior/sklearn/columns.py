@@ -33,6 +33,14 @@ _NUMBER = r"(?:\d{1,3}(?:[,.'\s]\d{3})+(?:[.,]\d+)?|\d*[.,]?\d+)"
 _AROUND_A_NUMBER = rf"^(\D*?)\s*({_NUMBER})\s*(\D*|\D+[23])$"
 # After a number, these make a rank, a seat or a range.
 _NO_UNIT = r"|st|nd|rd|th|[A-Z+]"
+# Any other word is a unit only if it repeats, since "1 poor" and "2 fair" are labels.
+_UNIT = (
+    r"(?:[gmslhdt%'\"]|(?<=\s)[LVW]|°[CF]?|(?i:[kcdmµμn][gmls]|[kmgt](?:i?b|wh?|hz|bps)|hz|[mk]v|"
+    r"oz|ft|in|mi|mph|km/h|m/s|ha|k?cal|(?:lb|yd|gal|sec|min|hr|wk|mo|yr|second|minute|hour|day|"
+    r"week|month|year|mile|pound|ounce|ton|tonne|(?:kilo|centi|milli)?(?:gram|(?:me|li)t(?:er|re))"
+    r")s?))"
+)
+_MEASURED = rf"[-+]?(?:\d+(?:[.,]\d+)?\s*{_UNIT}[²³]?\.?\s*)+"
 _FEWEST_LEVELS, _FEW_LEVELS = 8, 32
 _EPOCH, _DAY = np.datetime64(0, "s"), np.timedelta64(1, "D")
 
@@ -183,7 +191,8 @@ def _are_amounts(levels: pd.Series, rows: int) -> pd.Series:
     are_many = leads.sum() > np.clip(rows / 2, _FEWEST_LEVELS, _FEW_LEVELS)
     # In "v1.2" it is part of a name.
     has_mark = number.str.contains(r"\D") & ~levels.str.match(r"[^\W\d]+\.?\d")
-    return (before + " " + after).str.contains(_CURRENCY) | has_mark | leads & (has_unit | are_many)
+    is_priced = (before + " " + after).str.contains(_CURRENCY)
+    return is_priced | has_mark | leads & (has_unit | are_many) | levels.str.fullmatch(_MEASURED)
 
 
 def _refuse_others(values: pd.Series, kind: str, others: pd.Series) -> None:

@@ -237,7 +237,17 @@ def test_text_that_spells_dates_or_numbers_is_read_as_those(text, clean):
                 ),
             )
         ),
-        (list(map(str, range(40))), "'a' holds text.*an amount"),
+        *(
+            (text, "'a' holds text.*an amount")
+            for text in (
+                list(map(str, range(40))),
+                ["5 kg", "700 g"],
+                ["2 L", "330ml", "75 cl"],
+                ["1 day", "2 weeks", "3 Months"],
+                ["1h 30min", "2h 5min", "45min"],
+                ["5'11\"", "6'2\""],
+            )
+        ),
     ],
 )
 def test_text_that_almost_does_is_refused(text, message):
@@ -254,6 +264,8 @@ def test_text_that_almost_does_is_refused(text, message):
         ["v1.1", "v1.2", "v1.10"],
         ["1.2.3", "1.2.4", "2.0.0"],
         ["1A", "2A", "1B"],
+        ["2G", "3G", "4G"],
+        ["1 poor", "2 fair", "3 good"],
         ["18-24", "25-64", "65+"],
         ["1 - poor", "2 - fair", "3 - good"],
         ["shop 1", "shop 2", "Europe 3"],
