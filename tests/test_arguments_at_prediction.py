@@ -1,5 +1,6 @@
 """Options, lookup tables, codes, dates and masks mean at prediction what they meant in the fit."""
 
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from pyro_gpprior import InputWarning
 from tests.helpers import svi
@@ -48,6 +50,30 @@ def test_a_lookup_in_another_order_is_refused_but_rows_may_move(options, both): 
         for moved in (price[::-1], price[1:]):
             with pytest.raises(ValueError, match=r"'price' has '.' in its index where .* 'u'"):
                 posterior.predict(codes[:1], model_kwargs={"price": moved})
+
+
+def test_validation_and_loaders_refuse_a_lookup_in_another_order():
+    def model(codes, y, price):
+        echo(lambda codes: price[codes])(codes, y)
+
+    def loader(*prices):
+        parts = enumerate((slice(6), slice(6, 12)))
+        return DataLoader([(codes[r], y[r], *prices[i : i + 1]) for i, r in parts], batch_size=None)
+
+    codes, y, price = pd.Series(CODES), pd.Series(Y), pd.Series([1.0, 2.0, 3.0], list("uvw"))
+    for options in ({}, {"batch_size": 4}):
+        fit(model, codes, y, price, validation=(codes[::-1], y[::-1], price), **options)
+        with pytest.raises(ValueError, match="in its index where"):
+            fit(model, codes, y, price, validation=(codes, y, price[::-1]), **options)
+    with pytest.raises(ValueError, match="in its index where"):
+        fit(model, loader(price, price[::-1]))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The DataLoader does not shuffle")
+        posteriors = fit(model, loader(price, price)), fit(model, loader(), price)
+    for posterior in posteriors:
+        assert seen(posterior, codes[::-1], None, price) == [3, 2, 1] * 4
+        with pytest.raises(ValueError, match="in its index where"):
+            posterior.predict(codes, None, price[::-1])
 
 
 @pytest.mark.parametrize("held_as", [np.array, list])

@@ -237,6 +237,17 @@ def test_raw_targets_under_a_log_link_warn_only_beyond_the_prior(likelihood, rbf
             fit(12.0, 1.0, link)
 
 
+@pytest.mark.parametrize("form", [regression, marginal])
+def test_a_signal_that_only_the_noise_can_reach_warns(form, rbf_prior):
+    f = GPPriorBNN(rbf_prior, 32, lengthscale=dist.LogNormal(0.0, 1.0), freeze_hidden=True)
+    model, x = form(f, None), torch.linspace(-3, 3, 20).double()
+    with pytest.warns(UserWarning, match="'y' lie far beyond.*Standardise"):
+        quick_nuts(model, x, 4 * (2 * x).sin())
+    # Noise of that size is within its prior, and two neighbouring outliers are no signal.
+    quick_nuts(model, x, 1.5 * (-1) ** torch.arange(20).double())
+    quick_nuts(model, x, 2 * (2 * x).sin() + 100 * (x.abs() < 0.2))
+
+
 def test_a_model_without_layers_is_told_of_a_plain_conflict_too():
     def fit(prior, level):
         def model(y):
@@ -394,11 +405,11 @@ def test_a_memory_map_of_codes_still_indexes(dtype, tmp_path):
     assert torch.equal(got["level"], wanted["level"])
 
 
-def test_nanoseconds_that_float64_merges_warn():
+def test_nanoseconds_that_float64_merges_are_refused():
     def model(t, y):
         pyro.sample("y", dist.Normal((t - t[0]) / 500, 1.0).to_event(1), obs=y)
 
-    with pytest.warns(UserWarning, match="float64 merges some"):
+    with pytest.raises(ValueError, match="float64 merges some"):
         quick_svi(model, 17 * 10**17 + 100 * np.arange(6), Y)
 
 

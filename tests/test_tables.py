@@ -12,10 +12,11 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from pyro_gpprior import GPPriorBNN, InputWarning, Posterior
+from pyro_gpprior import GPPriorBNN, InputWarning, LearnedPrior, Posterior
 from pyro_gpprior.infer.data.feed import read_rows
 from pyro_gpprior.program.arguments import Arguments
 from tests.helpers import marginal, nuts, rbf, svi, transfer
+from tests.stored import FILES
 
 X = np.random.default_rng(0).uniform(-2, 2, (12, 3))
 Y = np.sin(X[:, 0])
@@ -183,11 +184,12 @@ def test_dates_that_the_model_counts_come_in_the_fits_unit_and_zone(fitted, new,
         assert seen(posterior, new) == days(fitted).tolist() != days(new).tolist()
 
 
-def test_dates_that_cannot_be_the_fits_warn():
+def test_dates_that_cannot_be_the_fits_warn_or_are_refused():
     posterior = fit(echo(lambda t: torch.zeros(len(t))), pd.Series(DAYS).dt.as_unit("s"), Y)
-    for new in (ZONED, pd.Series(DAYS + np.timedelta64(1, "ms"))):
-        with pytest.warns(InputWarning, match="dates in 'us.*the fit's 's'"):
-            posterior.predict(new)
+    with pytest.warns(InputWarning, match="dates in 'us.*the fit's 's'"):
+        posterior.predict(pd.Series(DAYS + np.timedelta64(1, "ms")))
+    with pytest.raises(ValueError, match=r"'us UTC'.*a time zone, or neither"):
+        posterior.predict(ZONED)
 
 
 EFFECTS = torch.tensor([10.0, 20.0, 30.0])
@@ -393,9 +395,9 @@ def test_another_dtype_that_rounds_warns():
         posterior.predict(seconds.astype("float32"))
 
 
-def test_targets_that_a_float32_mean_would_round_warn(rbf_prior):
+def test_targets_that_a_float32_mean_would_round_are_refused(rbf_prior):
     f = GPPriorBNN(rbf_prior, 4)
-    with pytest.warns(InputWarning, match="'y' need float64"):
+    with pytest.raises(ValueError, match="'y' need float64"):
         fit(echo(lambda x: 1e7 + f(x)), np.arange(12), 1e7 + Y)
 
 
@@ -405,11 +407,19 @@ def test_a_marginal_keeps_the_digits_of_its_loc(rbf_prior):
     assert level.item() == pytest.approx(f.marginal(x / 1, 0.1).log_prob(torch.tensor(Y)).item())
 
 
-def test_columns_in_another_order_than_the_domains_are_refused():
-    model = marginal(GPPriorBNN(transfer(rbf(ard_num_dims=2), frame("ab")), 4))
-    fit(model, frame("ab"), Y)
-    with pytest.raises(ValueError, match=r"domain of its prior had \['a', 'b'\]"):
-        fit(model, frame("ba"), Y)
+def test_columns_in_another_order_than_the_domains_are_refused(tmp_path):
+    (prior := transfer(rbf(ard_num_dims=2), frame("ab"))).save(tmp_path / "prior")
+    stored = LearnedPrior.load(FILES / "v3" / "prior_named.safetensors")
+    for one in (prior, LearnedPrior.load(tmp_path / "prior"), stored):
+        fit(model := marginal(GPPriorBNN(one, 4)), frame("ab"), Y)
+        with pytest.raises(ValueError, match=r"domain of its prior had \['a', 'b'\]"):
+            fit(model, frame("ba"), Y)
+
+
+def test_a_further_column_that_shifts_the_fits_is_refused():
+    posterior = fit(echo(lambda x: x[:, 0]), frame("ab"), Y)
+    with pytest.raises(ValueError, match="neither names nor positions"):
+        posterior.predict(frame("cab"))
 
 
 def test_numpyros_layer_reads_frames_as_its_first(ard_prior):
@@ -424,7 +434,7 @@ def test_numpyros_layer_reads_frames_as_its_first(ard_prior):
     assert values(frame("abc")) == values(X)
     with pytest.warns(InputWarning, match="order of this layer's first frame"):
         assert values(frame("cab", pl)) == values(X)
-    with pytest.warns(InputWarning, match="float32 rounds"):
+    with pytest.raises(ValueError, match="float32 rounds"):
         (fn := f.marginal(X, 0.2, loc=1e7)).residual(1e7 + Y, fn.loc)
 
 

@@ -80,6 +80,11 @@ def is_coarse(value: Tensor, dtype: torch.dtype) -> bool:
     return bool(((step > _MOST_ROUNDING * (high - low).where(high > low, 1)) & ~is_exact).any())
 
 
+def loses_spread(targets: Tensor, dtype: torch.dtype) -> bool:
+    """Whether they differ, and ``dtype`` rounds them by a visible part of that."""
+    return is_coarse(flat := targets.flatten(), dtype) and bool(flat.max() > flat.min())
+
+
 def _describe(value: Any) -> str:
     if hasattr(value, "select_dtypes"):
         return f"a frame with the columns {list(value.select_dtypes(exclude=['number', 'bool']))}"

@@ -95,13 +95,15 @@ def matched(value: Any, columns: Sequence[Column], what: str) -> Any:
     if own and names and own != names:
         found = f"{what} has the columns {own}, but the fit's had {names}"
         remedy = "Give them the fit's names, each once, or pass an array."
-        if len(own) == len(names) and _moved_label(own, names):
+        # A table of numbers loses its names. The model may read any other by them.
+        is_numeric = all(one.dtype.is_numeric() or one.dtype.is_boolean() for one in _series(value))
+        if (is_numeric or len(own) == len(names)) and _moved_label(own, names):
             raise ValueError(f"{found}, so neither names nor positions match them. {remedy}")
         warn(f"{found}, so they are read by position. {remedy}", InputWarning)
     if isinstance(value, np.ndarray) and value.dtype.kind in "mM" and "unit" in columns[0]:
         if (cast := _in_unit(value, columns[0])) is not None:
             return cast
-        _warn_of_dates(what, _numpy_coding(value), columns[0])
+        _complain_of_dates(what, _numpy_coding(value), columns[0])
     if not any(column.keys() - {"name"} for column in columns):
         return value
     by_name = dict(zip(names, columns, strict=False))
@@ -250,7 +252,7 @@ def _recoded(series: Any, column: Column, what: str) -> Any:
             is_exact = (cast.cast(series.dtype) == series).filter(~series.is_null()).all()
             if is_exact and _coding(cast)["unit"] == unit:
                 return cast
-    _warn_of_dates(what, own, column)
+    _complain_of_dates(what, own, column)
     return series
 
 
@@ -277,10 +279,9 @@ def _with_categories(series: Any, known: list[str], what: str) -> Any:
     return _wrapped(pandas.Series(values, native.index, name=native.name))
 
 
-def _warn_of_dates(what: str, own: Column, fitted: Column) -> None:
+def _complain_of_dates(what: str, own: Column, fitted: Column) -> None:
     a, b = (" ".join([one["unit"], one.get("zone", "")]).strip() for one in (own, fitted))
-    warn(
-        f"{what} holds dates in {a!r}, which cannot be stated in the fit's {b!r}. Convert them to "
-        "numbers first, as with (t - start) / timedelta(days=1).",
-        InputWarning,
-    )
+    found = f"{what} holds dates in {a!r}, which cannot be stated in the fit's {b!r}."
+    if ("zone" in own) != ("zone" in fitted):
+        raise ValueError(f"{found} Give both a time zone, or neither.")
+    warn(f"{found} Count them only as in (t - start) / timedelta(days=1).", InputWarning)

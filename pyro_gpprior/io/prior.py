@@ -1,4 +1,4 @@
-"""Versions 1 and 2 of the prior's file. docs/reference/formats.md describes it."""
+"""Versions 1 to 3 of the prior's file. docs/reference/formats.md describes it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from .._util import limits
 from . import container
 from .container import PathLike, Record, require
 
-_VERSION = 2
+_VERSION = 3
 
 
 class Reference(Record):
@@ -82,10 +82,12 @@ class Network(Record):
 
 class Prior(Network, kw_only=True):
     report: Report
+    column_names: tuple[str, ...] = ()
 
 
 def write(path: PathLike, prior: Prior, tensors: Mapping[str, Tensor]) -> None:
-    container.write(path, "prior", _VERSION, msgspec.to_builtins(prior), tensors)
+    version = _VERSION if prior.column_names else 2  # Older releases can then open it.
+    container.write(path, "prior", version, msgspec.to_builtins(prior), tensors)
 
 
 @contextmanager
@@ -109,6 +111,7 @@ def reading(path: PathLike) -> Iterator[tuple[Prior, dict[str, Tensor]]]:
             and len(report.noise_scales) == len(report.divergences) > 0,
             "its report does not fit it",
         )
+        require(len(prior.column_names) in (0, prior.input_dim), "its column_names do not fit it")
         shaped = dict(prior.hypernetwork.shaped) if prior.hypernetwork else {}
         require(shaped.keys() <= units, "its hypernetwork shapes an unknown unit")
         yield prior, tensors

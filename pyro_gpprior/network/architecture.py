@@ -42,7 +42,7 @@ class Architecture:
     task_root: Tensor | None = None
     # The lows of the fitted domain and then its highs, if they are known.
     bounds: tuple[float, ...] = ()
-    # Those of the domain, if it was a frame. A file does not keep them.
+    # Those of the domain, if it was a frame.
     column_names: tuple[str, ...] = ()
 
     @cached_property

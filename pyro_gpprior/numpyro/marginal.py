@@ -13,8 +13,8 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from numpyro import handlers
 from numpyro.distributions import Distribution, ExpandedDistribution, constraints
 
-from .._util.checks import check_count, check_finite, check_observed_rows, is_coarse
-from .._util.warnings import InputWarning, warn
+from .._util.checks import check_count, check_finite, check_observed_rows, loses_spread
+from .._util.warnings import InputWarning
 from .arrays import anywhere, as_array, stand_in, warn_if
 
 # Roughly the error, in nats, that rounding may put in a log density.
@@ -52,13 +52,10 @@ class Marginal(Distribution):
     def residual(self, value: Any, loc: Array) -> Array:
         check_observed_rows(jnp.shape(value), self.batch_shape, self.event_shape[0])
         is_narrowed = loc.dtype == jnp.float32 and not isinstance(value, Array)
-        if is_narrowed and is_coarse(
-            stand_in(value, "The observed value").flatten(), torch.float32
-        ):
-            warn(
+        if is_narrowed and loses_spread(stand_in(value, "The observed value"), torch.float32):
+            raise ValueError(
                 "float32 rounds these targets and their loc. Subtract their level, or call "
-                "numpyro.enable_x64() at the start of the program.",
-                InputWarning,
+                "numpyro.enable_x64() at the start of the program."
             )
         return as_array(value) - loc
 

@@ -25,7 +25,7 @@ UsersActivation = nn.Module | type[nn.Module] | None
 def encode(architecture: Architecture, report: Report) -> tuple[saved.Prior, dict[str, Tensor]]:
     network, tensors = encode_network(architecture)
     scores = convert(dataclasses.asdict(report) | {"_bounds": architecture.bounds}, saved.Report)
-    prior = saved.Prior(**asdict(network), report=scores)
+    prior = saved.Prior(**asdict(network), report=scores, column_names=architecture.column_names)
     return prior, tensors | {"probe": _probe(architecture)}
 
 
@@ -69,7 +69,7 @@ def decode(
     ]
     moves = _hypernetwork(prior.hypernetwork, tensors, defaults) if prior.hypernetwork else None
     parts = tuple(blocks), tuple(units), defaults, moves, tensors.get("task_root")
-    architecture = Architecture(prior.input_dim, *parts, prior.report.bounds)
+    architecture = Architecture(prior.input_dim, *parts, prior.report.bounds, prior.column_names)
     _check_tensors(architecture, tensors)
     _check_blocks(architecture)
     _check_probe(architecture, tensors["probe"])

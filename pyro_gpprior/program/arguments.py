@@ -20,13 +20,13 @@ from .._util.pyro_compat import whole_plates
 from .._util.tables import (
     Column,
     check_aligned,
+    check_labels_unmoved,
     columns_of,
     holds_labels,
     index_of,
     matched,
     take_rows,
 )
-from .._util.warnings import InputWarning, warn
 from ..io import container
 from .conform import conformed
 
@@ -103,15 +103,9 @@ class Arguments:
         indexes = {key: indexes_in(raw) for key, raw in given.items()}
         named = {f"{k!r}{path}": one for k, own in indexes.items() for path, one in own.items()}
         check_aligned(named, "The model's arguments")
-        values, columns, nulls = (
-            dict(self.values),
-            dict(self.columns),
-            set(self.nulls - given.keys()),
-        )
-        indexes = {key: own for key, own in indexes.items() if key not in values} | dict(
-            self.indexes
-        )
-        missing = {}
+        values, columns = dict(self.values), dict(self.columns)
+        indexes = {k: own for k, own in indexes.items() if k not in values} | dict(self.indexes)
+        missing, nulls = {}, set(self.nulls - given.keys())
         for key, raw in given.items():
             what = f"The model's argument {key!r}"
             raw = _matched(raw, columns[key], what) if key in columns else raw
@@ -133,6 +127,17 @@ class Arguments:
             for key, row in missing.items()
         }
         return Arguments(values, columns, gaps, frozenset(nulls), indexes)
+
+    def check_lookups(self, given: Mapping[Key, Any], keys: Sequence[Key]) -> None:
+        """Refuses a table whose entries have moved, unless it holds rows as the ``keys`` do."""
+        rows = len(self.values[keys[0]])
+        for key in given.keys() & self.indexes.keys():
+            new = indexes_in(given[key])
+            for path, own in self.indexes[key].items():
+                # A batch has fewer rows than the index that it was taken from.
+                if path in new and len(own if path else self.values[key]) != rows:
+                    what = f"The model's argument {key!r}{path}"
+                    check_labels_unmoved(new[path], list(map(str, own)), what)
 
     def call(self, function: Model) -> Any:
         try:
@@ -326,10 +331,9 @@ def _as_tensor_if_array(value: Any, was_tensor: bool) -> Any:
     # PyTorch computes an integer minus a float in float32, which would round timestamps.
     floats = tensor.double()
     if floats.abs().max() > 2**53 and len(floats.unique()) < len(tensor.unique()):
-        warn(
+        raise ValueError(
             "An argument holds integers so large that float64 merges some of them. Subtract an "
-            "offset first, or pass them as a tensor.",
-            InputWarning,
+            "offset first, or pass them as a tensor. If that loss is harmless, pass floats."
         )
     return floats
 

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._util.checks import base_constraint, has_positive_support, is_coarse
+from .._util.checks import base_constraint, has_positive_support, loses_spread
 from .._util.random import trial
 from .._util.warnings import InputWarning, warn
 from ..network.coverage import Coverage
@@ -25,10 +25,11 @@ _MOST_DRAWS = 24
 _TOO_FAR = {0.5: 2.0, 0.8: 4.0}
 # Factors on those. With no function that the noise could swallow, a conflict does less harm.
 _SLACK_WITHOUT_LAYERS, _SLACK_IN_LOGS = (3.0, math.inf), (1.5, 1.5)
-_RUNS_FOR_A_TAIL = 8
+_RUNS_FOR_A_TAIL, _MOST_PAIRS = 8, 256
 _TOO_SMALL = 0.01
 _REMEDY = "Standardise the targets, or set outputscale and the other priors in their units."
 _REMEDY_UNDER_A_LINK = "Add an intercept or an offset, or raise outputscale."
+_REMEDY_FOR_ROUNDING = "Subtract their level, or pass the inputs in float64."
 _OF_PARAMETERS = " Parameters are judged at their starting values."
 
 
@@ -37,7 +38,7 @@ def warn_if_off_scale(program: Program, share: float = 1.0) -> None:
     """A complaint stands only if it holds after every one of some draws from the prior.
 
     ``share`` is the part of all the rows that the program's data holds. Raises if codes or columns
-    would be misread.
+    would be misread, or the targets rounded.
     """
     model, data = program.model, program.data
     check_codes(model, data)
@@ -57,6 +58,8 @@ def warn_if_off_scale(program: Program, share: float = 1.0) -> None:
                 if not complaints:
                     return
     for complaint in sorted(complaints or ()):
+        if complaint.endswith(_REMEDY_FOR_ROUNDING):
+            raise ValueError(complaint)
         warn(complaint, InputWarning)
 
 
@@ -102,10 +105,10 @@ def _complaints(
         y, a, b = (value[counts].double() for value in values)
         drawn[name] += [a, b]
         is_count, dtype = site["fn"].support.is_discrete, draws[0].dtype
-        if not is_count and site["value"].itemsize > dtype.itemsize and is_coarse(y, dtype):
+        if not is_count and site["value"].itemsize > dtype.itemsize and loses_spread(y, dtype):
             yield (
                 f"The values of {name!r} need float64, but the model computes their distribution "
-                f"in {dtype}. Subtract their level, or pass the inputs in float64."
+                f"in {dtype}. {_REMEDY_FOR_ROUNDING}"
             )
         # A vague prior on the user's own sites does no harm, so the layers must be too wide too.
         least_spread = _TOO_SMALL * a.std().clamp_max(_spread(run))
@@ -116,6 +119,8 @@ def _complaints(
         if is_far and is_positive:
             # Under a log link, a value that is usual for the prior can be many times most draws.
             is_far = _is_far(y.log1p(), so_far.log1p(), are_enough, _SLACK_IN_LOGS)
+        if not (is_far or is_flat or is_positive or is_count or domain_complaints(run)):
+            is_far = any(_has_far_signal(x, y, so_far, are_enough) for x in _rows_of(run, counts))
         remedy = (_REMEDY_UNDER_A_LINK if is_count or is_positive else _REMEDY) + note
         if is_far:
             yield f"The values of {name!r} lie far beyond what the prior can produce. {remedy}"
@@ -129,16 +134,53 @@ def _is_far(
     """Whether the targets lie beyond all the draws, and far beyond once those ``are_enough``."""
     if not (is_known := y.isfinite()).any():
         return False
-    centre = draws.sort(0).values[len(draws) // 2 - 1 :][:2].mean(0)
-    distances = (torch.cat([y[None], draws]) - centre)[:, is_known].abs().sort().values
+    distances = _from_centre(y, draws)[:, is_known].abs().sort().values
     quantiles = distances[:, [int(share * (distances.shape[1] - 1)) for share in _TOO_FAR]]
-    ours, theirs = quantiles[0], quantiles[1:].clamp_min(least)
+    bounds = _reach(quantiles[1:].clamp_min(least), [*_TOO_FAR.values()], are_enough)
+    return bool((quantiles[0] > y.new_tensor(slack) * bounds).any())
+
+
+def _has_far_signal(x: Tensor, y: Tensor, draws: Tensor, are_enough: bool) -> bool:
+    """Whether neighbouring rows vary together far more than in the draws.
+
+    A wide prior on the noise can reach their size, but only by taking their signal for noise.
+    """
+    rows = y.isfinite().nonzero()[:, 0]
+    if len(rows := rows[:: len(rows) // _MOST_PAIRS + 1]) < 3:
+        return False
+    x, values = x[rows].double(), _from_centre(y[rows], draws[:, rows])
+    x = (x - x.mean(0)) / x.std(0).clamp_min(1e-300)
+    nearest = torch.cdist(x, x).fill_diagonal_(math.inf).argmin(1)
+    size, values = values[1:].abs().median(), values - values.quantile(0.5, 1, keepdim=True)
+    most = values.abs().quantile(max(_TOO_FAR), 1, keepdim=True)  # Any beyond may be outliers.
+    values = values.clamp(-most, most)
+    shared = (values * values[:, nearest]).mean(1, keepdim=True).clamp_min(0).sqrt()
+    # Draws that are merely rougher or smoother than the targets are no conflict of size.
+    least = values[1:].std(1).quantile(0.5).maximum(size)
+    theirs = shared[1:].sort(0).values[:-1]  # A large noise can look like a signal by chance.
+    return bool(shared[0] > _reach(theirs.maximum(least), [_TOO_FAR[0.5]], are_enough))
+
+
+def _rows_of(run: Run, counts: Tensor) -> Iterator[Tensor]:
+    """The inputs of each layer that has one row for each target, at those that count."""
+    for events in (run.layers.evaluated, run.layers.marginalised):
+        inputs = (event.coverage.x for event in events)
+        yield from (x[counts] for x in inputs if x.shape[:-1] == counts.shape)
+
+
+def _from_centre(y: Tensor, draws: Tensor) -> Tensor:
+    """The targets and then the draws, less each row's median draw."""
+    return torch.cat([y[None], draws]) - draws.sort(0).values[len(draws) // 2 - 1 :][:2].mean(0)
+
+
+def _reach(theirs: Tensor, factors: list[float], are_enough: bool) -> Tensor:
+    """The largest of each column, and once they ``are_enough``, ``factors`` times its far ones."""
     bounds = theirs.amax(0)
     if are_enough:
         # A prior with a heavy tail reaches as far again beyond its far draws.
-        usual, far = theirs.quantile(y.new_tensor([0.5, 0.9]), 0)
-        bounds = bounds.maximum(far * (far / usual).maximum(y.new_tensor([*_TOO_FAR.values()])))
-    return bool((ours > y.new_tensor(slack) * bounds).any())
+        usual, far = theirs.quantile(theirs.new_tensor([0.5, 0.9]), 0)
+        bounds = bounds.maximum(far * (far / usual).maximum(theirs.new_tensor(factors)))
+    return bounds
 
 
 def _spread(run: Run) -> float:

@@ -367,7 +367,7 @@ def test_mistakes_in_the_rows_are_named(small):
     for args, message in (((x,), "needs the targets"), ((x, x / 0), "NaN"), ((x, x[:3]), "shape")):
         with pytest.raises(ValueError, match=message):
             old.update(*args)
-    with pytest.warns(InputWarning, match="count twice"):
+    with pytest.raises(ValueError, match="count twice"):
         old.update(x, x.sin())
 
 

@@ -74,11 +74,12 @@ class LoaderBatches(Batches):
     """A ``DataLoader``'s batches. Only its first rows are held, to check the model on."""
 
     def __init__(self, loader: loading.DataLoader, others: Arguments) -> None:
-        self.loader, self.others, self.first = loader, others, Arguments({})
+        self.loader, self.others = loader, others
+        self.first: Arguments | None = None
         rows, first, held = _count_rows(loader), list[Arguments](), 0
         for batch in map(self._read, loader):
             first.append(batch)
-            self.first = Arguments({}, first[0].columns)
+            self.first = first[0]
             held += len(batch.inputs)
             if held > TRACKED_ROWS:
                 break
@@ -127,20 +128,30 @@ class LoaderBatches(Batches):
             yield from batches
 
     def _with_others(self, batch: Arguments) -> Arguments:
-        others, shift = self.others, len(batch.args)
-        columns = {k + shift if isinstance(k, int) else k: v for k, v in others.columns.items()}
+        def shifted(by_key: Mapping[Key, Any]) -> dict[Key, Any]:
+            return {k + len(batch.args) if isinstance(k, int) else k: v for k, v in by_key.items()}
+
+        others, rows = self.others, len((self.first or batch).inputs)
+        # A batch's own index is no label of all the rows.
+        lookups = {
+            key: {path: index for path, index in own.items() if len(index) != rows}
+            for key, own in (self.first or batch).indexes.items()
+        }
         values = Arguments.by_key([*batch.args, *others.args], others.kwargs | batch.kwargs)
-        return Arguments(values, {**columns, **batch.columns}, batch.gaps)
+        columns = {**shifted(others.columns), **batch.columns}
+        return Arguments(values, columns, batch.gaps, indexes=shifted(others.indexes) | lookups)
 
     def _read(self, batch: Any) -> Arguments:
-        """A batch of frames takes the first one's order of columns."""
         return _as_arguments(batch, self.first)
 
 
-def _as_arguments(batch: Any, like: Arguments | None = None) -> Arguments:
-    if isinstance(batch, Mapping):
-        return Arguments.of((), batch, like)
-    return Arguments.of([batch] if hasattr(batch, "shape") else batch, None, like)
+def _as_arguments(batch: Any, first: Arguments | None = None) -> Arguments:
+    """A batch of frames is read by the labels of the ``first``."""
+    batch = [batch] if hasattr(batch, "shape") else batch
+    args, kwargs = ((), batch) if isinstance(batch, Mapping) else (batch, None)
+    if first:
+        first.check_lookups(Arguments.by_key(args, kwargs), first.row_keys(None))
+    return Arguments.of(args, kwargs, first and Arguments({}, first.columns))
 
 
 def _sampler_of(loader: loading.DataLoader) -> Any:

@@ -71,6 +71,7 @@ def run_svi(
             its observed and factor sites are rescaled to all the rows. ``"auto"`` takes
             minibatches where they pay and the rows are independent. Where the layers are
             integrated out, only a learned hidden layer takes steps, and it needs no such option.
+            Under ``optim``, each step of such a fit takes all the rows, if they are 10,000 at most.
         row_args: The positions or keywords of the arguments to slice. By default, the tensors as
             long as the first.
         num_particles: The draws behind each gradient.

@@ -49,10 +49,12 @@ class Options:
                 f"validation must be the model's arguments, as (x, y); got {type(rows).__name__}."
             )
         given = rows if isinstance(rows, Mapping) else dict(enumerate(rows))
-        if missing := [key for key in keys or example.row_keys(None) if key not in given]:
+        keys = keys or example.row_keys(None)
+        if missing := [key for key in keys if key not in given]:
             raise ValueError(
                 f"validation has no held-out rows for the model's arguments {missing}."
             )
+        example.check_lookups(given, keys)
         return example.replace(given)
 
     def settings(self, held_out: Arguments | None, guide: str, optim: str) -> dict[str, Any]:

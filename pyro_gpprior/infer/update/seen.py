@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..._util.tables import stacked
-from ..._util.warnings import InputWarning, warn
 from ...io.posterior import Fit
 from ...program.agreement import agree
 from ...program.arguments import Arguments, Key
@@ -105,8 +104,10 @@ def joined(old: Fitted, new: Fitted, signature: Signature) -> list[Arguments]:
             first = after[key].narrow(axes[0], 0, before[key].shape[axes[0]])
             repeats = first.equal(before[key])
     if repeats:
-        message = "These rows begin with all the earlier ones, which now count twice."
-        warn(f"{message} Pass only the new rows to update.", InputWarning)
+        raise ValueError(
+            "These rows begin with all the earlier ones, targets included, which would count "
+            "twice. Pass only the new rows to update. If they are true repeats, fit all the rows."
+        )
     return [both.data]
 
 
