@@ -1,4 +1,4 @@
-"""``GPPriorRegressor`` with no arguments, beside scikit-learn's trees and its GP.
+"""The estimators with no arguments, beside scikit-learn's trees and its GP.
 
 Scores are on the scale of the standardised target, and times are CPU seconds on one thread.
 """
@@ -7,17 +7,21 @@ import time
 import warnings
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy.stats import norm
-from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.datasets import load_digits
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
+from sklearn.metrics import log_loss
+from sklearn.model_selection import train_test_split
 from threadpoolctl import threadpool_limits
 
 from benchmarks.common import print_table, run_chosen
 from benchmarks.tables import load
-from pyro_gpprior.sklearn import GPPriorRegressor
+from pyro_gpprior.sklearn import GPPriorClassifier, GPPriorRegressor
 
 SETS = "airfoil,pumadyn32nm,elevators,kin40k,protein"
 HEADER = ["set", "rows", "method", "RMSE", "NLL", "95% coverage", "CPU seconds"]
@@ -72,7 +76,35 @@ def gp(data, sets="kin40k", rows="2000,4000", split=0):
             compare(data, name, split, count, peers)
 
 
+def noise(data, name="protein", split=0):
+    """One noise for all the rows, and a layer in the noise."""
+    compare(
+        data, name, split, None, lambda _: {"layer": GPPriorRegressor(likelihood="heteroscedastic")}
+    )
+
+
+def classes(data, sets="digits,satimage,letter"):
+    """Against boosted trees that held-out rows stop, on a quarter of the rows."""
+    found = []
+    for name in sets.split(","):
+        if name == "digits":
+            x, y = load_digits(return_X_y=True)
+        else:
+            table = pd.read_csv(data / "classes" / f"{name}.csv.gz")
+            x, y = table.iloc[:, :-1], table.iloc[:, -1]
+        x, x_test, y, y_test = train_test_split(x, y, random_state=0)
+        peer = HistGradientBoostingClassifier(early_stopping=True, max_iter=1000, random_state=0)
+        for method, estimator in {"ours": GPPriorClassifier(), "trees": peer}.items():
+            start = time.process_time()
+            chances = estimator.fit(x, y).predict_proba(x_test)
+            seconds, best = time.process_time() - start, estimator.classes_[chances.argmax(1)]
+            found.append(
+                [name, len(x), method, np.mean(best == y_test), log_loss(y_test, chances), seconds]
+            )
+    print_table(["set", "rows", "method", "accuracy", "log loss", "CPU seconds"], found)
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     threadpool_limits(1)
-    run_chosen(__doc__, [trees, gp])
+    run_chosen(__doc__, [trees, gp, noise, classes])

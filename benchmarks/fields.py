@@ -5,6 +5,7 @@ The peers, GPBoost and celerite2, run if they are installed.
 
 import math
 import resource
+import tempfile
 import time
 from importlib.util import find_spec
 
@@ -160,10 +161,10 @@ def errors(found, exact):
 ERRORS = ["mean error", "largest", "sd ratios"]
 
 
-def exact(rows=5000):
+def exact(rows=5000, inputs="1,2,4,10"):
     """Against the exact GP on its own draws, at the true hyperparameters."""
     cases = [(1, 0.5, 0.01), (2, 0.5, 0.3), (2, 1.5, 0.15), (4, 0.5, 0.8), (10, 1.5, 3.0)]
-    found = []
+    cases, found = [case for case in cases if str(case[0]) in inputs.split(",")], []
     for (size, nu, lengthscale), likelihood in ((a, b) for a in cases for b in LIKELIHOODS):
         pyro.set_rng_seed(0)
         x, new = (4 * torch.rand(rows + NEW_ROWS, size) - 2).split(rows)
@@ -238,7 +239,29 @@ def scaling(fewest=1000, most=1_024_000):
     print_table(["rows", "seconds", "peak GB so far", "RMSE of f", "coverage of f"], found)
 
 
+def ranks(rows=250_000):
+    """Such a field by one process and by two, in seconds of the clock. It needs two idle cores."""
+    for count in (1, 2):
+        with tempfile.TemporaryDirectory() as folder:
+            torch.multiprocessing.spawn(fit_a_share, (count, rows, folder), count)
+
+
+def fit_a_share(rank, count, rows, folder):
+    torch.set_num_threads(1)
+    threadpool_limits(1)
+    torch.distributed.init_process_group(
+        "gloo", f"file://{folder}/store", rank=rank, world_size=count
+    )
+    pyro.set_rng_seed(0)
+    x = 4 * torch.rand(rows, 2) - 2
+    y = waves(x, 0.5, 0.5, 1000).float() + NOISE * torch.randn(rows)
+    model, start = field_model(x, 0.5, 0.5), time.perf_counter()
+    run_svi(model, x[rank::count], y[rank::count], **QUIET)
+    print(f"Rank {rank} of {count}: {time.perf_counter() - start:.1f} seconds")
+    torch.distributed.destroy_process_group()
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     threadpool_limits(1)
-    run_chosen(__doc__, [satellite, trees, exact, series, scaling])
+    run_chosen(__doc__, [satellite, trees, exact, series, scaling, ranks])

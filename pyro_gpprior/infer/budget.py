@@ -30,7 +30,7 @@ SKEWNESS = 4e11
 # The solves at the points of their design: at its full size, and at its smallest.
 DESIGN, SMALLEST_DESIGN = 5e10, 3e11
 
-# To move the draws of a variational Gaussian toward the posterior.
+# To move the draws of a Gaussian approximation toward the posterior.
 REFINEMENT = 1e11
 
 # The Gram matrix of the last solve: on few rows, on many, and after an interrupt.

@@ -232,7 +232,7 @@ class LatentModel:
         is_tiny = not self.calls and 0 < size <= FEW_VALUES and not any(self.is_scaled)
         if is_tiny and not self._is_log_concave():  # Only the hyperparameters' modes are sought.
             return []
-        # A variational Gaussian takes a group's noise to be known as well as if the means were.
+        # A Gaussian cannot follow the curve on which a group's factor trades against a layer.
         few = max(self.shape[0] / _ROWS_A_VALUE, FEW_VALUES)
         is_varied = self.shape[1] > 1
         return (

@@ -1,4 +1,4 @@
-"""Draws of a variational Gaussian, moved toward the latents' own posterior.
+"""Draws of the Gaussian approximation, moved toward the latents' own posterior.
 
 Where layers multiply, the posterior lies along a curve, and the Gaussian is too narrow. Each draw
 starts a short chain of Hamiltonian Monte Carlo, in which the Gaussian's share of the motion is

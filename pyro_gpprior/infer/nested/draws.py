@@ -245,7 +245,7 @@ class Drawing:
         return Draws(samples, {}, self.mode.theta, method, solved=_solved(terms, factors))
 
     def _gradients_to_refine(self, terms: Terms) -> int:
-        """For each draw. Only rows with several predictors have a variational Gaussian."""
+        """For each draw. Only rows with several predictors can bend the posterior."""
         rows, channels = terms.model.shape
         columns = sum(part.weights.shape[1] for part in terms.pattern.parts)
         work = rows * (channels * budget.NODE + 2 * columns) + terms.size * terms.blocks.columns
