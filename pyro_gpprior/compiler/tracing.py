@@ -128,6 +128,12 @@ class _Recorder(TorchDispatchMode):
             if not (op.is_view or op._schema.is_mutable) or name == "lift_fresh":
                 self.made.update(map(_address, all_of(Tensor, [result])))
             return result
+        if name == "index_put_" and _is_a_fill(*args):  # No batch can take a mask as an index.
+            (mask,), target = args[1], args[0]
+            with self:
+                return target.masked_fill_(
+                    mask[..., *[None] * (target.ndim - mask.ndim)], args[2].reshape(())
+                )
         if torch.Tag.dynamic_output_shape in op.tags or name.startswith("index_put"):
             args = self._with_fixed_shape(name, args)
         operands = with_each(Tensor, self.read, (args, kwargs))
@@ -358,3 +364,8 @@ def _caller() -> tuple[str, int]:
     while frame.f_back and frame.f_code.co_filename.startswith(_OWN_FRAMES):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
+
+
+def _is_a_fill(target: Tensor, indices: Any, values: Tensor, adds: bool = False) -> bool:
+    is_masked = len(indices) == 1 and indices[0].dtype == torch.bool
+    return is_masked and values.numel() == 1 and not adds

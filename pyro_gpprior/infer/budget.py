@@ -17,7 +17,7 @@ FIRST_CELL, LARGEST_CELL = 256, 2500
 # One solve of the search, all those that measure its curvature, and one on more than the sample.
 SEARCH_STEP, CURVATURE, SEARCH_ON_MORE_ROWS = 4e9, 2e11, 5e9
 # Beyond both, classes are factorised: the predictors, and one solve on enough anchors.
-JOINT_PREDICTORS, JOINT_STEP = 1500, 2e10
+JOINT_PREDICTORS, JOINT_STEP = 1500, 5e9
 # The whole of a search by neighbours, unless the rows are under twice the sample.
 SEARCH_BY_NEIGHBOURS = 3e11
 # The whole of the search for other modes.

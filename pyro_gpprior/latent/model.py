@@ -84,8 +84,13 @@ class LatentModel:
         if (split := structure.split()) is None:
             raise Unsuited("a layer's result sets a prior, or another layer's inputs")
         self._cut(split)
-        with seeded(0), torch.no_grad():
-            self._probe()
+        try:
+            with seeded(0), torch.no_grad():
+                self._probe()
+        except RuntimeError as error:
+            if "vmap" not in str(error):
+                raise
+            raise Unsuited("PyTorch cannot batch one of its operations") from error
 
     @classmethod
     def find(

@@ -161,6 +161,8 @@ def _features(part: Part, prior: _FinitePart | None, x: Tensor, setting: Setting
     """With a prior network, they are the functions that have one weight of one each."""
     if prior is None:
         return part.features(x, setting)
+    if isinstance(part, LocalBlock):
+        return torch.cat([part.features(x, setting), prior.features(x, setting)], -1)
     identity = torch.eye(part.size, part.size + prior.size).to(x)
     return part.function(
         setting, identity, lambda rows: pad(prior.features(rows, setting), (part.size, 0))

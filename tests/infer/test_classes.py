@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from pyro_gpprior.infer import budget
-from tests.helpers import elliptical_slice, gram, matern, points, rms, scaled
-from tests.infer.auto_helpers import auto, svi, values
+from tests.helpers import assert_matches, elliptical_slice, gram, matern, points, rms, scaled
+from tests.infer.auto_helpers import DRAWS, auto, svi, values
 
 ROWS, NEW, CLASSES = 40, 10, 5
 APART = "a class at a time"
@@ -69,6 +69,21 @@ def test_the_evidence_finds_the_lengthscale_that_the_joint_solver_does(monkeypat
     assert APART in first.method and APART not in second.method
     apart, joint = (one.samples["f.lengthscale"].log() for one in (first, second))
     assert joint.mean() > -1 + joint.std() and abs(apart.mean() - joint.mean()) < joint.std() / 2
+
+
+def test_multinomial_counts_are_so_many_labels(monkeypatch):
+    monkeypatch.setattr(budget, "JOINT_PREDICTORS", 1000)
+    x, f = points(8, 2, 2), auto(KERNEL, 2, output_dim=3)
+    labels = torch.randint(3, (8, 6))
+
+    def model(x, y=None):
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Multinomial(6, logits=f(x)), obs=y)
+
+    counted = svi(model, x, torch.eye(3)[labels].sum(1))
+    wanted = values(svi(classifier(f), x.repeat_interleave(6, 0), labels.flatten()), x).diff()
+    assert counted.method.startswith("SVI")
+    assert_matches(values(counted, x).diff(), wanted.mean(0), wanted.std(0), DRAWS / 2)
 
 
 def test_outputs_with_correlated_noise_are_solved_for_together():

@@ -95,3 +95,15 @@ def test_exact_targets_on_repeated_inputs_are_interpolated_without_nuts(seed):
     posterior = svi(regression(f, None), x, (2 * x).sin())
     assert posterior.method.startswith("SVI")
     assert (values(posterior, x[:20]) - (2 * x[:20]).sin()).abs().max() < 1e-5
+
+
+def test_an_operation_that_cannot_be_batched_is_left_to_nuts():
+    is_low = torch.tensor([[True, False], [False, True]])
+
+    def model(y):
+        shifted = pyro.sample("level", dist.Normal(0.0, 1.0)) + torch.zeros(2, 2)
+        shifted.index_put_((is_low,), torch.tensor(1.0), accumulate=True)
+        pyro.sample("y", dist.Normal(shifted.flatten(), 1.0).to_event(1), obs=y)
+
+    draws = svi(model, LEVELS).samples["level"]
+    assert_matches(draws, (LEVELS.sum() - 2) / 5, 5**-0.5, 100)

@@ -7,8 +7,8 @@ import torch
 
 from pyro_gpprior import GPPriorBNN
 from pyro_gpprior.infer import budget
-from tests.helpers import NOISE, assert_matches, points, regression, rms
-from tests.infer.auto_helpers import noisy
+from tests.helpers import NOISE, assert_matches, points, rbf, regression, rms
+from tests.infer.auto_helpers import auto, noisy
 from tests.infer.test_effects import ESS, SCALE, ZERO, axis, moments, nested, normal, observe
 
 
@@ -95,3 +95,18 @@ def test_a_curved_ridge_that_can_afford_only_a_gaussian_says_so(monkeypatch):
 
     with pytest.warns(UserWarning, match="far from Gaussian"):
         nested(model, axis(3, 5, 20)).summary()
+
+
+def test_a_layer_in_a_tiny_noise_is_found():
+    x, prior = torch.rand(300) * 4 - 2, dist.LogNormal(0.0, 0.7)
+    f, g = (auto(rbf(), name=name, lengthscale=prior) for name in "fg")
+
+    def model(x, y=None):
+        logs = pyro.deterministic("logs", g(x) + pyro.sample("level", dist.Normal(0.0, 5.0)))
+        observe(dist.Normal(f(x), logs.exp()), y)
+
+    posterior = nested(model, x, y := (2 * x).sin() + (0.8 * x - 7).exp() * torch.randn(300))
+    logs = posterior.predict(x, y, return_sites=["logs"], disable_progbar=True)["logs"]
+    assert ((logs.mean(0) - 0.8 * x + 7).abs() < 4.5 * logs.std(0)).all() and logs.std(
+        0
+    ).mean() < 0.2

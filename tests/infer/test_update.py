@@ -414,7 +414,7 @@ UNSOUND = {
     "a latent's prior": lambda f: observing(
         lambda x: (value := f(x)) + pyro.sample("u", dist.Normal(value[0], 1.0))
     ),
-    "cannot be read": lambda f: observing(
+    "cannot serve the model": lambda f: observing(
         lambda x: f(x) + pyro.sample("u", dist.Normal(0.0, 1.0)).detach().numpy().item()
     ),
     "each training row": with_row_latents,

@@ -82,9 +82,7 @@ class Local:
 
     def on(self, model: LatentModel) -> Rough:
         if (rough := Rough.of(model, self.layer, self.blocks)) is None:
-            raise Unsuited(
-                f"neighbours cannot serve {self.layer!r} on these rows or so many groups"
-            )
+            raise Unsuited(f"the neighbours of {self.layer!r} serve only eight groups or outputs")
         return rough
 
     @torch.no_grad()

@@ -84,7 +84,7 @@ def updated(
         known = solved.covariance if solved and is_known and grown is replay else None
         return _Update(fit, model, batches, replay.bases, known, quiet).result(networks)
     except Unsuited as error:
-        raise unsound(f"the model cannot be read, because {error}") from error
+        raise unsound(f"the engine cannot serve the model, because {error}") from error
 
 
 def unlike(fit: Fit, model: Model, data: Arguments) -> str | None:
