@@ -98,12 +98,11 @@ def test_exact_targets_on_repeated_inputs_are_interpolated_without_nuts(seed):
 
 
 def test_an_operation_that_cannot_be_batched_is_left_to_nuts():
-    is_low = torch.tensor([[True, False], [False, True]])
-
     def model(y):
         shifted = pyro.sample("level", dist.Normal(0.0, 1.0)) + torch.zeros(2, 2)
-        shifted.index_put_((is_low,), torch.tensor(1.0), accumulate=True)
+        shifted.index_put_((shifted > 1e6,), torch.tensor(1.0), accumulate=True)
         pyro.sample("y", dist.Normal(shifted.flatten(), 1.0).to_event(1), obs=y)
 
-    draws = svi(model, LEVELS).samples["level"]
-    assert_matches(draws, (LEVELS.sum() - 2) / 5, 5**-0.5, 100)
+    posterior = svi(model, LEVELS)
+    assert "cannot batch" in posterior.method
+    assert_matches(posterior.samples["level"], LEVELS.sum() / 5, 5**-0.5, 100)
