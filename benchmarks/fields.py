@@ -8,6 +8,7 @@ import resource
 import tempfile
 import time
 from importlib.util import find_spec
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -161,11 +162,11 @@ def errors(found, exact):
 ERRORS = ["mean error", "largest", "sd ratios"]
 
 
-def exact(rows=5000, inputs="1,2,4,10"):
+def exact(rows=5000, inputs="1,2,4,10", likelihoods="gaussian,poisson,bernoulli"):
     """Against the exact GP on its own draws, at the true hyperparameters."""
     cases = [(1, 0.5, 0.01), (2, 0.5, 0.3), (2, 1.5, 0.15), (4, 0.5, 0.8), (10, 1.5, 3.0)]
     cases, found = [case for case in cases if str(case[0]) in inputs.split(",")], []
-    for (size, nu, lengthscale), likelihood in ((a, b) for a in cases for b in LIKELIHOODS):
+    for (size, nu, lengthscale), likelihood in product(cases, likelihoods.split(",")):
         pyro.set_rng_seed(0)
         x, new = (4 * torch.rand(rows + NEW_ROWS, size) - 2).split(rows)
         y = LIKELIHOODS[likelihood](waves(x, nu, lengthscale), NOISE).sample().float()

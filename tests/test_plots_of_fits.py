@@ -107,8 +107,8 @@ def test_a_group_is_passed_on():
     def model(f):
         return lambda x, group, y: regression(lambda x: f(x, group=group), 0.01)(x, y)
 
-    posterior = fitted(gk.LinearKernel(), model, x, group, x[:, 0] * (1 + 2 * group), num_groups=2)
-    for given, slope in ((1, 3), (group.numpy(), 2)):
+    posterior = fitted(gk.LinearKernel(), model, x, group, x[:, 0] * (0.5 + group), num_groups=2)
+    for given, slope in ((1, 1.5), (group.numpy(), 1)):
         at, mean = plots.effect(posterior, "f", x, 0, group=given).lines[0].get_xydata().T
         np.testing.assert_allclose(mean, slope * at, atol=0.02)
 
