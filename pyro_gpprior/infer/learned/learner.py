@@ -28,7 +28,7 @@ BATCH_SIZE, _LEARNING_RATE = 1024, 0.05
 _FREQUENCY_STRIDE = 1.7
 # They start wider than the kernel's spectrum, since Adam lowers one more easily than it raises it.
 _STARTING_SPREAD = 2.0
-_FEWEST_FREQUENCIES = 32
+_FEWEST_FREQUENCIES, _SHARING = 32, 0.8
 _ANCHORS_FOR_OTHER_BLOCKS = 128
 
 Counts = Mapping[str, Sequence[int]]
@@ -66,10 +66,10 @@ class Learner:
         anchors = mode.anchors(_ANCHORS_FOR_OTHER_BLOCKS + 2 * codes, (), repeats)
         rough = PlugIn.at(mode, mode.terms(anchors), mode.here.conditional.pseudo)
         self.anchors, self.sources = anchors.rows, {c.layer: i for i, c in enumerate(model.calls)}
-        # Outputs that are solved for apart cost only a column each.
+        # Classes that are solved for apart add little more than a column each.
         apart = model.shape[1] if model.is_factorised else 1
         pairs = ((rough.terms.shapes[k][0], len(blocks)) for k, blocks in self.anchors.items())
-        copies = sum(count * blocks for count, blocks in pairs) / apart**0.8
+        copies = sum(count * blocks for count, blocks in pairs) / apart**_SHARING
         for name, blocks in self.anchors.items():
             each = max(int(recipe.frequencies / copies), _FEWEST_FREQUENCIES)
             self._add_frequencies(name, counts[name] if counts else [each] * len(blocks))

@@ -86,9 +86,8 @@ class Learning:
         """Solve for the output weights, and let the held-out rows set what Adam would overfit."""
         held_out, theta, bases = self.held_out, learner.theta.detach(), learner.bases()
         mode, rows, terms = held_out.mode, held_out.training, terms_on(held_out.model, bases)
-        most = (
-            budget.LEARNED_SOLVE / terms.pattern.work(held_out.spare.total) * held_out.spare.total
-        )
+        work = terms.pattern.work(held_out.spare.total) / held_out.spare.total
+        most = budget.LEARNED_SOLVE / work
         share = 1.0 if rows.total <= most else min(most, budget.ROWS_FOR_SPREAD) / rows.total
         weights = learner.weights.detach().double()[None]
         stays = share < 1 or mode.model.is_factorised

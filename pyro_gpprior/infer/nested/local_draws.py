@@ -27,6 +27,8 @@ from .plug_in import PlugIn
 NEIGHBOURS, _NEIGHBOURS_OTHERWISE, _PROBES = (64, 128, 256), 96, 100
 # In posterior sds, as a root mean square: what twice as many neighbours should change, and may.
 _NEGLIGIBLE, _TOLERABLE = 0.03, 0.07
+# Over the noise's variance. Beyond, the rounding of a kernel that is kept in float32 would show.
+_MOST_SIGNAL = 2e4
 _DRAWS_TO_SCORE, _STRIDE = 256, 1e-4
 
 
@@ -92,6 +94,8 @@ class LocalSolution:
         """Whether the mean comes from all the rows, as neighbours are too few for it."""
         (rows, channels), outputs = self.terms.model.shape, self.terms.shapes[self.rough.layer][0]
         is_affordable = channels == 1 and rows <= budget.ROWS_FOR_AN_EXACT_MEAN * outputs**0.5
+        signal = self._conditional.solver.residual.variance * self._conditional.rows.scale.square()
+        is_affordable = is_affordable and bool(signal.max() < _MOST_SIGNAL)
         return is_affordable and not (self.is_hasty or self.neighbours)
 
     @cached_property
