@@ -22,7 +22,7 @@ T = TypeVar("T")
 _MOST_UPDATES_OF_A_BATCH = 15
 # In sds: the most that a last update moves a predictor, where a gradient is taken and where not.
 _SETTLED, _SETTLED_FOR_A_VALUE = 0.01, 0.4
-_LEAST_RATE, _OF_A_MEAN_FIELD = 1e-6, 0.15
+_LEAST_RATE, _OF_THE_MEAN = 1e-6, 0.15
 # In nats, and in sds of any row: what a coarser quadrature may change.
 _QUADRATURE_ERROR = 0.01
 
@@ -54,6 +54,8 @@ class Marginal:
     order: int | None = None
     most_updates: int = 100
     tolerance: float = _SETTLED
+    # Whether the rows need settle only on average, as under a mean field or in many small cells.
+    is_loose: bool = False
 
     def __call__(
         self,
@@ -147,9 +149,7 @@ class Marginal:
             sd = there.marginals.sd + 1e-6 * there.marginals.sd.mean((1, 2), True) + 1e-100
             step = (there.marginals.mean - here.marginals.mean) / sd
             moves = step.abs() + (here.marginals.sd - there.marginals.sd).abs() / sd
-            # A mean field converges slowly, and is itself off by more than its last steps.
-            is_rough = self.model.is_factorised
-            moves = moves.mean((1, 2)) * _OF_A_MEAN_FIELD if is_rough else moves.amax((1, 2))
+            moves = moves.mean((1, 2)) * _OF_THE_MEAN if self.is_loose else moves.amax((1, 2))
             is_open = (
                 is_open
                 & ~(is_taken & (moves < tolerance * rate.clamp_min(0.1)))

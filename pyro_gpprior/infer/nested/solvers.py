@@ -26,6 +26,7 @@ _NODES = 16
 _AMONG_MANY_ROWS = 0.1
 # In nats for each predictor.
 _DRIFT = 2e-5
+_FEW_CELLS = 16
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Costed:
     at_once: int
     # Whether it takes all the rows together, and not in cells.
     is_whole: bool = True
-    # In nats: how far a mean field's values still drift, which hides any smaller gain.
+    # In nats: how far a loose marginal's values still drift, which hides any smaller gain.
     error: float = 0.0
 
     @classmethod
@@ -77,7 +78,8 @@ class Costed:
             + bool(model.joint.effects) * entries * size / 4
         )
         solver = Kernels(model, wide, cells).solver
-        found = cls._of(Marginal(model, solver), prior, entries * (size / 3 + 50), entries)
+        marginal = Marginal(model, solver, is_loose=model.shape[1] > 1 and len(cells) > _FEW_CELLS)
+        found = cls._of(marginal, prior, entries * (size / 3 + 50), entries)
         return replace(found, is_whole=len(cells) == 1)
 
     @classmethod
@@ -107,7 +109,8 @@ class Costed:
             work = budget.UPDATES * (work + solve)
         work += prior + budget.OPERATION * marginal.model.operations
         at_once = int(budget.BATCH / max(largest, nodes, marginal.model.largest)) or 1
-        error = _DRIFT * math.prod(marginal.model.shape) * marginal.model.is_factorised
+        marginal = replace(marginal, is_loose=marginal.is_loose or marginal.model.is_factorised)
+        error = _DRIFT * math.prod(marginal.model.shape) * marginal.is_loose
         return cls(marginal, work, at_once, error=error)
 
     def tuned(self, near: Solution) -> "Costed":
