@@ -5,6 +5,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+# Beyond this width, a copy of its matrix for each row costs more than padding does.
+_NARROW = 64
+
 
 class Segments:
     """The rows of each of ``count`` groups, by each row's ``index``.
@@ -20,7 +23,7 @@ class Segments:
         """Each of ``(..., rows, a)`` times its group's of ``(..., groups, a, b)``."""
         if self.count == 1:
             return rows @ matrices[..., 0, :, :]
-        if 1 in matrices.shape[-2:]:
+        if 1 in matrices.shape[-2:] and rows.shape[-1] <= _NARROW:
             return (rows[..., None] * matrices.index_select(-3, self.index)).sum(-2)
         owners, places, _ = self._blocks
         matrices = matrices.index_select(-3, owners)

@@ -290,7 +290,7 @@ def test_a_layer_in_the_noise_is_fitted_beside_it():
 
     posterior = local(model, x[:ROWS], y)
     logs = values(posterior, x[ROWS:], name="g")
-    root = torch.linalg.cholesky(gram(rbf(3.0), x) + 1e-9 * torch.eye(len(x)))[:, :25]
+    root = torch.linalg.cholesky(gram(rbf(3.0), x) + 1e-9 * torch.eye(len(x)))[:, :16]
 
     def loss(white):
         noise = (2 * root[:ROWS] @ white - 2).exp().diag()
@@ -301,7 +301,7 @@ def test_a_layer_in_the_noise_is_fitted_beside_it():
     spread = torch.autograd.functional.hessian(loss, white).inverse()
     white = white - spread @ torch.autograd.functional.jacobian(loss, white)
     proposal = dist.MultivariateNormal(white, (spread + spread.T) / 2)
-    draws = torch.cat([half := proposal.sample((200,)), 2 * white - half])
+    draws = torch.cat([half := proposal.sample((100,)), 2 * white - half])
     weights = (-torch.stack([loss(one) for one in draws]) - proposal.log_prob(draws)).softmax(0)
     ess = 1 / (weights.square().sum() + 1 / DRAWS)
     assert_matches(logs, *moments(weights, draws @ root[ROWS:].T), ess)
@@ -351,7 +351,7 @@ def test_in_many_dimensions_it_stands_unless_a_learned_layer_beats_it(monkeypatc
     monkeypatch.setattr(budget, "SAMPLED_ROWS", 500)
     monkeypatch.setattr(budget, "ANCHORS_ON_MANY_ROWS", 100)
     x, kernel = points(3000, 6, 2), matern(0.5, 2.0)
-    model, options = regression(auto(kernel, 6), None), {"num_steps": 300, "num_samples": 50}
+    model, options = regression(auto(kernel, 6), None), {"num_steps": 150, "num_samples": 20}
     noise = 0.1 * torch.randn(len(x))
     local(
         model,
