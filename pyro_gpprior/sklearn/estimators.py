@@ -26,8 +26,9 @@ from .._util.tables import check_aligned, in_order, index_of, names_of
 from ..infer.budget import EXACT_ROWS
 from ..infer.svi.api import run_svi
 from .columns import CATEGORIES, Column, split
-from .features import Encoding, refuse_codes
+from .features import Encoding
 from .models import LIKELIHOODS, Classes, Regression, TableModel
+from .strays import refuse_codes
 from .weights import Sample, read_weights
 
 _NUM_SAMPLES = 400
@@ -176,9 +177,9 @@ class GPPriorRegressor(RegressorMixin, _TableEstimator):
         if sample.y.dtype.kind in "mM":
             raise TypeError("y holds times. Convert it to a number of days or seconds.")
         y = check_array(sample.y, ensure_2d=False, dtype=float, input_name="y")
-        if self.likelihood != "student":
-            refuse_codes(y)
         sample = sample._replace(y=y).merged()
+        if self.likelihood != "student":
+            refuse_codes(sample.y)
         if self.likelihood != "poisson":
             sample = sample.spelled_out() or sample.without_copies(self._is_label)
         return self._fit(sample, model)

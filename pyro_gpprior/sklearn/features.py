@@ -1,9 +1,8 @@
 """From a table's numbers to a layer's inputs, each of which varies by about one."""
 
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,19 +10,20 @@ from scipy.stats import kurtosis
 
 from .._util.warnings import InputWarning, warn
 from .columns import ABSENT, CATEGORIES, DATES, Column
+from .strays import ENOUGH_VALUES, FEW_STRAYS, Closed
 
 VALUE, TREND, GAP = "value", "trend", "missing"
 
 _SEASONS = {"time of year": 365.2425, "time of week": 7.0, "time of day": 1.0}
 # An exponential's excess kurtosis is 6.
-_HEAVY_TAILS, _FEWEST_TO_WARP = 10.0, 20
+_HEAVY_TAILS = 10.0
 # A column's levels times the rows, and the bounds on those levels.
 _MOST_INDICATORS, _FEW_LEVELS, _MOST_LEVELS = 2**24, 32, 1024
 # Nothing is correlated this far out, and squares still have digits to spare.
 _FARTHEST = 1e4
 _STAND_INS = 16
-# Stray values flatten a column if they make it this many times as wide. A few make no tail.
-_FLATTENED, _FEW_STRAYS = 3.0, 4
+# Stray values in a greater share of the rows are more than the end of a tail.
+_MANY_STRAYS = 0.25
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,17 @@ class Encoding:
             if len(known) == len(values):
                 typical = np.quantile(known, shares, method="inverted_cdf")
                 stand_ins[:, index] = random.permutation(typical)
-            if is_plain:
-                leading[index] = _unwarped(index, known)
+            closed = Closed.of(known)
+            plain = _standardised(index, TREND if column.kind == DATES else VALUE, known)
+            if not is_plain:
+                features += [plain, *_warps(plain, known, closed), *_seasons(index, column, known)]
+            elif closed and not closed.thins_out:
+                leading[index] = _without_strays(index, known, closed)
             else:
-                features += _of_numbers(index, column, known)
+                leading[index] = replace(plain, role=VALUE)
+                features += _warps(leading[index], known, closed) if closed else ()
+            if closed and _are_like_gaps(known, closed):
+                features.append(Feature(index, GAP, closed.is_stray))
         return cls(leading + features if is_plain else features or leading[:1], stand_ins)
 
     @property
@@ -99,91 +106,33 @@ def centre_and_unit(values: np.ndarray) -> tuple[float, float]:
     return float(low + span * shares.mean()), float(span * (0.5 if is_binary else shares.std()))
 
 
-@dataclass(frozen=True)
-class _Closed:
-    """A warp that closes the voids around a column's stray values, and keeps all other distances.
-
-    ``codes`` are the values that repeat with a void on each side, as a -9999 for "unknown" does.
-    """
-
-    knots: np.ndarray
-    places: np.ndarray
-    voids: int
-    codes: np.ndarray
-
-    @classmethod
-    def of(cls, known: np.ndarray, share: float = 1.0) -> "_Closed | None":
-        """``None`` unless they flatten the column. A value counts once, however often it comes.
-
-        The values that are not stray may be as few as the closest ``share`` of all.
-        """
-        values, counts = np.unique(known, return_counts=True)
-        steps = np.diff(values)
-        # What they would span if all were as close as is usual. Rounding errors are no steps.
-        is_step = (steps > 1e-14 * abs(values[1:])) | (steps == steps.max())
-        usual = np.quantile(steps[is_step], 0.5, method="lower")
-        apart = values[np.r_[True, is_step]]
-        if len(apart) > (count := max(int(share * len(apart)), _FEWEST_TO_WARP)):
-            usual = min(usual, _FLATTENED * (apart[count:] - apart[:-count]).min() / count)
-        is_void = steps > usual * max(len(steps) / 4, 4)
-        closed = np.where(is_void, usual * len(steps) / max(is_void.sum(), 1), steps).clip(0, steps)
-        if _FLATTENED * closed.sum() >= steps.sum():
-            return None
-        # A new value a little beyond its neighbours keeps its distance too.
-        starts, ends, half = values[:-1][is_void], values[1:][is_void], closed[is_void] / 2
-        places = np.r_[0, closed.cumsum()]
-        knots = np.r_[values, starts + half, ends - half]
-        places = np.r_[places, np.tile(places[:-1][is_void] + half, 2)]
-        is_code = np.r_[True, is_void] & np.r_[is_void, True] & (counts > 1)
-        return cls(np.sort(knots), np.sort(places), is_void.sum(), values[is_code])
-
-    def __call__(self, values: np.ndarray) -> np.ndarray:
-        inside = values.clip(self.knots[0], self.knots[-1])
-        return np.interp(inside, self.knots, self.places) + (values - inside)
-
-    def is_code(self, values: np.ndarray) -> np.ndarray:
-        return np.isin(values, self.codes)
+def _are_like_gaps(known: np.ndarray, closed: Closed) -> bool:
+    """Whether the strays repeat or are many, so that their rows can show a noise of their own."""
+    count = closed.is_stray(known).sum()
+    return bool(count > min(2 * closed.strays.sum() - 1, _MANY_STRAYS * len(known)) > 0)
 
 
-def refuse_codes(y: np.ndarray) -> None:
-    """A stray target such as -999 would flatten all the others. Other outliers may be real."""
-    ends = (float(y.min()), float(y.max()))
-    codes = [end for end in ends if re.fullmatch(r"-99+(\.9+)?|999+", f"{end:.15g}")]
-    others = y[~np.isin(y, codes)]
-    if len(others) and 0 < _FLATTENED * np.ptp(others) < np.ptp(y):
-        code = max(codes, key=abs)
-        raise ValueError(
-            f"y holds {code:g}, far from its other values, which looks like a code for a missing "
-            "target. Drop or mask those rows. If it is a real outlier, use likelihood='student'."
-        )
-
-
-def _of_numbers(index: int, column: Column, known: np.ndarray) -> Iterator[Feature]:
+def _warps(plain: Feature, known: np.ndarray, closed: Closed | None) -> Iterator[Feature]:
     """A warp comes beside the plain value, since only the fit can tell which is the smoother."""
-    yield (plain := _standardised(index, TREND if column.kind == DATES else VALUE, known))
-    closed = _Closed.of(known, share=1 / 4)
-    has_tail = column.kind != DATES and len(np.unique(known)) >= _FEWEST_TO_WARP
-    has_tail &= not closed or closed.voids > _FEW_STRAYS
-    if has_tail and kurtosis(plain.inputs(known)) > _HEAVY_TAILS:
-        yield _warped(index, known)
-    elif closed:
-        yield _standardised(index, plain.role, known, closed)
-        if len(closed.codes):
-            yield Feature(index, GAP, closed.is_code)
+    has_tail = plain.role != TREND and len(np.unique(known)) >= ENOUGH_VALUES
+    has_tail &= not closed or closed.strays.sum() > FEW_STRAYS
+    if has_tail := has_tail and kurtosis(plain.inputs(known)) > _HEAVY_TAILS:
+        yield _warped(plain.column, known)
+    if closed and (not has_tail or _are_like_gaps(known, closed)):
+        yield _standardised(plain.column, plain.role, known, closed)
+
+
+def _seasons(index: int, column: Column, known: np.ndarray) -> Iterator[Feature]:
     for name, period in _SEASONS.items() if column.kind == DATES else ():
         season = Feature(index, name, partial(_season, column, period), size=2)
         if np.ptp(known) > period and np.ptp(season.inputs(known), axis=0).max() > 0.1:
             yield season
 
 
-def _unwarped(index: int, known: np.ndarray) -> Feature:
-    """For a kernel that may have a period. Stray values set neither the centre nor the unit."""
-    if not (closed := _Closed.of(known)):
-        return _standardised(index, VALUE, known)
-    centre, unit = (
-        np.quantile(np.unique(known), 0.5, method="lower"),
-        centre_and_unit(closed(known))[1],
-    )
+def _without_strays(index: int, known: np.ndarray, closed: Closed) -> Feature:
+    """Unwarped, for a kernel that may have a period. Strays set neither the centre nor the unit."""
+    usual = known[~closed.is_stray(known)]
+    centre, unit = np.quantile(usual, 0.5, method="lower"), centre_and_unit(closed(usual))[1]
     return Feature(index, VALUE, partial(_scaled, np.asarray, centre, unit), unit=unit)
 
 

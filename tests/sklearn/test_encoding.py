@@ -13,7 +13,8 @@ from scipy.spatial.distance import pdist
 
 from pyro_gpprior import InputWarning
 from pyro_gpprior.sklearn.columns import Column, split
-from pyro_gpprior.sklearn.features import Encoding, refuse_codes
+from pyro_gpprior.sklearn.features import Encoding
+from pyro_gpprior.sklearn.strays import refuse_codes
 from pyro_gpprior.sklearn.weights import Sample, read_weights
 
 DAYS = pd.Series(pd.date_range("1970-01-02", periods=3))
@@ -301,15 +302,38 @@ def test_stray_values_leave_an_input_that_resolves_the_others(usual, strays, is_
 
 
 @pytest.mark.parametrize("count", [150, 300])
-def test_scattered_outliers_may_be_most_of_a_column(count):
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_scattered_outliers_may_be_most_of_a_column(count, is_plain):
     usual = np.linspace(-2, 2, 150)
     table = np.r_[usual, np.random.default_rng(0).normal(0, 1e5, count)][:, None]
-    x = Encoding.of([Column("c", "numbers")], table, is_plain=False)(table)[:150]
-    assert x.std(0).max() > 0.05 and np.corrcoef(x[:, x.std(0).argmax()], usual)[0, 1] > 0.999
+    x = (encoding := Encoding.of([Column("c", "numbers")], table, is_plain=is_plain))(table)
+    best = x[:150, 0 if is_plain else x[:150].std(0).argmax()]
+    assert best.std() > (0.9 if is_plain else 0.25) and np.corrcoef(best, usual)[0, 1] > 0.999
+    assert x[:, encoding.inputs_of("missing")].T.tolist() == [[0] * 150 + [1] * count]
 
 
-@pytest.mark.parametrize("codes", [[9999], [-999, 999], [-99.9]])
-def test_a_code_among_the_targets_is_refused_at_either_end(codes):
-    refuse_codes(np.r_[np.linspace(-9000, 9000, 20), codes])
+def test_a_long_tail_keeps_its_unit_under_a_users_kernel_and_gets_its_logarithm():
+    table = np.random.default_rng(0).lognormal(0, 2.5, (200, 1))
+    x = Encoding.of([Column("c", "numbers")], table, is_plain=True)(table)
+    np.testing.assert_allclose(x[:, :1], (table - table.mean()) / table.std(), atol=1e-9)
+    assert np.corrcoef(x[:, 1], np.log(table[:, 0]))[0, 1] > 0.95
+
+
+@pytest.mark.parametrize(
+    "codes", [[9999], [-999, 999], [-99.9], [99], [-32768], [-7777, -8888], [65535] * 3, [1e20]]
+)
+@pytest.mark.parametrize("usual", [np.linspace(-2, 2, 30), np.arange(50.0) % 5])
+def test_a_code_among_the_targets_is_refused_at_either_end(usual, codes):
+    refuse_codes(np.r_[np.linspace(-1, 1, 20) * abs(codes[0]) / 2, codes])
     with pytest.raises(ValueError, match="looks like a code"):
-        refuse_codes(np.r_[np.linspace(-2, 2, 20), codes])
+        refuse_codes(np.r_[usual, codes])
+
+
+def test_honest_targets_are_not_taken_for_codes():
+    random = np.random.default_rng(0)
+    for size in (20, 200) * 20:
+        refuse_codes(random.standard_cauchy(size))
+        refuse_codes(random.lognormal(3, 2, size).round(2))
+        refuse_codes(random.negative_binomial(0.1, 0.01, size) / 1)
+        refuse_codes(random.normal(1000, 20, size).round() * random.integers(2, size=size))
+    refuse_codes(np.repeat([5.0, 10, 500], 50))

@@ -279,3 +279,11 @@ def test_counts_of_ratings_give_no_false_alarm():
     x = rng.integers(18, 60, (2000, 1))
     y = np.round(3 + x[:, 0] / 50 + rng.normal(0, 0.8, 2000))
     assert_calibrated(GPPriorRegressor().fit(x[:1800], y[:1800]), x[1800:], y[1800:])
+
+
+def test_a_column_that_is_mostly_outliers_keeps_its_signal_under_a_users_kernel():
+    rng = np.random.default_rng(0)
+    x = np.r_[usual := np.linspace(-2, 2, 30), rng.normal(0, 1e5, 40)]
+    y = np.sin(2 * np.r_[usual, rng.uniform(-2, 2, 40)]) + 0.05 * rng.normal(size=70)
+    fitted = GPPriorRegressor(kernels.RBFKernel(), num_samples=20).fit(x[:, None], y)
+    assert rms(fitted.predict(usual[:, None]) - np.sin(2 * usual)) < 0.1
