@@ -1,6 +1,5 @@
 """Options, lookup tables, codes, dates and masks mean at prediction what they meant in the fit."""
 
-import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -67,9 +66,7 @@ def test_validation_and_loaders_refuse_a_lookup_in_another_order():
             fit(model, codes, y, price, validation=(codes, y, price[::-1]), **options)
     with pytest.raises(ValueError, match="in its index where"):
         fit(model, loader(price, price[::-1]))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The DataLoader does not shuffle")
-        posteriors = fit(model, loader(price, price)), fit(model, loader(), price)
+    posteriors = fit(model, loader(price, price)), fit(model, loader(), price)
     for posterior in posteriors:
         assert seen(posterior, codes[::-1], None, price) == [3, 2, 1] * 4
         with pytest.raises(ValueError, match="in its index where"):

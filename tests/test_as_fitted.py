@@ -84,7 +84,7 @@ def test_options_pass_through_handlers_and_open_signatures():
 def test_an_option_that_no_file_can_hold_is_asked_for(value, read, both):  # noqa: F811
     live, loaded = both(with_option(read, None), X, Y, value)
     assert seen(live, ONE) == seen(loaded, ONE, None, value) == [3]
-    with pytest.warns(InputWarning, match=r"\['factor'\].*model_kwargs"):
+    with pytest.raises(ValueError, match=r"'factor'.*model_kwargs"):
         loaded.predict(ONE)
 
 

@@ -318,7 +318,7 @@ def test_marginal_under_nuts_in_float32_then_prediction():
     with jax.enable_x64(False):
         samples = nuts_draws(model, 60, 40)
         assert set(samples) == {"noise", "f.lengthscale", "f.hidden_weight", "f.hidden_bias"}
-        with pytest.warns(UserWarning, match="with_output_weights"):
+        with pytest.raises(ValueError, match="with_output_weights"):
             Predictive(model, samples)(KEY, X)
         values = Predictive(model, f.with_output_weights(KEY, model, samples, X, Y))(KEY, X[:5])
         with pytest.raises(ValueError, match="neither observed nor in samples"):

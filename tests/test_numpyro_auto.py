@@ -222,7 +222,7 @@ def test_incomplete_draws_never_ignore_the_data_silently(rbf_prior):
 
     draws = jax.eval_shape(lambda: f.with_output_weights(KEY, regression(f), samples, X, Y))
     for model in (regression(f), f, f.components):
-        with pytest.warns(UserWarning, match="ignore the data"):
+        with pytest.raises(ValueError, match="ignore the data"):
             trace(model, samples)
         for site in ("inputs", "coefficients", "output_weight"):
             with pytest.raises(ValueError, match="Give all of"):

@@ -39,7 +39,7 @@ def test_every_warning_is_explained():
         if ast.unparse(call.func).split(".")[-1] in ("warn", "warn_if")
     ]
     messages = [message for message in messages if len(message) > 60]
-    assert len(messages) > 30
+    assert len(messages) > 20
     assert [one for one in messages if not any(quote in one for quote in QUOTES)] == []
     for category in pyro_gpprior.GPPriorWarning.__subclasses__():
         assert f"\n## `{category.__name__}`\n" in PAGE

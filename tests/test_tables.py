@@ -184,10 +184,26 @@ def test_dates_that_the_model_counts_come_in_the_fits_unit_and_zone(fitted, new,
         assert seen(posterior, new) == days(fitted).tolist() != days(new).tolist()
 
 
-def test_dates_that_cannot_be_the_fits_warn_or_are_refused():
-    posterior = fit(echo(lambda t: torch.zeros(len(t))), pd.Series(DAYS).dt.as_unit("s"), Y)
-    with pytest.warns(InputWarning, match="dates in 'us.*the fit's 's'"):
-        posterior.predict(pd.Series(DAYS + np.timedelta64(1, "ms")))
+@pytest.mark.parametrize(
+    ("fitted", "new"),
+    [
+        (DAYS.astype("M8[D]"), DAYS + np.timedelta64(6, "h")),
+        (pd.Series(DAYS).dt.as_unit("s"), pd.Series(DAYS + np.timedelta64(1, "ms"))),
+        (pd.DataFrame({"t": DAYS.astype("M8[s]")}), pl.DataFrame({"t": DAYS})),
+    ],
+)
+def test_dates_that_cannot_be_the_fits_are_refused_if_the_model_counts_in_units(fitted, new):
+    def days(t):
+        return torch.tensor((np.array(t) - DAYS[0]) / np.timedelta64(1, "D"))
+
+    assert seen(fit(echo(days), fitted, Y), new) == days(new).tolist()
+    posterior = fit(echo(lambda t: torch.tensor(np.array(t).astype("int64") / 1e9)), fitted, Y)
+    with pytest.raises(ValueError, match="'us', which cannot be stated in the fit's"):
+        posterior.predict(new)
+
+
+def test_a_zone_on_one_side_is_refused():
+    posterior = fit(echo(lambda t: torch.zeros(len(t))), pd.Series(DAYS), Y)
     with pytest.raises(ValueError, match=r"'us UTC'.*a time zone, or neither"):
         posterior.predict(ZONED)
 
@@ -371,10 +387,14 @@ def test_one_column_takes_the_fits_rank(shapes, both):
 
 
 @pytest.mark.parametrize("new", [X[0], X[:, :1], X[None]])
-def test_another_shape_that_may_broadcast_warns(new):
+def test_another_shape_that_may_broadcast_is_refused(new):
     posterior = fit(echo(lambda x: x - torch.arange(3)), X, Y)
-    with pytest.warns(InputWarning, match=r"the fit's had \(12, 3\)"):
+    with pytest.raises(ValueError, match=r"the fit's had \(12, 3\)"):
         posterior.predict(new)
+
+
+def test_one_column_is_fine_where_the_model_takes_any_number():
+    assert seen(fit(echo(lambda x: x.cumsum(1)), X, Y), X[:, :1]) == X[:, :1].tolist()
 
 
 def test_another_dtype_is_converted_where_nothing_is_lost():

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
+from itertools import takewhile
 from threading import get_ident
 from typing import Any
 
@@ -62,8 +63,10 @@ def mask_of(fn: Any) -> Tensor | bool:
     return getattr(fn, "_mask", True)
 
 
-def is_conditioned() -> bool:
-    return any(isinstance(h, ConditionMessenger) and h.data for h in runtime._PYRO_STACK)
+def is_predicting_from_draws() -> bool:
+    """``Predictive`` conditions on them outside its mask. A model's own conditions are inside."""
+    outside = takewhile(lambda h: getattr(h, "mask", None) is not False, runtime._PYRO_STACK)
+    return any(isinstance(h, ConditionMessenger) and h.data for h in outside)
 
 
 @contextmanager

@@ -22,6 +22,10 @@ class Column(TypedDict, total=False):
     zone: str
 
 
+class OtherUnit(ValueError):
+    """Dates cannot be stated in the unit that the fit's had."""
+
+
 def names_of(value: Any) -> list[str]:
     """Those of a frame's columns, or a series' own. Anything else has none."""
     if is_pandas_dataframe(value):  # Narwhals refuses repeated names.
@@ -103,7 +107,7 @@ def matched(value: Any, columns: Sequence[Column], what: str) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "mM" and "unit" in columns[0]:
         if (cast := _in_unit(value, columns[0])) is not None:
             return cast
-        _complain_of_dates(what, _numpy_coding(value), columns[0])
+        raise _other_dates(what, _numpy_coding(value), columns[0])
     if not any(column.keys() - {"name"} for column in columns):
         return value
     by_name = dict(zip(names, columns, strict=False))
@@ -252,8 +256,7 @@ def _recoded(series: Any, column: Column, what: str) -> Any:
             is_exact = (cast.cast(series.dtype) == series).filter(~series.is_null()).all()
             if is_exact and _coding(cast)["unit"] == unit:
                 return cast
-    _complain_of_dates(what, own, column)
-    return series
+    raise _other_dates(what, own, column)
 
 
 def _with_categories(series: Any, known: list[str], what: str) -> Any:
@@ -279,9 +282,12 @@ def _with_categories(series: Any, known: list[str], what: str) -> Any:
     return _wrapped(pandas.Series(values, native.index, name=native.name))
 
 
-def _complain_of_dates(what: str, own: Column, fitted: Column) -> None:
+def _other_dates(what: str, own: Column, fitted: Column) -> ValueError:
     a, b = (" ".join([one["unit"], one.get("zone", "")]).strip() for one in (own, fitted))
     found = f"{what} holds dates in {a!r}, which cannot be stated in the fit's {b!r}."
     if ("zone" in own) != ("zone" in fitted):
-        raise ValueError(f"{found} Give both a time zone, or neither.")
-    warn(f"{found} Count them only as in (t - start) / timedelta(days=1).", InputWarning)
+        return ValueError(f"{found} Give both a time zone, or neither.")
+    return OtherUnit(
+        f"{found} Give all the dates one unit. A prediction may have another if the model counts "
+        "them as in (t - start) / timedelta(days=1), and not by a cast to integers."
+    )

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from .._util.checks import as_tensor
 from .._util.host import CPU, followed_device, own_turn
-from .._util.pyro_compat import claim_parameters, is_conditioned, site_name
-from .._util.warnings import PosteriorWarning, warn
+from .._util.pyro_compat import claim_parameters, is_predicting_from_draws, site_name
 from ..distributions import MarginalNormal
 from ..network.bases import HIDDEN_SITES
 from ..network.frozen import FrozenBasis
@@ -173,11 +172,11 @@ class GPPriorBNN(PyroModule):
             # Predictive takes the names and shapes of what it returns from a run without draws.
             unknown = x.new_full((*plates.batch_shape, rows), torch.nan)
             pyro.deterministic(site_name(self, "value"), unknown)
-            if is_conditioned():
-                warn(
-                    f"The draws hold no {name}.output_weight, so these predictions ignore the "
-                    "data. Fit a model that uses marginal with run_nuts or run_svi, which add it.",
-                    PosteriorWarning,
+            if is_predicting_from_draws():
+                raise ValueError(
+                    f"The draws hold no {name}.output_weight, so predictions would ignore the "
+                    "data. Fit a model that uses marginal with run_nuts or run_svi, which add it. "
+                    "For draws from the prior, fix values with pyro.condition."
                 )
         return MarginalNormal(features, scale, loc)
 

@@ -18,7 +18,7 @@ from pyro.nn import PyroParam
 
 from .._util.host import own_turn
 from .._util.tables import Column, matched, names_of
-from .._util.warnings import InputWarning, PosteriorWarning, warn
+from .._util.warnings import InputWarning, warn
 from ..network.groups import by_block, row_by_row, stacked
 from ..network.network import OUTPUT_SITES, Network
 from ..nn.design import Design
@@ -97,7 +97,7 @@ class GPPriorBNN:
             return SampledFunction(draw)
         draw = self._draw(plates, hyperparameters, self._network.shapes)
         if self._design.is_auto and self._look_up("output_weight")[1] is None:
-            self._warn_if_predicting()
+            self._refuse_if_predicting()
         return SampledFunction(draw)
 
     def components(self, x: Any, *, group: Any = None, **hyperparameters: Any) -> tuple[Array, ...]:
@@ -134,7 +134,7 @@ class GPPriorBNN:
         if all(given):
             value = numpyro.deterministic(f"{self.name}.value", draw.value(x))
             return dist.Normal(loc + plates.restore_row_slot(value, 1), scale).to_event(1)
-        self._warn_if_predicting()
+        self._refuse_if_predicting()
         names = {site: name for site, (name, _) in outputs.items()}
         if self._design.is_auto:
             check_size(math.prod(jnp.broadcast_shapes(plates.batch_shape, x.shape[:-2])), rows)
@@ -204,12 +204,12 @@ class GPPriorBNN:
         shape = self._design.shapes(self._network).get(site, ())
         return handlers.look_up(f"{self.name}.{site}", _standard_normal(shape))
 
-    def _warn_if_predicting(self) -> None:
+    def _refuse_if_predicting(self) -> None:
         if handlers.is_predicting_from_draws():
-            warn(
-                f"The draws hold no {self.name}.output_weight, so these predictions ignore the "
-                "data. Add it first: f.with_output_weights(rng_key, model, samples, x, y).",
-                PosteriorWarning,
+            raise ValueError(
+                f"The draws hold no {self.name}.output_weight, so predictions would ignore the "
+                "data. Add it first: f.with_output_weights(rng_key, model, samples, x, y). "
+                "For draws from the prior, fix values with numpyro.handlers.condition."
             )
 
     def _simulate_prior(

@@ -1,18 +1,23 @@
 """What a fit remembers of its model and arguments, so that prediction runs the same model."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
-from .._util.pyro_compat import validation
+import torch
+
+from .._util.pyro_compat import private_param_store, validation
 from .._util.random import trial
-from .._util.tables import check_labels_unmoved
+from .._util.tables import OtherUnit, check_labels_unmoved
 from .._util.warnings import InputWarning, warn
 from ..io.posterior import Fit
 from ..nn.events import LayerListener, ZeroResults
+from .agreement import check_agreement, contents
 from .arguments import Arguments, Key, Model, indexes_in
 from .codes import WatchCodes
+from .conform import other_shape
 from .left_out import Signature, is_target, left_out, options_and_data
 from .modules import LendStates, States, settled
 from .replay import Replay
@@ -63,13 +68,58 @@ def arguments_as_fitted(
     ]
     columns = {keys.get(signature.name(key), key): own for key, own in fit.columns.items()}
     fitted = replace(Arguments.from_skeleton(skeleton, "cpu"), columns=columns)
-    data = Arguments.of(args, kwargs, like=fitted)
+    # One column for several is right if they are steps in time, say. Only the model can tell.
+    narrowed = {
+        key: value
+        for key, value in fitted.tensors.items()
+        if value.ndim == 2 and getattr(given.get(key), "shape", ())[1:] == (1,) != value.shape[1:]
+    }
+    fitted = replace(fitted, values={**fitted.values, **{k: v[:, :1] for k, v in narrowed.items()}})
     indexes = {key: indexes_in(value) for key, value in given.items()}
     for key, own in fit.indexes.items():
         now = keys.get(signature.name(key), key)
         for path, index in indexes.get(now, {}).items():
             check_labels_unmoved(index, own.get(path, []), f"The model's argument {now!r}{path}")
-    return replace(data, values={**data.values, **left_out(fit, signature, data)}, indexes=indexes)
+
+    def read(like: Arguments) -> Arguments:
+        data = Arguments.of(args, kwargs, like)
+        values = {**data.values, **left_out(fit, signature, data)}
+        return replace(data, values=values, indexes=indexes)
+
+    try:
+        data = read(fitted)
+    except OtherUnit:
+        # Any library holds these two, and a model that reads them alike does not count in units.
+        data, finer = (read(_with_unit(fitted, unit)) for unit in ("us", "ns"))
+        if not _are_read_alike(fit, model, data, finer):
+            raise
+    for key in narrowed.keys() & data.tensors.keys():
+        repeated = {**data.values, key: data.values[key].expand(-1, narrowed[key].shape[1])}
+        if _are_read_alike(fit, model, data, Arguments(repeated)):
+            raise other_shape(data.values[key], narrowed[key], f"The model's argument {key!r}")
+    return data
+
+
+def _with_unit(data: Arguments, unit: str) -> Arguments:
+    columns = copy.deepcopy(data.columns)
+    for column in (one for own in columns.values() for table in own.values() for one in table):
+        if "unit" in column:
+            column["unit"] = unit
+    return replace(data, columns=columns)
+
+
+def _are_read_alike(fit: Fit, model: Model, first: Arguments, second: Arguments) -> bool:
+    """Whether the fit's first draw predicts the same from both. An error is no agreement."""
+    samples = {name: value for name, value in fit.samples.items() if name not in fit.local_latents}
+    with ExitStack() as undo, suppress(Exception), private_param_store(), torch.no_grad():
+        lent = LendStates(model, fit.modules, undo)(model)
+        replay, found = replace(Replay.of(lent, fit), samples=samples), []
+        for data in (first, second):
+            with trial(), validation(False):
+                found.append(contents(replay.run(data, 0)))
+        check_agreement(*found)
+        return True
+    return False
 
 
 @contextmanager

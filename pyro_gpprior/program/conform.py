@@ -37,9 +37,12 @@ def _in_rank(value: Tensor, fitted: Tensor, what: str) -> Tensor:
         return value[:, None]
     lost_its_columns = value.shape[1:] == (1,) != fitted.shape[1:]
     if value.ndim != fitted.ndim or lost_its_columns:
-        warn(
-            f"{what} has shape {tuple(value.shape)}, but the fit's had {tuple(fitted.shape)}, so "
-            "the model may broadcast it. Give it the same dimensions, with any number of rows.",
-            InputWarning,
-        )
+        raise other_shape(value, fitted, what)
     return value
+
+
+def other_shape(value: Tensor, fitted: Tensor, what: str) -> ValueError:
+    return ValueError(
+        f"{what} has shape {tuple(value.shape)}, but the fit's had {tuple(fitted.shape)}, so the "
+        "model may broadcast it. Give it the same dimensions, with any number of rows."
+    )

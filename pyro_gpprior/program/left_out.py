@@ -113,13 +113,13 @@ def is_target(fit: Fit, signature: Signature, key: Key) -> bool:
 
 
 def left_out(fit: Fit, signature: Signature, given: Arguments) -> dict[Key, Any]:
-    """The fit's values for what is not ``given``. Warns of those that it cannot supply."""
+    """The fit's values for what is not ``given``. Rows get the model's defaults, with a warning."""
     passed, values, lost = set(map(signature.name, given.values)), dict[Key, Any](), []
     shapes = [entry["shape"] for _, entry in fit.skeleton if isinstance(entry, dict)]
     rows, new_rows = next((shape[0] for shape in shapes if shape), 0), len(given.inputs)
     # Under ``*args``, a further argument may be one that the fit had as a keyword.
     is_unclear = any(isinstance(k, int) for k in passed - {key for key, _ in fit.skeleton})
-    for key, _ in fit.skeleton:
+    for key, entry in fit.skeleton:
         name, default, value = signature.name(key), signature.default(key), fit.options.get(key)
         is_default = type(default) in (int, float) and _is_number(value, default)
         if name in passed or is_default or key in fit.unneeded:
@@ -130,6 +130,11 @@ def left_out(fit: Fit, signature: Signature, given: Arguments) -> dict[Key, Any]
         is_option = key in fit.options and not (type(value) is int and value == rows != new_rows)
         if is_option and has_place:
             values[name] = value
+        elif key in fit.needed and not (isinstance(entry, dict) or key in fit.columns):
+            raise ValueError(
+                f"The fit had the argument {name!r}, which the posterior does not hold, and its "
+                "default may make another model. Pass it, by position or in model_kwargs."
+            )
         elif default is not _REQUIRED and (is_option or key in fit.needed or default is not None):
             lost.append(name)
     if lost:

@@ -137,9 +137,19 @@ def test_a_loader_that_is_read_whole_need_not_shuffle(rbf_prior):
     assert (mean - x.sin()).abs().max() < 0.1
 
 
+@pytest.mark.parametrize("has_own_batches", [False, True])
+def test_a_loader_in_order_is_shuffled_for_the_steps_and_left_as_it_was(has_own_batches):
+    rows = torch.arange(20)
+    in_order = loading.BatchSampler(loading.SequentialSampler(rows), 5, drop_last=False)
+    loader = loading.DataLoader(rows, *([None, None, in_order] if has_own_batches else [5]))
+    with seeded(0):
+        stream = LoaderBatches(loader, Arguments({})).stream(0, 0)
+        one_pass = torch.cat([next(stream).inputs for _ in range(4)])
+    assert not one_pass.equal(rows) and one_pass.sort().values.equal(rows)
+    assert torch.cat(list(loader)).equal(rows)
+
+
 def test_loaders_that_would_mislead_are_named():
-    with pytest.warns(UserWarning, match="does not shuffle"):
-        svi(normal_mean, loading.DataLoader(ONES, 5), num_steps=1, num_samples=1)
     weighted = loading.WeightedRandomSampler(range(1, 24), 23)
     with pytest.raises(ValueError, match="posterior of other data"):
         svi(normal_mean, loading.DataLoader(ONES, 5, sampler=weighted))

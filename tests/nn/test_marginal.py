@@ -116,8 +116,10 @@ def test_misuse_is_refused(rbf_prior, data):
         nuts(poutine.scale(marginal(f), 0.5), x, y)
     with pytest.raises(ValueError, match="noise_scale has shape"):
         f.marginal(x, torch.ones(30, 1))
-    with pytest.warns(UserWarning, match="ignore the data"):
+    with pytest.raises(ValueError, match="ignore the data"):
         Predictive(marginal(f, noise=None), {"noise": torch.ones(2)})(x)
+    of_prior = pyro.condition(marginal(f, noise=None), {"noise": torch.tensor(1.0)})
+    assert Predictive(of_prior, num_samples=2)(x)["y"].isfinite().all()
 
 
 def test_the_posterior_approaches_the_gps_as_the_width_grows(data):

@@ -1,5 +1,6 @@
 """The rows that each step sees. A step's number decides its batch, so a fit can resume."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,6 @@ from torch.utils import data as loading
 from ..._util.checks import check_count, check_matrix_size
 from ..._util.progress import progress
 from ..._util.random import reseed
-from ..._util.warnings import InputWarning, warn
 from ...program.arguments import Arguments, Key
 from ..tracked import TRACKED_ROWS
 
@@ -91,14 +91,6 @@ class LoaderBatches(Batches):
         self.rows = rows
 
     def stream(self, seed: int, first_step: int) -> Iterator[Arguments]:
-        if self.size < self.rows and isinstance(
-            _sampler_of(self.loader), loading.SequentialSampler
-        ):
-            warn(
-                "The DataLoader does not shuffle, so rows in a sorted order would bias the fit "
-                "towards the last ones. Pass shuffle=True.",
-                InputWarning,
-            )
         # A loader may have state of its own, which only running it again brings back.
         batches = self._epochs()
         for step in itertools.count():
@@ -118,10 +110,11 @@ class LoaderBatches(Batches):
         return self._with_others(Arguments.joined(batches, self.keys))
 
     def _epochs(self) -> Iterator[Any]:
+        loader = _shuffling(self.loader) if self.size < self.rows else self.loader
         for epoch in itertools.count():
-            if isinstance(sampler := _sampler_of(self.loader), loading.DistributedSampler):
+            if isinstance(sampler := _sampler_of(loader), loading.DistributedSampler):
                 sampler.set_epoch(epoch)
-            batches = iter(self.loader)
+            batches = iter(loader)
             if (first := next(batches, None)) is None:
                 raise ValueError("The DataLoader can be read only once; SVI needs many passes.")
             yield first
@@ -158,6 +151,18 @@ def _sampler_of(loader: loading.DataLoader) -> Any:
     """What chooses single rows, if that is known."""
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     return sampler.sampler if isinstance(sampler, loading.BatchSampler) else None
+
+
+def _shuffling(loader: loading.DataLoader) -> loading.DataLoader:
+    """A copy that shuffles, if it does not. Sorted rows would bias a fit towards the last ones."""
+    if not isinstance(rows := _sampler_of(loader), loading.SequentialSampler):
+        return loader
+    key = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    loader, batches = copy.copy(loader), copy.copy(getattr(loader, key))
+    batches.sampler = loading.RandomSampler(rows.data_source)
+    # A loader refuses these as assignments. Workers that persist would keep the old order.
+    vars(loader).update({key: batches, "persistent_workers": False})
+    return loader
 
 
 def _count_rows(loader: loading.DataLoader) -> int:
