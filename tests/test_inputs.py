@@ -248,6 +248,18 @@ def test_a_signal_that_only_the_noise_can_reach_warns(form, rbf_prior):
     quick_nuts(model, x, 2 * (2 * x).sin() + 100 * (x.abs() < 0.2))
 
 
+def test_a_signal_on_few_rows_warns_although_the_noise_has_a_heavy_tail(rbf_prior):
+    f, x = GPPriorBNN(rbf_prior, 32, freeze_hidden=True), torch.linspace(-3, 3, 8).double()
+
+    def model(x, y):
+        noise = pyro.sample("noise", dist.HalfCauchy(1.0))
+        pyro.sample("y", dist.Normal(f(x), noise).to_event(1), obs=y)
+
+    with pytest.warns(UserWarning, match="'y' lie far beyond"):
+        quick_nuts(model, x, 2 * x)
+    quick_nuts(model, x, 2 * x[[3, 7, 1, 4, 6, 0, 5, 2]])
+
+
 def test_a_model_without_layers_is_told_of_a_plain_conflict_too():
     def fit(prior, level):
         def model(y):

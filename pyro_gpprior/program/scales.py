@@ -27,6 +27,8 @@ _TOO_FAR = {0.5: 2.0, 0.8: 4.0}
 _SLACK_WITHOUT_LAYERS, _SLACK_IN_LOGS = (3.0, math.inf), (1.5, 1.5)
 _RUNS_FOR_A_TAIL, _MOST_PAIRS = 8, 256
 _TOO_SMALL = 0.01
+# Over the root of the rows, the correlation of neighbours that noise seldom exceeds.
+_BY_CHANCE = 1.5
 _REMEDY = "Standardise the targets, or set outputscale and the other priors in their units."
 _REMEDY_UNDER_A_LINK = "Add an intercept or an offset, or raise outputscale."
 _REMEDY_FOR_ROUNDING = "Subtract their level, or pass the inputs in float64."
@@ -154,10 +156,12 @@ def _has_far_signal(x: Tensor, y: Tensor, draws: Tensor, are_enough: bool) -> bo
     size, values = values[1:].abs().median(), values - values.quantile(0.5, 1, keepdim=True)
     most = values.abs().quantile(max(_TOO_FAR), 1, keepdim=True)  # Any beyond may be outliers.
     values = values.clamp(-most, most)
-    shared = (values * values[:, nearest]).mean(1, keepdim=True).clamp_min(0).sqrt()
+    shared, whole = ((values * v).mean(1, keepdim=True) for v in (values[:, nearest], values))
+    # On few rows, much of a large noise looks like a signal by chance.
+    shared = shared.where(shared > _BY_CHANCE * whole / len(rows) ** 0.5, 0).sqrt()
     # Draws that are merely rougher or smoother than the targets are no conflict of size.
     least = values[1:].std(1).quantile(0.5).maximum(size)
-    theirs = shared[1:].sort(0).values[:-1]  # A large noise can look like a signal by chance.
+    theirs = shared[1:].sort(0).values[:-1]  # One draw may still have that luck.
     return bool(shared[0] > _reach(theirs.maximum(least), [_TOO_FAR[0.5]], are_enough))
 
 
