@@ -189,17 +189,24 @@ def test_dates_that_the_model_counts_come_in_the_fits_unit_and_zone(fitted, new,
     [
         (DAYS.astype("M8[D]"), DAYS + np.timedelta64(6, "h")),
         (pd.Series(DAYS).dt.as_unit("s"), pd.Series(DAYS + np.timedelta64(1, "ms"))),
-        (pd.DataFrame({"t": DAYS.astype("M8[s]")}), pl.DataFrame({"t": DAYS})),
+        (
+            pl.DataFrame({"t": DAYS.astype("M8[D]")}),
+            pl.DataFrame({"t": DAYS + np.timedelta64(1, "h")}),
+        ),
+        (pd.DatetimeIndex(DAYS), pd.DatetimeIndex(DAYS + np.timedelta64(1, "ns"))),
     ],
 )
 def test_dates_that_cannot_be_the_fits_are_refused_if_the_model_counts_in_units(fitted, new):
     def days(t):
         return torch.tensor((np.array(t) - DAYS[0]) / np.timedelta64(1, "D"))
 
+    def is_late(t):
+        """It is true for every date in any finer unit."""
+        return torch.tensor(1.0 * (np.array(t).astype(int) > np.array(fitted).astype(int)[5]))
+
     assert seen(fit(echo(days), fitted, Y), new) == days(new).tolist()
-    posterior = fit(echo(lambda t: torch.tensor(np.array(t).astype("int64") / 1e9)), fitted, Y)
-    with pytest.raises(ValueError, match="'us', which cannot be stated in the fit's"):
-        posterior.predict(new)
+    with pytest.raises(ValueError, match="cannot be stated in the fit's"):
+        fit(echo(is_late), fitted, Y).predict(new)
 
 
 def test_a_zone_on_one_side_is_refused():

@@ -20,6 +20,8 @@ class Column(TypedDict, total=False):
     categories: list[str]
     unit: str
     zone: str
+    # Whether dates may be rounded to the unit. Only a trial asks for that.
+    rounds: bool
 
 
 class OtherUnit(ValueError):
@@ -219,7 +221,7 @@ def _in_unit(dates: np.ndarray, column: Column) -> np.ndarray | None:
     """``None`` if that would round them, or give them a zone."""
     with suppress(TypeError):
         cast = dates.astype(f"{dates.dtype.kind}8[{column['unit']}]")
-        if "zone" not in column and np.array_equal(cast, dates, equal_nan=True):
+        if "zone" not in column and ("rounds" in column or np.array_equal(cast, dates, True)):
             return cast
     return None
 
@@ -254,7 +256,7 @@ def _recoded(series: Any, column: Column, what: str) -> Any:
             else:
                 cast = series.cast(nw.Duration(unit) if is_span else nw.Datetime(unit, times[1][1]))
             is_exact = (cast.cast(series.dtype) == series).filter(~series.is_null()).all()
-            if is_exact and _coding(cast)["unit"] == unit:
+            if (is_exact or "rounds" in column) and _coding(cast)["unit"] == unit:
                 return cast
     raise _other_dates(what, own, column)
 
@@ -288,6 +290,6 @@ def _other_dates(what: str, own: Column, fitted: Column) -> ValueError:
     if ("zone" in own) != ("zone" in fitted):
         return ValueError(f"{found} Give both a time zone, or neither.")
     return OtherUnit(
-        f"{found} Give all the dates one unit. A prediction may have another if the model counts "
-        "them as in (t - start) / timedelta(days=1), and not by a cast to integers."
+        f"{found} Give all the dates one unit. A prediction may have a finer one if the model "
+        "counts them as in (t - start) / timedelta(days=1), and not by a cast to integers."
     )

@@ -10,7 +10,7 @@ import torch
 
 from .._util.pyro_compat import private_param_store, validation
 from .._util.random import trial
-from .._util.tables import OtherUnit, check_labels_unmoved
+from .._util.tables import Column, OtherUnit, check_labels_unmoved
 from .._util.warnings import InputWarning, warn
 from ..io.posterior import Fit
 from ..nn.events import LayerListener, ZeroResults
@@ -89,9 +89,15 @@ def arguments_as_fitted(
     try:
         data = read(fitted)
     except OtherUnit:
-        # Any library holds these two, and a model that reads them alike does not count in units.
-        data, finer = (read(_with_unit(fitted, unit)) for unit in ("us", "ns"))
-        if not _are_read_alike(fit, model, data, finer):
+        # Finer dates will do if the model reads the same moments alike in either unit.
+        rounded = read(_with_dates(fitted, Column(rounds=True)))
+        try:
+            data = read(finer := _with_dates(fitted, Column(unit="us")))
+        except OtherUnit:
+            data = read(finer := _with_dates(fitted, Column(unit="ns")))
+        if not _are_read_alike(
+            fit, model, rounded, Arguments.of(rounded.args, rounded.kwargs, finer)
+        ):
             raise
     for key in narrowed.keys() & data.tensors.keys():
         repeated = {**data.values, key: data.values[key].expand(-1, narrowed[key].shape[1])}
@@ -100,11 +106,11 @@ def arguments_as_fitted(
     return data
 
 
-def _with_unit(data: Arguments, unit: str) -> Arguments:
+def _with_dates(data: Arguments, change: Column) -> Arguments:
     columns = copy.deepcopy(data.columns)
     for column in (one for own in columns.values() for table in own.values() for one in table):
         if "unit" in column:
-            column["unit"] = unit
+            column.update(change)
     return replace(data, columns=columns)
 
 

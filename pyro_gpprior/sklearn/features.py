@@ -109,7 +109,7 @@ def centre_and_unit(values: np.ndarray) -> tuple[float, float]:
 def _are_like_gaps(known: np.ndarray, closed: Closed) -> bool:
     """Whether the strays repeat or are many, so that their rows can show a noise of their own."""
     count = closed.is_stray(known).sum()
-    return bool(count > min(2 * closed.strays.sum() - 1, _MANY_STRAYS * len(known)) > 0)
+    return bool(count >= 2 * closed.strays.sum() > 0 or count > _MANY_STRAYS * len(known))
 
 
 def _warps(plain: Feature, known: np.ndarray, closed: Closed | None) -> Iterator[Feature]:
