@@ -30,6 +30,8 @@ SKEWNESS = 4e11
 # The solves at the points of their design: at its full size, and at its smallest.
 DESIGN, SMALLEST_DESIGN = 5e10, 3e11
 
+# To find a curved ridge, and to follow it.
+RIDGES = 2e12
 # To move the draws of a Gaussian approximation toward the posterior.
 REFINEMENT = 1e11
 

@@ -38,6 +38,9 @@ class Solution:
     is_settled: bool
 
 
+Start = Solution | PseudoLikelihood | None
+
+
 class _State(NamedTuple):
     pseudo: PseudoLikelihood
     marginals: Marginals
@@ -60,12 +63,12 @@ class Marginal:
     def __call__(
         self,
         theta: Tensor,
-        start: Solution | None = None,
+        start: Start = None,
         *,
         with_gradient: bool = False,
         is_rough: bool = False,
     ) -> Solution:
-        """For ``(batch, size)``, from the pseudo-likelihood of one earlier solution.
+        """For ``(batch, size)``, from a pseudo-likelihood, or that of one earlier solution.
 
         If it ``is_rough``, the loop ends sooner, as a value alone allows.
         """
@@ -86,7 +89,8 @@ class Marginal:
                 conditional, update, is_settled = self._settle(fixed, solver, start, tolerance)
                 value, nodes, weights = update.value, update.nodes, update.weights  # type: ignore[assignment]
             value = (value + fixed.log_prior + fixed.log_rest - conditional.complexity).cpu()
-            value = value.where((theta >= model.joint.floor).all(1), torch.nan)
+            floor = model.joint.floor
+            value = value.where((theta[:, : len(floor)] >= floor).all(1), torch.nan)
         gradient = None
         if with_gradient:
             with torch.enable_grad():
@@ -126,14 +130,19 @@ class Marginal:
         return replace(self, order=next(agreeing, finest))
 
     def _settle(
-        self, point: Point, solver: Solver, start: Solution | None, tolerance: float
+        self,
+        point: Point,
+        solver: Solver,
+        start: Start,
+        tolerance: float,
     ) -> tuple[Conditional, rules.Update, bool]:
         """A step that loses much of the lower bound is shortened, as is one that turns back."""
         count = len(point.offset)
-        first = start.conditional.pseudo if start else rules.narrow_start(point.offset)
+        first = start or rules.narrow_start(point.offset)
+        first = first.conditional.pseudo if isinstance(first, Solution) else first
         first = tree_map(lambda one: one.expand(count, *one.shape[1:]), first)
         conditional, here = self._state(point, solver, first)
-        if start and not (is_proper := here.complexity.isfinite()).all():
+        if isinstance(start, Solution) and not (is_proper := here.complexity.isfinite()).all():
             concave = first.log_concave(start.conditional.mean)
             conditional, here = self._state(point, solver, _chosen(is_proper, first, concave))
         rate, is_open = torch.ones_like(here.complexity), _bound(here).isfinite()

@@ -231,11 +231,21 @@ class LatentModel:
         total = (flat := torch.cat(parts)) @ torch.arange(1, len(flat) + 1).to(flat).sin()
         return torch.autograd.grad(total, theta, materialize_grads=True)[0] != 0
 
+    @cached_property
+    @torch.no_grad()
+    def is_log_concave(self) -> bool:
+        """Whether the rows' likelihoods are, along each channel and along all of them at once."""
+        point, axes = self.at(self.joint.start[None]), torch.eye(self.shape[1])
+        axes = torch.cat([axes, axes.cumsum(0)[1:]]).to(point.offset)
+        steps = self.scale * torch.linspace(-8, 8, 33).to(axes)[:, None, None]
+        found = (self.log_likelihoods(point, (point.offset + steps * a)[None]) for a in axes)
+        return not any((v.diff(2, 1) > 1e-6 * (1 + v[:, 1:-1].abs())).any() for v in found)
+
     def _better_effects(self, structure: Structure) -> list[str]:
         """Without those that a Gaussian would serve worse than the hyperparameters' own method."""
         size = sum(white.numel() for white in self.joint.no_effects().values())
         is_tiny = not self.calls and 0 < size <= FEW_VALUES and not any(self.is_scaled)
-        if is_tiny and not self._is_log_concave():  # Only the hyperparameters' modes are sought.
+        if is_tiny and not self.is_log_concave:  # Only the hyperparameters' modes are sought.
             return []
         # A Gaussian cannot follow the curve on which a group's factor trades against a layer.
         few = max(self.shape[0] / _ROWS_A_VALUE, FEW_VALUES)
@@ -245,14 +255,6 @@ class LatentModel:
             if is_varied
             else [*self.joint.effects]
         )
-
-    @torch.no_grad()
-    def _is_log_concave(self) -> bool:
-        point = self.at(self.joint.start[None])
-        steps = self.scale * torch.linspace(-8, 8, 33).to(point.offset)[:, None, None]
-        nodes = (point.offset + steps * axis for axis in torch.eye(self.shape[1]).to(steps))
-        values = torch.cat([self.log_likelihoods(point, one[None]) for one in nodes])
-        return not (values.diff(2, 1) > 1e-6 * (1 + values[:, 1:-1].abs())).any()
 
     def _rank(self, call: int, name: str) -> int:
         """That of one of a call's inputs, without any plates."""

@@ -34,7 +34,7 @@ _VALUES_AT_ONCE = 2**20
 # As a share of the predictors' mean square: float64 must tell the nodes apart.
 _LEAST_VARIANCE = 1e-12
 # In nats: the mean size of a row's log ratio to its pseudo-likelihood that the nodes can follow.
-_LARGEST_TILT, _FAR = 1.5, 0.2
+_LARGEST_TILT, _FAR, _MOVE_A_NODE = 1.5, 0.2, 1 / 6
 
 
 class Update(NamedTuple):
@@ -77,7 +77,11 @@ def expectation_propagation(
         inside, tilts = masses * is_inside, tilts.nan_to_num_(0, 0, 0)
     share = inside.sum(-2, True)
     centre = (inside * tilts).sum(1, True) / share
-    power = (_LARGEST_TILT * share / (inside * tilts.sub_(centre).abs()).sum(1, True)).clamp_max(1)
+    weighted = inside * tilts.sub_(centre)
+    power = _LARGEST_TILT * share / weighted.abs().sum(1, True)
+    # Few nodes cannot follow a Gaussian that moves or narrows by much.
+    moves = (weighted.mT @ powers).norm(dim=2)[:, None]
+    power = power.minimum(_MOVE_A_NODE * order * share / moves).clamp_max(1)
     # Far off, a tilted row's value would be as wild as its tilt. The limit is a natural gradient.
     power = power * (power / _FAR).clamp(1e-4, 1)
     weights = tilts.mul_(power).clamp_(-600, 600).exp_().mul_(inside)

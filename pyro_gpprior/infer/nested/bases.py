@@ -20,8 +20,8 @@ from ...program.summary import Program
 from .. import budget
 from . import starts
 from .anchors import Anchors, Demand, copies, most_anchors
-from .draws import Drawing
 from .mode import Mode, new_search, rough_mode
+from .weighing import Weighing
 
 _STREAM = 2**21
 _TRIALS = 8
@@ -47,7 +47,7 @@ def choose_bases(
         with suppress(Unsuited):
             model = _with_known_inputs(program, layers)
             mode = rough_mode(model)
-            trials = Drawing(mode, 0).trials(_TRIALS, _WIDENING)
+            trials = Weighing(mode).trials(_TRIALS, _WIDENING)
             return mode.anchors(_most_anchors(model, work), trials, repeats).bases()
         return _from_the_prior(program, layers, work)
 

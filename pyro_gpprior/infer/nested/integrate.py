@@ -19,6 +19,8 @@ from ..._util.random import fresh_seed, sobol_normal, sobol_uniform
 FEWEST_EFFECTIVE = 40
 _CANDIDATES, _SWEEPS = 1024, 2
 _MOST_FOR_CROSS_MOMENTS = 10
+# The variance of a standardised square that asks for no larger sample. A Gaussian has two.
+_MILD_TAIL, _MOST_PENALTY = 3, 2.5
 
 
 class Proposal(NamedTuple):
@@ -74,6 +76,12 @@ class Sample(NamedTuple):
     def effective_size(self) -> float:
         return _effective_size(self.log_ratios.softmax(0))
 
+    def penalty(self, values: Tensor) -> float:
+        """By how much a long tail makes an sd of the ``values`` less known than its mean."""
+        weights = self.log_ratios.softmax(0)
+        errors = weights.square() @ (_standardised(values, weights).square() - 1).square()
+        return float((errors.max() / weights.square().sum() / _MILD_TAIL).clamp(1, _MOST_PENALTY))
+
     def weights(self, least: float = FEWEST_EFFECTIVE) -> Tensor:
         """To the highest power that leaves the sample an effective size of ``least``."""
         for power in 0.8 ** torch.arange(200.0):
@@ -88,10 +96,12 @@ def importance_sample(
     wanted: float,
     most: int,
     longest: int,
+    constrained: Callable[[Tensor], Tensor],
 ) -> Sample:
     """Until its effective size is ``wanted``, or it has ``most`` points.
 
-    It goes on to the ``longest`` sample while under a third of that size.
+    It goes on to the ``longest`` sample while under a third of that size. A long tail of the
+    ``constrained`` values asks for more.
     """
     count = min(2 ** math.ceil(math.log2(max(64 * len(modes), wanted / 2))), most)
     latest, proposals, counts = list(modes), list(modes), [-(-count // len(modes))] * len(modes)
@@ -106,6 +116,7 @@ def importance_sample(
         # Where the weights are nearly equal, Sobol's points do far better than their number says.
         is_ample = effective > min(wanted / 3, max(len(points) / 2, FEWEST_EFFECTIVE))
         left = (most if is_ample else longest) - len(points)
+        effective = effective and effective / sample.penalty(constrained(points))
         if effective >= wanted or left < count // 4 or not effective:
             return sample
         lacking = (wanted / effective - 1) * len(points)

@@ -23,7 +23,7 @@ _MOST_CLIMBS, _DRAWS_A_CLIMB, _STEPS, _MOST_TRIED = 16, 16, 15, 8
 # The values that a climb costs, with its share of the draws.
 _VALUES_A_CLIMB = _DRAWS_A_CLIMB + 2 * _STEPS
 # In nats below the best: of an unfinished climb, and of a mode's mass.
-_HOPELESS, _NEGLIGIBLE = 10.0, 5.0
+HOPELESS, _NEGLIGIBLE = 10.0, 5.0
 # In a mode's sds: an importance sample about it reaches this far.
 _NEAR = 2.5
 _ALONG = torch.tensor([0.1, 0.3, 0.5, 0.8], dtype=torch.float64)
@@ -47,7 +47,7 @@ def with_rivals(first: Mode) -> Mode:
     if len(modes) == 1:
         return first
     masses = _masses(modes)
-    modes = list(compress(modes, masses >= masses.max() - 2 * _HOPELESS)) or [first]
+    modes = list(compress(modes, masses >= masses.max() - 2 * HOPELESS)) or [first]
     for mode in modes:
         mode.refine(measures=True)
     masses = _masses(modes)
@@ -97,7 +97,7 @@ class _Hunt:
         heights = heights.where(_distance(self.mode, ends) > _NEAR, -torch.inf)
         best = max(heights.max(), self._values(self.mode.theta[None]))
         order = heights.argsort(descending=True)
-        order = order[heights[order] > best - _HOPELESS]
+        order = order[heights[order] > best - HOPELESS]
         return ends[order], heights[order]
 
     def is_apart(self, ends: Tensor, heights: Tensor, theta: Tensor) -> Tensor:

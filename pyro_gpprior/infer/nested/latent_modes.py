@@ -1,0 +1,103 @@
+"""The Gaussian latents' other modes, as where two layers multiply, or a curve can follow either of
+two clusters.
+
+Each is another fixed point of the inner loop. It is sought from draws of the prior, and from mirror
+images of the known ones. The posterior is then a mixture with a term for each, weighted by its
+Laplace approximation (Gelman and others 2013, "Bayesian data analysis", section 13.3).
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from ...gaussian.solver import Marginals, PseudoLikelihood
+from ...gaussian.weight_space import WeightConditional
+from ...latent.joint import Unsuited
+from ...latent.marginal import Solution
+from .. import budget
+from .mode import MOST_STEPS, Mode, new_search
+from .rivals import HOPELESS
+
+_MOST_MODES, _DRAWS, _MOST_IMAGES = 8, 6, 7
+# The values that a start costs, and its precision in those of the prior.
+_VALUES_A_START, _NARROW = 8, 16
+# Two Gaussians are apart where their means differ by this times the sum of their sds.
+_APART = 1.5
+
+
+def latent_modes(first: Mode) -> list[Mode]:
+    """With ``first``, whose solution is in weight space. Raises if they are too many to mix."""
+    starts = int(budget.OTHER_MODES / _VALUES_A_START / first.objective.work)
+    if first.model.is_conjugate or not starts or first.model.is_log_concave:
+        return [first]
+    for mode in (modes := [first]):  # It grows.
+        trials = [_mirror_images(mode.here), _about_prior_draws(mode.here)][: 1 + (mode is first)]
+        for end in _ends(mode, tree_map(lambda *own: torch.cat(own)[:starts], *trials)):
+            if not all(_is_apart(end.conditional.marginals, one.here) for one in modes):
+                continue
+            search = new_search(mode.model, mode.theta, mode.search.bar, mode.search.is_free)
+            search.measured, search.rivals = mode.search.covariance, mode.search.rivals
+            here = search.settle(mode.objective, end, MOST_STEPS)
+            if all(_is_apart(here.conditional.marginals, one.here) for one in modes):
+                modes.append(replace(mode, search=search, here=here))
+            if len(modes) > _MOST_MODES:
+                raise Unsuited("its latents' posterior has many modes")
+    return modes
+
+
+def shares(modes: Sequence[Mode]) -> Tensor:
+    masses = [mode.here.value + mode.search.covariance.logdet() / 2 for mode in modes]
+    return torch.cat(masses).softmax(0)
+
+
+def _ends(mode: Mode, starts: PseudoLikelihood) -> Iterator[Solution]:
+    """The fixed points from those that, after a few updates, are elsewhere and may matter."""
+    objective, theta = mode.objective, mode.theta
+    for some in torch.arange(len(starts.shift)).split(objective.at_once):
+        mode.search.bar.update(len(some))
+        with suppress(torch.linalg.LinAlgError, ValueError):
+            own = _taken(starts, some)
+            found = objective.marginal(theta.expand(len(some), -1), own, is_rough=True)
+            is_new = _is_apart(found.conditional.marginals, mode.here).cpu()
+            for entry in (is_new & (found.value > mode.here.value - 2 * HOPELESS)).nonzero():
+                pseudo = _taken(found.conditional.pseudo, entry)
+                end = objective.marginal(theta[None], pseudo, with_gradient=True)
+                if end.is_settled and end.value > mode.here.value - HOPELESS:
+                    yield end
+
+
+def _mirror_images(here: Solution) -> PseudoLikelihood:
+    """With some channels reflected in their prior mean, which leaves the prior as it is."""
+    (precision, _), mean, offset = here.conditional.pseudo, here.conditional.mean, here.point.offset
+    channels = torch.arange(mean.shape[-1])
+    # Counting down, the first reflects them all.
+    bits = -torch.arange(1, min(2 ** min(len(channels), 8), _MOST_IMAGES + 1))[:, None] >> channels
+    signs = (1 - 2 * (bits % 2)).to(mean)[:, None]
+    return PseudoLikelihood.about(
+        offset + signs * (mean - offset),
+        signs * here.conditional.pseudo.gradient(mean),
+        signs[..., None] * precision * signs[..., None, :],
+    )
+
+
+def _about_prior_draws(here: Solution) -> PseudoLikelihood:
+    conditional = cast(WeightConditional, here.conditional)
+    white = conditional.weights.new_empty(*conditional.weights.shape, _DRAWS).normal_()
+    steps = conditional.design.times(white)[0].movedim(-1, 0)
+    precision = (_NARROW / steps.square().mean((0, 1)).clamp_min(1e-12)).expand_as(steps)
+    return PseudoLikelihood(precision.diag_embed(), precision * (here.point.offset + steps))
+
+
+def _is_apart(marginals: Marginals, known: Solution) -> Tensor:
+    other = known.conditional.marginals
+    gaps = (marginals.mean - other.mean).abs() - _APART * (marginals.sd + other.sd)
+    return (gaps > 1e-9).flatten(1).any(1)
+
+
+def _taken(pseudo: PseudoLikelihood, entries: Tensor) -> PseudoLikelihood:
+    return PseudoLikelihood(*(one[entries] for one in pseudo))

@@ -1,0 +1,114 @@
+r"""Where latents multiply, the rows fix their product and leave a curved ridge.
+
+A Gaussian cannot follow it, and the more rows there are, the less of it one covers. So the place
+along the ridge becomes a hyperparameter. That is an auxiliary :math:`a \sim N(\eta_{ic}, s^2)` for
+one predictor, which leaves the posterior as it was. Given it, the latents are nearly Gaussian.
+Gómez-Rubio and Rue (2018), "Markov chain Monte Carlo with the integrated nested Laplace
+approximation", condition on chosen latents to the same end.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...gaussian.weight_space import WeightConditional
+from ...latent.marginal import Solution
+from ...latent.model import LatentModel, Point
+from .. import budget
+from .mode import MOST_STEPS, Mode
+from .optimise import Search
+from .solvers import Costed
+
+_MOST_PINS, _MOST_CHANNELS, _DRAWS, _VALUES_A_RIDGE = 4, 4, 32, 50
+# In the Gaussian's sds: that of a pin, and how far to either side it is tried.
+_SLACK, _REACH = 0.25, 2.0
+# A ridge's variance is at least this many times the Gaussian's.
+_WIDER = 1.4
+
+
+class Pinned(LatentModel):
+    """Theta has one more entry, which is a noisy copy of one predictor."""
+
+    def __init__(self, model: LatentModel, row: int, channel: int, sd: float) -> None:
+        vars(self).update(vars(model))
+        self._free, self._row, self._channel, self._sd = model, row, channel, sd
+
+    def at(self, theta: Tensor) -> Point:
+        point = self._free.at(theta[:, :-1])
+        return replace(point, operands=[*point.operands, theta[:, -1:].to(point.offset)])
+
+    def log_likelihoods(self, point: Point, predictors: Tensor) -> Tensor:
+        *operands, copy = point.operands
+        values = self._free.log_likelihoods(replace(point, operands=operands), predictors)
+        gaps = (predictors[:, :, self._row, self._channel] - copy) / self._sd
+        own = gaps[..., None].square() / 2 + math.log(self._sd)
+        return values - pad(own, (self._row, self.shape[0] - self._row - 1))
+
+
+class _Trial(NamedTuple):
+    """``drops`` are the evidence's to either side, over a Gaussian's."""
+
+    objective: Costed
+    theta: Tensor
+    here: Solution
+    variance: Tensor
+    drops: Tensor
+
+
+def pinned(mode: Mode) -> Mode:
+    """With a pin on each ridge. The solution of ``mode`` must be in weight space."""
+    is_costly = _VALUES_A_RIDGE * mode.objective.work > budget.RIDGES
+    if mode.model.shape[1] == 1 or is_costly or mode.model.is_log_concave:
+        return mode
+    for _ in range(_MOST_PINS):
+        ridges = [trial for trial in _trials(mode) if trial.drops.mean() < 1 / _WIDER]
+        if not ridges:
+            break
+        # Along the most even, the pin's own posterior is nearest to a Gaussian.
+        objective, theta, here, variance, drops = min(ridges, key=lambda trial: trial.drops.max())
+        search = _extended(mode.search, theta, variance / drops.mean().clamp_min(0.01))
+        here = search.settle(objective, here, MOST_STEPS)
+        mode = Mode(objective.marginal.model, search, objective, here, mode.used)
+    return mode
+
+
+def _trials(mode: Mode) -> Iterator[_Trial]:
+    """For each channel, at the row that best follows its leading principal component."""
+    conditional = cast(WeightConditional, mode.here.conditional)
+    steps = conditional.design.times(conditional.sample(_DRAWS) - conditional.weights[..., None])[0]
+    (mean,), (sd,) = conditional.mean.cpu(), conditional.marginals.sd.cpu()
+    scores = (steps.cpu() / sd[..., None]).nan_to_num(0, 0, 0).transpose(0, 1)
+    sizes, axes = torch.linalg.eigh(scores.mT @ scores)
+    fits = (scores @ axes[..., -1:]).square()[..., 0] / scores.square().sum(2).clamp_min(1)
+    for channel in sizes[:, -1].argsort(descending=True)[:_MOST_CHANNELS].tolist():
+        place = int(fits[channel].argmax()), channel
+        model = Pinned(mode.model, *place, _SLACK * float(sd[place]))
+        objective = replace(mode.objective, marginal=replace(mode.objective.marginal, model=model))
+        theta = torch.cat([mode.theta, mean[place][None]])
+        mode.search.bar.update(3)
+        if here := objective.at(theta, mode.here, with_gradient=True):
+            step = pad(_REACH * sd[place][None], (len(mode.theta), 0))
+            drops = here.value - objective.values(torch.stack([theta - step, theta + step]), here)
+            expected = _REACH**2 / (1 + _SLACK**2) / 2
+            yield _Trial(objective, theta, here, sd[place] ** 2, drops / expected)
+
+
+def _extended(search: Search, theta: Tensor, variance: Tensor) -> Search:
+    """By the last entry of ``theta``."""
+    rivals = [
+        torch.cat([torch.cat([one[0], theta[-1:]])[None], torch.block_diag(one[1:], variance)])
+        for one in search.rivals
+    ]
+    return Search(
+        theta,
+        search.bar,
+        [*search.axes, len(search.theta)],
+        pad(torch.ones_like(search.theta, dtype=torch.bool) & search.is_free, (0, 1), value=True),
+        torch.block_diag(search.covariance, variance),
+        rivals=torch.stack(rivals) if rivals else search.rivals,
+    )

@@ -1,0 +1,158 @@
+"""From a Gaussian at one mode of the hyperparameters to a sample of their posterior."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ...latent.groups import GroupQuadrature
+from ...latent.marginal import Solution
+from ...latent.terms import Terms
+from .. import budget
+from . import integrate
+from .integrate import FEWEST_EFFECTIVE, Proposal, Sample
+from .mode import Mode
+from .solvers import Costed
+
+_EFFECTIVE_A_DIMENSION, _MOST_EFFECTIVE, _MOST_EVALUATIONS = 64, 256, 8192
+# With this many for each dimension, a sample that still fails shows that the posterior is to blame.
+_AMPLE = 200
+# In sds of the hyperparameters.
+_NEGLIGIBLE_SHIFT, _SKEWNESS_STEP = 0.05, 1.4
+_ROUGH = (
+    "The hyperparameters' posterior is far from Gaussian, so their own intervals are rough. "
+    "Predictions depend on them little. To infer them, use run_nuts."
+)
+
+
+@dataclass(frozen=True)
+class Weighing:
+    """Of theta's latents, given its parameters at the ``mode``."""
+
+    mode: Mode
+
+    @cached_property
+    def laplace(self) -> Proposal:
+        """Their Gaussian at the mode."""
+        return self._gaussian(self.mode.theta[self.mode.search.axes], self.mode.search.covariance)
+
+    def whole(self, latents: Tensor) -> Tensor:
+        """With the rest of theta."""
+        thetas = self.mode.theta.repeat(len(latents), 1)
+        thetas[:, self._axes] = latents
+        return thetas
+
+    def trials(self, count: int, factor: float) -> Tensor:
+        gaussians = [self.laplace, *self._rivals]
+        wider = (Proposal(mean, factor * root) for mean, root in gaussians)
+        return self.whole(torch.cat([one.gaussian(count if self._axes else 0) for one in wider]))
+
+    def sample(self, terms: Terms, points: int) -> tuple[Sample, str | None, list[str]]:
+        """With any doubt of it and any caveats, for a design of so many ``points``."""
+        mode, size = self.mode, len(self.laplace.mean)
+        objective, here = mode.objective, mode.here
+        if (
+            kernel := Costed.in_function_space(mode.model, here.point, budget.LARGEST_CELL)
+        ) and kernel.is_whole:
+            objective = min(objective, kernel.tuned(here), key=lambda one: one.work)
+        correction = GroupQuadrature.of(Terms(mode.model, terms.networks))
+        laplace, correction = self._corrected(correction, objective, here)
+
+        def log_density(latents: Tensor) -> Tensor:
+            mode.search.bar.update(len(latents))
+            found = objective.each(self.whole(latents), here)
+            failed = latents.new_full((1,), -torch.inf)
+            return torch.cat(
+                [s.value + (correction(s) if correction else 0) if s else failed for _, s in found]
+            )
+
+        # Where values cost next to nothing, each point of the design can be another.
+        spare = min(2 * points, budget.IMPORTANCE / 10 / objective.work)
+        wanted = max(min(_EFFECTIVE_A_DIMENSION * size, _MOST_EFFECTIVE), spare)
+        most, longest = (
+            min(int(work / objective.work), _MOST_EVALUATIONS)
+            for work in (budget.IMPORTANCE, budget.LONG_IMPORTANCE)
+        )
+        if longest < 16 * (size + 1) or not mode.search.is_settled:
+            moved, is_rough = self._about_the_mean(laplace, objective, here)
+            return Sample.of_gaussian(moved), None, [_ROUGH] * is_rough
+        modes, most = [laplace, *self._rivals], max(most, 8 * (size + 1))
+        sample = integrate.importance_sample(
+            log_density, modes, wanted, most, longest, self._constrained
+        )
+        if sample.effective_size >= min(FEWEST_EFFECTIVE, len(sample.points) / 3):
+            return sample, None, []
+        is_ample = longest >= min(_AMPLE * size, _MOST_EVALUATIONS)
+        return (
+            sample,
+            "its hyperparameters' posterior is far from a Gaussian" if is_ample else None,
+            [_ROUGH],
+        )
+
+    def design(self, sample: Sample, points: int) -> Tensor:
+        return self.whole(integrate.design(sample, points, self._constrained))
+
+    def _about_the_mean(
+        self, laplace: Proposal, objective: Costed, here: Solution
+    ) -> tuple[Proposal, bool]:
+        """For where several predictors can make a widening ridge, whose mode is at its neck.
+
+        These are Newton steps on the gradient and curvature that the Gaussian itself averages over
+        (Opper and Archambeau 2009). With it, whether the density is far from any Gaussian.
+        """
+        (mean, root), size, is_rough = laplace, len(laplace.mean), False
+        if self.mode.model.shape[1] == 1 or 6 * size * objective.work > budget.SKEWNESS:
+            return laplace, False
+        for is_first in True, False:
+            steps = _SKEWNESS_STEP * torch.cat([0 * root.T[:1], root.T, -root.T])
+            values, gradients = objective.slopes(self.whole(mean + steps), here)
+            is_rough |= bool(values[0] - values.min() > _SKEWNESS_STEP**2)
+            centre, ahead, behind = (gradients[:, self._axes] @ root).split([1, size, size])
+            slope = centre[0] + (ahead + behind - 2 * centre).sum(0) / (2 * _SKEWNESS_STEP**2)
+            bend = ((behind - ahead) / (2 * _SKEWNESS_STEP)).nan_to_num(0, 0, 0)
+            sizes, axes = torch.linalg.eigh((bend + bend.T) / 2)
+            if not (is_first or slope.abs().max() < 2):  # A point has fallen off the ridge.
+                break
+            white = axes / sizes.clamp(0.25, 4).sqrt()
+            mean = mean + root @ white @ (slope.nan_to_num(0, 0, 0) @ white).clamp(-2, 2)
+            root = torch.linalg.cholesky(root @ white @ white.T @ root.T)
+            if sizes.min() > 0.5:
+                break
+            is_rough = True
+        return Proposal(mean, root), is_rough
+
+    def _corrected(
+        self, correction: GroupQuadrature | None, objective: Costed, here: Solution
+    ) -> tuple[Proposal, GroupQuadrature | None]:
+        """The Gaussian, moved by the groups' quadrature, and that quadrature if it matters."""
+        mean, root = self.laplace
+        if correction is None:
+            return self.laplace, None
+        found = objective.each(self.whole(torch.cat([mean[None], mean + root.T])), here)
+        values = torch.cat([correction(s) if s else mean.new_zeros(1) for _, s in found])
+        slopes = values[1:] - values[0]
+        if slopes.abs().max() < _NEGLIGIBLE_SHIFT:
+            return self.laplace, None
+        return Proposal(mean + root @ slopes, root), correction
+
+    def _gaussian(self, mean: Tensor, covariance: Tensor) -> Proposal:
+        """Of the latents, from one along the search's axes."""
+        own = [self.mode.search.axes.index(axis) for axis in self._axes]
+        precision = covariance.inverse()[own][:, own]
+        return Proposal(mean[own], torch.linalg.cholesky(precision.inverse()))
+
+    @property
+    def _rivals(self) -> list[Proposal]:
+        return [self._gaussian(rival[0], rival[1:]) for rival in self.mode.search.rivals]
+
+    @property
+    def _axes(self) -> list[int]:
+        """The latents, and any pins."""
+        joint = self.mode.model.joint
+        return [a for a in self.mode.search.axes if not joint.latents.size <= a < len(joint.start)]
+
+    def _constrained(self, latents: Tensor) -> Tensor:
+        joint = self.mode.model.joint
+        values = [*joint.constrained(latents).values(), latents[:, joint.latents.size :]]
+        return torch.cat([one.reshape(len(latents), -1).to(latents) for one in values], 1)

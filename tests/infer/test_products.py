@@ -1,0 +1,75 @@
+"""Latents that multiply, or have several modes, against quadrature."""
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+
+from pyro_gpprior import GPPriorBNN
+from tests.helpers import assert_matches
+from tests.infer.test_effects import ESS, SCALE, axis, moments, nested, observe
+
+AT = torch.zeros(1, 1, dtype=torch.float64)
+
+
+def product_model(f, g, link, noise, has_a_hyperparameter=False):
+    """Every row reads the layers at one place, where each is a standard normal."""
+
+    def model(x, y):
+        if has_a_hyperparameter:
+            pyro.sample("idle", SCALE)
+        observe(dist.Normal(link(f(x)) * g(x), noise), y)
+
+    return model
+
+
+def factors(posterior):
+    return torch.cat([posterior.function(name)(AT) for name in "fg"], 1)
+
+
+def along_the_ridge(link, grid, total, noise):
+    """The moments of both factors, with the second integrated out exactly."""
+    gain = link(grid)
+    variance = gain**2 + noise**2
+    weights = (-(grid**2 + total**2 / variance + variance.log()) / 2).softmax(0)
+    mean, sd = moments(weights, torch.stack([grid, gain * total / variance], 1))
+    return mean, (sd**2 + torch.tensor([0, 1]) * (weights @ (noise**2 / variance))).sqrt()
+
+
+@pytest.fixture
+def layers(rbf_prior):
+    return [GPPriorBNN(rbf_prior, name=name) for name in "fg"]
+
+
+@pytest.mark.parametrize("has_a_hyperparameter", [True, False])
+def test_factors_keep_their_spread_however_well_the_rows_know_their_product(
+    layers, has_a_hyperparameter
+):
+    x, y = AT.expand(9, 1), 1 + 0.03 * torch.randn(9, dtype=torch.float64)
+    posterior = nested(product_model(*layers, torch.exp, 0.03, has_a_hyperparameter), x, y)
+    wanted = along_the_ridge(torch.exp, axis(-4, 5, 500), y.mean(), 0.01)
+    assert_matches(factors(posterior), *wanted, ESS)
+
+
+def test_factors_that_can_both_change_sign_do(layers):
+    x, y = AT.expand(20, 1), 3 + 0.2 * torch.randn(20, dtype=torch.float64)
+    draws = factors(nested(product_model(*layers, torch.positive, 0.2), x, y))
+    wanted = along_the_ridge(torch.positive, axis(0, 6, 500), y.mean(), 0.2 / 20**0.5)
+    assert_matches(draws.abs(), *wanted, ESS)
+    assert (draws.prod(1) > 0).all() and abs((draws[:, 0] > 0).double().mean() - 0.5) < 0.03
+    # Any run of the draws has both.
+    assert 0.1 < (draws[: len(draws) // 2, 0] > 0).double().mean() < 0.9
+
+
+@pytest.mark.parametrize("extra", [0, 1])
+def test_a_function_follows_each_of_two_clusters_as_often_as_it_should(layers, extra):
+    y = torch.tensor([1.2] * 6 + [-0.6] * (6 + extra), dtype=torch.float64)
+
+    def likelihood(mean):
+        both = dist.Normal(torch.stack([mean, 0 * mean], -1), torch.tensor([0.1, 2.0]).double())
+        return dist.MixtureSameFamily(dist.Categorical(torch.ones(2).double()), both)
+
+    posterior = nested(lambda x, y: observe(likelihood(layers[0](x)), y), AT.expand(len(y), 1), y)
+    grid = axis(-3, 3, 1200)[:, None]
+    weights = (likelihood(grid).log_prob(y).sum(1) - grid[:, 0] ** 2 / 2).softmax(0)
+    assert_matches(posterior.function("f")(AT), *moments(weights, grid), ESS)
