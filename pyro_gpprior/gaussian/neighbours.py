@@ -213,8 +213,8 @@ class NeighbourConditional(Conditional):
         return total + (by_matrix * solver.matrix).sum() + (by_theta * residual.theta).sum()
 
     @torch.no_grad()
-    def exact_dual(self, kernel_times: Callable[[Tensor], Tensor]) -> Tensor:
-        r"""The whitened targets times their exact precision, by conjugate gradients.
+    def exact_dual(self, kernel_times: Callable[[Tensor], Tensor]) -> Tensor | None:
+        r"""The whitened targets times their exact precision, if conjugate gradients converge.
 
         For one channel. ``kernel_times`` multiplies by the whole kernel, which is quadratic in the
         rows. The neighbours' precision is the preconditioner.
@@ -242,8 +242,8 @@ class NeighbourConditional(Conditional):
 
         target, start = (one.cpu().numpy() for one in (rows.target, self._solved[:, 0]))
         limits = {"rtol": 0, "atol": _MISFIT * len(target) ** 0.5, "maxiter": _MOST_PRODUCTS}
-        found, _ = cg(operator(covariance), target, start, M=operator(precision), **limits)
-        return torch.from_numpy(found).to(loadings)
+        found, failed = cg(operator(covariance), target, start, M=operator(precision), **limits)
+        return None if failed else torch.from_numpy(found).to(loadings)
 
     @property
     def loadings(self) -> Tensor:

@@ -23,6 +23,8 @@ _MOST_UPDATES_OF_A_BATCH = 15
 # In sds: the most that a last update moves a predictor, where a gradient is taken and where not.
 _SETTLED, _SETTLED_FOR_A_VALUE = 0.01, 0.4
 _LEAST_RATE, _OF_THE_MEAN = 1e-6, 0.15
+# Among many rows of several predictors, some outliers keep full EP swinging.
+_LOOSE_POWER = 0.5
 # In nats, and in sds of any row: what a coarser quadrature may change.
 _QUADRATURE_ERROR = 0.01
 
@@ -57,7 +59,8 @@ class Marginal:
     order: int | None = None
     most_updates: int = 100
     tolerance: float = _SETTLED
-    # Whether the rows need settle only on average, as under a mean field or in many small cells.
+    # Whether the rows need settle only on average, as under a mean field, or if they are many and
+    # have several predictors.
     is_loose: bool = False
 
     def __call__(
@@ -114,14 +117,11 @@ class Marginal:
         *coarser, finest = rules.orders(self.model)
         if self.model.is_conjugate or not coarser:
             return self
-        pseudo = near.conditional.pseudo
         mean, _ = near.conditional.marginals
         sd = near.conditional.marginals.sd
 
         def outcome(order: int) -> Tensor:
-            value, _, target, *_ = rules.update(
-                self.model, near.point, pseudo, near.conditional.marginals, order
-            )
+            value, _, target, *_ = self._update(near.point, near.conditional, order)
             moves = target.gradient(mean) * sd, sd[..., None] * target.precision * sd[..., None, :]
             return torch.cat([value, *(one.flatten() for one in moves)])
 
@@ -139,10 +139,11 @@ class Marginal:
         """A step that loses much of the lower bound is shortened, as is one that turns back."""
         count = len(point.offset)
         first = start or rules.narrow_start(point.offset)
-        first = first.conditional.pseudo if isinstance(first, Solution) else first
+        first = first if isinstance(first, PseudoLikelihood) else first.conditional.pseudo
         first = tree_map(lambda one: one.expand(count, *one.shape[1:]), first)
         conditional, here = self._state(point, solver, first)
-        if isinstance(start, Solution) and not (is_proper := here.complexity.isfinite()).all():
+        is_proper = here.complexity.isfinite()
+        if start and not (isinstance(start, PseudoLikelihood) or is_proper.all()):
             concave = first.log_concave(start.conditional.mean)
             conditional, here = self._state(point, solver, _chosen(is_proper, first, concave))
         rate, is_open = torch.ones_like(here.complexity), _bound(here).isfinite()
@@ -173,11 +174,15 @@ class Marginal:
             conditional = solver.condition(here.pseudo)
         return conditional, here.update, not is_open.any()
 
+    def _update(self, point: Point, near: Conditional, order: int | None) -> rules.Update:
+        power = _LOOSE_POWER if self.is_loose else 1
+        return rules.update(self.model, point, near.pseudo, near.marginals, order, power)
+
     def _state(
         self, point: Point, solver: Solver, pseudo: PseudoLikelihood
     ) -> tuple[Conditional, _State]:
         conditional = solver.condition(pseudo)
-        update = rules.update(self.model, point, pseudo, conditional.marginals, self.order)
+        update = self._update(point, conditional, self.order)
         update = update._replace(pseudo=solver.admissible(update.pseudo, conditional.mean))
         return conditional, _State(pseudo, conditional.marginals, conditional.complexity, update)
 

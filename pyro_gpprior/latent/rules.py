@@ -62,9 +62,14 @@ def conjugate(model: LatentModel, point: Point) -> tuple[PseudoLikelihood, Tenso
 
 
 def expectation_propagation(
-    model: LatentModel, point: Point, pseudo: PseudoLikelihood, marginals: Marginals, order: int
+    model: LatentModel,
+    point: Point,
+    pseudo: PseudoLikelihood,
+    marginals: Marginals,
+    order: int,
+    highest: float,
 ) -> Update:
-    """A row that is still far from its fixed point takes a step of power EP, which is shorter."""
+    """Power EP, up to the ``highest`` power. A row that is far from its fixed point takes less."""
     (mean, _), root, channels = marginals, _root(marginals), model.shape[1]
     points, masses = (one.to(mean) for one in quadrature(channels, order))
     nodes, gradient, masses = _nodes(mean, root, points), pseudo.gradient(mean), masses[:, None]
@@ -81,7 +86,7 @@ def expectation_propagation(
     power = _LARGEST_TILT * share / weighted.abs().sum(1, True)
     # Few nodes cannot follow a Gaussian that moves or narrows by much.
     moves = (weighted.mT @ powers).norm(dim=2)[:, None]
-    power = power.minimum(_MOVE_A_NODE * order * share / moves).clamp_max(1)
+    power = power.minimum(_MOVE_A_NODE * order * share / moves).clamp_max(highest)
     # Far off, a tilted row's value would be as wild as its tilt. The limit is a natural gradient.
     power = power * (power / _FAR).clamp(1e-4, 1)
     weights = tilts.mul_(power).clamp_(-600, 600).exp_().mul_(inside)
@@ -140,10 +145,15 @@ def update(
     pseudo: PseudoLikelihood,
     marginals: Marginals,
     order: int | None,
+    power: float,
 ) -> Update:
     """By the rule that suits the model, by default on the finest quadrature."""
-    rule = expectation_propagation if matches_moments(model) else natural_gradient
-    return rule(model, point, pseudo, marginals, order or orders(model)[-1])
+    given = model, point, pseudo, marginals, order or orders(model)[-1]
+    return (
+        expectation_propagation(*given, power)
+        if matches_moments(model)
+        else natural_gradient(*given)
+    )
 
 
 def matches_moments(model: LatentModel) -> bool:

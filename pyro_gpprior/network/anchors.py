@@ -33,7 +33,8 @@ class AnchoredBlock:
     :math:`g` (Matheron's rule), so a draw is a function, and far from them a draw of the prior.
     """
 
-    def __init__(self, block: Block, anchors: Tensor) -> None:
+    def __init__(self, block: Block, anchors: Tensor, is_truncated: bool = False) -> None:
+        """If it ``is_truncated``, the fit left what they miss to other terms, so draws omit it."""
         self.block, self.anchors, self.size = block, anchors, len(anchors)
         self._factor, self._features = _LastResult(), _LastResult()
         # A line or a plane has a quadrature, which needs far fewer units than a random draw.
@@ -41,6 +42,7 @@ class AnchoredBlock:
         self.prior_width = min(max(16 * self.size, 256), 2048) if is_small else 2048
         if block.has_tasks and len(block.factors) == 1:
             self.prior_width = block.factors[0].size  # That is exact.
+        self.prior_width *= not is_truncated
 
     def features(self, x: Tensor, setting: Setting) -> Tensor:
         kernel, z = WideKernel(self.block, setting), self.anchors.to(x.device)

@@ -188,7 +188,7 @@ def _local_blocks(architecture: Architecture, chosen: Chosen) -> dict[int, Part]
 
 def _part(architecture: Architecture, block: Block, state: State) -> Part:
     if "anchors" in state:
-        return AnchoredBlock(block, state["anchors"])
+        return AnchoredBlock(block, state["anchors"], "is_truncated" in state)
     if "frequencies" in state:
         return LearnedBlock(block, state)
     return _FinitePart(architecture, block, int(state["width"]), 0)

@@ -42,8 +42,9 @@ class LearnedBlock:
 
     for a prior network :math:`g`, where :math:`t(x)` is the share of the prior's variance that the
     nearest rows leave, less the ``usual`` share, and at least what the nearest point between
-    ``low`` and ``high`` leaves. With ``residuals``, a :class:`LocalProcess` of
-    them corrects :math:`h` first, and its variance, less the ``noise``, widens :math:`g`.
+    ``low`` and ``high`` leaves. The share that is ``missed`` even among the rows widens
+    :math:`g`. With ``residuals``, a :class:`LocalProcess` of them corrects :math:`h` first, and its
+    variance, less the ``noise``, does that.
     """
 
     def __init__(self, block: Block, state: Mapping[str, Tensor]) -> None:
@@ -86,7 +87,7 @@ class LearnedBlock:
         edge = x.clamp(state["low"], state["high"])
         beyond = 1 - (kernel(x[:, None], edge[:, None])[:, 0, 0] / variance).square()
         away = torch.maximum(away, beyond)
-        kept, offset, extra = 1 - away, 0 * away, 0 * away
+        kept, offset, extra = 1 - away, 0 * away, (1 - away) * state.get("missed", 0)
         if "residuals" in state:
             local = LocalProcess(state["metric"], state["local"])
             mean, total = local.predict(

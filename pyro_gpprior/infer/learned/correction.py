@@ -19,7 +19,7 @@ from .held_out import HeldOut, Refit, exactly
 _ROUNDS, _STEPS_A_ROUND, _ROWS_A_STEP, _LEARNING_RATE = 4, 50, 256, 0.12
 # A correction must take this share off the root mean square error, on rows that did not fit it.
 _LEAST_GAIN = 0.02
-_DRAWS_TO_SCORE = 200
+_DRAWS_TO_SCORE, _LEAST_NOISE = 200, 0.03
 # The rows that it keeps. Searching them is slow beyond a few coordinates.
 _MOST_ROWS, _MOST_ROWS_OTHERWISE, _FEW_COORDINATES = 2_000_000, 100_000, 12
 _ROWS_AT_ONCE = 2**17
@@ -57,7 +57,8 @@ def corrected(
         held_out.training.sample(_MOST_ROWS if is_small else _MOST_ROWS_OTHERWISE)
     )
     new_x, targets, new = block.at(model.data)
-    if (found := _fit_local(known, new)) is None:
+    written = 1 / held_out.precisions(held_out.mode.theta, 0).mean()
+    if (found := _fit_local(known, new, written)) is None:
         return None
     local, noise = found
     # Whatever sets the model's noise is fitted to errors of just that size.
@@ -133,8 +134,13 @@ class _Residuals:
         return self.targets - local.trust * self.values - mean, variance
 
 
-def _fit_local(known: _Residuals, held_out: _Residuals) -> tuple[LocalProcess, float] | None:
-    """The process and a noise variance to go with it, or ``None`` if it gains too little."""
+def _fit_local(
+    known: _Residuals, held_out: _Residuals, most: Tensor
+) -> tuple[LocalProcess, float] | None:
+    """The process and a noise variance to go with it, or ``None`` if it gains too little.
+
+    Any error beyond the ``most`` noise, which is that of the model as written, is the function's.
+    """
     # The rows are in the table's order, which may be that of time or of the target.
     is_judged = torch.arange(len(held_out.z)) % 3 == 0
     local, judged = _descend(known, held_out[~is_judged]), held_out[is_judged]
@@ -152,7 +158,8 @@ def _fit_local(known: _Residuals, held_out: _Residuals) -> tuple[LocalProcess, f
         gaps = errors - draws * (variance - noise).clamp_min(0).sqrt()
         return float(((-gaps.square() / noise - noise.log()) / 2).logsumexp(0).mean())
 
-    noise = max(variance.quantile(torch.arange(1, 9).to(errors) / 10), key=score)
+    usual = variance.quantile(torch.arange(1, 9).to(errors) / 10)
+    noise = max(usual.minimum(most.maximum(_LEAST_NOISE * usual[0])), key=score)
     is_likelier = score(noise) - math.log(_DRAWS_TO_SCORE) > -_loss(before.sqrt(), before)
     return (local, float(noise)) if is_likelier else None
 

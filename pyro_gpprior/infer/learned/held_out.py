@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+from scipy.optimize import minimize_scalar
 from scipy.spatial import KDTree
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -18,7 +19,7 @@ from ..nested.mode import Mode, new_search
 from ..nested.solvers import Costed
 
 _SHARE, _FEWEST, _MOST = 0.05, 1000, 10_000
-_MOST_STEPS, _ROWS_A_REGION = 30, 20
+_MOST_STEPS, _ROWS_A_REGION, _LEAST_LOG_SHARE = 30, 20, -12
 
 
 class Refit(NamedTuple):
@@ -66,9 +67,8 @@ class HeldOut:
 
     def refit(self, theta: Tensor, predicted: Marginals) -> Refit:
         """The likelihood's own scales, such as the noise, that predict these rows best."""
-        is_free = ~(self.mode.moving_features() | torch.logical_or(*self.mode.moving_design()))
-        objective = Costed(Marginal(self.model, lambda _: _RowSolver(predicted)), 0, 1)
-        search = new_search(self.model, theta, tqdm(disable=True), is_free)
+        objective = self._objective(predicted)
+        search = new_search(self.model, theta, tqdm(disable=True), self._is_free)
         if (here := objective.at(theta, with_gradient=True)) is None:
             return Refit(theta, -math.inf, [], torch.empty(0, 0).double())
         here = search.climb(objective := objective.tuned(here), here, _MOST_STEPS)
@@ -76,12 +76,34 @@ class HeldOut:
         log_density = float(here.value) - float(here.point.log_prior)
         return Refit(search.theta, log_density, list(search.axes), search.covariance)
 
+    def missed(self, theta: Tensor, predicted: Marginals, prior: Tensor) -> float:
+        """The share of the ``prior`` covariance that these rows would add to that ``predicted``.
+
+        The likelihood's scales are those of the model as written, or the noise would take it all.
+        """
+        theta = self.mode.theta.where(self._is_free, theta)
+
+        def loss(log_share: float) -> float:
+            wider = Marginals(predicted.mean, predicted.covariance + math.exp(log_share) * prior)
+            found = self._objective(wider).at(theta)
+            return -float(found.value) if found else 1e300
+
+        best = minimize_scalar(loss, bounds=(_LEAST_LOG_SHARE, 0), options={"xatol": 0.1})
+        return math.exp(best.x) if best.fun < loss(-math.inf) - 1 else 0.0
+
     @torch.no_grad()
     def precisions(self, theta: Tensor, call: int) -> Tensor:
         """What each of the mode's rows says of a call's value."""
         model, point = self.mode.model, self.mode.model.at(theta[None])
         by_channel = precisions(model, point, self.mode.here.conditional.marginals)
         return model.precisions(point, by_channel, call).clamp_min(1e-12)
+
+    @property
+    def _is_free(self) -> Tensor:
+        return ~(self.mode.moving_features() | torch.logical_or(*self.mode.moving_design()))
+
+    def _objective(self, predicted: Marginals) -> Costed:
+        return Costed(Marginal(self.model, lambda _: _RowSolver(predicted)), 0, 1)
 
 
 def exactly(mean: Tensor) -> Marginals:

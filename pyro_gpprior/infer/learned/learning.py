@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...gaussian.solver import Marginals
+from ...latent.model import LatentModel
 from ...latent.terms import Terms
 from ...network.chosen import Chosen
 from ...network.wide import WideKernel
@@ -94,11 +95,17 @@ class Learning:
         found = Sweep.of(mode, terms, theta, rows, share).solve(weights, stays=stays)
         widening = self._widening(theta, own := found.marginals(terms))
         predicted = Marginals(own.mean, widening * own.covariance)
+        prior = _prior_covariance(held_out.model, theta, bases)
+        missed = 0.0 if self.counts else held_out.missed(theta, predicted, prior)
+        predicted = Marginals(own.mean, predicted.covariance + missed * prior)
         alone = tuned = held_out.refit(theta, predicted)
         in_regions = 0.0
         for part in held_out.parts[1:]:
             mean, covariance = found.marginals(terms_on(part.model, bases))
-            in_regions += part.refit(theta, Marginals(mean, widening * covariance)).log_density
+            covariance = widening * covariance + missed * _prior_covariance(
+                part.model, theta, bases
+            )
+            in_regions += part.refit(theta, Marginals(mean, covariance)).log_density
         local = None if self.counts else corrected(held_out, bases, terms, found.mean, tuned.theta)
         if local:
             bases, tuned, predicted = local
@@ -107,7 +114,7 @@ class Learning:
                 spare = Sweep.of(mode, terms, theta, held_out.spare, blocks=found.terms.blocks)
                 found = found.joined(spare.solve(found.mean, stays=True))
             found = found.widened(widening)
-        bases = bases if self.counts else with_reversion(held_out, bases, tuned.theta, own)
+        bases = bases if self.counts else with_reversion(held_out, bases, tuned.theta, own, missed)
         found = found.but(theta=tuned.theta, centre=found.mean)
         return Learned(bases, found, tuned, predicted, alone.log_density, in_regions, bool(local))
 
@@ -139,6 +146,20 @@ class Learning:
         design = terms.design(terms.model.at(theta[None]))
         mean = design.predictors(learner.weights.detach().double()[None])
         return self.held_out.refit(theta, exactly(mean)).log_density
+
+
+def _prior_covariance(model: LatentModel, theta: Tensor, bases: dict[str, Chosen]) -> Tensor:
+    """What the learned blocks give each row's predictors, taking them to be independent."""
+    point = model.at(theta[None])
+    total = torch.zeros_like(point.offset)
+    for source, call in enumerate(model.calls):
+        x, setting, _ = model.setting(point, source, 0)
+        blocks = call.event.layer.network.architecture.blocks
+        for index in call.blocks if call.layer in bases else ():
+            if "frequencies" in bases[call.layer].states[index]:
+                variance = WideKernel(blocks[index], setting).variance(x.flatten(0, -2)).mean()
+                total += variance * point.coefficients[source].square().sum(-1)
+    return total.diag_embed()
 
 
 def _dimensions(mode: Mode) -> float:

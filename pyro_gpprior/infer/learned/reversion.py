@@ -15,9 +15,12 @@ _USUAL = 0.95
 
 
 def with_reversion(
-    held_out: HeldOut, bases: dict[str, Chosen], theta: Tensor, own: Marginals
+    held_out: HeldOut, bases: dict[str, Chosen], theta: Tensor, own: Marginals, missed: float
 ) -> dict[str, Chosen]:
-    """``own`` is the held-out rows' predictors under the layers alone."""
+    """``own`` is the held-out rows' predictors under the layers alone.
+
+    Even there, those have ``missed`` a share of their prior variance.
+    """
     joint, calls, found = held_out.model.joint, held_out.model.calls, {}
     known, new = (
         joint.inputs(theta, data)
@@ -33,6 +36,7 @@ def with_reversion(
             else state
             for block, state in zip(architecture.blocks, chosen.states, strict=True)
         ]
+        states = [{**s, "missed": torch.tensor(missed)} if "rows" in s else s for s in states]
         found[name] = Chosen(states, chosen.held)
     return found
 

@@ -7,9 +7,14 @@ import torch
 from torch import Tensor
 
 from ...gaussian.cells import boxes, cell_size, dimension
+from ...gaussian.neighbours import NeighbourConditional
+from ...gaussian.solver import Marginals, PseudoLikelihood
+from ...latent import rules
 from ...latent.joint import Unsuited
+from ...latent.marginal import Solution, Start
 from ...latent.model import LatentModel
 from ...latent.residual import Rough
+from ...latent.terms import Terms
 from ...network.anchors import AnchoredBlock
 from ...network.chosen import Chosen
 from ...program.arguments import Key
@@ -32,9 +37,10 @@ def reach_for(neighbours: int | Tensor) -> int:
 
 @dataclass(frozen=True)
 class Local:
-    """The ``anchors`` are enough for every block but the ``blocks`` of this ``layer``.
+    """Neighbours serve the ``blocks`` of this ``layer``, and the ``anchors`` all else.
 
-    The ``ranks`` all hold every row, and share the cells.
+    The ``ranks`` all hold every row, and share the cells. It ``is_loose`` where neighbours are only
+    the best method at hand, and not known to be enough.
     """
 
     layer: str
@@ -42,19 +48,20 @@ class Local:
     anchors: Anchors
     reach: int = 1
     ranks: Ranks = field(default_factory=Ranks)
+    is_loose: bool = False
 
     @classmethod
     def find(cls, mode: Mode, repeats: float, ranks: Ranks) -> "Local | None":
-        """If just one layer is rough. Each of the mode's rows stands for ``repeats``."""
+        """For the roughest layer, if any is rough. A row of the mode's stands for ``repeats``."""
         model, rows = mode.model, mode.model.shape[0] * repeats
         if rows <= budget.ROWS_FOR_NEIGHBOURS:
             return None
         most = min(_MOST_ANCHORS, max((call.rows for call in model.calls), default=0) // 2)
         anchors = mode.anchors(most, (), repeats)
-        layers = [name for name, excess in anchors.excess.items() if excess > 1]
-        if len(layers) != 1:
+        if not (excess := {name: one for name, one in anchors.excess.items() if one > 1}):
             return None
-        own = list(anchors.rows[layer := layers[0]])
+        del excess[layer := max(excess, key=excess.__getitem__)]
+        own = list(anchors.rows[layer])
         blocks = [index for index, z in enumerate(own) if len(z) >= most]
         if not (rough := Rough.of(model, layer, blocks)):
             return None
@@ -64,7 +71,10 @@ class Local:
             features = AnchoredBlock(kernel.block, own[block][:count]).features(x, kernel.setting)
             is_useful = features.square().sum() > _WORTH_KEEPING * kernel.variance(x).sum()
             own[block] = own[block][: count if is_useful else 1]
-        found = cls(layer, blocks, Anchors({**anchors.rows, layer: own}), ranks=ranks)
+        others = {name: [z[:_FEW_ANCHORS] for z in anchors.rows[name]] for name in excess}
+        found = cls(
+            layer, blocks, Anchors({**anchors.rows, **others, layer: own}, excess), ranks=ranks
+        )
         entries = rows * model.shape[1] * mode.terms(found.anchors).size
         return found if entries <= budget.DENSE_ENTRIES else None
 
@@ -92,17 +102,13 @@ class Local:
         x = model.setting(point, rough.source, 0)[0]
         return rough.at(point)[0].coordinates(x).flatten(0, -2).cpu()
 
-    def objective(self, model: LatentModel, theta: Tensor, bases: dict[str, Chosen]) -> Costed:
-        terms = (rough := self.on(model)).terms(terms_on(model, bases).networks)
-        return Costed.by_neighbours(rough, terms, theta, self.reach, self.ranks)
-
     def patches(self, mode: Mode, whole: LatentModel, keys: Sequence[Key]) -> list[LatentModel]:
         """On a few of the rows that a search can afford, and then on all of those.
 
         They are patches of neighbours, since single rows would hide the finest detail.
         """
         count, z = len(whole.data.inputs), self.coordinates(whole, mode.theta)
-        work = self.objective(mode.model, mode.theta, self.anchors.bases()).work
+        work = self._objective(*self._terms(mode.model, self.anchors.bases()), mode.theta).work
         work *= 3 * (len(mode.search.axes) + _USUAL_STEPS) / len(mode.model.data.inputs)
         most = min(max(int(budget.SEARCH_BY_NEIGHBOURS / work), 2 * budget.SAMPLED_ROWS), count)
         members = boxes(z, _CELLS_A_PATCH * cell_size(dimension(z)))
@@ -115,7 +121,9 @@ class Local:
     def climb(self, mode: Mode, models: Sequence[LatentModel]) -> Mode:
         """On each in turn."""
         for model in models:
-            mode = mode.on_more_rows(self.objective(model, mode.theta, self.anchors.bases()))
+            rough, terms = self._terms(model, self.anchors.bases())
+            start = _start(rough, terms, mode.theta, mode.here)
+            mode = mode.on_more_rows(self._objective(rough, terms, mode.theta), start=start)
         return mode
 
     def solved(
@@ -125,10 +133,39 @@ class Local:
         bases: dict[str, Chosen],
         near: Costed | None,
         columns: Sequence[int] = (),
+        earlier: Solution | None = None,
     ) -> LocalSolution:
-        """For ``bases`` that hold their hyperparameters, on the quadrature of ``near``."""
-        terms = (rough := self.on(model)).terms(terms_on(model, bases).networks)
-        objective = Costed.by_neighbours(rough, terms, theta, self.reach, self.ranks)
-        if (solution := (objective.like(near) if near else objective).at(theta)) is None:
+        """For ``bases`` that hold their hyperparameters, on the quadrature of ``near``.
+
+        An ``earlier`` solution may be of other rows.
+        """
+        for name in self.anchors.excess:
+            states = [{**one, "is_truncated": torch.tensor(True)} for one in bases[name].states]
+            bases = bases | {name: Chosen(states, bases[name].held)}
+        rough, terms = self._terms(model, bases)
+        objective = self._objective(rough, terms, theta)
+        objective = objective.like(near) if near else objective
+        if (solution := objective.at(theta, _start(rough, terms, theta, earlier))) is None:
             raise NoDensity
         return LocalSolution(rough, terms, bases, solution, columns)
+
+    def _terms(self, model: LatentModel, bases: dict[str, Chosen]) -> tuple[Rough, Terms]:
+        return (rough := self.on(model)), rough.terms(terms_on(model, bases).networks)
+
+    def _objective(self, rough: Rough, terms: Terms, theta: Tensor) -> Costed:
+        return Costed.by_neighbours(rough, terms, theta, self.reach, self.ranks, self.is_loose)
+
+
+@torch.no_grad()
+def _start(rough: Rough, terms: Terms, theta: Tensor, earlier: Solution | None) -> Start:
+    """It holds the other channels where an ``earlier`` solve put them, until the rough one fits."""
+    known = earlier and terms.model.shape[1] > 1 and earlier.conditional
+    if not isinstance(known, NeighbourConditional):
+        return None
+    mean = terms.design(point := terms.model.at(theta[None])).predictors(known.weights[None])
+    narrow = rules.narrow_start(mean).precision
+    held = PseudoLikelihood.about(mean, 0 * mean, narrow)
+    found = rules.natural_gradient(terms.model, point, held, Marginals(mean, narrow / 16**3)).pseudo
+    is_own = torch.arange(mean.shape[-1], device=mean.device) == rough.channel
+    precision = found.precision.clamp_min(0).where(is_own & is_own[:, None], narrow)
+    return PseudoLikelihood.about(mean, found.gradient(mean) * is_own, precision)

@@ -92,15 +92,14 @@ class LocalSolution:
     @property
     def is_dual(self) -> bool:
         """Whether the mean comes from all the rows, as neighbours are too few for it."""
-        (rows, channels), outputs = self.terms.model.shape, self.terms.shapes[self.rough.layer][0]
-        is_affordable = channels == 1 and rows <= budget.ROWS_FOR_AN_EXACT_MEAN * outputs**0.5
-        signal = self._conditional.solver.residual.variance * self._conditional.rows.scale.square()
-        is_affordable = is_affordable and bool(signal.max() < _MOST_SIGNAL)
-        return is_affordable and not (self.is_hasty or self.neighbours)
+        return self._dual is not None
 
     @cached_property
     def _dual(self) -> Tensor | None:
-        if not self.is_dual:
+        (rows, channels), outputs = self.terms.model.shape, self.terms.shapes[self.rough.layer][0]
+        is_affordable = channels == 1 and rows <= budget.ROWS_FOR_AN_EXACT_MEAN * outputs**0.5
+        signal = self._conditional.solver.residual.variance * self._conditional.rows.scale.square()
+        if not is_affordable or signal.max() >= _MOST_SIGNAL or self.is_hasty or self.neighbours:
             return None
         return self._conditional.exact_dual(self.rough.product(self.solution.point))
 

@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 from ...gaussian.weights import check_signal
 from ...latent import rules
 from ...latent.joint import FEW_VALUES, MOST_HYPERPARAMETERS, Unsuited, base_distribution
-from ...latent.marginal import Solution
+from ...latent.marginal import Solution, Start
 from ...latent.model import LatentModel
 from ...latent.structure import X
 from ...latent.terms import Terms
@@ -125,11 +125,13 @@ class Mode:
             if measures:
                 self._measure()
 
-    def on_more_rows(self, objective: Costed, anchors: Anchors | None = None) -> "Mode":
+    def on_more_rows(
+        self, objective: Costed, anchors: Anchors | None = None, start: Start = None
+    ) -> "Mode":
         """With few anchors, or with neighbours, the search can go on with far more rows."""
         model, search = objective.marginal.model, self.search
         objective = objective.like(self.objective)
-        if (here := objective.at(self.theta, with_gradient=True)) is None:
+        if (here := objective.at(self.theta, start, with_gradient=True)) is None:
             return self
         mode = Mode(model, search, objective := objective.tuned(here), here, anchors)
         # More rows of a smooth function say little more of its kernel.

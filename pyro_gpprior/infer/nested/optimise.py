@@ -186,7 +186,9 @@ class Search:
     def _backtrack(
         self, objective: Costed, here: Solution, step: Tensor
     ) -> tuple[Solution, Tensor] | None:
-        while (promised := float(self._gradient(here)[0] @ step)) > _SETTLED / 10:
+        while (promised := float(self._gradient(here)[0] @ step)) > max(
+            _SETTLED / 10, objective.error
+        ):
             self.bar.update()
             there = objective.at(self.theta + step, here, with_gradient=True)
             gain = float(there.value - here.value) if there else -torch.inf

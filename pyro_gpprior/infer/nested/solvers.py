@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._util import limits
 from ...gaussian.cells import Cells, Team
 from ...latent.kernels import Kernels, kernel_rows
-from ...latent.marginal import Marginal, Solution
+from ...latent.marginal import Marginal, Solution, Start
 from ...latent.model import LatentModel, Point
 from ...latent.residual import Rough
 from ...latent.terms import Terms
@@ -24,8 +24,8 @@ from ..training.journal import noted
 _NODES = 16
 # In sds: the most that a last update by neighbours moves any row, which is their own error.
 _AMONG_MANY_ROWS = 0.1
-# In nats for each predictor.
-_DRIFT = 2e-5
+# In nats for each predictor: under a mean field, and under EP.
+_DRIFT, _DRIFT_OF_EP = 2e-5, 5e-4
 _FEW_CELLS = 16
 
 
@@ -84,7 +84,7 @@ class Costed:
 
     @classmethod
     def by_neighbours(
-        cls, rough: Rough, terms: Terms, theta: Tensor, reach: int, team: Team
+        cls, rough: Rough, terms: Terms, theta: Tensor, reach: int, team: Team, is_loose: bool
     ) -> "Costed":
         """With those that are nearest at ``theta``."""
         cells, rows = (
@@ -95,9 +95,9 @@ class Costed:
         # The same in every process, since the work decides what all of them do next.
         solve = float(team.total([torch.tensor(cells.index.numel() * 1.0)])[0])
         solve *= size * (budget.KERNEL_ENTRY + size + width)
-        marginal = Marginal(
-            terms.model, partial(rough.solver, terms, cells), tolerance=_AMONG_MANY_ROWS
-        )
+        is_loose &= terms.model.shape[1] > 1
+        marginal = Marginal(terms.model, partial(rough.solver, terms, cells), is_loose=is_loose)
+        marginal = marginal if is_loose else replace(marginal, tolerance=_AMONG_MANY_ROWS)
         prior = rows * width * (budget.KERNEL_ENTRY + width)
         return cls._of(marginal, prior, solve + 2 * rows * width * (size + width), budget.BATCH)
 
@@ -110,7 +110,8 @@ class Costed:
         work += prior + budget.OPERATION * marginal.model.operations
         at_once = int(budget.BATCH / max(largest, nodes, marginal.model.largest)) or 1
         marginal = replace(marginal, is_loose=marginal.is_loose or marginal.model.is_factorised)
-        error = _DRIFT * math.prod(marginal.model.shape) * marginal.is_loose
+        drift = _DRIFT if marginal.model.is_factorised else _DRIFT_OF_EP
+        error = drift * math.prod(marginal.model.shape) * marginal.is_loose
         return cls(marginal, work, at_once, error=error)
 
     def tuned(self, near: Solution) -> "Costed":
@@ -126,7 +127,7 @@ class Costed:
 
     @noted
     def at(
-        self, theta: Tensor, start: Solution | None = None, *, with_gradient: bool = False
+        self, theta: Tensor, start: Start = None, *, with_gradient: bool = False
     ) -> Solution | None:
         """For one theta. ``None`` if it has no value: a wild trial can fail any check."""
         with suppress(torch.linalg.LinAlgError, ValueError):

@@ -136,14 +136,13 @@ class NestedFit:
 
     @contextmanager
     def _journal(self) -> Iterator[None]:
-        """Ranks write their notes together, which a signal to one of them would not allow."""
         notes = self.notes
-        if not notes.file or self.rows.ranks.count > 1:
+        if not notes.file:
             yield
             return
         saved, every = notes.values.get("journal"), notes.file.every
         with interpreting(notes.file.path, "checkpoint"):
-            journal = Journal(saved, lambda whole: notes.add(journal=whole), every)
+            journal = Journal(saved, lambda whole: notes.keep(journal=whole), every)
         with deferred_signals(termination=True, at_once=True), journal.open():
             yield
 
@@ -223,6 +222,7 @@ class NestedFit:
         if scaling.are_used(anchors := scaling.anchors(mode)):
             return scaling.swept(mode, anchors)
         local = scaling.local(mode) if self.rows.total <= budget.ROWS_FOR_A_CONTEST else None
+        local = local and replace(local, is_loose=True)
         z = scaling.coordinates(mode, local) if local else None
         learning = Learning(HeldOut.of(mode, self.rows, z))
         rivals = scaling.log_densities(local, learning.held_out) if local else [-math.inf]

@@ -36,7 +36,11 @@ class Notes:
 
     def add(self, **values: Tensor) -> None:
         """Every rank takes the first one's."""
-        self.values |= self.ranks.gather(values)[0]
+        self.keep(**self.ranks.gather(values)[0])
+
+    def keep(self, **values: Tensor) -> None:
+        """Without waiting for the other ranks, which a signal may not have reached."""
+        self.values |= values
         if self.file and self.is_kept and self.ranks.index == 0:
             start = saved.Schedule(0, may_extend=False, start=0, peak=1.0, is_stopping=False)
             snapshot, losses = saved.Snapshot(self._parameters(), None), torch.empty(0).double()

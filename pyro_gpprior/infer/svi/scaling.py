@@ -29,6 +29,7 @@ _WIDE_INTERVALS = (
     "The function has too many dimensions for its neighbours. Its mean is the exact GP's, but its "
     "own intervals are wider, the more so the smoother its kernel."
 )
+_SECOND = "Neighbours serve one rough layer, so {!r} has few anchors, and is too smooth."
 _FEW_NEIGHBOURS = (
     "The function has too many dimensions for its neighbours, so its mean can be off the exact "
     "GP's by a tenth of an sd or more. Check its intervals on held-out rows."
@@ -94,21 +95,24 @@ class Scaling:
 
     def by_neighbours(self, mode: Mode, local: Local) -> Draws:
         """From one solve at the mode. Without a ``reach``, they first finish the search."""
+        earlier = None
         if not self.reach:
             searched = local.climb(mode, self._patches(mode, local))
-            mode = Mode.at(self.model, searched.search)
+            mode, earlier = Mode.at(self.model, searched.search), searched.here
             self.rows_searched = len(searched.model.data.inputs)
         drawing, local = Drawing(mode, self.count), replace(local, reach=self.reach or 1)
         bases, near = drawing.held(local.anchors), mode.objective.tuned(mode.here)
-        found = local.solved(self.whole, mode.theta, bases, near, moving_columns(mode))
+        found = local.solved(self.whole, mode.theta, bases, near, moving_columns(mode), earlier)
         if not found.neighbours and self.whole.shape[0] <= budget.EXACT_ROWS:
             return drawing.draws()
         draws, conditional = drawing.of(found, found.bases), found.solution.conditional
         if not found.solution.is_settled:
             return replace(draws, doubt="the Gaussian approximation of its latents does not settle")
         if self.problem.is_large or not found.neighbours:
-            caveat = _WIDE_INTERVALS if found.is_dual else _FEW_NEIGHBOURS
-            return self._with_caveats(draws, *[caveat] * (not found.neighbours))
+            caveats = [_WIDE_INTERVALS if found.is_dual else _FEW_NEIGHBOURS] * (
+                not found.neighbours
+            )
+            return self._with_caveats(draws, *caveats, *map(_SECOND.format, local.anchors.excess))
         cavity = conditional.pseudo.cavity(conditional.marginals)
         return replace(draws, faults=checks.about_calibration(self.whole, mode.theta, cavity))
 
@@ -133,7 +137,9 @@ class Scaling:
     def _if_enough(self, mode: Mode, local: Local) -> Mode | None:
         """The mode by neighbours, if they give the model's own posterior and need no contest."""
         z = local.on(mode.model).coordinates(mode.theta)
-        if self.problem.is_large and dimension(z) > _FEW_DIMENSIONS:
+        if not local.anchors.are_enough or (
+            self.problem.is_large and dimension(z) > _FEW_DIMENSIONS
+        ):
             return None
         models, bases = self._patches(mode, local), Drawing(mode, 0).held(local.anchors)
         if not (count := local.solved(models[0], mode.theta, bases, mode.objective).neighbours):

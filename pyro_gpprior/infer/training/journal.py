@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, wraps
-from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 from weakref import WeakSet
 
@@ -113,9 +112,8 @@ class _Solution:
         objective, start = self.objective, None
         if self.entry.keys() >= set(PseudoLikelihood._fields):
             device = objective.marginal.model.structure.device
-            pseudo = PseudoLikelihood(*(self.entry[k].to(device) for k in PseudoLikelihood._fields))
+            start = PseudoLikelihood(*(self.entry[k].to(device) for k in PseudoLikelihood._fields))
             objective = objective.hasty()
-            start = SimpleNamespace(conditional=SimpleNamespace(pseudo=pseudo))
         return objective.marginal(self.theta[None], start, with_gradient=self.gradient is not None)
 
     def keep(self) -> None:
