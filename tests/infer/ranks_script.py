@@ -6,6 +6,7 @@ import sys
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import pyro
 import pytest
@@ -16,6 +17,7 @@ from pyro.nn import PyroParam
 
 from pyro_gpprior import GPPriorBNN
 from pyro_gpprior.infer import budget
+from pyro_gpprior.latent.marginal import Marginal
 from tests.helpers import matern, normal_mean, rbf, regression, svi, transfer
 from tests.infer.test_training import Crash, acting_at, crash
 
@@ -32,6 +34,19 @@ def one_gradient(prior, x, y, start=2.0, **options):
     guide = AutoNormal(model)
     fit = svi(model, x, y, guide=guide, optim=pyro.optim.SGD({"lr": 1.0}), num_steps=1, **options)
     return {"loss": fit.losses, **fit.params, **guide.state_dict()}
+
+
+def searched(model, rows, checkpoint, stop):
+    """The solves that a fit takes, and its draws of the noise unless it crashes at the ``stop``."""
+    solve, calls, draws = Marginal.__call__, [], torch.empty(0)
+
+    def counted(*args, **kwargs):
+        calls.append(None)
+        return crash() if len(calls) == stop else solve(*args, **kwargs)
+
+    with patch.object(Marginal, "__call__", counted), suppress(Crash):
+        draws = svi(model, *rows, checkpoint=checkpoint, num_samples=5).samples["noise"]
+    return len(calls), draws
 
 
 def main(folder):
@@ -65,6 +80,12 @@ def main(folder):
     fit = svi(model, *shard(400, MANY_X, MANY_Y), num_samples=400)
     results["neighbours"] = fit.predict(X)
     assert "neighbours" in fit.method
+
+    model = regression(GPPriorBNN(transfer(matern(0.5), (-3, 3)), name="f"), None)
+    results["searches"] = [
+        searched(model, shard(400, MANY_X, MANY_Y), folder / "search", stop) for stop in (8, None)
+    ]
+    results["searches"].append(searched(model, shard(400, MANY_X, MANY_Y), None, None))
 
     with pytest.raises(ValueError, match="same rows"):
         svi(normal_mean, Y)

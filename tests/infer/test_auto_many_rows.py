@@ -261,3 +261,22 @@ def test_held_out_regions_are_patches_that_training_never_sees():
         for one in (held_out.model, held_out.regions)
     )
     assert 1.8 * next(gaps) < next(gaps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_corrected", [True, False])
+def test_what_a_learned_layer_misses_is_in_its_intervals_and_not_the_noise(
+    is_corrected, monkeypatch
+):
+    if not is_corrected:
+        monkeypatch.setattr("pyro_gpprior.infer.learned.learning.corrected", lambda *_: None)
+    monkeypatch.setattr(budget, "SAMPLED_ROWS", 2500)
+    monkeypatch.setattr(budget, "ANCHORS_ON_MANY_ROWS", 10)
+    x, kernel = points(3300, 2, 2), matern(0.5, 1.0)
+    truth = torch.linalg.cholesky(gram(kernel, x)) @ torch.randn(3300, dtype=torch.float64)
+    model = regression(auto(kernel, 2), None)
+    posterior = svi(model, x[:3000], noisy(truth[:3000], 0.2), num_steps=100, num_samples=200)
+    assert "learned" in posterior.method and ("correction" in posterior.method) == is_corrected
+    draws = values(posterior, x[3000:])
+    assert abs(rms((truth[3000:] - draws.mean(0)) / draws.std(0)) - 1) < 0.2
+    assert abs(posterior.samples["noise"].mean() / 0.2 - 1) < 0.2

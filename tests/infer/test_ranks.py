@@ -45,6 +45,8 @@ def test_two_ranks_fit_as_one_process_does_and_survive_a_death(rbf_prior, tmp_pa
     # Another basis has another posterior, but either rank alone would miss the other's range.
     assert rms(first["learned"]["mean"].mean(0) - mean) < 2 * rms(sd)
 
+    _, (rest, resumed), (count, whole) = first["searches"]
+    assert rest < count - 2 and torch.equal(resumed, whole)
     assert torch.equal(first["interrupted"], first["whole"][:5])
     assert torch.equal(first["resumed"], first["whole"])
     # The survivor saved step 13, and one process with all the rows can go on from it.

@@ -142,7 +142,8 @@ class Scaling:
         ):
             return None
         models, bases = self._patches(mode, local), Drawing(mode, 0).held(local.anchors)
-        if not (count := local.solved(models[0], mode.theta, bases, mode.objective).neighbours):
+        found = local.solved(models[0], mode.theta, bases, mode.objective)
+        if not (count := found.solution.is_settled and found.neighbours):
             return None
         self.reach = reach_for(count)
         return replace(local, reach=self.reach).climb(mode, models)
