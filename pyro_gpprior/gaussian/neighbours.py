@@ -14,10 +14,9 @@ processes".
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from scipy.sparse.linalg import LinearOperator, cg
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -30,7 +29,7 @@ from .weight_space import Factor
 _LEAST_PRECISION = 1e-5
 # As a share of the variance. Repeated rows without noise could not be factored otherwise.
 JITTER = 1e-10
-# In sds of the noise, as a root mean square: what conjugate gradients may leave.
+# The length that conjugate gradients may leave of a column.
 _MISFIT, _MOST_PRODUCTS = 0.02, 200
 _VALUES_AT_ONCE, _MOST_VALUES_KEPT = 2**18, 2**25
 
@@ -213,37 +212,37 @@ class NeighbourConditional(Conditional):
         return total + (by_matrix * solver.matrix).sum() + (by_theta * residual.theta).sum()
 
     @torch.no_grad()
-    def exact_dual(self, kernel_times: Callable[[Tensor], Tensor]) -> Tensor | None:
-        r"""The whitened targets times their exact precision, if conjugate gradients converge.
+    def exactly_solved(
+        self, kernel_times: Callable[[Tensor], Tensor], right: Tensor
+    ) -> Tensor | None:
+        r"""The whitened targets' exact precision times ``right``, if conjugate gradients converge.
 
         For one channel. ``kernel_times`` multiplies by the whole kernel, which is quadratic in the
-        rows. The neighbours' precision is the preconditioner.
+        rows. The neighbours' precision is the preconditioner. A column should have a unit length.
         """
-        rows, loadings = self.rows, self._solved[:, 1:]
-        cells = [(index, whitener) for index, _, whitener in self.solver.factored(rows)]
-        others = rows.matrix.clone()
+        scale, loadings = self.rows.scale[:, None], self._solved[:, 1:]
+        cells = [(index, whitener) for index, _, whitener in self.solver.factored(self.rows)]
+        others = self.rows.matrix.clone()
         others[:, self.solver.residual.columns] = 0
 
-        def covariance(v: Tensor) -> Tensor:
-            return v + rows.scale * kernel_times(rows.scale * v) + others @ (v @ others)
-
         def precision(v: Tensor) -> Tensor:
-            total, padded = v.new_zeros(len(v) + 1), _padded(v)
+            total = torch.zeros_like(padded := _padded(v))
             for index, whitener in cells:
-                part = whitener.mT @ (whitener @ padded[index, None])
-                total.index_add_(0, self._places(index), part.flatten())
-            return self.solver.cells.total(total)[0][:-1] - loadings @ (v @ loadings)
+                part = whitener.mT @ (whitener @ padded[index])
+                total.index_add_(0, self._places(index), part.flatten(0, 1))
+            return self.solver.cells.total(total)[0][:-1] - loadings @ (loadings.T @ v)
 
-        def operator(f: Callable[[Tensor], Tensor]) -> LinearOperator:
-            def matvec(v: Any) -> Any:
-                return f(torch.from_numpy(v).to(loadings)).cpu().numpy()
-
-            return LinearOperator((len(others),) * 2, matvec, dtype=float)
-
-        target, start = (one.cpu().numpy() for one in (rows.target, self._solved[:, 0]))
-        limits = {"rtol": 0, "atol": _MISFIT * len(target) ** 0.5, "maxiter": _MOST_PRODUCTS}
-        found, failed = cg(operator(covariance), target, start, M=operator(precision), **limits)
-        return None if failed else torch.from_numpy(found).to(loadings)
+        # SciPy's takes one column at a time, and each would pay for a pass over the kernel.
+        found, step, last = 0 * right, 0 * right, right.new_ones(())
+        for _ in range(_MOST_PRODUCTS):
+            size = (right * (guess := precision(right))).sum(0).clamp_min(1e-300)
+            step, last = guess + size / last * step, size
+            image = step + scale * kernel_times(scale * step) + others @ (others.T @ step)
+            rate = size / (step * image).sum(0).clamp_min(1e-300)
+            found, right = found + rate * step, right - rate * image
+            if right.norm(dim=0).max() < _MISFIT:
+                return found
+        return None
 
     @property
     def loadings(self) -> Tensor:

@@ -90,14 +90,14 @@ class Rough:
         pairs = [p for rows in sets for p in combinations_with_replacement(rows.split(_TILE), 2)]
         kept = [kernel(x[a], x[b]).float() for a, b in pairs[:_MOST_TILES_KEPT]]
 
-        def times(vector: Tensor) -> Tensor:
-            vector, total = coefficients * vector, torch.zeros_like(vector)
+        def times(columns: Tensor) -> Tensor:
+            columns, total = coefficients[:, None] * columns, torch.zeros_like(columns)
             for (a, b), known in zip_longest(pairs, kept):
                 tile = kernel(x[a], x[b]) if known is None else known.double()
-                total[a] += tile @ vector[b]
+                total[a] += tile @ columns[b]
                 if a is not b:
-                    total[b] += vector[a] @ tile
-            return coefficients * total
+                    total[b] += tile.T @ columns[a]
+            return coefficients[:, None] * total
 
         return times
 

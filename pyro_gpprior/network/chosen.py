@@ -180,7 +180,7 @@ def _local_blocks(architecture: Architecture, chosen: Chosen) -> dict[int, Part]
     sizes = first["outputs"].tolist() if "outputs" in first else len(first["rows"])
     parts = zip(*(first[name].split(sizes) for name in ROW_STATE), strict=True)
     states = (dict(zip(ROW_STATE, one, strict=True)) for one in parts)
-    outputs = [Kriging(anchored, priors, setting, one, "is_dual" in first) for one in states]
+    outputs = [Kriging(anchored, priors, setting, one, first.get("narrowing")) for one in states]
     count = int(first["neighbours"])
     widths = [one.prior_width * ("is_grouped" in first) for one in anchored]
     return {index: LocalBlock(outputs, k, count, widths[k]) for k, index in enumerate(own)}

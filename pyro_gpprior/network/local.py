@@ -58,8 +58,9 @@ class Kriging:
     :math:`B` of all else that they read. :math:`\psi` is the kriging error of the features of the
     ``priors``, at length one. The weights are :math:`w`, :math:`b`, a one and :math:`\epsilon`.
 
-    If it ``is_dual``, neighbours give only the spread. The mean is then :math:`k(x, X) t` over all
-    the rows, and :math:`w` and :math:`b` are about their own means.
+    With a ``narrowing``, it ``is_dual``. The mean is then :math:`k(x, X) t` over all the rows, and
+    :math:`w` and :math:`b` are about their own means. All the rows leave less than a few do, so
+    :math:`d` is multiplied by its first value, where its share of the prior's is up to the second.
     """
 
     def __init__(
@@ -68,9 +69,9 @@ class Kriging:
         priors: Sequence[Callable[[Tensor, Setting], Tensor]],
         setting: Setting,
         state: Mapping[str, Tensor],
-        is_dual: bool,
+        narrowing: Tensor | None,
     ) -> None:
-        self.is_dual = is_dual
+        self.narrowing, self.is_dual = narrowing, narrowing is not None
         self.anchored, self.priors, self.setting, self.state = anchored, priors, setting, state
         self.kernel = WideSum([WideKernel(one.block, setting) for one in anchored])
         self.width = sum(one.size for one in anchored)
@@ -115,6 +116,11 @@ class Kriging:
         )
         left = variance - own[..., :width].square().sum((0, 2))
         left = left - (across.sum(2) * solved.sum(2)).sum(1)
+        if self.narrowing is not None:
+            factor, usual = self.narrowing.tolist()
+            left = left * (
+                factor + (1 - factor) * ((left / variance - usual) / (1 - usual)).clamp(0, 1)
+            )
         features = own - ((scale[..., None] * solved).mT @ theirs).transpose(0, 1)
         fitted, prior = features.split([self.size - PRIOR_WIDTH, PRIOR_WIDTH], 2)
         # At an anchor both are only rounding, and the slope of their ratio would be anything.

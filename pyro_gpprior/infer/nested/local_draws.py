@@ -1,10 +1,10 @@
 """From one solve by neighbours to a basis that holds the rows, and draws of its weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import accumulate
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -30,6 +30,26 @@ _NEGLIGIBLE, _TOLERABLE = 0.03, 0.07
 # Over the noise's variance. Beyond, the rounding of a kernel that is kept in float32 would show.
 _MOST_SIGNAL = 2e4
 _DRAWS_TO_SCORE, _STRIDE = 256, 1e-4
+# One in so many probes gets an exact variance.
+_SPARED = 4
+
+
+class _LeftOut(NamedTuple):
+    """A function at some rows. The weights' white noise gives it and all ``others`` that they read
+    their ``deviations``, and ``left`` is the rest of its variance.
+    """
+
+    mean: Tensor
+    deviations: Tensor
+    others: Tensor
+    left: Tensor
+
+
+class _Exact(NamedTuple):
+    """As a :class:`Kriging` that is dual takes them."""
+
+    dual: Tensor
+    narrowing: Tensor
 
 
 @dataclass(frozen=True)
@@ -50,40 +70,17 @@ class LocalSolution:
 
     @cached_property
     def bases(self) -> dict[str, Chosen]:
-        state, outputs = self._state(self._dual)
-        state |= {} if self._dual is None else {"is_dual": torch.tensor(True)}
+        state, outputs = self._state(self._exact.dual if self._exact else None)
+        state |= {"narrowing": self._exact.narrowing} if self._exact else {}
         return self._with(state, outputs, self.neighbours or _NEIGHBOURS_OTHERWISE)
 
     @cached_property
-    @torch.no_grad()
     def neighbours(self) -> int | None:
         """The fewest that give the model's own posterior at rows that are left out, if any do."""
-        (state, outputs), layer = self._state(None), self.rough.layer
-        is_probed = torch.randperm(len(outputs), generator=torch.Generator().manual_seed(0))
-        is_probed = is_probed < min(_PROBES, len(outputs) // 4)
-        bases = self._with({k: v[~is_probed] for k, v in state.items()}, outputs[~is_probed], 0)
-        architecture = self.terms.model.joint.layers[layer].network.architecture
-        block = cast(
-            LocalBlock, ChosenBasis(architecture, bases[layer]).parts[self.rough.blocks[0]]
-        )
-        spread = self._conditional.spread.T
-        weights = torch.cat([self._plug_in.mean, self._plug_in.mean + spread])
-        weights = self._fitted(weights, weights.new_zeros(len(weights), len(self.columns)))
-
-        @cache
-        def moments(count: int) -> tuple[Tensor, Tensor]:
-            parts = []
-            for output in outputs[is_probed].unique().tolist():
-                x = state["rows"][is_probed & (outputs == output)]
-                features = block.outputs[output].among(x, count).sum(0)
-                values = features[:, :-PRIOR_WIDTH] @ weights[:, output].T
-                others = torch.cat([values[:, 1:] - values[:, :1], features[:, -PRIOR_WIDTH:]], 1)
-                parts.append(torch.stack([values[:, 0], others.norm(dim=1)]))
-            return cast(tuple[Tensor, Tensor], torch.cat(parts, 1).unbind())
-
         for count in NEIGHBOURS:
-            (mean, _), (better, sd) = moments(count), moments(2 * count)
-            if (error := ((mean - better) / sd).square().mean().sqrt()) < _NEGLIGIBLE:
+            own, better = self._left_out(count), self._left_out(2 * count)
+            variance = better.deviations.square().sum(1) + better.left
+            if (error := ((own.mean - better.mean) ** 2 / variance).mean().sqrt()) < _NEGLIGIBLE:
                 return count
             if error > _TOLERABLE * NEIGHBOURS[-1] / count:  # It falls no faster than that.
                 return None
@@ -92,16 +89,7 @@ class LocalSolution:
     @property
     def is_dual(self) -> bool:
         """Whether the mean comes from all the rows, as neighbours are too few for it."""
-        return self._dual is not None
-
-    @cached_property
-    def _dual(self) -> Tensor | None:
-        (rows, channels), outputs = self.terms.model.shape, self.terms.shapes[self.rough.layer][0]
-        is_affordable = channels == 1 and rows <= budget.ROWS_FOR_AN_EXACT_MEAN * outputs**0.5
-        signal = self._conditional.solver.residual.variance * self._conditional.rows.scale.square()
-        if not is_affordable or signal.max() >= _MOST_SIGNAL or self.is_hasty or self.neighbours:
-            return None
-        return self._conditional.exact_dual(self.rough.product(self.solution.point))
+        return self._exact is not None
 
     def draw(self, thetas: Tensor) -> dict[str, Tensor]:
         """The latents, with a draw of the weights for each of ``thetas``."""
@@ -113,9 +101,12 @@ class LocalSolution:
     def weights(self, thetas: Tensor) -> Tensor:
         """A draw for each of ``thetas``, on the ``bases``."""
         weights, steps = self._plug_in.weights(thetas)
-        if self._dual is None:
+        if self._exact is None:
             return self._widened(weights, self._fitted(weights, steps))
-        deviations, mean = weights - self._plug_in.mean, self._dual @ self._conditional.rows.matrix
+        deviations, mean = (
+            weights - self._plug_in.mean,
+            self._exact.dual @ self._conditional.rows.matrix,
+        )
         return self._widened(mean + deviations, self._fitted(deviations, steps))
 
     @torch.no_grad()
@@ -127,6 +118,65 @@ class LocalSolution:
         draws = design.times(weights.T[None])
         steps = draws - (mean := draws.mean(-1, True))
         return Marginals(design.offset + mean[..., 0], steps @ steps.mT / _DRAWS_TO_SCORE)
+
+    @cached_property
+    def _is_probed(self) -> Tensor:
+        """Among the distinct rows."""
+        count = len(self._distinct[0])
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+        return order < min(_PROBES, count // 4)
+
+    @cached_property
+    def _left_out(self) -> Callable[[int], "_LeftOut"]:
+        """The probed rows from so many neighbours among the others."""
+        (state, outputs), layer, is_probed = self._state(None), self.rough.layer, self._is_probed
+        bases = self._with({k: v[~is_probed] for k, v in state.items()}, outputs[~is_probed], 0)
+        architecture = self.terms.model.joint.layers[layer].network.architecture
+        block = ChosenBasis(architecture, bases[layer]).parts[self.rough.blocks[0]]
+        spread, mean = self._conditional.spread.T, self._plug_in.mean
+        others = state["others"][is_probed].to(mean)[:, : int(self._is_other.sum())]
+        others = others @ spread[:, self._is_other].T
+        weights = torch.cat([mean, mean + spread])
+        weights = self._fitted(weights, weights.new_zeros(len(weights), len(self.columns)))
+
+        @cache
+        @torch.no_grad()
+        def at(count: int) -> _LeftOut:
+            values, left = [], []
+            for output in outputs[is_probed].unique().tolist():
+                x = state["rows"][is_probed & (outputs == output)]
+                features = cast(LocalBlock, block).outputs[output].among(x, count).sum(0)
+                values.append(features[:, :-PRIOR_WIDTH] @ weights[:, output].T)
+                left.append(features[:, -PRIOR_WIDTH:].square().sum(1))
+            centre, moved = torch.cat(values).tensor_split([1], 1)
+            return _LeftOut(centre[:, 0], moved - centre, others, torch.cat(left))
+
+        return at
+
+    @cached_property
+    @torch.no_grad()
+    def _exact(self) -> "_Exact | None":
+        """The same solve gives the exact variances of some rows that are left out."""
+        conditional, (distinct, places, gain) = self._conditional, self._distinct
+        (rows, channels), outputs = self.terms.model.shape, self.terms.shapes[self.rough.layer][0]
+        is_affordable = channels == 1 and rows <= budget.ROWS_FOR_AN_EXACT_MEAN * outputs**0.5
+        variance, scale = conditional.solver.residual.variance, conditional.rows.scale
+        is_noisy = variance * scale.square().max() < _MOST_SIGNAL
+        if not (is_affordable and is_noisy) or self.is_hasty or self.neighbours:
+            return None
+        probes = self._is_probed.nonzero().flatten()[::_SPARED].to(places)
+        precisions = (own := gain * (places[:, None] == probes)).square().sum(0)
+        right = torch.column_stack([conditional.rows.target / rows**0.5, own / precisions.sqrt()])
+        found = conditional.exactly_solved(self.rough.product(self.solution.point), right)
+        if found is None:
+            return None
+        exact = (1 / (found * right).sum(0)[1:] - 1) / precisions
+        _, deviations, others, left = (v[::_SPARED] for v in self._left_out(_NEIGHBOURS_OTHERWISE))
+        known = (deviations + others).square().sum(1)
+        factor = (1 - known / exact).sum() / (left / exact).sum()
+        usual = left.max() / self.rough.at(self.solution.point)[0].variance(distinct[:1, 1:])[0]
+        narrowing = torch.stack([factor.clamp(0.05, 1), usual.clamp_max(0.9)])
+        return _Exact(found[:, 0] * rows**0.5, narrowing.cpu())
 
     def _fitted(self, weights: Tensor, steps: Tensor) -> Tensor:
         """``(draws, outputs, size)``: the weights of each output's kriging, but for its prior's."""
@@ -195,20 +245,30 @@ class LocalSolution:
         cross = gradient - conditional.factor.shared_root @ white
         return PlugIn(self.terms, self.theta, gram, shift, cross, self.columns)
 
+    @cached_property
+    @torch.no_grad()
+    def _distinct(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Each output and input that is observed, each row's place among those, and its gain.
+
+        Repeated rows are one observation, and masked ones are none.
+        """
+        rows, (_, x, coefficients) = self._conditional.rows, self.rough.at(self.solution.point)
+        gain = rows.scale * coefficients * rows.is_informative
+        labelled = torch.column_stack([self.rough.outputs, x])[gain != 0].cpu().numpy()
+        unique, inverse = map(torch.from_numpy, np.unique(labelled, axis=0, return_inverse=True))
+        places = torch.zeros_like(self.rough.outputs)
+        places[gain != 0] = inverse.flatten().to(places)
+        return unique.to(x), places, gain[:, None]
+
     @torch.no_grad()
     def _state(self, dual: Tensor | None) -> tuple[dict[str, Tensor], Tensor]:
-        """With each row's output. Repeated rows are one observation, and masked ones are none."""
-        rows = self._conditional.rows
-        kernel, x, coefficients = self.rough.at(self.solution.point)
+        """With each distinct row's output."""
+        rows, (distinct, places, gain) = self._conditional.rows, self._distinct
+        kernel = self.rough.at(self.solution.point)[0]
         slopes = ((rows.scale[:, None] * rows.mix)[..., None] * self._slopes[0]).sum(1)
         parts = rows.matrix[:, self._is_other], slopes, rows.target if dual is None else dual
-        gain = (rows.scale * coefficients * rows.is_informative)[:, None]
-        labelled = torch.column_stack([self.rough.outputs, x]).cpu().numpy()
-        unique, places = np.unique(labelled, axis=0, return_inverse=True)
         terms = gain * torch.column_stack([*parts, gain])
-        sums = terms.new_zeros(len(unique), terms.shape[1])
-        sums.index_add_(0, torch.from_numpy(places).flatten().to(x.device), terms)
-        sums, distinct = (one[sums[:, -1] > 0] for one in (sums, torch.from_numpy(unique).to(x)))
+        sums = terms.new_zeros(len(distinct), terms.shape[1]).index_add_(0, places, terms)
         means, like = sums[:, :-1] / sums[:, -1:], self.terms.model.calls[self.rough.source].event.x
         outputs, distinct = distinct[:, 0].long(), distinct[:, 1:].contiguous()
         state = {
