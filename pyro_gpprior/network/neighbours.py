@@ -43,6 +43,10 @@ class LocalProcess(NamedTuple):
     def trust(self) -> Tensor:
         return self.values[0]
 
+    @property
+    def noise(self) -> Tensor:
+        return self.values[2] * self.values[4]
+
     def predict(self, offsets: Tensor, residuals: Tensor) -> tuple[Tensor, Tensor]:
         """A row's mean and variance, from its neighbours' ``(rows, neighbours, size)`` offsets."""
         z, residuals = offsets.double() @ self.metric.double(), residuals.double()

@@ -194,7 +194,7 @@ def test_where_neighbours_are_too_few_the_mean_comes_from_all_the_rows(monkeypat
     posterior = local(with_effects(auto(kernel, 10)), x[:2000], group[:2000], y, num_steps=2)
     draws, (mean, sd) = means(posterior, x[2000:], group[2000:]), gp_posterior(covariance, y, NOISE)
     assert rms((draws.mean(0) - mean) / sd) < 1.6 / DRAWS**0.5
-    assert 0.95 < (draws.std(0) / sd).mean() < 1.1
+    assert abs((draws.std(0) / sd).mean() - 1) < 0.025
 
 
 def test_draws_of_the_function_follow_a_level_and_a_scale_that_are_hyperparameters():
@@ -367,3 +367,26 @@ def test_slopes_at_the_anchors_are_those_beside_them():
     function = local(regression(auto(kernel, 2), NOISE), x[:ROWS], observed(truth)).function("f")
     at, beside = (torch.func.jvp(function, (z,), (x[:40],))[1] for z in (x[:40], x[:40] + 1e-3))
     assert 0.8 < at.std() / beside.std() < 1.25
+
+
+@pytest.mark.slow
+def test_a_rough_noise_beside_a_rough_function_beats_one_noise(monkeypatch):
+    monkeypatch.setattr(budget, "EXACT_ROWS", 600)
+    monkeypatch.setattr(budget, "SAMPLED_ROWS", 1100)
+    monkeypatch.setattr(budget, "ANCHORS_ON_MANY_ROWS", 100)
+    x, covariance, truth = field()
+    f, g = auto(KERNEL, 2), auto(matern(0.5, 3.0), 2, name="g", outputscale=2.0)
+    noise = (x[:, 0].sin() - 1.2).exp()
+    y = truth + noise * torch.randn_like(noise)
+
+    def model(x, y=None):
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(f(x), (g(x) - 1.2).exp()), obs=y)
+
+    posterior = local(model, x[:ROWS], y[:ROWS], num_steps=2)
+    assert "128 anchors for 'g'" in posterior.method
+    mean, sd = posterior.predict_moments(x[ROWS:], **QUIET)["y"]
+    assert abs(rms((y[ROWS:] - mean) / sd) - 1) < 3 / (2 * NEW) ** 0.5
+    one = gp_posterior(covariance, y[:ROWS], rms(noise))
+    plain = dist.Normal(one[0], (one[1] ** 2 + rms(noise) ** 2).sqrt()).log_prob(y[ROWS:])
+    assert dist.Normal(mean, sd).log_prob(y[ROWS:]).mean() > plain.mean() + 0.05

@@ -169,6 +169,7 @@ def test_targets_that_the_model_masks_may_be_missing():
     assert posterior.samples["mu"].item() == pytest.approx(19 / 20, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_product_of_layers_leaves_the_saddle_at_zero(rbf_prior, data):
     (x, y), (f, g) = data, (GPPriorBNN(rbf_prior, 8, name=name) for name in "fg")
     posterior = svi(regression(lambda x: f(x) * g(x)), x, y, num_samples=100)

@@ -330,15 +330,10 @@ def test_bad_validation_rows_raise_before_the_first_step(rbf_prior, data, monkey
 
 @BY_EITHER_METHOD
 def test_misshapen_validation_rows_cost_no_work(rbf_prior, data, options):
-    """Adam scores them before its first step. A search scores them last, and keeps its fit."""
     (x, y), model = data, acting_at(1, crash, regression(GPPriorBNN(rbf_prior, 32)))
-    with (
-        pytest.raises(ValueError, match="squeeze") as caught,
-        pytest.warns(UserWarning, match="broadcast"),
-    ):
+    with pytest.raises(ValueError, match="may broadcast") as caught:
         svi(model, x, y, validation=(x, y[:, None].repeat(1, 2)), num_samples=3, **options)
-    if not options:
-        assert caught.value.posterior.predict(x)["y"].shape == (3, 30)
+    assert not hasattr(caught.value, "posterior")
 
 
 @BY_EITHER_METHOD

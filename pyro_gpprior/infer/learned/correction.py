@@ -26,15 +26,17 @@ _ROWS_AT_ONCE = 2**17
 
 
 class Corrected(NamedTuple):
+    """If the correction gains too little, there is only the noise that it has ``tuned``."""
+
     bases: dict[str, Chosen]
     tuned: Refit
-    predicted: Marginals
+    predicted: Marginals | None
 
 
 def corrected(
     held_out: HeldOut, bases: dict[str, Chosen], terms: Terms, weights: Tensor, theta: Tensor
 ) -> Corrected | None:
-    """For the roughest block of one function under one Gaussian noise, if it gains enough."""
+    """For the roughest block of one function under one Gaussian noise."""
     model, precisions = held_out.model, held_out.precisions(theta, 0)
     is_plain = len(model.calls) == len(bases) == 1 and precisions.min() > 0.9 * precisions.max()
     own_rows = torch.arange(model.calls[0].rows * model.calls[0].size).view(-1, 1, 1)
@@ -57,13 +59,14 @@ def corrected(
         held_out.training.sample(_MOST_ROWS if is_small else _MOST_ROWS_OTHERWISE)
     )
     new_x, targets, new = block.at(model.data)
-    written = 1 / held_out.precisions(held_out.mode.theta, 0).mean()
-    if (found := _fit_local(known, new, written)) is None:
-        return None
-    local, noise = found
+    local, noise, gains = _fit_local(
+        known, new, 1 / held_out.precisions(held_out.mode.theta, 0).mean()
+    )
     # Whatever sets the model's noise is fitted to errors of just that size.
     slope = point.coefficients[0][..., 0]
     tuned = held_out.refit(theta, exactly(targets[None, :, None] + slope * math.sqrt(noise)))
+    if not gains:
+        return Corrected(bases, tuned, None)
     errors, variance = new.errors(local, known, Neighbours(known.z, local.metric).of(new.z))
     spread = (variance - 1 / held_out.precisions(tuned.theta, 0).mean()).clamp_min(0)
     residuals = torch.cat([one.targets - local.trust * one.values for one in (known, new)])
@@ -135,11 +138,11 @@ class _Residuals:
 
 
 def _fit_local(
-    known: _Residuals, held_out: _Residuals, most: Tensor
-) -> tuple[LocalProcess, float] | None:
-    """The process and a noise variance to go with it, or ``None`` if it gains too little.
+    known: _Residuals, held_out: _Residuals, written: Tensor
+) -> tuple[LocalProcess, float, bool]:
+    """The process, a noise variance to go with it, and whether it gains enough.
 
-    Any error beyond the ``most`` noise, which is that of the model as written, is the function's.
+    Any error beyond its own noise and that of the model as ``written`` is the function's.
     """
     # The rows are in the table's order, which may be that of time or of the target.
     is_judged = torch.arange(len(held_out.z)) % 3 == 0
@@ -149,8 +152,9 @@ def _fit_local(
             local, known, Neighbours(known.z, local.metric).of(judged.z)
         )
     before = (judged.targets - judged.values).square().mean()
+    most = written.maximum(local.noise)
     if not errors.square().mean().sqrt() < (1 - _LEAST_GAIN) * before.sqrt():
-        return None
+        return local, float(most), False
     # Predictions are mixtures over draws, which too small a noise would leave gaps between.
     draws = torch.randn(_DRAWS_TO_SCORE, 1).to(errors)
 
@@ -161,7 +165,7 @@ def _fit_local(
     usual = variance.quantile(torch.arange(1, 9).to(errors) / 10)
     noise = max(usual.minimum(most.maximum(_LEAST_NOISE * usual[0])), key=score)
     is_likelier = score(noise) - math.log(_DRAWS_TO_SCORE) > -_loss(before.sqrt(), before)
-    return (local, float(noise)) if is_likelier else None
+    return local, float(noise if is_likelier else most), bool(is_likelier)
 
 
 @torch.enable_grad()

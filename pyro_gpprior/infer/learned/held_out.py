@@ -76,12 +76,12 @@ class HeldOut:
         log_density = float(here.value) - float(here.point.log_prior)
         return Refit(search.theta, log_density, list(search.axes), search.covariance)
 
-    def missed(self, theta: Tensor, predicted: Marginals, prior: Tensor) -> float:
+    def missed(self, theta: Tensor, scales: Tensor, predicted: Marginals, prior: Tensor) -> float:
         """The share of the ``prior`` covariance that these rows would add to that ``predicted``.
 
-        The likelihood's scales are those of the model as written, or the noise would take it all.
+        The likelihood's own scales are held at ``scales``, or the noise would take it all.
         """
-        theta = self.mode.theta.where(self._is_free, theta)
+        theta = scales.where(self._is_free, theta)
 
         def loss(log_share: float) -> float:
             wider = Marginals(predicted.mean, predicted.covariance + math.exp(log_share) * prior)

@@ -95,8 +95,12 @@ class Learning:
         found = Sweep.of(mode, terms, theta, rows, share).solve(weights, stays=stays)
         widening = self._widening(theta, own := found.marginals(terms))
         predicted = Marginals(own.mean, widening * own.covariance)
-        prior = _prior_covariance(held_out.model, theta, bases)
-        missed = 0.0 if self.counts else held_out.missed(theta, predicted, prior)
+        local, missed, prior = None, 0.0, _prior_covariance(held_out.model, theta, bases)
+        if not self.counts:
+            local = corrected(held_out, bases, terms, found.mean, theta)
+            missed = held_out.missed(
+                theta, (local.tuned if local else mode).theta, predicted, prior
+            )
         predicted = Marginals(own.mean, predicted.covariance + missed * prior)
         alone = tuned = held_out.refit(theta, predicted)
         in_regions = 0.0
@@ -106,9 +110,8 @@ class Learning:
                 part.model, theta, bases
             )
             in_regions += part.refit(theta, Marginals(mean, covariance)).log_density
-        local = None if self.counts else corrected(held_out, bases, terms, found.mean, tuned.theta)
-        if local:
-            bases, tuned, predicted = local
+        if local and local.predicted:
+            bases, tuned, predicted = local.bases, local.tuned, local.predicted
         else:
             if not stays:  # The held-out rows have done their work, and can join the others.
                 spare = Sweep.of(mode, terms, theta, held_out.spare, blocks=found.terms.blocks)
@@ -116,7 +119,15 @@ class Learning:
             found = found.widened(widening)
         bases = bases if self.counts else with_reversion(held_out, bases, tuned.theta, own, missed)
         found = found.but(theta=tuned.theta, centre=found.mean)
-        return Learned(bases, found, tuned, predicted, alone.log_density, in_regions, bool(local))
+        return Learned(
+            bases,
+            found,
+            tuned,
+            predicted,
+            alone.log_density,
+            in_regions,
+            bool(local and local.predicted),
+        )
 
     @torch.no_grad()
     def log_density(self, anchors: Anchors) -> float:

@@ -84,10 +84,10 @@ class Drawing:
         modes, along, doubt, found = [mode], [mode], None, None
         is_checked = not (model.is_factorised or wants_only_predictions(model))
         if here and mode.search.is_settled and is_checked:
+            if shares(modes := latent_modes(mode))[0] < _LEAST_SHARE:
+                return Drawing(modes[shares(modes).argmax()], self.count).draws()
+            along = [pinned(one) for one in modes]
             try:
-                if shares(modes := latent_modes(mode))[0] < _LEAST_SHARE:
-                    return Drawing(modes[shares(modes).argmax()], self.count).draws()
-                along = [pinned(one) for one in modes]
                 checks.check_gaussian(along[0].model, along[0].here)
             except Unsuited as error:
                 doubt = str(error)
@@ -192,7 +192,9 @@ class Drawing:
         for mode, count in _apportioned(modes, total):
             thetas, doubt, caveats = mode.theta.repeat(count, 1), None, list[str]()
             if points:
-                sample, doubt, caveats = (weighing := Weighing(mode)).sample(terms, count)
+                sample, doubt, caveats = (weighing := Weighing(mode)).sample(
+                    terms, count, count / total
+                )
                 if not sample.log_ratios.isfinite().any():
                     return None
                 thetas = weighing.design(sample, count)

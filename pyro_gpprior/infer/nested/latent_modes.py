@@ -17,7 +17,6 @@ from torch.utils._pytree import tree_map
 
 from ...gaussian.solver import Marginals, PseudoLikelihood
 from ...gaussian.weight_space import WeightConditional
-from ...latent.joint import Unsuited
 from ...latent.marginal import Solution
 from .. import budget
 from .mode import MOST_STEPS, Mode, new_search
@@ -31,22 +30,27 @@ _APART = 1.5
 
 
 def latent_modes(first: Mode) -> list[Mode]:
-    """With ``first``, whose solution is in weight space. Raises if they are too many to mix."""
-    starts = int(budget.OTHER_MODES / _VALUES_A_START / first.objective.work)
-    if first.model.is_conjugate or not starts or first.model.is_log_concave:
-        return [first]
-    for mode in (modes := [first]):  # It grows.
-        trials = [_mirror_images(mode.here), _about_prior_draws(mode.here)][: 1 + (mode is first)]
-        for end in _ends(mode, tree_map(lambda *own: torch.cat(own)[:starts], *trials)):
-            if not all(_is_apart(end.conditional.marginals, one.here) for one in modes):
-                continue
-            search = new_search(mode.model, mode.theta, mode.search.bar, mode.search.is_free)
-            search.measured, search.rivals = mode.search.covariance, mode.search.rivals
-            here = search.settle(mode.objective, end, MOST_STEPS)
-            if all(_is_apart(here.conditional.marginals, one.here) for one in modes):
-                modes.append(replace(mode, search=search, here=here))
-            if len(modes) > _MOST_MODES:
-                raise Unsuited("its latents' posterior has many modes")
+    """With ``first``, whose solution is in weight space."""
+    starts, modes = int(budget.OTHER_MODES / _VALUES_A_START / first.objective.work), [first]
+
+    def seek(mode: Mode, *others: PseudoLikelihood) -> None:
+        """Depth first, so that a mode comes with its mirror image even if there are too many."""
+        trials = tree_map(lambda *own: torch.cat(own)[:starts], _mirror_images(mode.here), *others)
+        for end in _ends(mode, trials):
+            if len(modes) < _MOST_MODES and is_new(end):
+                search = new_search(mode.model, mode.theta, mode.search.bar, mode.search.is_free)
+                search.measured, search.rivals = mode.search.covariance, mode.search.rivals
+                if is_new(here := search.settle(mode.objective, end, MOST_STEPS)):
+                    modes.append(replace(mode, search=search, here=here))
+                    seek(modes[-1])
+            if len(modes) == _MOST_MODES:
+                break
+
+    def is_new(found: Solution) -> bool:
+        return all(_is_apart(found.conditional.marginals, one.here) for one in modes)
+
+    if starts and not (first.model.is_conjugate or first.model.is_log_concave):
+        seek(first, _about_prior_draws(first.here))
     return modes
 
 

@@ -172,8 +172,9 @@ class LocalSolution:
             return None
         exact = (1 / (found * right).sum(0)[1:] - 1) / precisions
         _, deviations, others, left = (v[::_SPARED] for v in self._left_out(_NEIGHBOURS_OTHERWISE))
-        known = (deviations + others).square().sum(1)
-        factor = (1 - known / exact).sum() / (left / exact).sum()
+        # The weights have seen every row, so one that is an anchor is not left out.
+        shares = (left > 0.01 * left.median()) / exact
+        factor = shares @ (exact - (deviations + others).square().sum(1)) / (shares @ left)
         usual = left.max() / self.rough.at(self.solution.point)[0].variance(distinct[:1, 1:])[0]
         narrowing = torch.stack([factor.clamp(0.05, 1), usual.clamp_max(0.9)])
         return _Exact(found[:, 0] * rows**0.5, narrowing.cpu())

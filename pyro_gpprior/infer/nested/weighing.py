@@ -48,8 +48,13 @@ class Weighing:
         wider = (Proposal(mean, factor * root) for mean, root in gaussians)
         return self.whole(torch.cat([one.gaussian(count if self._axes else 0) for one in wider]))
 
-    def sample(self, terms: Terms, points: int) -> tuple[Sample, str | None, list[str]]:
-        """With any doubt of it and any caveats, for a design of so many ``points``."""
+    def sample(
+        self, terms: Terms, points: int, share: float
+    ) -> tuple[Sample, str | None, list[str]]:
+        """With any doubt of it and any caveats, for a design of so many ``points``.
+
+        It has that ``share`` of the posterior, and so of the work.
+        """
         mode, size = self.mode, len(self.laplace.mean)
         objective, here = mode.objective, mode.here
         if (
@@ -69,9 +74,13 @@ class Weighing:
 
         # Where values cost next to nothing, each point of the design can be another.
         spare = min(2 * points, budget.IMPORTANCE / 10 / objective.work)
-        wanted = max(min(_EFFECTIVE_A_DIMENSION * size, _MOST_EFFECTIVE), spare)
+        wanted = max(
+            share * min(_EFFECTIVE_A_DIMENSION * size, _MOST_EFFECTIVE),
+            spare,
+            _EFFECTIVE_A_DIMENSION,
+        )
         most, longest = (
-            min(int(work / objective.work), _MOST_EVALUATIONS)
+            int(share * min(work / objective.work, _MOST_EVALUATIONS))
             for work in (budget.IMPORTANCE, budget.LONG_IMPORTANCE)
         )
         if longest < 16 * (size + 1) or not mode.search.is_settled:

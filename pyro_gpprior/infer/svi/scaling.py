@@ -25,9 +25,9 @@ _ON_A_SAMPLE = (
     "The hyperparameters were fitted on {:,} of the rows, so their intervals are wider than all "
     "the rows would make them."
 )
-_WIDE_INTERVALS = (
+_ROUGH_INTERVALS = (
     "The function has too many dimensions for its neighbours. Its mean is the exact GP's, but its "
-    "own intervals are wider, the more so the smoother its kernel."
+    "own intervals are only right on average. For a smooth kernel, some are a quarter off."
 )
 _SECOND = "Neighbours serve one rough layer, so {!r} has few anchors, and is too smooth."
 _FEW_NEIGHBOURS = (
@@ -109,7 +109,7 @@ class Scaling:
         if not found.solution.is_settled:
             return replace(draws, doubt="the Gaussian approximation of its latents does not settle")
         if self.problem.is_large or not found.neighbours:
-            caveats = [_WIDE_INTERVALS if found.is_dual else _FEW_NEIGHBOURS] * (
+            caveats = [_ROUGH_INTERVALS if found.is_dual else _FEW_NEIGHBOURS] * (
                 not found.neighbours
             )
             return self._with_caveats(draws, *caveats, *map(_SECOND.format, local.anchors.excess))
