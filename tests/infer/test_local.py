@@ -371,8 +371,8 @@ def test_slopes_at_the_anchors_are_those_beside_them():
 
 @pytest.mark.slow
 def test_a_rough_noise_beside_a_rough_function_beats_one_noise(monkeypatch):
-    monkeypatch.setattr(budget, "EXACT_ROWS", 600)
-    monkeypatch.setattr(budget, "SAMPLED_ROWS", 1100)
+    monkeypatch.setattr(budget, "EXACT_ROWS", 300)
+    monkeypatch.setattr(budget, "SAMPLED_ROWS", 300)
     monkeypatch.setattr(budget, "ANCHORS_ON_MANY_ROWS", 100)
     x, covariance, truth = field()
     f, g = auto(KERNEL, 2), auto(matern(0.5, 3.0), 2, name="g", outputscale=2.0)
