@@ -49,7 +49,11 @@ def latent_modes(first: Mode) -> list[Mode]:
     def is_new(found: Solution) -> bool:
         return all(_is_apart(found.conditional.marginals, one.here) for one in modes)
 
-    if starts and not (first.model.is_conjugate or first.model.is_log_concave):
+    if (
+        starts
+        and first.here.is_settled
+        and not (first.model.is_conjugate or first.model.is_log_concave)
+    ):
         seek(first, _about_prior_draws(first.here))
     return modes
 

@@ -91,7 +91,7 @@ def _trials(mode: Mode) -> Iterator[_Trial]:
         objective = replace(mode.objective, marginal=replace(mode.objective.marginal, model=model))
         theta = torch.cat([mode.theta, mean[place][None]])
         mode.search.bar.update(3)
-        if here := objective.at(theta, mode.here, with_gradient=True):
+        if (here := objective.at(theta, mode.here, with_gradient=True)) and here.is_settled:
             step = pad(_REACH * sd[place][None], (len(mode.theta), 0))
             drops = here.value - objective.values(torch.stack([theta - step, theta + step]), here)
             expected = _REACH**2 / (1 + _SLACK**2) / 2
