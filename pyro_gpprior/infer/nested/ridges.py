@@ -27,8 +27,8 @@ from .solvers import Costed
 _MOST_PINS, _MOST_CHANNELS, _DRAWS, _VALUES_A_RIDGE = 4, 4, 32, 50
 # In the Gaussian's sds: that of a pin, and how far to either side it is tried.
 _SLACK, _REACH = 0.25, 2.0
-# A ridge's variance is at least this many times the Gaussian's.
-_WIDER = 1.4
+# A ridge has this share of a channel's variance, and this many times what the Gaussian gives it.
+_LEAST_SHARE, _WIDER = 0.2, 1.4
 
 
 class Pinned(LatentModel):
@@ -85,7 +85,8 @@ def _trials(mode: Mode) -> Iterator[_Trial]:
     scores = (steps.cpu() / sd[..., None]).nan_to_num(0, 0, 0).transpose(0, 1)
     sizes, axes = torch.linalg.eigh(scores.mT @ scores)
     fits = (scores @ axes[..., -1:]).square()[..., 0] / scores.square().sum(2).clamp_min(1)
-    for channel in sizes[:, -1].argsort(descending=True)[:_MOST_CHANNELS].tolist():
+    shares, channels = (sizes[:, -1] / sizes.sum(1)).nan_to_num(0).sort(descending=True)
+    for channel in channels[shares > _LEAST_SHARE][:_MOST_CHANNELS].tolist():
         place = int(fits[channel].argmax()), channel
         model = Pinned(mode.model, *place, _SLACK * float(sd[place]))
         objective = replace(mode.objective, marginal=replace(mode.objective.marginal, model=model))
