@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from pyro_gpprior import GPPriorBNN
+from pyro_gpprior.infer import budget
 from tests.helpers import assert_matches
 from tests.infer.test_effects import ESS, SCALE, axis, moments, nested, observe
 
@@ -49,6 +50,16 @@ def test_factors_keep_their_spread_however_well_the_rows_know_their_product(
     posterior = nested(product_model(*layers, torch.exp, 0.03, has_a_hyperparameter), x, y)
     wanted = along_the_ridge(torch.exp, axis(-4, 5, 500), y.mean(), 0.01)
     assert_matches(factors(posterior), *wanted, ESS)
+
+
+def test_so_they_do_on_rows_that_are_read_in_chunks(layers, monkeypatch):
+    for name, value in ("EXACT_ROWS", 200), ("SAMPLED_ROWS", 100), ("SEARCH_ON_MORE_ROWS", 1):
+        monkeypatch.setattr(budget, name, value)
+    x, y = AT.expand(3000, 1), 1 + 0.2 * torch.randn(3000, dtype=torch.float64)
+    draws = factors(nested(product_model(*layers, torch.exp, 0.2), x, y))
+    error = 0.2 / 3000**0.5
+    assert_matches(draws, *along_the_ridge(torch.exp, axis(-4, 5, 500), y.mean(), error), ESS)
+    assert_matches(draws[:, 0].exp() * draws[:, 1], y.mean(), error, ESS)
 
 
 def test_factors_that_can_both_change_sign_do(layers):

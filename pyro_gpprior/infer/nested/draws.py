@@ -78,12 +78,11 @@ class Drawing:
 
     def draws(self) -> Draws:
         mode, model, (anchors, points) = self.mode, self.mode.model, self._anchors()
-        objective = Costed.in_weight_space(terms := mode.terms(anchors))
-        here = objective.at(mode.theta, mode.here) if points or not model.is_conjugate else None
-        mode = replace(mode, objective=objective.tuned(here), here=here) if here else mode
+        terms = mode.terms(anchors)
+        here = mode.in_weights(terms) if points or not model.is_conjugate else None
+        mode = here or mode
         modes, along, doubt, found = [mode], [mode], None, None
-        is_checked = not (model.is_factorised or wants_only_predictions(model))
-        if here and mode.search.is_settled and is_checked:
+        if here and self._is_checked:
             if shares(modes := latent_modes(mode))[0] < _LEAST_SHARE:
                 return Drawing(modes[shares(modes).argmax()], self.count).draws()
             along = [pinned(one) for one in modes]
@@ -103,6 +102,8 @@ class Drawing:
     def swept(self, anchors: Anchors, rows: Rows, widened: Callable[[Tensor], Anchors]) -> Draws:
         """From sweeps over all of many ``rows``. The anchors are ``widened`` for some thetas."""
         mode, pseudo = self.mode, self.mode.here.conditional.pseudo
+        if found := self._swept_about_modes(anchors, rows):
+            return found
         repeats = rows.total / len(mode.model.data.inputs)
         points = self._points(mode.terms(anchors), repeats) if mode.moving_features().any() else 0
         if not points:
@@ -146,6 +147,25 @@ class Drawing:
         values = held_values(self.mode)
         return {name: Chosen(basis.states, values[name]) for name, basis in anchors.bases().items()}
 
+    @property
+    def _is_checked(self) -> bool:
+        model = self.mode.model
+        return self.mode.search.is_settled and not (
+            model.is_factorised or wants_only_predictions(model)
+        )
+
+    def _swept_about_modes(self, anchors: Anchors, rows: Rows) -> Draws | None:
+        """If the sample has a ridge or several modes. A sweep stays where it starts among those."""
+        mode, terms = self.mode, self.mode.terms(anchors)
+        if not self._is_checked or mode.model.is_log_concave or not (own := mode.in_weights(terms)):
+            return None
+        along = [pinned(one) for one in latent_modes(own)]
+        if rows.ranks.gather(along[0] is own and len(along) == 1)[0]:
+            return None
+        sweep = Sweep.of(mode, terms, mode.theta, rows)
+        found = self._by_design(terms, along, min(2 * _FEWEST_POINTS, self.count), sweep)
+        return found and replace(found, bases=anchors.bases())
+
     def _anchors(self) -> tuple[Anchors, int]:
         """With the points of a design that they leave room for."""
         mode, model = self.mode, self.mode.model
@@ -183,7 +203,9 @@ class Drawing:
     def _is_refined_alone(self, terms: Terms) -> bool:
         return not len(self.weighing.laplace.mean) and self._gradients_to_refine(terms) > 0
 
-    def _by_design(self, terms: Terms, modes: Sequence[Mode], points: int) -> Draws | None:
+    def _by_design(
+        self, terms: Terms, modes: Sequence[Mode], points: int, sweep: Sweep | None = None
+    ) -> Draws | None:
         """``None`` if some point has no solution."""
         method, parts = _BY_DESIGN.format(points) if points else _AT_THE_MODE, []
         # With no hyperparameters, copies of the one point keep the batches of draws small.
@@ -198,13 +220,15 @@ class Drawing:
                 if not sample.log_ratios.isfinite().any():
                     return None
                 thetas = weighing.design(sample, count)
-            if (found := self._at(thetas, each, terms, mode, method)) is None:
+            if (found := self._at(thetas, each, terms, mode, sweep)) is None:
                 return None
-            parts.append(replace(found, caveats=caveats, doubt=doubt))
+            parts.append(replace(found, method=method, caveats=caveats, doubt=doubt))
         return _mixture(parts, each, self.count)
 
-    def _at(self, thetas: Tensor, each: int, terms: Terms, mode: Mode, method: str) -> Draws | None:
-        """With a solve for every one, and ``each`` draws."""
+    def _at(
+        self, thetas: Tensor, each: int, terms: Terms, mode: Mode, sweep: Sweep | None
+    ) -> Draws | None:
+        """With a solve for every one, which a ``sweep`` may go on from, and ``each`` draws."""
         parts, factors = [], []
         gradients = self._gradients_to_refine(terms)
         for some, solution in mode.objective.each(thetas, mode.here):
@@ -212,15 +236,17 @@ class Drawing:
             if solution is None or not solution.value.isfinite().all():
                 return None
             conditional = cast(WeightConditional, solution.conditional)
-            weights = (
-                refined_draws(mode.model, solution, each, gradients)
-                if gradients
-                else conditional.sample(each)
-            )
-            parts.append(terms.sites(some[:, : len(self.mode.theta)], weights.mT))
+            some = some[:, : len(self.mode.theta)]
+            if sweep:
+                weights = sweep.draws(some, conditional.weights, each)
+            elif gradients:
+                weights = refined_draws(mode.model, solution, each, gradients)
+            else:
+                weights = conditional.sample(each)
+            parts.append(terms.sites(some, weights.mT))
             factors += [conditional.factor] if _is_plain(terms) else []
         samples = join_draws(parts, len(thetas) * each)
-        return Draws(samples, {}, self.mode.theta, method, solved=_solved(terms, factors))
+        return Draws(samples, {}, self.mode.theta, "", solved=_solved(terms, factors))
 
     def _gradients_to_refine(self, terms: Terms) -> int:
         """For each draw. Only rows with several predictors can bend the posterior."""

@@ -165,6 +165,12 @@ class Mode:
     def terms(self, anchors: Anchors) -> Terms:
         return terms_on(self.model, anchors.bases())
 
+    def in_weights(self, terms: Terms) -> "Mode | None":
+        """Solved anew in weight space."""
+        objective = Costed.in_weight_space(terms)
+        here = objective.at(self.theta, self.here)
+        return here and Mode(self.model, self.search, objective.tuned(here), here, self.used)
+
     def moving_features(self, *, but_wide: bool = False) -> Tensor:
         """Which entries of theta change a layer's features. A wide basis can hold its own."""
         is_held = [but_wide and call.layer in self.model.joint.wide for call in self.model.calls]

@@ -184,6 +184,12 @@ class Sweep:
             gram, shift = self._summed(map(partial(_statistics, theta), self.chunks, pseudos))
             yield PlugIn(self.chunks[0], theta, gram, shift, shift[..., :0], [])
 
+    def draws(self, thetas: Tensor, starts: Tensor, count: int) -> Tensor:
+        """``(thetas, weights, count)``, from a solve of its own for each."""
+        pairs = zip(*self.ranks.gather((thetas, starts))[0], strict=True)
+        found = (replace(self, theta=theta).solve(start[None]) for theta, start in pairs)
+        return torch.stack([one.weights(one.theta.repeat(count, 1))[0].T for one in found])
+
     def _near(self, terms: Terms, weights: Tensor) -> tuple[Design, Tensor, rules.Update]:
         """A chunk's design, its predictors at some weights, and its likelihood about them."""
         design = terms.design(point := terms.model.at(self.theta[None]))
