@@ -90,8 +90,8 @@ class Drawing:
                 checks.check_gaussian(along[0].model, along[0].here)
             except Unsuited as error:
                 doubt = str(error)
-        if along[0] is not mode:
-            points = Drawing(along[0], self.count)._points(terms) or _FEWEST_POINTS
+        if len((bent := max(along, key=lambda one: len(one.theta))).theta) > len(mode.theta):
+            points = Drawing(bent, self.count)._points(terms) or _FEWEST_POINTS
         if here and not doubt and (points or self._is_refined_alone(terms)):
             found = self._by_design(terms, along, points)
         found = replace(found, bases=anchors.bases()) if found else self.plugged_in(anchors, modes)
