@@ -130,7 +130,11 @@ class Structure:
                 is_taken = not (self.split([name]) or after).size
             else:
                 is_first = not before.size and after.size > 1
-                is_taken = after.size <= before.size or after.is_conjugate or is_first
+                # Factors that are broadcast against each other are fewer than their products.
+                is_joined = after.size <= before.size and len(after.predictors) <= len(
+                    before.predictors
+                )
+                is_taken = is_joined or after.is_conjugate or is_first
                 is_taken |= sites[name]["value"].numel() > few
             chosen, before = ([*chosen, name], after) if is_taken else (chosen, before)
         return chosen[len(self.joint.layers) :]

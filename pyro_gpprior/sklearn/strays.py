@@ -67,6 +67,8 @@ def refuse_codes(y: np.ndarray) -> None:
     """Refuses a round number that flattens the other targets, unless their tail explains it."""
     for side in (1, -1):
         values, counts = np.unique(side * y, return_counts=True)
+        if len(values) < ENOUGH_VALUES and counts[-1] > len(y) / len(values) / 2:
+            continue  # It is one of a few levels, as prices have.
         code, most = side * values[-1], min(FEW_STRAYS, len(values) - 2)
         chance = min((_chance_of(values, counts, n + 1) for n in range(most)), default=1)
         if chance < 1 and chance * _chance_of_digits(code) < _LEAST_CHANCE:

@@ -7,8 +7,8 @@ import torch
 
 from pyro_gpprior import GPPriorBNN
 from pyro_gpprior.infer import budget
-from tests.helpers import assert_matches
-from tests.infer.test_effects import ESS, SCALE, axis, moments, nested, observe
+from tests.helpers import assert_matches, rms
+from tests.infer.test_effects import ESS, SCALE, axis, moments, nested, normal, observe
 
 AT = torch.zeros(1, 1, dtype=torch.float64)
 
@@ -84,3 +84,34 @@ def test_a_function_follows_each_of_two_clusters_as_often_as_it_should(layers, e
     grid = axis(-3, 3, 1200)[:, None]
     weights = (likelihood(grid).log_prob(y).sum(1) - grid[:, 0] ** 2 / 2).softmax(0)
     assert_matches(posterior.function("f")(AT), *moments(weights, grid), ESS)
+
+
+@pytest.mark.parametrize("link", [torch.abs, torch.square])
+def test_a_function_whose_sign_is_hidden_crosses_zero_where_that_is_smoother(layers, link):
+    x = axis(-2, 2, 40)
+    y = link(truth := (1.5 * x).sin() + 0.3) + 0.1 * torch.randn(40)
+    posterior = nested(lambda x, y: observe(dist.Normal(link(layers[0](x)), 0.1), y), x, y)
+    draws = posterior.function("f")(x)
+    assert abs((signs := draws[:, 30, None].sign()).mean()) < 0.1
+    assert rms((signs * draws).mean(0) - truth) < 0.1
+
+
+def test_a_doubt_about_several_modes_raises(layers, monkeypatch):
+    monkeypatch.setattr("pyro_gpprior.infer.nested.checks._MOST_MISFIT", -1e9)
+    with pytest.raises(RuntimeError, match="several modes") as caught:
+        nested(product_model(*layers, torch.positive, 0.2), AT, torch.tensor([3.0]).double())
+    assert (factors(caught.value.posterior).prod(1) > 0).all()
+
+
+def test_loadings_that_are_broadcast_give_what_a_matrix_product_does(layers):
+    x = axis(-2, 2, 30)
+    y = x.sin()[:, None] * torch.tensor([1, -0.5]) + 0.3 * torch.randn(30, 2)
+
+    def fit(times):
+        def model(x, y):
+            mean = times(layers[0](x)[:, None], normal("loadings", 2)[None])
+            observe(dist.Normal(mean, 0.3).to_event(1), y)
+
+        return nested(model, x, y).samples["loadings"]
+
+    torch.testing.assert_close(fit(torch.mul), fit(torch.mm))

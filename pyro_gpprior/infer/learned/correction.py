@@ -19,7 +19,8 @@ from .held_out import HeldOut, Refit, exactly
 _ROUNDS, _STEPS_A_ROUND, _ROWS_A_STEP, _LEARNING_RATE = 4, 50, 256, 0.12
 # A correction must take this share off the root mean square error, on rows that did not fit it.
 _LEAST_GAIN = 0.02
-_DRAWS_TO_SCORE, _LEAST_NOISE = 200, 0.03
+# The draws that score a noise, and the nats a row that a smaller one may lose.
+_DRAWS_TO_SCORE, _NEGLIGIBLE = 400, 0.03
 # The rows that it keeps. Searching them is slow beyond a few coordinates.
 _MOST_ROWS, _MOST_ROWS_OTHERWISE, _FEW_COORDINATES = 2_000_000, 100_000, 12
 _ROWS_AT_ONCE = 2**17
@@ -151,21 +152,33 @@ def _fit_local(
         errors, variance = judged.errors(
             local, known, Neighbours(known.z, local.metric).of(judged.z)
         )
-    before = (judged.targets - judged.values).square().mean()
-    most = written.maximum(local.noise)
-    if not errors.square().mean().sqrt() < (1 - _LEAST_GAIN) * before.sqrt():
-        return local, float(most), False
-    # Predictions are mixtures over draws, which too small a noise would leave gaps between.
+    plain, most = judged.targets - judged.values, written.maximum(local.noise)
+    before = plain.square().mean()
+    noise, score = _noise(errors, variance, most)
+    is_closer = errors.square().mean() < (1 - _LEAST_GAIN) ** 2 * before
+    if is_closer and score > -_loss(before.sqrt(), before):
+        return local, noise, True
+    return local, _noise(plain, before.expand_as(plain), most)[0], False
+
+
+def _noise(errors: Tensor, variance: Tensor, most: Tensor) -> tuple[float, float]:
+    """The noise's share of each ``variance``, and the errors' mean log density under it.
+
+    Predictions are mixtures over draws, which too small a noise would leave gaps between. So it
+    comes down toward the ``most`` only as far as costs next to nothing.
+    """
     draws = torch.randn(_DRAWS_TO_SCORE, 1).to(errors)
 
     def score(noise: Tensor) -> float:
         gaps = errors - draws * (variance - noise).clamp_min(0).sqrt()
-        return float(((-gaps.square() / noise - noise.log()) / 2).logsumexp(0).mean())
+        total = ((-gaps.square() / noise - noise.log()) / 2).logsumexp(0).mean()
+        return float(total) - math.log(_DRAWS_TO_SCORE)
 
-    usual = variance.quantile(torch.arange(1, 9).to(errors) / 10)
-    noise = max(usual.minimum(most.maximum(_LEAST_NOISE * usual[0])), key=score)
-    is_likelier = score(noise) - math.log(_DRAWS_TO_SCORE) > -_loss(before.sqrt(), before)
-    return local, float(noise if is_likelier else most), bool(is_likelier)
+    shares = torch.linspace(0, 1, 11).to(errors)
+    best = max(variance.quantile(shares[1:9]), key=score)
+    ways, enough = best * (most / best).clamp_max(1) ** shares.flip(0), score(best) - _NEGLIGIBLE
+    noise = next((one for one in ways if score(one) >= enough), best)
+    return float(noise), score(noise)
 
 
 @torch.enable_grad()

@@ -1,6 +1,7 @@
 """Whether the Gaussian stands for the model's own posterior, and the model for its rows."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -30,15 +31,18 @@ _RIVALLED_SHARE, _WIDEST_SCAN = 0.05, 10.0
 
 
 @torch.no_grad()
-def check_gaussian(model: LatentModel, solution: Solution) -> None:
-    """Raises unless a solution in weight space is close to the latents' posterior given theta."""
+def check_gaussian(model: LatentModel, solution: Solution, *, is_alone: bool = True) -> None:
+    """Raises unless a solution in weight space is close to the latents' posterior given theta.
+
+    Unless it ``is_alone``, that is about one mode, and a mixture has the others.
+    """
     conditional = solution.conditional
     assert isinstance(conditional, WeightConditional)
     if model.is_conjugate:
         return
     if not solution.is_settled:
         raise Unsuited("the Gaussian approximation of its latents does not settle")
-    if _has_rival_peaks(model, solution, conditional):
+    if is_alone and has_rival_peaks(model, solution):
         raise Unsuited("a row's likelihood has several peaks")
     totals, size = [], budget.CHUNK // conditional.mean.numel() // 8 + 1
     for count in map(len, torch.arange(_DRAWS).split(size)):
@@ -62,10 +66,10 @@ def _variance(draws: Tensor) -> float:
     return float(inside.quantile(inside.new_tensor([0.25, 0.75])).diff() / 1.349) ** 2
 
 
-def _has_rival_peaks(
-    model: LatentModel, solution: Solution, conditional: WeightConditional
-) -> bool:
+@torch.no_grad()
+def has_rival_peaks(model: LatentModel, solution: Solution) -> bool:
     """As a circular likelihood has, within three sds of the prior. No local check could see it."""
+    conditional = cast(WeightConditional, solution.conditional)
     design, mean = conditional.design, conditional.mean
     widths = 3 * design.times(
         conditional.weights.new_empty(*conditional.weights.shape, 8).normal_()

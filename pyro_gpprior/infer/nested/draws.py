@@ -63,6 +63,7 @@ class Draws:
     caveats: list[str] = field(default_factory=list)
     solved: Solved | None = None
     doubt: str | None = None
+    modes: int = 1
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ class Drawing:
                 return Drawing(modes[shares(modes).argmax()], self.count).draws()
             along = [pinned(one) for one in modes]
             try:
-                checks.check_gaussian(along[0].model, along[0].here)
+                is_alone = shares(modes).max() > 1 - _LEAST_SHARE
+                checks.check_gaussian(along[0].model, along[0].here, is_alone=bool(is_alone))
             except Unsuited as error:
                 doubt = str(error)
         if len((bent := max(along, key=lambda one: len(one.theta))).theta) > len(mode.theta):
@@ -291,11 +293,10 @@ def _mixture(parts: Sequence[Draws], each: int, count: int) -> Draws:
         total = sum(len(next(iter(part.samples.values()))) for part in parts)
         order = torch.arange(total).view(-1, each)[torch.randperm(total // each)].flatten()
         samples = {k: v[order] for k, v in join_draws([p.samples for p in parts], total).items()}
-    about_modes = f", about {len(parts)} modes of the latents" * (len(parts) > 1)
     return replace(
         parts[0],
         samples={name: value[:count] for name, value in samples.items()},
-        method=parts[0].method + about_modes,
+        modes=len(parts),
         doubt=next((part.doubt for part in parts if part.doubt), None),
     )
 

@@ -6,7 +6,7 @@ images of the known ones. The posterior is then a mixture with a term for each, 
 Laplace approximation (Gelman and others 2013, "Bayesian data analysis", section 13.3).
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import cast
@@ -19,10 +19,11 @@ from ...gaussian.solver import Marginals, PseudoLikelihood
 from ...gaussian.weight_space import WeightConditional
 from ...latent.marginal import Solution
 from .. import budget
+from .checks import has_rival_peaks
 from .mode import MOST_STEPS, Mode, new_search
 from .rivals import HOPELESS
 
-_MOST_MODES, _DRAWS, _MOST_IMAGES = 8, 6, 7
+_MOST_MODES, _DRAWS, _DRAWS_AMONG_PEAKS, _MOST_IMAGES = 8, 6, 96, 7
 # The values that a start costs, and its precision in those of the prior.
 _VALUES_A_START, _NARROW = 8, 16
 # Two Gaussians are apart where their means differ by this times the sum of their sds.
@@ -36,25 +37,29 @@ def latent_modes(first: Mode) -> list[Mode]:
     def seek(mode: Mode, *others: PseudoLikelihood) -> None:
         """Depth first, so that a mode comes with its mirror image even if there are too many."""
         trials = tree_map(lambda *own: torch.cat(own)[:starts], _mirror_images(mode.here), *others)
-        for end in _ends(mode, trials):
-            if len(modes) < _MOST_MODES and is_new(end):
-                search = new_search(mode.model, mode.theta, mode.search.bar, mode.search.is_free)
-                search.measured, search.rivals = mode.search.covariance, mode.search.rivals
-                if is_new(here := search.settle(mode.objective, end, MOST_STEPS)):
-                    modes.append(replace(mode, search=search, here=here))
-                    seek(modes[-1])
-            if len(modes) == _MOST_MODES:
-                break
+        for end in _ends(mode, trials, matters):
+            search = new_search(mode.model, mode.theta, mode.search.bar, mode.search.is_free)
+            search.measured, search.rivals = mode.search.covariance, mode.search.rivals
+            if matters(here := search.settle(mode.objective, end, MOST_STEPS), 0):
+                modes.append(found := replace(mode, search=search, here=here))
+                modes[1:] = sorted(modes[1:], key=lambda one: -one.here.value)[: _MOST_MODES - 1]
+                seek(found)
 
-    def is_new(found: Solution) -> bool:
-        return all(_is_apart(found.conditional.marginals, one.here) for one in modes)
+    def matters(found: Solution, slack: float) -> Tensor:
+        """Whether each is new, and high enough but for some ``slack``."""
+        values = torch.cat([one.here.value for one in modes])
+        least = values.max() - HOPELESS - slack
+        if len(modes) == _MOST_MODES:
+            least = least.maximum(values[1:].min() + 1)
+        are_apart = [_is_apart(found.conditional.marginals, one.here) for one in modes]
+        return torch.stack(are_apart).all(0).cpu() & (found.value > least)
 
-    if (
-        starts
-        and first.here.is_settled
-        and not (first.model.is_conjugate or first.model.is_log_concave)
-    ):
-        seek(first, _about_prior_draws(first.here))
+    if not starts or first.model.is_conjugate or first.model.is_log_concave:
+        return modes
+    if has_rival_peaks(first.model, first.here):
+        seek(first, _about_prior_draws(first.here, _DRAWS_AMONG_PEAKS))
+    elif first.here.is_settled:
+        seek(first, _about_prior_draws(first.here, _DRAWS))
     return modes
 
 
@@ -63,20 +68,22 @@ def shares(modes: Sequence[Mode]) -> Tensor:
     return torch.cat(masses).softmax(0)
 
 
-def _ends(mode: Mode, starts: PseudoLikelihood) -> Iterator[Solution]:
-    """The fixed points from those that, after a few updates, are elsewhere and may matter."""
-    objective, theta = mode.objective, mode.theta
-    for some in torch.arange(len(starts.shift)).split(objective.at_once):
+def _ends(
+    mode: Mode, starts: PseudoLikelihood, matters: Callable[[Solution, float], Tensor]
+) -> Iterator[Solution]:
+    """The fixed points that matter, from the starts that seem to after a few updates."""
+    marginal, theta = mode.objective.marginal, mode.theta
+    for some in torch.arange(len(starts.shift)).split(min(mode.objective.at_once, 2 * _DRAWS)):
         mode.search.bar.update(len(some))
         with suppress(torch.linalg.LinAlgError, ValueError):
-            own = _taken(starts, some)
-            found = objective.marginal(theta.expand(len(some), -1), own, is_rough=True)
-            is_new = _is_apart(found.conditional.marginals, mode.here).cpu()
-            for entry in (is_new & (found.value > mode.here.value - 2 * HOPELESS)).nonzero():
-                pseudo = _taken(found.conditional.pseudo, entry)
-                end = objective.marginal(theta[None], pseudo, with_gradient=True)
-                if end.is_settled and end.value > mode.here.value - HOPELESS:
-                    yield end
+            found = marginal(theta.expand(len(some), -1), _taken(starts, some), is_rough=True)
+            for entry in found.value.argsort(descending=True)[:, None]:
+                if matters(found, HOPELESS)[entry]:
+                    end = marginal(
+                        theta[None], _taken(found.conditional.pseudo, entry), with_gradient=True
+                    )
+                    if end.is_settled and matters(end, 0):
+                        yield end
 
 
 def _mirror_images(here: Solution) -> PseudoLikelihood:
@@ -93,9 +100,9 @@ def _mirror_images(here: Solution) -> PseudoLikelihood:
     )
 
 
-def _about_prior_draws(here: Solution) -> PseudoLikelihood:
+def _about_prior_draws(here: Solution, count: int) -> PseudoLikelihood:
     conditional = cast(WeightConditional, here.conditional)
-    white = conditional.weights.new_empty(*conditional.weights.shape, _DRAWS).normal_()
+    white = conditional.weights.new_empty(*conditional.weights.shape, count).normal_()
     steps = conditional.design.times(white)[0].movedim(-1, 0)
     precision = (_NARROW / steps.square().mean((0, 1)).clamp_min(1e-12)).expand_as(steps)
     return PseudoLikelihood(precision.diag_embed(), precision * (here.point.offset + steps))

@@ -36,7 +36,7 @@ from ..nested.bases import choose_bases
 from ..posterior import Posterior
 from ..record import prepare
 from .given import with_learned_layers
-from .mend import is_affordable, mended
+from .mend import NoSoundMethod, is_affordable, mended
 from .nested_fit import NestedFit
 from .options import Options
 from .plan import REMEDY_FOR_DISCRETE, data_poor, with_frozen
@@ -114,6 +114,9 @@ def _fit(
         else:
             if nested.doubt is None or UNFINISHED in posterior.method:
                 return posterior
+            if nested.modes > 1:
+                cause = f"{nested.doubt}, and NUTS would stay in one of their several modes"
+                raise NoSoundMethod(cause, posterior)
             reason, at_hand = nested.doubt, [lambda: posterior]
     if reason is None:
         return stochastically()

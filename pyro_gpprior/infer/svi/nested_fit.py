@@ -66,7 +66,8 @@ Rival = Callable[[Callable[[Arguments], Tensor]], Posterior | None]
 class NestedFit:
     """``model`` is the problem's, with the layers ``frozen``.
 
-    Afterwards, ``doubt`` says why the posterior failed its check, if it did.
+    Afterwards, ``doubt`` says why the posterior failed its check, if it did, and ``modes``
+    counts those of its latents.
     """
 
     title = "Nested inference"
@@ -89,6 +90,7 @@ class NestedFit:
         self.seed = self.rows.ranks.gather(fit_seed(options.seed, problem.program))[0]
         self.losses: list[float] = []
         self.doubt: str | None = None
+        self.modes = 1
         # What to say of a stage that was interrupted.
         self.shortfall: str | None = None
         self._scaling = Scaling(problem, model, options.num_samples)
@@ -180,7 +182,7 @@ class NestedFit:
         # Exact targets drive a noise to its floor, along which no search or chain can settle.
         if not (search.is_settled or (search.theta < self.model.joint.floor + 1).any()):
             draws = self._unsettled(draws)
-        self.doubt = self.rows.ranks.gather(draws.doubt)[0]
+        self.doubt, self.modes = self.rows.ranks.gather((draws.doubt, draws.modes))[0]
         return self._salvaged(draws) if self.doubt else self.recorded(draws)
 
     def _unsettled(self, draws: Draws) -> Draws:
@@ -344,6 +346,7 @@ class NestedFit:
 
     def _method(self, draws: Draws) -> str:
         apart = ", a class at a time" * self.model.is_factorised
+        apart += f", about {draws.modes} modes of the latents" * (draws.modes > 1)
         return f"SVI with {draws.method}{apart}{about_frozen(self.frozen)}{described(draws.bases)}"
 
     def _params(self) -> dict[str, Tensor]:
