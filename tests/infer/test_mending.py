@@ -14,7 +14,7 @@ from pyro_gpprior.infer.svi import mend
 from tests.helpers import assert_matches, matern, regression, svi
 from tests.infer.auto_helpers import auto, values
 
-ANGLES = torch.tensor([2.0, 2.6, 1.7, 2.4])
+ANGLES = torch.tensor([0.25, 0.33, 0.2, 0.3])
 LEVELS = torch.tensor([0.3, -0.1, 0.5, 0.2])
 
 
@@ -25,10 +25,10 @@ def _short_chains(monkeypatch):
         monkeypatch.setattr(mend, name, value)
 
 
-def circular(y):
+def circular(y, sd=1.6):
     # With only a few values, the angle would be a hyperparameter, whose modes are found.
     pyro.sample("idle", dist.Normal(0.0, 1.0).expand([16]).to_event(1))
-    direction = pyro.sample("mu", dist.Normal(0.0, 2.0))
+    direction = pyro.sample("mu", dist.Normal(0.0, sd))
     with pyro.plate("data", len(y)):
         pyro.sample("y", dist.VonMises(direction, 2.0), obs=y)
 
@@ -45,11 +45,17 @@ def moments(grid, log_density):
 
 
 def test_a_circular_likelihood_ends_in_nuts_which_gives_the_reason():
-    y, grid = ANGLES / 8, torch.linspace(-8, 8, 4000)
+    y, grid = ANGLES, torch.linspace(-8, 8, 4000)
     posterior = svi(circular, y, num_samples=500)
     assert posterior.method.startswith("NUTS") and "several peaks" in posterior.method
-    log_density = 2 * (y - grid[:, None]).cos().sum(1) - grid**2 / 8
+    log_density = 2 * (y - grid[:, None]).cos().sum(1) - grid**2 / 1.6**2 / 2
     assert_matches(posterior.samples["mu"].sin(), *moments(grid.sin(), log_density), ess=100)
+
+
+def test_an_angle_with_a_wide_prior_gets_each_of_its_turns():
+    y, grid = 8 * ANGLES, torch.linspace(-16, 16, 8000)
+    log_density = 2 * (y - grid[:, None]).cos().sum(1) - grid**2 / 18
+    assert_matches(svi(circular, y, 3.0).samples["mu"], *moments(grid, log_density), ess=400)
 
 
 def test_an_interrupt_in_warm_up_returns_the_approximation_and_says_so(monkeypatch):

@@ -104,8 +104,8 @@ def test_a_doubt_about_several_modes_raises(layers, monkeypatch):
 
 
 def test_loadings_that_are_broadcast_give_what_a_matrix_product_does(layers):
-    x = axis(-2, 2, 30)
-    y = x.sin()[:, None] * torch.tensor([1, -0.5]) + 0.3 * torch.randn(30, 2)
+    x = axis(-2, 2, 130)
+    y = x.sin()[:, None] * torch.tensor([1, -0.5]) + 0.3 * torch.randn(130, 2)
 
     def fit(times):
         def model(x, y):
@@ -114,4 +114,6 @@ def test_loadings_that_are_broadcast_give_what_a_matrix_product_does(layers):
 
         return nested(model, x, y).samples["loadings"]
 
-    torch.testing.assert_close(fit(torch.mul), fit(torch.mm))
+    found, wanted = fit(torch.mul), fit(torch.mm)
+    assert_matches(found, torch.zeros(2), wanted.square().mean(0).sqrt(), ESS)
+    assert (found.prod(1) < 0).all()

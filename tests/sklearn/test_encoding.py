@@ -337,3 +337,4 @@ def test_honest_targets_are_not_taken_for_codes():
         refuse_codes(random.negative_binomial(0.1, 0.01, size) / 1)
         refuse_codes(random.normal(1000, 20, size).round() * random.integers(2, size=size))
     refuse_codes(np.repeat([5.0, 10, 500], 50))
+    refuse_codes(np.repeat([0, 9.99, 19.99, 99.99], 25))

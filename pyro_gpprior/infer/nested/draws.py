@@ -104,8 +104,8 @@ class Drawing:
     def swept(self, anchors: Anchors, rows: Rows, widened: Callable[[Tensor], Anchors]) -> Draws:
         """From sweeps over all of many ``rows``. The anchors are ``widened`` for some thetas."""
         mode, pseudo = self.mode, self.mode.here.conditional.pseudo
-        if found := self._swept_about_modes(anchors, rows):
-            return found
+        if mixture := self._swept_about_modes(anchors, rows):
+            return mixture
         repeats = rows.total / len(mode.model.data.inputs)
         points = self._points(mode.terms(anchors), repeats) if mode.moving_features().any() else 0
         if not points:

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map
 from ...gaussian.solver import Marginals, PseudoLikelihood
 from ...gaussian.weight_space import WeightConditional
 from ...latent.marginal import Solution
+from ...latent.model import LatentModel
 from .. import budget
 from .checks import has_rival_peaks
 from .mode import MOST_STEPS, Mode, new_search
@@ -47,12 +48,15 @@ def latent_modes(first: Mode) -> list[Mode]:
 
     def matters(found: Solution, slack: float) -> Tensor:
         """Whether each is new, and high enough but for some ``slack``."""
-        values = torch.cat([one.here.value for one in modes])
+        values = torch.cat([_height(first.model, one.here) for one in modes])
         least = values.max() - HOPELESS - slack
         if len(modes) == _MOST_MODES:
             least = least.maximum(values[1:].min() + 1)
         are_apart = [_is_apart(found.conditional.marginals, one.here) for one in modes]
-        return torch.stack(are_apart).all(0).cpu() & (found.value > least)
+        heights = _height(first.model, found)
+        # From a wild start, EP can stop at a value that its own mean does not bear out.
+        is_sound = found.value - heights < first.here.value - values[0] + 2 * HOPELESS + slack
+        return torch.stack(are_apart).all(0).cpu() & (heights > least) & is_sound
 
     if not starts or first.model.is_conjugate or first.model.is_log_concave:
         return modes
@@ -84,6 +88,13 @@ def _ends(
                     )
                     if end.is_settled and matters(end, 0):
                         yield end
+
+
+def _height(model: LatentModel, found: Solution) -> Tensor:
+    """Laplace's value, with the likelihood at the mean."""
+    point, conditional = found.point, found.conditional
+    fit = model.log_likelihoods(point, conditional.mean[:, None]).sum((1, 2))
+    return (fit + point.log_prior + point.log_rest - conditional.complexity).cpu()
 
 
 def _mirror_images(here: Solution) -> PseudoLikelihood:
