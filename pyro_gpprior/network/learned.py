@@ -93,6 +93,7 @@ class LearnedBlock:
             mean, total = local.predict(
                 kernel.coordinates(rows) - z[:, None], state["residuals"][near]
             )
+            total = total.clamp_min(state.get("least", 0))
             extra = kept * (total - state["noise"]).clamp_min(0) / variance
             kept, offset = kept * local.trust, kept * mean
         # The root's slope is infinite at zero.

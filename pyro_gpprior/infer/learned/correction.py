@@ -60,7 +60,7 @@ def corrected(
         held_out.training.sample(_MOST_ROWS if is_small else _MOST_ROWS_OTHERWISE)
     )
     new_x, targets, new = block.at(model.data)
-    local, noise, gains = _fit_local(
+    local, (noise, least, _), gains = _fit_local(
         known, new, 1 / held_out.precisions(held_out.mode.theta, 0).mean()
     )
     # Whatever sets the model's noise is fitted to errors of just that size.
@@ -69,11 +69,13 @@ def corrected(
     if not gains:
         return Corrected(bases, tuned, None)
     errors, variance = new.errors(local, known, Neighbours(known.z, local.metric).of(new.z))
-    spread = (variance - 1 / held_out.precisions(tuned.theta, 0).mean()).clamp_min(0)
+    spread = (variance.clamp_min(least) - 1 / held_out.precisions(tuned.theta, 0).mean()).clamp_min(
+        0
+    )
     residuals = torch.cat([one.targets - local.trust * one.values for one in (known, new)])
     states = [dict(state) for state in chosen.states]
     states[index] |= {"rows": torch.cat([x, new_x]), "residuals": residuals.to(x)}
-    states[index] |= {"metric": local.metric, "local": local.values}
+    states[index] |= {"metric": local.metric, "local": local.values, "least": torch.tensor(least)}
     predicted = Marginals(
         targets[:, None] - slope * errors[:, None], (slope**2 * spread[:, None])[..., None]
     )
@@ -140,7 +142,7 @@ class _Residuals:
 
 def _fit_local(
     known: _Residuals, held_out: _Residuals, written: Tensor
-) -> tuple[LocalProcess, float, bool]:
+) -> tuple[LocalProcess, "_Noise", bool]:
     """The process, a noise variance to go with it, and whether it gains enough.
 
     Any error beyond its own noise and that of the model as ``written`` is the function's.
@@ -154,15 +156,23 @@ def _fit_local(
         )
     plain, most = judged.targets - judged.values, written.maximum(local.noise)
     before = plain.square().mean()
-    noise, score = _noise(errors, variance, most)
+    noise = _noise(errors, variance, most)
     is_closer = errors.square().mean() < (1 - _LEAST_GAIN) ** 2 * before
-    if is_closer and score > -_loss(before.sqrt(), before):
+    if is_closer and noise.score > -_loss(before.sqrt(), before):
         return local, noise, True
-    return local, _noise(plain, before.expand_as(plain), most)[0], False
+    return local, _noise(plain, before.expand_as(plain), most), False
 
 
-def _noise(errors: Tensor, variance: Tensor, most: Tensor) -> tuple[float, float]:
-    """The noise's share of each ``variance``, and the errors' mean log density under it.
+class _Noise(NamedTuple):
+    """With the ``least`` that any row's whole variance should be, and the mean log density."""
+
+    variance: float
+    least: float
+    score: float
+
+
+def _noise(errors: Tensor, variance: Tensor, most: Tensor) -> _Noise:
+    """The noise's share of each row's ``variance``.
 
     Predictions are mixtures over draws, which too small a noise would leave gaps between. So it
     comes down toward the ``most`` only as far as costs next to nothing.
@@ -176,9 +186,10 @@ def _noise(errors: Tensor, variance: Tensor, most: Tensor) -> tuple[float, float
 
     shares = torch.linspace(0, 1, 11).to(errors)
     best = max(variance.quantile(shares[1:9]), key=score)
+    variance = variance.maximum(best)
     ways, enough = best * (most / best).clamp_max(1) ** shares.flip(0), score(best) - _NEGLIGIBLE
     noise = next((one for one in ways if score(one) >= enough), best)
-    return float(noise), score(noise)
+    return _Noise(float(noise), float(best), score(noise))
 
 
 @torch.enable_grad()

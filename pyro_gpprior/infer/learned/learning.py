@@ -94,22 +94,23 @@ class Learning:
         stays = share < 1 or mode.model.is_factorised
         found = Sweep.of(mode, terms, theta, rows, share).solve(weights, stays=stays)
         widening = self._widening(theta, own := found.marginals(terms))
-        predicted = Marginals(own.mean, widening * own.covariance)
-        local, missed, prior = None, 0.0, _prior_covariance(held_out.model, theta, bases)
+        local, missed = None, 0.0
+
+        def predict(model: LatentModel) -> Marginals:
+            mean, spread = (
+                own if model is held_out.model else found.marginals(terms_on(model, bases))
+            )
+            prior = _prior_covariance(model, theta, bases)
+            return Marginals(mean, widening * spread + missed * prior)
+
         if not self.counts:
             local = corrected(held_out, bases, terms, found.mean, theta)
-            missed = held_out.missed(
-                theta, (local.tuned if local else mode).theta, predicted, prior
-            )
-        predicted = Marginals(own.mean, predicted.covariance + missed * prior)
-        alone = tuned = held_out.refit(theta, predicted)
-        in_regions = 0.0
-        for part in held_out.parts[1:]:
-            mean, covariance = found.marginals(terms_on(part.model, bases))
-            covariance = widening * covariance + missed * _prior_covariance(
-                part.model, theta, bases
-            )
-            in_regions += part.refit(theta, Marginals(mean, covariance)).log_density
+            scales = (local.tuned if local else mode).theta
+            prior = _prior_covariance(held_out.model, theta, bases)
+            missed = held_out.missed(theta, scales, predict(held_out.model), prior)
+        tuned = held_out.refit(theta, predicted := predict(held_out.model))
+        regions = (part.refit(theta, predict(part.model)) for part in held_out.parts[1:])
+        scores = tuned.log_density, sum(one.log_density for one in regions)
         if local and local.predicted:
             bases, tuned, predicted = local.bases, local.tuned, local.predicted
         else:
@@ -119,15 +120,7 @@ class Learning:
             found = found.widened(widening)
         bases = bases if self.counts else with_reversion(held_out, bases, tuned.theta, own, missed)
         found = found.but(theta=tuned.theta, centre=found.mean)
-        return Learned(
-            bases,
-            found,
-            tuned,
-            predicted,
-            alone.log_density,
-            in_regions,
-            bool(local and local.predicted),
-        )
+        return Learned(bases, found, tuned, predicted, *scores, bool(local and local.predicted))
 
     @torch.no_grad()
     def log_density(self, anchors: Anchors) -> float:

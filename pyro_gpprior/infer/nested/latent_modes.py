@@ -43,20 +43,23 @@ def latent_modes(first: Mode) -> list[Mode]:
             search.measured, search.rivals = mode.search.covariance, mode.search.rivals
             if matters(here := search.settle(mode.objective, end, MOST_STEPS), 0):
                 modes.append(found := replace(mode, search=search, here=here))
-                modes[1:] = sorted(modes[1:], key=lambda one: -one.here.value)[: _MOST_MODES - 1]
+                if len(modes) > _MOST_MODES:
+                    del modes[1 + int(heights()[1:].argmin())]
                 seek(found)
+
+    def heights() -> Tensor:
+        return torch.cat([_height(first.model, one.here) for one in modes])
 
     def matters(found: Solution, slack: float) -> Tensor:
         """Whether each is new, and high enough but for some ``slack``."""
-        values = torch.cat([_height(first.model, one.here) for one in modes])
-        least = values.max() - HOPELESS - slack
+        known, own = heights(), _height(first.model, found)
+        least = known.max() - HOPELESS - slack
         if len(modes) == _MOST_MODES:
-            least = least.maximum(values[1:].min() + 1)
+            least = least.maximum(known[1:].min() + 1)
         are_apart = [_is_apart(found.conditional.marginals, one.here) for one in modes]
-        heights = _height(first.model, found)
         # From a wild start, EP can stop at a value that its own mean does not bear out.
-        is_sound = found.value - heights < first.here.value - values[0] + 2 * HOPELESS + slack
-        return torch.stack(are_apart).all(0).cpu() & (heights > least) & is_sound
+        is_sound = found.value - own < first.here.value - known[0] + 2 * HOPELESS + slack
+        return torch.stack(are_apart).all(0).cpu() & (own > least) & is_sound
 
     if not starts or first.model.is_conjugate or first.model.is_log_concave:
         return modes
@@ -102,7 +105,7 @@ def _mirror_images(here: Solution) -> PseudoLikelihood:
     (precision, _), mean, offset = here.conditional.pseudo, here.conditional.mean, here.point.offset
     channels = torch.arange(mean.shape[-1])
     # Counting down, the first reflects them all.
-    bits = -torch.arange(1, min(2 ** min(len(channels), 8), _MOST_IMAGES + 1))[:, None] >> channels
+    bits = -torch.arange(1, min(2 ** len(channels), _MOST_IMAGES + 1))[:, None] >> channels
     signs = (1 - 2 * (bits % 2)).to(mean)[:, None]
     return PseudoLikelihood.about(
         offset + signs * (mean - offset),

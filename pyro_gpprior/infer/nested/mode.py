@@ -168,8 +168,9 @@ class Mode:
     def in_weights(self, terms: Terms) -> "Mode | None":
         """Solved anew in weight space."""
         objective = Costed.in_weight_space(terms)
-        here = objective.at(self.theta, self.here)
-        return here and Mode(self.model, self.search, objective.tuned(here), here, self.used)
+        if (here := objective.at(self.theta, self.here)) is None:
+            return None
+        return Mode(self.model, self.search, objective.tuned(here), here, self.used)
 
     def moving_features(self, *, but_wide: bool = False) -> Tensor:
         """Which entries of theta change a layer's features. A wide basis can hold its own."""

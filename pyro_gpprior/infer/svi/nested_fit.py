@@ -172,7 +172,7 @@ class NestedFit:
         scaling = self._scaling
         is_whole = scaling.rows_searched >= self.rows.total and not scaling.reach
         mode = Mode.at(scaling.whole if is_whole else self.model, search)
-        if scaling.reach and (local := scaling.local(mode)):
+        if scaling.reach and (local := scaling.local(mode)) and local.anchors.are_enough:
             draws = scaling.by_neighbours(mode, local)
         elif self.problem.is_large and not is_whole:
             draws = self._many_rows(mode)
