@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from ..._util.random import seeded
 from ...gaussian.solver import Marginals, PseudoLikelihood
 from ...gaussian.weight_space import WeightConditional
 from ...latent.marginal import Solution
@@ -63,10 +64,11 @@ def latent_modes(first: Mode) -> list[Mode]:
 
     if not starts or first.model.is_conjugate or first.model.is_log_concave:
         return modes
-    if has_rival_peaks(first.model, first.here):
-        seek(first, _about_prior_draws(first.here, _DRAWS_AMONG_PEAKS))
-    elif first.here.is_settled:
-        seek(first, _about_prior_draws(first.here, _DRAWS))
+    with seeded(0):  # A search that finds nothing leaves the draws as they were.
+        if has_rival_peaks(first.model, first.here):
+            seek(first, _about_prior_draws(first.here, _DRAWS_AMONG_PEAKS))
+        elif first.here.is_settled:
+            seek(first, _about_prior_draws(first.here, _DRAWS))
     return modes
 
 
