@@ -25,7 +25,7 @@ def _short_chains(monkeypatch):
         monkeypatch.setattr(mend, name, value)
 
 
-def circular(y, sd=1.6):
+def circular(y, sd=1.85):
     # With only a few values, the angle would be a hyperparameter, whose modes are found.
     pyro.sample("idle", dist.Normal(0.0, 1.0).expand([16]).to_event(1))
     direction = pyro.sample("mu", dist.Normal(0.0, sd))
@@ -48,7 +48,7 @@ def test_a_circular_likelihood_ends_in_nuts_which_gives_the_reason():
     y, grid = ANGLES, torch.linspace(-8, 8, 4000)
     posterior = svi(circular, y, num_samples=500)
     assert posterior.method.startswith("NUTS") and "several peaks" in posterior.method
-    log_density = 2 * (y - grid[:, None]).cos().sum(1) - grid**2 / 1.6**2 / 2
+    log_density = 2 * (y - grid[:, None]).cos().sum(1) - grid**2 / 1.85**2 / 2
     assert_matches(posterior.samples["mu"].sin(), *moments(grid.sin(), log_density), ess=100)
 
 

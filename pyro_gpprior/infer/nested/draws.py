@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from typing import cast
 
 import torch
@@ -86,10 +87,10 @@ class Drawing:
         if here and self._is_checked:
             if shares(modes := latent_modes(mode))[0] < _LEAST_SHARE:
                 return Drawing(modes[shares(modes).argmax()], self.count).draws()
+            modes = list(compress(modes, shares(modes) >= _LEAST_SHARE))
             along = [pinned(one) for one in modes]
             try:
-                is_alone = shares(modes).max() > 1 - _LEAST_SHARE
-                checks.check_gaussian(along[0].model, along[0].here, is_alone=bool(is_alone))
+                checks.check_gaussian(along[0].model, along[0].here, is_alone=len(modes) == 1)
             except Unsuited as error:
                 doubt = str(error)
         if len((bent := max(along, key=lambda one: len(one.theta))).theta) > len(mode.theta):
