@@ -1,6 +1,7 @@
 """Choose and run the right fit for each leaf of a target, and assemble the network."""
 
 import dataclasses
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +15,16 @@ from . import free
 from .domain import Domain
 from .losses import relative_error
 from .optimise import Options
+from .profiles import Profile
 from .radial import fit_radial, has_tail
 from .sampled import fit_by_sampling
 from .targets import Leaf, Target
 
 # A simpler candidate this good is kept without trying the others.
 _GOOD_ENOUGH = 0.02
+# The latest radial fits of known kernels, with their losses. They use no random numbers.
+_KNOWN_FITS: dict[object, tuple[Unit, list[float]]] = {}
+_MOST_KNOWN_FITS = 64
 
 
 class Fitter:
@@ -81,8 +86,22 @@ class Fitter:
             num_terms = self.options.activation.num_terms
         key = (leaf if leaf.cross else leaf.label, reach, num_terms)
         if key not in self._radial_fits and leaf.profile is not None:
-            self._radial_fits[key] = fit_radial(leaf.profile, reach, self.options, num_terms)
+            self._radial_fits[key] = self._fit_radial(leaf.profile, reach, num_terms)
         return self._radial_fits[key]
+
+    def _fit_radial(self, profile: Profile, reach: float, num_terms: int | None) -> Unit:
+        options, losses = self.options, self.options.progress.losses
+        if not isinstance(profile, partial):  # It runs a user's kernel.
+            return fit_radial(profile, reach, options, num_terms)
+        settings = options.relative_noise, options.num_steps, torch.get_default_dtype()
+        if (key := (profile.func, profile.args, reach, num_terms, settings)) not in _KNOWN_FITS:
+            if len(_KNOWN_FITS) >= _MOST_KNOWN_FITS:
+                del _KNOWN_FITS[next(iter(_KNOWN_FITS))]
+            start = len(losses)
+            _KNOWN_FITS[key] = fit_radial(profile, reach, options, num_terms), losses[start:]
+        else:
+            losses += _KNOWN_FITS[key][1]
+        return _KNOWN_FITS[key][0]
 
     def measurement_set(self, leaf: Leaf) -> Tensor:
         count = free.NUM_POINTS * (1 if len(leaf.columns) == 1 else 2)

@@ -44,10 +44,11 @@ def relative_error(target: Tensor, covariance: Tensor) -> Tensor:
 def kl_per_row(target: Tensor, covariance: Tensor, noise_scales: Tensor) -> Tensor:
     """KL(target, network) over the rows, with Gaussian noise of each scale added to both."""
     (a, u), (b, v) = torch.linalg.eigh(target), torch.linalg.eigh(covariance)
-    noise = noise_scales.square()[:, None, None]
-    excess = (a.clamp_min(0)[:, None] - b.clamp_min(0)) / (b.clamp_min(0) + noise)
+    a, b = a.clamp_min(0), b.clamp_min(0)
     # The squared overlaps are doubly stochastic, which makes every term of the sum positive.
-    return ((u.T @ v).square() * (excess - excess.log1p())).sum((1, 2)) / (2 * len(a))
+    overlaps, gaps = (u.T @ v).square(), a[:, None] - b
+    excesses = (gaps / (b + noise) for noise in noise_scales.square())  # Each fits the cache.
+    return torch.stack([e.sub_(e.log1p()).mul_(overlaps).sum() for e in excesses]) / (2 * len(a))
 
 
 def moment_penalty(draws: Tensor, target_draws: Tensor) -> Tensor:

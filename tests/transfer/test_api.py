@@ -227,6 +227,19 @@ def test_leaves_the_kernel_and_random_state_alone_and_repeats():
     assert first.hyperparameters["outputscale"] == pytest.approx(0.693, abs=1e-3)
 
 
+def test_a_repeated_transfer_fits_nothing_and_gives_the_same_prior(monkeypatch):
+    def call(alpha=1.25, **options):
+        kernel = kernels.RQKernel().double().initialize(alpha=alpha)
+        return transfer(kernel, (-3, 3), num_steps=2, **options)
+
+    first = call()
+    monkeypatch.setattr("pyro_gpprior.transfer.fitting.fit_radial", lambda *_: 1 / 0)
+    assert call().report == first.report and first.report.losses
+    for other in ({"alpha": 1.2500001}, {"relative_noise": 0.02}):
+        with pytest.raises(ZeroDivisionError):
+            call(**other)
+
+
 def test_priors_on_the_kernel_warn():
     kernel = kernels.RBFKernel(lengthscale_prior=gpytorch.priors.GammaPrior(2.0, 1.0))
     with pytest.warns(UserWarning, match="lengthscale_prior.*ignored"):
