@@ -68,10 +68,11 @@ def pyros():
 
 
 NEWER_PRIORS = {"categories": (categories, {}), "pyros": (pyros, {})}
+THIRD_PRIORS = {"terms": (lambda: {"line": gk.LinearKernel(), "curve": gk.RBFKernel()}, {})}
 
 
 def prior_named(name):
-    folder = "v2" if name in NEWER_PRIORS else "v1"
+    folder = "v3" if name in THIRD_PRIORS else "v2" if name in NEWER_PRIORS else "v1"
     return LearnedPrior.load(FILES / folder / f"prior_{name}.safetensors")
 
 
@@ -395,7 +396,7 @@ def checkpointed(name, path, **changes):
 
 
 def write_prior(name, path):
-    target, options = (PRIORS | NEWER_PRIORS)[name]
+    target, options = (PRIORS | NEWER_PRIORS | THIRD_PRIORS)[name]
     quick = {"num_steps": 5, "num_points": 8, "num_restarts": 0}
     pyro_gpprior.transfer_prior(target(), coded(X, name), **quick, **options, **QUIET).save(path)
     return prior_values(name)
@@ -456,7 +457,10 @@ RECORDS = {
         ("checkpoint", NEWER_CHECKPOINTS, write_checkpoint),
         ("guide", GUIDES, write_guide),
     ],
-    "v3/values.safetensors": [("posterior", THIRD_POSTERIORS, write_posterior)],
+    "v3/values.safetensors": [
+        ("posterior", THIRD_POSTERIORS, write_posterior),
+        ("prior", THIRD_PRIORS, write_prior),
+    ],
 }
 
 

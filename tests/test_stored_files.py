@@ -103,6 +103,12 @@ def test_later_posteriors(name):
     assert_recorded(f"posterior_{name}", stored.posterior_values(posterior))
 
 
+def test_a_prior_of_named_terms():
+    assert header(stored.FILES / "v3" / "prior_terms.safetensors")[0] == "3"
+    assert_recorded("prior_terms", stored.prior_values("terms"))
+    assert GPPriorBNN(stored.prior_named("terms")).components(stored.X)._fields == ("line", "curve")
+
+
 @pytest.mark.parametrize("name", stored.THIRD_POSTERIORS)
 def test_posteriors_of_version_3(name):
     model = stored.THIRD_POSTERIORS[name][1]()

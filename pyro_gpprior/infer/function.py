@@ -59,6 +59,16 @@ class PosteriorFunction:
         value = value[..., order.argsort(), :] if groups else value
         return value if network.output_dim else value[..., 0]
 
+    @torch.inference_mode(False)
+    @own_turn()
+    def term(self, name: str) -> "PosteriorFunction":
+        """The same draws of one of the prior's named terms."""
+        draws = self._draws
+        if name not in (terms := draws.network.architecture.terms):
+            raise ValueError(f"term is {name!r}, but {self._name!r} has the terms {list(terms)}.")
+        own = Draws(draws.network, draws.num_groups, draws.tensors, name)
+        return PosteriorFunction(self._name, own, self._read_table)
+
     def __repr__(self) -> str:
         return f"PosteriorFunction({self._name!r}; {self._draws.count} draws)"
 

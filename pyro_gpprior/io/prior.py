@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from keyword import iskeyword
 from typing import Annotated, Any
 
 import msgspec
@@ -36,6 +37,7 @@ class Factor(Record):
 class Block(Record):
     variances: list[Reference]
     factors: Annotated[list[Factor], Meta(min_length=1)]
+    term: str = ""
 
 
 class Unit(Record):
@@ -85,8 +87,15 @@ class Prior(Network, kw_only=True):
     column_names: tuple[str, ...] = ()
 
 
+def is_term_name(name: Any) -> bool:
+    """One for a named tuple's field, which no site of a layer's weights begins with."""
+    is_name = isinstance(name, str) and name.isidentifier() and not iskeyword(name)
+    return is_name and not name.startswith("_") and name not in ("hidden", "output")
+
+
 def write(path: PathLike, prior: Prior, tensors: Mapping[str, Tensor]) -> None:
-    version = _VERSION if prior.column_names else 2  # Older releases can then open it.
+    has_names = prior.column_names or prior.blocks[0].term
+    version = _VERSION if has_names else 2  # Older releases can then open it.
     container.write(path, "prior", version, msgspec.to_builtins(prior), tensors)
 
 
@@ -112,6 +121,8 @@ def reading(path: PathLike) -> Iterator[tuple[Prior, dict[str, Tensor]]]:
             "its report does not fit it",
         )
         require(len(prior.column_names) in (0, prior.input_dim), "its column_names do not fit it")
+        terms = {block.term for block in prior.blocks}
+        require(terms == {""} or all(map(is_term_name, terms)), f"its terms are {sorted(terms)}")
         shaped = dict(prior.hypernetwork.shaped) if prior.hypernetwork else {}
         require(shaped.keys() <= units, "its hypernetwork shapes an unknown unit")
         yield prior, tensors

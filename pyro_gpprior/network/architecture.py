@@ -1,8 +1,10 @@
 """Everything that defines a prior's network except its width."""
 
+import re
+from collections import namedtuple
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +52,23 @@ class Architecture:
         return [factor for block in self.blocks for factor in block.factors]
 
     @cached_property
+    def terms(self) -> tuple[str, ...]:
+        """The names that the user gave to the terms of the sum, if any."""
+        return tuple(dict.fromkeys(block.term for block in self.blocks if block.term))
+
+    @cached_property
+    def amplitudes(self) -> dict[str, str]:
+        """Each name that takes the root of an ``outputscale`` in its place, and that one's."""
+        roots = {re.sub(r"outputscale(?=(_\d+)?$)", "amplitude", k): k for k in self.defaults}
+        return {root: name for root, name in roots.items() if root not in self.defaults}
+
+    @cached_property
+    def shapes(self) -> dict[str, torch.Size]:
+        """Of the hyperparameters, by every name that a user may give one."""
+        names = {name: name for name in self.defaults} | self.amplitudes
+        return {name: self.defaults[own].shape for name, own in names.items()}
+
+    @cached_property
     def divisors(self) -> set[str]:
         return {r.name for f in self.factors for k, r in f.roles.items() if k in f.map.divisors}
 
@@ -72,7 +91,7 @@ class Architecture:
         hypernetwork = self.hypernetwork
         if hypernetwork and (hypernetwork.shaped or names & hypernetwork.driven.keys()):
             names |= hypernetwork.ranges.keys()
-        return names
+        return names | {root for root, name in self.amplitudes.items() if name in names}
 
     @property
     def ranges(self) -> Ranges:
@@ -90,9 +109,20 @@ class Architecture:
 
     def setting(self, overrides: Values) -> Setting:
         values = {**self.defaults, **overrides}
+        for root in [root for root in self.amplitudes if root in overrides]:
+            self.check_names(overrides)
+            values[self.amplitudes[root]] = values.pop(root) ** 2
         if self.hypernetwork is None:
             return Setting(values, self.units)
         return Setting(*self.hypernetwork.apply(values, self.units))
+
+    def by_term(self, parts: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """A value for each block, summed within any named terms."""
+        if not self.terms:
+            return tuple(parts)
+        pairs = list(zip(self.blocks, parts, strict=True))
+        sums = (total(part for block, part in pairs if block.term == term) for term in self.terms)
+        return _components(self.terms)(*sums)
 
     def covariance(self, x1: Tensor, x2: Tensor, setting: Setting) -> Tensor:
         """The covariance of one output of the infinitely wide network."""
@@ -119,18 +149,22 @@ class Architecture:
         tasks = (self.task_root @ self.task_root.T).to(covariance)
         return torch.kron(covariance.contiguous(), tasks)
 
-    def check_names(self, names: Iterable[str]) -> None:
+    def check_names(self, names: Collection[str]) -> None:
         for name in names:
-            if name not in self.defaults:
+            if self.amplitudes.get(name) in names:
                 raise ValueError(
-                    f"Unknown hyperparameter {name!r}. This prior has {', '.join(self.defaults)}. "
+                    f"Give {name}, the sd, or {self.amplitudes[name]}, the variance, but not both."
+                )
+            if name not in self.shapes:
+                raise ValueError(
+                    f"Unknown hyperparameter {name!r}. This prior has {', '.join(self.shapes)}. "
                     "To vary a shape such as nu or alpha, use transfer_prior(condition_on=...)."
                 )
 
     def hyperparameter(self, name: str, value: Any) -> tuple[Tensor, torch.Size]:
         """A user's value as ``batch_shape + event_shape``, and that batch shape."""
         self.check_names([name])
-        value, event = as_tensor(value, name), self.defaults[name].shape
+        value, event = as_tensor(value, name), self.shapes[name]
         # Inference may try an extreme value, and must see a bad density there, not an error.
         if not value.requires_grad:
             self._check_value(name, value)
@@ -147,11 +181,11 @@ class Architecture:
             value, batch = self.hyperparameter(name, raw)
             if batch.numel() != 1:
                 raise self.shape_error(name, as_tensor(raw, name).shape)
-            values[name] = value.reshape(self.defaults[name].shape)
+            values[name] = value.reshape(self.shapes[name])
         return values
 
     def shape_error(self, name: str, shape: Sequence[int]) -> ValueError:
-        event = tuple(self.defaults[name].shape)
+        event = tuple(self.shapes[name])
         expected = f"a number or have shape {event}" if event else "a single number"
         return ValueError(
             f"{name} must be {expected}, got shape {tuple(shape)}. "
@@ -176,3 +210,8 @@ class Architecture:
             valid = valid & (value > 0 if name in self.divisors else value >= 0)
         if not valid.all():
             raise ValueError(f"{name} must be positive and finite, got {value[~valid][0]:g}.")
+
+
+@cache
+def _components(terms: tuple[str, ...]) -> Any:
+    return namedtuple("Components", terms)

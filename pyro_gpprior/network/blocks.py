@@ -123,10 +123,12 @@ class Block:
 
     variances: tuple[Reference, ...]
     factors: tuple[Factor, ...]
+    # The name of the user's term that it is part of, if they gave any.
+    term: str = ""
 
     @property
     def label(self) -> str:
-        return " * ".join(factor.label for factor in self.factors)
+        return f"{self.term}: " * bool(self.term) + " * ".join(f.label for f in self.factors)
 
     @property
     def has_tasks(self) -> bool:

@@ -23,13 +23,18 @@ _FEATURES_AT_ONCE, _DRAWS_OF_GROUPS = 2**20, 64
 class Draws:
     """``tensors`` has each hyperparameter and weight as ``(draws, *batch, ...)``.
 
-    With ``num_groups``, the inputs have a last column that holds each row's group.
+    With ``num_groups``, the inputs have a last column that holds each row's group. With a
+    ``term``, only the blocks of that name count.
     """
 
     def __init__(
-        self, network: Network, num_groups: int | None, tensors: Mapping[str, Tensor]
+        self,
+        network: Network,
+        num_groups: int | None,
+        tensors: Mapping[str, Tensor],
+        term: str = "",
     ) -> None:
-        self.network, self.num_groups = network, num_groups
+        self.network, self.num_groups, self._term = network, num_groups, term
         shapes = grouped_shapes(network, num_groups) | {SEED: ()}
         shapes |= {name: value.shape for name, value in network.architecture.defaults.items()}
         batches = {k: v.shape[1 : v.ndim - len(shapes[k])] for k, v in tensors.items()}
@@ -89,7 +94,11 @@ class Draws:
         scales = {k: torch.ones_like(v) for k, v in architecture.defaults.items()}
         scales |= {name: tensors[name] for name in self._scales}
         hidden = {site: form[site].to(like) for site in self.network.basis.shapes}
-        return setting, hidden, [block.amplitude(scales, like) for block in architecture.blocks]
+        return (
+            setting,
+            hidden,
+            [b.amplitude(scales, like) * (self._term in ("", b.term)) for b in architecture.blocks],
+        )
 
     def _grouped(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[Function, int]]:
         """For one set. Each row may bring the weights of a group of its own."""

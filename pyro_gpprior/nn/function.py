@@ -31,8 +31,12 @@ class SampledFunction:
 
     @own_turn()
     def components(self, x: Any, *, group: Any = None) -> tuple[Any, ...]:
-        """The terms that sum to the function, in the order of ``prior.report.blocks``."""
-        return self._draw.components(x := self._draw.inputs(x), self._draw.groups(group, x))
+        """The terms that sum to the function, in the order of ``prior.report.blocks``.
+
+        A prior of named terms gives a named tuple, with one entry for each name.
+        """
+        parts = self._draw.components(x := self._draw.inputs(x), self._draw.groups(group, x))
+        return self._draw.network.architecture.by_term(parts)
 
 
 @dataclass

@@ -45,7 +45,7 @@ def as_one_event(architecture: Architecture, name: str, prior: Any, is_positive:
     """A Pyro or NumPyro distribution, as that of the whole hyperparameter."""
     if prior.support.is_discrete:
         raise ValueError(f"{name} is continuous, but its distribution is discrete. Try LogNormal.")
-    event, shape = tuple(architecture.defaults[name].shape), prior.shape()
+    event, shape = tuple(architecture.shapes[name]), prior.shape()
     if prior.event_dim == 0 and math.prod(shape) == 1 and len(shape) <= len(event):
         prior = prior.expand(event)
     elif [n for n in shape if n != 1] != [n for n in event if n != 1]:
@@ -87,9 +87,7 @@ def from_call(architecture: Architecture, name: str, given: Any, plates: Plates)
 
 
 def from_draw(architecture: Architecture, name: str, value: Any, event_dim: int) -> Any:
-    return value.reshape(
-        (*value.shape[: value.ndim - event_dim], *architecture.defaults[name].shape)
-    )
+    return value.reshape((*value.shape[: value.ndim - event_dim], *architecture.shapes[name]))
 
 
 def map_tensors(prior: Any, function: Callable[[Tensor], Tensor]) -> Any:

@@ -62,7 +62,8 @@ class GPPriorBNN(PyroModule):
             and hidden units. Each call then takes ``group=``, and the output weights and biases
             get a first axis for the groups.
         **hyperparameters: Any of ``prior.hyperparameters``, as a number or tensor (fixed), a
-            distribution (sampled) or a ``PyroParam`` (optimised).
+            distribution (sampled) or a ``PyroParam`` (optimised). In place of an ``outputscale``,
+            which is a variance, ``amplitude`` takes the sd, as does ``<term>_amplitude``.
 
     >>> from gpytorch.kernels import RBFKernel
     >>> from pyro_gpprior import transfer_prior
@@ -130,7 +131,7 @@ class GPPriorBNN(PyroModule):
     def components(
         self, x: Any, *, group: Any = None, **hyperparameters: Any
     ) -> tuple[Tensor, ...]:
-        """Draw the weights and return each block's values, which sum to the function."""
+        """Draw the weights and return each term's values, which sum to the function."""
         with own_turn(x):
             return self.sample_function(**hyperparameters).components(x, group=group)
 
@@ -203,9 +204,10 @@ class GPPriorBNN(PyroModule):
         """A hyperparameter can be assigned in any form that the constructor takes."""
         architecture = self.__dict__.get("_architecture")
         sets_a_param = name in self.__dict__.get("_optimised", ()) and type(value) is Tensor
-        if architecture is None or name not in architecture.defaults or sets_a_param:
+        if architecture is None or name not in architecture.shapes or sets_a_param:
             super().__setattr__(name, value)
             return
+        architecture.check_names([name, *self._fixed, *self._optimised, *self._priors])
         value = forms.read(architecture, name, value)
         architecture.warn_if_rescaled_beyond_fit([name])
         if name in (*self._fixed, *self._optimised, *self._priors):

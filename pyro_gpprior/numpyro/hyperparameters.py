@@ -46,7 +46,7 @@ def from_call(architecture: Architecture, name: str, given: Any, plates: Plates)
     shape = pyro_forms.from_call(architecture, name, stand_in(given, name), plates).shape
     if (value := as_array(given)).size == shape.numel():
         return value.reshape(shape)
-    event_dim = architecture.defaults[name].ndim
+    event_dim = len(architecture.shapes[name])
     return jnp.broadcast_to(
         value.reshape(shape[: len(shape) - event_dim] + (1,) * event_dim), shape
     )

@@ -101,7 +101,7 @@ class GPPriorBNN:
         return SampledFunction(draw)
 
     def components(self, x: Any, *, group: Any = None, **hyperparameters: Any) -> tuple[Array, ...]:
-        """Draw the weights and return each block's values, which sum to the function."""
+        """Draw the weights and return each term's values, which sum to the function."""
         return self.sample_function(**hyperparameters).components(x, group=group)
 
     @own_turn()

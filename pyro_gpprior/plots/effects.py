@@ -2,6 +2,7 @@
 
 import datetime
 import math
+from collections import Counter
 from collections.abc import Callable
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -39,6 +40,8 @@ def effect(
     x: Any,
     column: int | str,
     *,
+    term: str | None = None,
+    centre: bool = False,
     group: Any = None,
     prob: float = 0.95,
     num_points: int | None = None,
@@ -56,6 +59,9 @@ def effect(
         x: Rows as :meth:`Posterior.function`'s result takes them: the layer's inputs, or a table
             like the fit's, which may hold dates and categories.
         column: The input to vary, by name or position.
+        term: One of the prior's named terms, to show in place of their sum.
+        centre: Takes from each draw's curve its mean over the rows of ``x``, as mgcv shows a
+            smooth. The band then leaves out the doubt about the level.
         group: For a layer with groups, one index, or one for each row.
         prob: The probability inside the band.
         num_points: The points on a curve. By default 48, or 400 if ``x`` has one column.
@@ -67,10 +73,12 @@ def effect(
     if num_points is not None:
         POINTS.check(check_count(num_points, "num_points", 2), "num_points", "Plot a part of x.")
     function = posterior.function(name, num_samples=num_samples, seed=seed)
-    varied = _Varied(function, x, column, group)
+    varied = _Varied(function if term is None else function.term(term), x, column, group)
     is_discrete = varied.is_discrete()
     grid = varied.categories() if is_discrete else varied.line(num_points)
     draws, labels = varied.averages(grid)
+    if centre:
+        draws = draws - np.tensordot(varied.shares(grid, is_discrete), draws, (0, 1))[:, None]
     places = np.arange(len(grid)) if is_discrete else _on_an_axis(grid)
     (ax,) = axes_of(ax, 1)
     entries = []
@@ -94,7 +102,8 @@ def effect(
         rug = _on_an_axis(varied.values.gather_every(math.ceil(len(varied.values) / 500)))
         marks: Any = {"marker": "|", "linewidths": 0.5, "transform": ax.get_xaxis_transform()}
         ax.scatter(rug, [0.015] * len(rug), s=30, color="0.3", **marks)
-    label_axes(ax, varied.label, f"{name}, mean and {100 * prob:g}%")
+    shown = (name if term is None else f"{name}: {term}") + ", centred" * bool(centre)
+    label_axes(ax, varied.label, f"{shown}, mean and {100 * prob:g}%")
     if 1 < len(entries) <= _MOST_LABELS:
         plain_legend(
             ax, entries, loc="upper left", bbox_to_anchor=(1, 1), ncols=1 + len(entries) // 16
@@ -157,6 +166,18 @@ class _Varied:
         grid = grid if dtype.is_integer() or dtype == nw.Object else grid.cast(dtype)
         is_alone = len(self.table.columns) == 1  # An array of dates rounds them to its unit.
         return _as_table(self.restore(grid.to_frame()))[0][:, 0] if is_alone else grid
+
+    def shares(self, grid: Any, is_discrete: bool) -> np.ndarray:
+        """The weights on ``grid`` that average a curve, as it is drawn, over all the rows."""
+        if is_discrete:
+            counts = Counter(self.values.to_list())
+            return np.array([counts[value] for value in grid.to_list()]) / len(self.values)
+        offsets = (v - v.min() for v in (self.values.to_numpy(), grid.to_numpy()))
+        rows, points = ((offset / offset.max()).astype(float) for offset in offsets)
+        places = np.interp(rows, points, np.arange(len(grid)))
+        below = np.minimum(places.astype(int), len(grid) - 2)
+        parts = np.concatenate([1 - (places - below), places - below])
+        return np.bincount(np.concatenate([below, below + 1]), parts, len(grid)) / len(rows)
 
     def averages(self, grid: Any) -> tuple[np.ndarray, list[str]]:
         """``(draws, grid, curves)``, and each curve's label.

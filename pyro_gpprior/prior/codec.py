@@ -65,7 +65,8 @@ def decode(
     units = [_unit(u, _under(f"units/{i}", tensors), user) for i, u in enumerate(prior.units)]
     defaults = {name: tensors[f"hyperparameters/{name}"] for name in prior.hyperparameters}
     blocks = [
-        Block((*map(reference, b.variances),), (*map(factor, b.factors),)) for b in prior.blocks
+        Block((*map(reference, b.variances),), (*map(factor, b.factors),), b.term)
+        for b in prior.blocks
     ]
     moves = _hypernetwork(prior.hypernetwork, tensors, defaults) if prior.hypernetwork else None
     parts = tuple(blocks), tuple(units), defaults, moves, tensors.get("task_root")

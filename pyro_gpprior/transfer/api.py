@@ -14,15 +14,13 @@ from .._util.host import own_turn
 from .._util.progress import progress
 from .._util.random import seeded
 from .._util.tables import names_of
-from .._util.users_kernels import refuse_other_libraries
 from ..prior.learned import LearnedPrior
 from ..prior.registry import BY_NAME, elementwise_copy
 from .conditioning import KernelFamily, fit_conditioned
 from .domain import SHARE_OF_ROWS, read_domain
 from .fitting import Fitter
-from .kernels import implied_input_dim, read_kernel
+from .kernels import as_kernel, implied_input_dim, read_kernel
 from .optimise import Options, Progress
-from .pyro_kernels import from_pyro
 from .sampled import check_size
 from .scoring import score, warn_if_poor
 from .targets import read_draws
@@ -32,7 +30,7 @@ _DRAWS_FOR_A_COVARIANCE = 8192
 
 @own_turn()
 def transfer_prior(
-    target: Kernel | Callable[..., Any],
+    target: Kernel | Mapping[str, Kernel] | Callable[..., Any],
     domain: Any,
     *,
     input_dim: int | None = None,
@@ -58,10 +56,11 @@ def transfer_prior(
     poor fit warns.
 
     Args:
-        target: A kernel of GPyTorch or ``pyro.contrib.gp``; or ``target(x, num_samples)``, which
-            returns function draws of shape ``(num_samples, rows)`` for ``x`` of shape
-            ``(rows, input_dim)``; or, with ``condition_on``, a function from those
-            hyperparameters to a kernel.
+        target: A kernel of GPyTorch or ``pyro.contrib.gp``; or the terms of a sum by name, as in
+            ``{"trend": k1, "season": k2}``, whose hyperparameters are then ``trend_lengthscale``
+            and so on; or ``target(x, num_samples)``, which returns function draws of shape
+            ``(num_samples, rows)`` for ``x`` of shape ``(rows, input_dim)``; or, with
+            ``condition_on``, a function from those hyperparameters to a kernel or to named terms.
         domain: Rows of inputs, or a tuple ``(low, high)`` of numbers or per-column sequences, in
             the inputs' own units.
         input_dim: The number of columns, where neither the domain nor the kernel shows it.
@@ -92,7 +91,7 @@ def transfer_prior(
     >>> prior.report.relative_error < 0.005
     True
     """
-    refuse_other_libraries(target := from_pyro(target))
+    target = as_kernel(target)
     if isinstance(target, type) or not callable(target):
         raise TypeError(
             "target must be a GPyTorch or Pyro kernel, such as RBFKernel(), or a function "

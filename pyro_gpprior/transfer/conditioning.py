@@ -12,7 +12,6 @@ from torch import Tensor
 
 from .._util.limits import CONDITIONS
 from .._util.random import fresh_seed, sobol_uniform
-from .._util.users_kernels import refuse_other_libraries
 from ..network import hypernetwork as hyper
 from ..network.architecture import Architecture
 from ..network.blocks import Factor
@@ -22,10 +21,9 @@ from . import radial
 from .domain import Domain
 from .fitting import Fitter
 from .free import covariance_objective
-from .kernels import read_kernel
+from .kernels import as_kernel, read_kernel
 from .optimise import Objective, Options, Progress, minimise
 from .profiles import along_first_axis
-from .pyro_kernels import from_pyro
 from .targets import Target
 
 _ANCHORS_FOR_ONE = 13
@@ -56,8 +54,7 @@ class KernelFamily:
                 f"target failed for {self.values(position)} with {error!r}. Keep each range of "
                 "condition_on strictly inside the kernel's constraints."
             ) from error
-        refuse_other_libraries(kernel := from_pyro(kernel))
-        if not isinstance(kernel, Kernel):
+        if not isinstance(kernel := as_kernel(kernel), Kernel):
             raise TypeError(f"target must return a GPyTorch kernel, got {type(kernel).__name__}.")
         return kernel
 

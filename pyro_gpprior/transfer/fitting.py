@@ -40,8 +40,8 @@ class Fitter:
             factors[leaf], unit = self._fit_leaf(target, leaf, index, (num_terms or {}).get(index))
             units.append(unit)
         blocks = tuple(
-            Block(term.variances, tuple(factors[f] for f in term.leaves for _ in range(f.power)))
-            for term in target.terms
+            Block(t.variances, tuple(factors[f] for f in t.leaves for _ in range(f.power)), t.name)
+            for t in target.terms
         )
         domain, values = self.domain, target.hyperparameters
         bounds = (*domain.low.tolist(), *domain.high.tolist())

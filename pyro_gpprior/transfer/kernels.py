@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,14 +16,22 @@ from torch import Tensor, nn
 
 from .._util.exact_gp import dense_matrix
 from .._util.limits import BLOCKS, CATEGORIES, FACTORS, TASKS
-from .._util.users_kernels import KernelFailed, blamed, set_past_constraint, working_copy
+from .._util.users_kernels import (
+    KernelFailed,
+    blamed,
+    refuse_other_libraries,
+    set_past_constraint,
+    working_copy,
+)
 from .._util.warnings import PriorWarning, warn
+from ..io.prior import is_term_name
 from ..network import maps
+from ..network.backend import total
 from ..network.blocks import Reference
 from ..network.units import Unit
 from . import profiles
 from .domain import Domain
-from .pyro_kernels import PyroPart
+from .pyro_kernels import PyroPart, from_pyro
 from .targets import Leaf, Target, Term, matrix_root
 
 Columns = tuple[int, ...]
@@ -81,6 +90,37 @@ _STRUCTURAL: dict[type | str, tuple[str, ...]] = {
 _NEVER_ZERO = ("lengthscale", "period_length", "period", "alpha", "scale_mixture")
 
 
+class NamedSum(gk.AdditiveKernel):
+    """A sum whose terms have names, and hyperparameters of their own."""
+
+    def __init__(self, terms: Mapping[Any, Any]) -> None:
+        if not terms:
+            raise ValueError("The mapping of terms is empty. Give it a name and a kernel for each.")
+        kernels = list(map(as_kernel, terms.values()))
+        for name, kernel in zip(terms, kernels, strict=True):
+            if not is_term_name(name):
+                raise ValueError(
+                    f"A term cannot be named {name!r}. Use a Python name that begins with a "
+                    "letter, other than 'hidden' and 'output'."
+                )
+            if not isinstance(kernel, gk.Kernel) or isinstance(
+                kernel, NamedSum | gk.MultitaskKernel
+            ):
+                raise TypeError(
+                    f"The term {name!r} must be a GPyTorch or Pyro kernel of one output, got "
+                    f"{type(terms[name]).__name__}."
+                )
+        super().__init__(*kernels)
+        self.names = tuple(terms)
+
+
+def as_kernel(value: Any) -> Any:
+    """Named terms, or a kernel of Pyro's, as a GPyTorch kernel. Anything else stays as it is."""
+    value = NamedSum(value) if isinstance(value, Mapping) else from_pyro(value)
+    refuse_other_libraries(value)
+    return value
+
+
 def implied_input_dim(kernel: gk.Kernel) -> int:
     """The fewest columns that the kernel can read."""
     if kernel.active_dims is not None:
@@ -89,6 +129,18 @@ def implied_input_dim(kernel: gk.Kernel) -> int:
 
 
 def read_kernel(kernel: gk.Kernel, domain: Domain) -> Target:
+    if not isinstance(kernel, NamedSum):
+        return _read_term(kernel, domain, "")
+    named = zip(kernel.names, kernel.kernels, strict=True)
+    parts = {name: _read_term(part, domain, f"{name}_") for name, part in named}
+    terms = [replace(term, name=name) for name, part in parts.items() for term in part.terms]
+    values = {k: v for part in parts.values() for k, v in part.hyperparameters.items()}
+    return Target(
+        tuple(_limited(terms)), values, lambda x: total(p.covariance(x) for p in parts.values())
+    )
+
+
+def _read_term(kernel: gk.Kernel, domain: Domain, prefix: str) -> Target:
     kernel = working_copy(kernel)
     if names := [name for name, *_ in kernel.named_priors()]:
         warn(
@@ -104,7 +156,7 @@ def read_kernel(kernel: gk.Kernel, domain: Domain) -> Target:
                 "RFFKernel approximates RBFKernel, and has yet to draw its features. Pass an "
                 "RBFKernel with the same lengthscale instead."
             )
-    reader = _Reader(kernel, domain)
+    reader = _Reader(kernel, domain, prefix)
     terms = reader.read(kernel, tuple(range(domain.input_dim)), outermost=True)
     if sampled := reader.sampled():
         warn(
@@ -113,9 +165,9 @@ def read_kernel(kernel: gk.Kernel, domain: Domain) -> Target:
             "its distribution: GPPriorBNN(prior, lengthscale=dist.LogNormal(0.0, 1.0)).",
             PriorWarning,
         )
-    if not any(name.startswith("outputscale") for name in reader.values):
-        reader.values["outputscale"] = torch.ones((), dtype=torch.float64)
-        terms = _product([[Term((Reference("outputscale"),))], terms])
+    if not any(name.startswith(f"{prefix}outputscale") for name in reader.values):
+        reader.values[scale := f"{prefix}outputscale"] = torch.ones((), dtype=torch.float64)
+        terms = _product([[Term((Reference(scale),))], terms])
     terms = [term if term.leaves else Term(term.variances, (_constant(),)) for term in terms]
     covariance = blamed(kernel)(partial(dense_matrix, kernel))
     return Target(tuple(terms), reader.values, covariance, reader.task_root)
@@ -124,7 +176,7 @@ def read_kernel(kernel: gk.Kernel, domain: Domain) -> Target:
 class _Reader:
     """Matches on exact types: a subclass may compute anything."""
 
-    def __init__(self, kernel: gk.Kernel, domain: Domain) -> None:
+    def __init__(self, kernel: gk.Kernel, domain: Domain, prefix: str) -> None:
         self.domain = domain
         self.task_root: Tensor | None = None
         self.values: dict[str, Tensor] = {}
@@ -133,7 +185,7 @@ class _Reader:
         found = [(part, name) for part in self._parts for name in _rescalings(part)]
         totals, seen = Counter(name for _, name in found), Counter[str]()
         for part, name in found:
-            unique = name if totals[name] == 1 else f"{name}_{seen[name]}"
+            unique = prefix + (name if totals[name] == 1 else f"{name}_{seen[name]}")
             seen[name] += 1
             self.values[unique] = value = _read_value(part, name)
             self._references[part, name] = Reference(unique, is_vector=value.ndim > 0)
@@ -237,7 +289,7 @@ def _attribute(kernel: gk.Kernel, name: str) -> Any:
 
 
 def _children(kernel: Any) -> list[gk.Kernel]:
-    if type(kernel) in (gk.AdditiveKernel, gk.ProductKernel):
+    if type(kernel) in (gk.AdditiveKernel, gk.ProductKernel, NamedSum):
         return list(kernel.kernels)
     if type(kernel) is gk.ScaleKernel:
         return [kernel.base_kernel]

@@ -64,10 +64,11 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Term:
-    """A product of variances and leaves."""
+    """A product of variances and leaves. ``name`` is that of the user's term that it is part of."""
 
     variances: tuple[Reference, ...] = ()
     leaves: tuple[Leaf, ...] = ()
+    name: str = ""
 
 
 @dataclass(frozen=True, eq=False)
