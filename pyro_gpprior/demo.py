@@ -5,8 +5,14 @@ from typing import Any, Final
 
 import pyro
 import pyro.distributions as dist
-import torch
-from gpytorch.kernels import Kernel, PeriodicKernel, RBFKernel, RQKernel, ScaleKernel
+from gpytorch.kernels import (
+    AdditiveKernel,
+    Kernel,
+    PeriodicKernel,
+    RBFKernel,
+    RQKernel,
+    ScaleKernel,
+)
 from torch import Tensor
 
 from . import GPPriorBNN, datasets, metrics, run_svi, transfer_prior
@@ -15,23 +21,24 @@ from ._util.exact_gp import exact_posterior
 FIRST_HELD_OUT_YEAR = 1997
 NOISE_SCALE = 0.19
 WIDTH: Final = "auto"
-_PARTS = ("trend", "season", "medium term", "short term")
 _BLUE, _ORANGE = "#0072B2", "#D55E00"
 
 
-def mauna_loa_kernel() -> Kernel:
+def mauna_loa_terms() -> dict[str, Kernel]:
     """Rasmussen and Williams's four parts, at the exact GP's best fit to the training years."""
 
     def part(kernel: Kernel, **values: float) -> Kernel:
         return kernel.double().initialize(**values)
 
     cycle = part(PeriodicKernel(), lengthscale=2.6, period_length=1.0)
-    return (
-        part(ScaleKernel(part(RBFKernel(), lengthscale=39.0)), outputscale=1016.0)
-        + part(ScaleKernel(part(RBFKernel(), lengthscale=156.0) * cycle), outputscale=12.0)
-        + part(ScaleKernel(part(RQKernel(), lengthscale=1.0, alpha=4600.0)), outputscale=0.21)
-        + part(ScaleKernel(part(RBFKernel(), lengthscale=0.122)), outputscale=0.038)
-    )
+    return {
+        "trend": part(ScaleKernel(part(RBFKernel(), lengthscale=39.0)), outputscale=1016.0),
+        "season": part(ScaleKernel(part(RBFKernel(), lengthscale=156.0) * cycle), outputscale=12.0),
+        "medium_term": part(
+            ScaleKernel(part(RQKernel(), lengthscale=1.0, alpha=4600.0)), outputscale=0.21
+        ),
+        "short_term": part(ScaleKernel(part(RBFKernel(), lengthscale=0.122)), outputscale=0.038),
+    }
 
 
 def run(output: Path, num_samples: int) -> None:
@@ -41,17 +48,14 @@ def run(output: Path, num_samples: int) -> None:
     print("Monthly CO2 at Mauna Loa (Keeling and Whorf, Scripps; public domain)")
     print(f"{train.sum()} months to train on, {(~train).sum()} held out\n")
 
-    kernel = mauna_loa_kernel()
-    prior = transfer_prior(kernel, domain=year)
+    terms = mauna_loa_terms()
+    prior = transfer_prior(terms, domain=year)
     print(prior.report, end="\n\n", flush=True)
 
     f = GPPriorBNN(prior, WIDTH, name="f")
 
-    def model(x: Tensor, y: Tensor | None = None, parts: bool = False) -> None:
+    def model(x: Tensor, y: Tensor | None = None) -> None:
         noise = pyro.sample("noise", dist.HalfNormal(1.0))
-        if parts:
-            pyro.deterministic("parts", torch.stack(f.components(x)))
-            return
         with pyro.plate("data", len(x)):
             pyro.sample("y", dist.Normal(level + f(x), noise), obs=y)
 
@@ -59,7 +63,11 @@ def run(output: Path, num_samples: int) -> None:
     print(f"{posterior.method}\n{posterior.summary().round(3).to_string()}\n")
 
     mean, sd = posterior.predict_moments(year)["y"]
-    parts = posterior.predict_moments(year, model_kwargs={"parts": True})["parts"]
+    function = posterior.function("f")
+    draws = {name: function.term(name)(year) for name in terms}
+    # The data fix the sum's level, but not how the terms share it.
+    parts = {name: one - one[:, train].mean(1, keepdim=True) for name, one in draws.items()}
+    kernel = AdditiveKernel(*terms.values())
     gp_mean, gp_sd = exact_posterior(kernel, year[train], co2[train] - level, NOISE_SCALE, year)
     gp_mean, gp_sd = gp_mean + level, (gp_sd.square() + NOISE_SCALE**2).sqrt()
     print(f"{'Held out':<10}{'RMSE (ppm)':>12}{'NLL':>8}")
@@ -76,7 +84,7 @@ def _plot(
     co2: Tensor,
     network: tuple[Tensor, Tensor],
     gp: tuple[Tensor, Tensor],
-    parts: tuple[Tensor, Tensor],
+    parts: dict[str, Tensor],
 ) -> Any:
     from matplotlib.figure import Figure
 
@@ -86,7 +94,7 @@ def _plot(
         axes.plot(year[rows], mean[rows], color=_BLUE, linewidth=1.2, **label)
 
     figure = Figure(figsize=(10, 6), layout="constrained")
-    panels = figure.subplot_mosaic([["forecast"] * 4, list(_PARTS)], height_ratios=[2, 1])
+    panels = figure.subplot_mosaic([["forecast"] * 4, list(parts)], height_ratios=[2, 1])
     recent, top = year > FIRST_HELD_OUT_YEAR - 7, panels["forecast"]
     band(top, recent, *network, label="network, mean and 2 sd")
     for sign, label in ((1, "exact GP, 2 sd"), (-1, None)):
@@ -96,8 +104,9 @@ def _plot(
     top.axvline(FIRST_HELD_OUT_YEAR, color="grey", linewidth=0.8)
     top.set(title=f"CO2 at Mauna Loa, held out from {FIRST_HELD_OUT_YEAR}", ylabel="ppm")
     top.legend(frameon=False, loc="upper left")
-    for name, mean, sd in zip(_PARTS, *parts, strict=True):
-        band(panels[name], year > 0 if name in ("trend", "medium term") else recent, mean, sd)
-        panels[name].set(title=name, xlabel="year")
-    panels["trend"].set(ylabel="ppm")
+    for name, draws in parts.items():
+        rows = year > 0 if name in ("trend", "medium_term") else recent
+        band(panels[name], rows, draws.mean(0), draws.std(0))
+        panels[name].set(title=name.replace("_", " "), xlabel="year")
+    panels["trend"].set(ylabel="ppm, centred")
     return figure

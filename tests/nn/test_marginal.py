@@ -5,6 +5,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from gpytorch import kernels
+from gpytorch.kernels import AdditiveKernel
 from pyro import poutine
 from pyro.infer import Predictive, Trace_ELBO
 from pyro.infer.autoguide import AutoDelta, init_to_sample
@@ -133,7 +134,11 @@ def test_the_posterior_approaches_the_gps_as_the_width_grows(data):
 
 def test_mauna_loa_matches_the_exact_gp():
     year, co2 = datasets.mauna_loa()
-    kernel, noise, y = demo.mauna_loa_kernel(), demo.NOISE_SCALE, co2[year < 1997] - 337
+    kernel, noise, y = (
+        AdditiveKernel(*demo.mauna_loa_terms().values()),
+        demo.NOISE_SCALE,
+        co2[year < 1997] - 337,
+    )
     prior = transfer(kernel, year)
     f = GPPriorBNN(prior, prior.split_width(1024, year[: len(y)], noise), freeze_hidden=True)
     (mean, sd), (got, got_sd) = (
