@@ -41,6 +41,13 @@ class Backend:
         """As :meth:`cast`, but whole numbers stay whole."""
         return value.to(like if value.is_floating_point() else like.device)
 
+    def known(self, x: Tensor, like: Tensor) -> Tensor:
+        """Inputs, beside ``like``, with all their digits until they have been centred."""
+        return self.cast(x, like, double=True)
+
+    def solve_triangular(self, a: Tensor, b: Tensor, *, upper: bool) -> Tensor:
+        return torch.linalg.solve_triangular(a, b, upper=upper)
+
     def standardise(self, x: Tensor, centre: Sequence[float], spread: Sequence[float]) -> Tensor:
         return (x - x.new_tensor(centre)) / x.new_tensor(spread)
 

@@ -11,6 +11,8 @@ from .backend import backend_of, product
 from .blocks import Factor, Values
 
 HIDDEN_SITES = ("hidden_weight", "hidden_bias")
+# Among a draw's weights, those for what inducing points miss. No site holds them.
+RESIDUAL = "residual_weight"
 
 Weights = Mapping[str, Tensor]
 

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from .anchors import AnchoredBlock
 from .architecture import Architecture, Setting
+from .backend import product
 from .bases import Basis, Weights
 from .blocks import Block, Values
 from .chunks import Function, by_rows
@@ -95,7 +96,7 @@ class ChosenBasis(Basis):
         local = _local_blocks(architecture, chosen)
         self.parts = [local.get(i) or _part(architecture, *pair) for i, pair in enumerate(pairs)]
         self.priors = [
-            _FinitePart(architecture, block, part.prior_width, index)
+            FinitePart(architecture, block, part.prior_width, index)
             if chosen.is_complete and part.prior_width
             else None
             for index, (block, part) in enumerate(zip(architecture.blocks, self.parts, strict=True))
@@ -122,7 +123,7 @@ class ChosenBasis(Basis):
         return lambda x: [function(x).to(x.dtype) for function in functions]
 
 
-class _FinitePart:
+class FinitePart:
     """A frozen draw: a prior network, or the part for inputs that inference itself moves."""
 
     prior_width = 0
@@ -136,7 +137,7 @@ class _FinitePart:
         self.size, self._frozen = size, FrozenBlock(architecture, block, size, seed)
 
     def features(self, x: Tensor, setting: Setting) -> Tensor:
-        return torch.mul(*self._hidden(x, setting))
+        return product(self._hidden(x, setting))
 
     def function(self, setting: Setting, weight: Tensor, prior: Function | None) -> Function:
         def of_rows(x: Tensor) -> Tensor:
@@ -157,7 +158,7 @@ def described(bases: Mapping[str, Chosen]) -> str:
     return "".join(f", with {basis.description} for {name!r}" for name, basis in bases.items())
 
 
-def _features(part: Part, prior: _FinitePart | None, x: Tensor, setting: Setting) -> Tensor:
+def _features(part: Part, prior: FinitePart | None, x: Tensor, setting: Setting) -> Tensor:
     """With a prior network, they are the functions that have one weight of one each."""
     if prior is None:
         return part.features(x, setting)
@@ -175,7 +176,7 @@ def _local_blocks(architecture: Architecture, chosen: Chosen) -> dict[int, Part]
     if not own:
         return {}
     anchored = [AnchoredBlock(architecture.blocks[i], state["anchors"]) for i, state in own.items()]
-    priors = [_FinitePart(architecture, one.block, PRIOR_WIDTH, 0).features for one in anchored]
+    priors = [FinitePart(architecture, one.block, PRIOR_WIDTH, 0).features for one in anchored]
     first, setting = own[min(own)], architecture.setting(chosen.held or {})
     sizes = first["outputs"].tolist() if "outputs" in first else len(first["rows"])
     parts = zip(*(first[name].split(sizes) for name in ROW_STATE), strict=True)
@@ -191,7 +192,7 @@ def _part(architecture: Architecture, block: Block, state: State) -> Part:
         return AnchoredBlock(block, state["anchors"], "is_truncated" in state)
     if "frequencies" in state:
         return LearnedBlock(block, state)
-    return _FinitePart(architecture, block, int(state["width"]), 0)
+    return FinitePart(architecture, block, int(state["width"]), 0)
 
 
 def _describe(state: State) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._util.checks import check_count
 from .architecture import Setting
 from .backend import backend_of, total
-from .bases import Basis, Weights
+from .bases import RESIDUAL, Basis, Weights
 
 OUTPUT_SITES = ("output_weight", "output_bias")
 
@@ -66,7 +66,7 @@ class Network:
 
     def in_columns(self, weights: Weights) -> Weights:
         """With a last axis of outputs, even for one, and with the tasks' covariance across it."""
-        outputs = {site: weights[site] for site in OUTPUT_SITES if site in weights}
+        outputs = {site: weights[site] for site in (*OUTPUT_SITES, RESIDUAL) if site in weights}
         if self.output_dim is None:
             outputs = {site: weight[..., None] for site, weight in outputs.items()}
         if (root := self.architecture.task_root) is not None:

@@ -1,20 +1,28 @@
 """What the Pyro and NumPyro layers share: their arguments, checked, and the networks they give."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
 from torch import Tensor
 
-from .._util.checks import as_rows, check_count, check_matrix_size
+from .._util.checks import (
+    as_rows,
+    as_tensor,
+    check_count,
+    check_matrix_size,
+    check_positive,
+)
 from .._util.limits import MATRIX, check_network
+from .._util.random import trial
 from ..io.prior import fingerprint
 from ..network.architecture import Architecture
 from ..network.bases import Basis, SampledBasis
 from ..network.frozen import FrozenBasis
 from ..network.groups import grouped_shapes
+from ..network.inducing import NUM_TRIALS, InducingBasis, check_planned, choose_points
 from ..network.network import Network, split_width
 from ..prior.codec import encode_network
 from ..prior.learned import LearnedPrior, Width, architecture_of
@@ -36,6 +44,8 @@ class Design:
     freeze_hidden: bool | None
     seed: int
     num_groups: int | None = None
+    # Inducing points, which take the place of the width.
+    inducing: InducingBasis | None = None
 
     def __post_init__(self) -> None:
         prior, output_dim, freeze_hidden = self.prior, self.output_dim, self.freeze_hidden
@@ -81,12 +91,49 @@ class Design:
 
     def network(self, basis: type[Basis] | None = None) -> Network:
         """On a basis, by default the one that the user asked for."""
+        if self.inducing:
+            return Network(self.inducing, self.output_dim)
         basis = basis or (FrozenBasis if self.freeze_hidden else SampledBasis)
         if basis not in self._networks:
             self._networks[basis] = _network(
                 basis, self.architecture, self.widths, self.seed, self.output_dim
             )
         return self._networks[basis]
+
+    def choose_points(
+        self,
+        x: Any,
+        relative_noise: float,
+        fixed: Mapping[str, Tensor],
+        optimised: Collection[str],
+        samplers: Mapping[str, Callable[[tuple[int]], Any]],
+    ) -> InducingBasis:
+        """Each of the ``samplers`` draws a hyperparameter from its prior, for a sample shape."""
+        architecture = self.architecture
+        if self.num_groups is not None:
+            raise ValueError(
+                "with_inducing_points does not take num_groups. Use a plate of functions, or fit "
+                "the Pyro layer with run_svi or run_nuts."
+            )
+        check_planned(architecture, optimised, {})
+        x = as_rows(x, architecture.input_dim).detach().cpu().double().flatten(0, -2)
+        with trial():  # A draw from a hyperprior's tail may warn.
+            draws = {
+                name: as_tensor(sample((NUM_TRIALS,)), name)
+                .detach()
+                .to(x)
+                .reshape(-1, *architecture.shapes[name])
+                for name, sample in samplers.items()
+            }
+            fixed = {name: value.detach().to(x) for name, value in fixed.items()}
+            noise = check_positive(relative_noise, "relative_noise")
+            return choose_points(architecture, x, fixed, draws, noise)
+
+    def check_given(self, names: Collection[str]) -> None:
+        """Of the hyperparameters that a call passes."""
+        if self.inducing:
+            check_planned(self.architecture, names, self.inducing.trials)
+        self.architecture.warn_if_rescaled_beyond_fit(names)
 
     def shapes(self, network: Network) -> dict[str, tuple[int, ...]]:
         """Of the weights' sites."""
@@ -98,7 +145,7 @@ class Design:
         x1 = as_rows(x1, architecture.input_dim, "x1")
         a = x1.double()
         b = a if x2 is None else as_rows(x2, architecture.input_dim, "x2").to(a)
-        source = architecture if self.is_auto else self.network()
+        source = architecture if self.is_auto or self.inducing else self.network()
         return architecture.across_tasks(source.covariance(a, b, setting)).to(x1.dtype)
 
     def check_own_weights(self, weights: Mapping[str, Tensor]) -> None:
@@ -130,7 +177,7 @@ class Design:
             raise ValueError("marginal needs a layer with one output. Use one layer for each.")
 
     def check_marginal_size(self, plates: Plates, rows: int) -> None:
-        entries = math.prod(plates.shape) * rows * sum(self.widths)
+        entries = math.prod(plates.shape) * rows * sum(self.network().widths)
         check_matrix_size(entries, "marginal's matrix of rows by width", _USE_BATCHES)
 
     def fingerprint(self, varied: Sequence[str], fixed: Mapping[str, Tensor]) -> str:
@@ -138,11 +185,15 @@ class Design:
         layout: Any = AUTO if self.is_auto else self.widths, self.output_dim, self.seed
         layout += (self.num_groups,) if self.num_groups else ()
         is_frozen = bool(self.freeze_hidden)
+        if self.inducing:
+            fixed = {**fixed, **{f"points/{p.index}": p.points for p in self.inducing.parts}}
         return fingerprint(*encode_network(self.architecture), layout, is_frozen, varied, fixed)
 
     def __str__(self) -> str:
         width: Any = self.widths[0] if len(self.widths) == 1 else list(self.widths)
         width = repr(self.width) if self.is_open else width
+        if self.inducing:
+            return f"{self.prior!r}, {' + '.join(map(str, self.inducing.widths))} inducing points"
         groups = f", num_groups={self.num_groups}" if self.num_groups else ""
         return f"{self.prior!r}, width={width}{groups}, freeze_hidden={self.freeze_hidden}"
 

@@ -15,8 +15,9 @@ from torch import Tensor
 from .._util.checks import as_tensor
 from .._util.host import CPU, followed_device, own_turn
 from .._util.pyro_compat import claim_parameters, is_predicting_from_draws, site_name
+from .._util.tracing import is_tracing
 from ..distributions import MarginalNormal
-from ..network.bases import HIDDEN_SITES
+from ..network.bases import HIDDEN_SITES, RESIDUAL
 from ..network.frozen import FrozenBasis
 from ..network.groups import SEED
 from ..network.learned import LearnedBasis
@@ -101,7 +102,7 @@ class GPPriorBNN(PyroModule):
         self._traced: dict[str, list[str]] = {}
         self._priors: dict[str, dist.TorchDistribution] = {}
         self._fixed: list[str] = []
-        self._optimised: list[str] = []
+        self._optimised: dict[str, PyroParam] = {}
         # A layer that its model builds anew at each run can only learn through the store.
         self._keeps_own_values = not am_i_wrapped()
         architecture.check_names(hyperparameters)
@@ -190,6 +191,34 @@ class GPPriorBNN(PyroModule):
         own = {name: getattr(self, name) for name in (*self._fixed, *self._optimised)}
         return self._design.covariance(x1, x2, own | hyperparameters)
 
+    @own_turn()
+    def with_inducing_points(self, x: Any, *, relative_noise: float = 0.1) -> "GPPriorBNN":
+        """A new layer for stock Pyro, on inducing points that suit ``x`` and the hyperpriors.
+
+        Its sites are the hyperparameters and ``<name>.output_weight``, with one whitened weight
+        for each point. A prediction adds what the points miss, so it returns to the prior away
+        from them. The runners treat the new layer as one of width ``"auto"``.
+
+        Args:
+            x: The rows that it will be fitted to, or rows like them.
+            relative_noise: The smallest noise that it should serve, as a share of the function's
+                prior sd; of a sum, its smallest term's. A smaller one takes more points.
+
+        Raises:
+            ValueError: A term would need over 1,000 points.
+        """
+        design, fixed = self._design, {name: getattr(self, name) for name in self._fixed}
+        starts: Any = {name: param.init_value for name, param in self._optimised.items()}
+        samplers = {name: prior.sample for name, prior in self._priors.items()}
+        basis = design.choose_points(x, relative_noise, fixed | starts, starts, samplers)
+        own: Any = fixed | self._optimised | self._priors
+        layer = GPPriorBNN(
+            self.prior, "auto", name=design.name, output_dim=design.output_dim, **own
+        )
+        layer._design.inducing = basis
+        layer._shapes = layer._design.network().shapes
+        return layer.to(self._zero)
+
     def extra_repr(self) -> str:
         return str(self._design)
 
@@ -208,15 +237,17 @@ class GPPriorBNN(PyroModule):
             super().__setattr__(name, value)
             return
         architecture.check_names([name, *self._fixed, *self._optimised, *self._priors])
+        if self._design.inducing and name in architecture.input_scales:
+            raise ValueError(f"Set {name} before with_inducing_points, which chooses them for it.")
         value = forms.read(architecture, name, value)
         architecture.warn_if_rescaled_beyond_fit([name])
         if name in (*self._fixed, *self._optimised, *self._priors):
             delattr(self, name)
         self._priors.pop(name, None)
         self._fixed = [key for key in self._fixed if key != name]
-        self._optimised = [key for key in self._optimised if key != name]
+        self._optimised.pop(name, None)
         if isinstance(value, PyroParam):
-            self._optimised.append(name)
+            self._optimised[name] = value
             super().__setattr__(name, value)
         elif isinstance(value, Tensor):
             self._fixed.append(name)
@@ -234,7 +265,7 @@ class GPPriorBNN(PyroModule):
         network = chosen or design.network(basis)
         self.__dict__["_shapes"] = design.shapes(design.network()) | design.shapes(network)
         values = {key: forms.from_call(architecture, key, v, plates) for key, v in given.items()}
-        architecture.warn_if_rescaled_beyond_fit(given)
+        design.check_given(given)
         for key in self._optimised if self._keeps_own_values else ():
             claim_parameters([(site_name(self, key), getattr(self, f"{key}_unconstrained"))])
         with plates.outside_rows():
@@ -264,6 +295,10 @@ class GPPriorBNN(PyroModule):
         for site, shape in layer.shapes.items():
             if site in weights:
                 weights[site] = plates.align_draw(site_name(self, site), weights[site], shape)
+        own = None if chosen else weights.get("output_weight")
+        if design.inducing and own is not None and not _is_being_fitted(own):
+            shape = design.inducing.residual_shape(own, design.output_dim)
+            weights[RESIDUAL] = own.new_empty(shape).normal_()
         events.announce(layer)
         setting = architecture.setting(network.basis.held or values)
         dtype = self._zero.dtype
@@ -314,6 +349,11 @@ class GPPriorBNN(PyroModule):
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> "GPPriorBNN":
         self._priors = {name: forms.map_tensors(prior, fn) for name, prior in self._priors.items()}
         return super()._apply(fn, *args, **kwargs)
+
+
+def _is_being_fitted(weight: Tensor) -> bool:
+    """If so, the model's density must not be random."""
+    return is_tracing() or (weight.requires_grad and torch.is_grad_enabled())
 
 
 def _weight_prior(layer: GPPriorBNN, site: str) -> dist.TorchDistribution:

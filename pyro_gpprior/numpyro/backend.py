@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
+from jax.scipy.linalg import solve_triangular
 from torch import Tensor, nn
 
 from ..network.backend import Backend, backend_of, total
@@ -83,6 +84,12 @@ class JaxBackend(Backend):
     def move(self, value: Any, like: Any) -> Any:
         is_whole = isinstance(value, Tensor) and not value.is_floating_point()
         return value.numpy() if is_whole else as_array(value)
+
+    def known(self, x: Any, like: Any) -> Any:
+        return x.numpy() if isinstance(x, Tensor) else x
+
+    def solve_triangular(self, a: Any, b: Any, *, upper: bool) -> Any:
+        return solve_triangular(a, b, lower=not upper)
 
     def standardise(self, x: Any, centre: Sequence[float], spread: Sequence[float]) -> Any:
         return as_array((x - np.array(centre)) / np.array(spread))

@@ -74,6 +74,13 @@ def random_key() -> Any:
     return numpyro.prng_key() if any(isinstance(h, handlers.seed) for h in _PYRO_STACK) else None
 
 
+def is_fitting() -> bool:
+    """Whether SVI replays a guide, or a strategy picks the values that inference starts from."""
+    return numpyro.get_mask() is not False and any(
+        isinstance(h, handlers.replay) or getattr(h, "substitute_fn", None) for h in _PYRO_STACK
+    )
+
+
 def is_predicting_from_draws() -> bool:
     """Whether ``Predictive`` has put a value in any site so far: those get no random key."""
     traces = [handler.trace for handler in _PYRO_STACK if isinstance(handler, handlers.trace)]

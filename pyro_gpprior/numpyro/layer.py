@@ -1,8 +1,9 @@
 """``GPPriorBNN`` for NumPyro."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -19,9 +20,10 @@ from pyro.nn import PyroParam
 from .._util.host import own_turn
 from .._util.tables import Column, matched, names_of
 from .._util.warnings import InputWarning, warn
+from ..network.bases import RESIDUAL
 from ..network.groups import by_block, row_by_row, stacked
 from ..network.network import OUTPUT_SITES, Network
-from ..nn.design import Design
+from ..nn.design import DEFAULT_WIDTH, Design
 from ..nn.function import Draw, SampledFunction
 from ..nn.group_index import check_index_shape
 from ..nn.hyperparameters import from_draw, unwrapped
@@ -32,6 +34,7 @@ from . import hyperparameters as forms
 from .arrays import as_array, stand_in
 from .backend import check_supported
 from .groups import weights_by_row
+from .inducing import tabulated
 from .marginal import MarginalNormal, by_site, with_output_weights
 from .wide import DATA_SITES, ExactNormal, WideLimit, check_size
 
@@ -180,6 +183,31 @@ class GPPriorBNN:
             )
         return as_array(self._design.covariance(stand_in(x1, "x1").double(), x2, values))
 
+    @own_turn()
+    def with_inducing_points(self, x: Any, *, relative_noise: float = 0.1) -> "GPPriorBNN":
+        """As :meth:`pyro_gpprior.GPPriorBNN.with_inducing_points`. Call it outside the model."""
+        if any(
+            isinstance(leaf, Tracer) for leaf in jax.tree.leaves((x, self._fixed, self._priors))
+        ):
+            raise TypeError(
+                "with_inducing_points takes no traced values. Call it outside the model."
+            )
+        layer, keys = copy.copy(self), jax.random.split(jax.random.key(0), len(self._priors))
+        samplers = {
+            k: partial(p.sample, key)
+            for key, (k, p) in zip(keys, self._priors.items(), strict=True)
+        }
+        starts = {name: start for name, (start, _) in self._optimised.items()}
+        layer._columns = self._columns or list(names_of(x))
+        if len(names_of(x)) > 1:
+            x = matched(x, [Column(name=name) for name in layer._columns], "x")
+        basis = self._design.choose_points(
+            x, relative_noise, self._fixed | starts, starts, samplers
+        )
+        layer._design = replace(self._design, width=DEFAULT_WIDTH, inducing=tabulated(basis))
+        layer._network = layer._design.network()
+        return layer
+
     def __repr__(self) -> str:
         return f"GPPriorBNN({self._design})"
 
@@ -259,12 +287,20 @@ class GPPriorBNN:
         with handlers.outside_rows():
             known = self._unsampled(given) | dict(given)
             values: Any = {k: forms.from_call(architecture, k, v, plates) for k, v in known.items()}
-            architecture.warn_if_rescaled_beyond_fit(given)
+            self._design.check_given(given)
             for key, prior in self._priors.items():
                 if key not in given:
                     value = self._sample(key, prior, plates)
                     values[key] = from_draw(architecture, key, value, prior.event_dim)
             weights: Any = {s: self._sample(s, _standard_normal(shapes[s]), plates) for s in sites}
+        is_whole = "output_weight" in weights and not handlers.is_fitting()
+        if (
+            (basis := self._design.inducing)
+            and is_whole
+            and (key := handlers.random_key()) is not None
+        ):
+            shape = basis.residual_shape(weights["output_weight"], network.output_dim)
+            weights[RESIDUAL] = jax.random.normal(key, shape)
         setting, count = architecture.setting(values), self._design.num_groups
         if count is None:
             return _JaxDraw(network, setting, weights, plates, None, self._columns)
