@@ -9,7 +9,7 @@ import pytest
 # Collecting doctests imports every module, and these packages need their extras.
 collect_ignore = [
     f"{folder}/{extra}"
-    for extra in ("numpyro", "sklearn")
+    for extra in ("botorch", "numpyro", "sklearn")
     for folder in ("pyro_gpprior", "tests")
     if not importlib.util.find_spec(extra)
 ]

@@ -7,7 +7,7 @@ import pytest
 
 WITHOUT_EXTRAS = """
 import runpy, sys
-sys.modules.update(jax=None, numpyro=None, sklearn=None)
+sys.modules.update(botorch=None, jax=None, numpyro=None, sklearn=None)
 runpy.run_module("pyro_gpprior", run_name="__main__")
 """
 

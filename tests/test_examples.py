@@ -113,7 +113,7 @@ def test_shell_commands_name_what_exists(page):
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if EXAMPLE.search(text)])
 def test_example(page, request):
     code = "".join(match[1] for match in EXAMPLE.finditer(PAGES[page]))
-    for extra in ("numpyro", "sklearn"):
+    for extra in ("botorch", "numpyro", "sklearn"):
         if f"pyro_gpprior.{extra}" in code:
             pytest.importorskip(extra)
     if "run_nuts(" in code:
@@ -235,6 +235,11 @@ def _(draws):
 def _(x, y, samples, draws):
     assert_finds_the_noise(np.array(samples["noise"]), y - np.sin(2 * x))
     assert rms(draws["f.value"].mean(0) - np.sin(2 * x)) < 0.08
+
+
+@checks("docs/how_to/botorch.md")
+def _(candidates):
+    assert (candidates - 0.7).abs().min() < 0.1
 
 
 @checks("docs/reference/fitting.md")

@@ -21,7 +21,7 @@ PINNED = Path(__file__).parent / "files" / "public_api.txt"
 # No user builds these, so their constructors are private.
 RESULTS = ("LearnedPrior", "Posterior", "FunctionDistribution", "Split")
 RETURNED = (Report, BlockReport, SampledFunction)
-EXTRAS = ("numpyro", "sklearn")
+EXTRAS = ("botorch", "numpyro", "sklearn")
 ABSENT = tuple(f"pyro_gpprior.{name}" for name in EXTRAS if not importlib.util.find_spec(name))
 
 

@@ -48,7 +48,7 @@ def test_every_warning_is_explained():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::PendingDeprecationWarning")
 def test_the_built_api_page_has_every_public_name(tmp_path):
-    for extra in ("numpyro", "sklearn", "myst_nb"):
+    for extra in ("botorch", "numpyro", "sklearn", "myst_nb"):
         pytest.importorskip(extra)
     from sphinx.application import Sphinx
     from sphinx.util.docutils import docutils_namespace

@@ -23,7 +23,7 @@ LEVELS = [
     ("program",),
     ("latent",),
     ("infer",),
-    ("plots", "numpyro", "sklearn"),
+    ("plots", "botorch", "numpyro", "sklearn"),
     ("__init__",),
     ("demo",),
     ("__main__",),

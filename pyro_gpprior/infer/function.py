@@ -91,6 +91,10 @@ class PosteriorFunction:
         return x
 
 
+def draws_of(function: PosteriorFunction) -> Draws:
+    return function._draws
+
+
 @own_turn()
 def layer_function(
     fit: Fit,

@@ -50,6 +50,19 @@ class Draws:
         """``(draws, *batch, rows, outputs)`` for ``x`` in float64, with as many batch axes."""
         return Derivative(self._in_pieces)(x)
 
+    @torch.enable_grad()
+    def pulled(self, x: Tensor, vector: Tensor) -> Tensor:
+        """The gradient of ``(self(x) * vector).sum()``, for ``x`` without a batch."""
+        like, start = self.tensors["output_weight"].new_zeros((), dtype=torch.float64), 0
+        gradient = like.new_zeros(x.shape)
+        for piece, rows in self._pieces:
+            for some in (slice(first, first + rows) for first in range(0, len(x), rows)):
+                value = piece(own := x[some].detach().to(like).requires_grad_())
+                weights = vector[start : start + len(value), some].to(like)
+                gradient[some] += torch.autograd.grad(value, own, weights)[0]
+            start += len(value)
+        return gradient.to(x)
+
     def _in_pieces(self, changed: Callable[[Function], Function], x: Tensor) -> Tensor:
         parts = ({0: by_rows(changed(piece), x, rows, x.ndim - 1)} for piece, rows in self._pieces)
         return join_rows(parts, {0: 0}, self.count)[0]
