@@ -76,7 +76,7 @@ def test_predictive_is_the_exact_gps_and_so_the_prior_far_away(f, parallel):
 
 
 def test_sums_and_tasks_keep_their_covariance_away_from_the_points():
-    kernel = gk.MultitaskKernel(rbf(2.0) + gk.LinearKernel(), 2).double()
+    kernel = gk.MultitaskKernel(rbf(2.0) + gk.LinearKernel() + gk.ConstantKernel(), 2).double()
     kernel.task_covar_module.initialize(covar_factor=torch.tensor([[1.0], [-0.7]]))
     kernel.task_covar_module.var = torch.tensor([0.2, 0.5])
     f = GPPriorBNN(cached_transfer(kernel, (-3, 3))).with_inducing_points(X)
@@ -94,9 +94,10 @@ def test_a_fit_is_repeatable_and_refuses_rows_that_the_points_miss(f):
 
 
 def test_the_runners_choose_their_own_basis(matern_prior):
-    f = GPPriorBNN(matern_prior, amplitude=1.5).with_inducing_points(X)
-    posterior = svi(regression(f), X, Y, num_samples=400)
-    assert "anchors" in posterior.method and "Gaussian latents" in posterior.method
+    f = GPPriorBNN(matern_prior, amplitude=1.5)
+    layers = f, f.with_inducing_points(X)
+    plain, posterior = (svi(regression(one), X, Y, num_samples=400) for one in layers)
+    assert posterior.method == plain.method
     mean, sd = gp_posterior(covariance(1.0, torch.cat([X, NEW])), Y)
     assert_matches(posterior.predict(NEW)["mean"], mean, sd, ess=400)
 

@@ -75,10 +75,10 @@ class InducingBlock:
                 f"Rounding hides noise as small as {self.noise**0.5:.1g} of the sd of "
                 f"{self.shape.label}. {xp.more_precision}, or raise relative_noise."
             )
-        identity = xp.cast(torch.eye(len(z)), gram)
-        root = xp.linalg.cholesky(
-            gram + jitter * xp.amax(gram, (-2, -1))[..., None, None] * identity
-        )
+        largest = xp.amax(gram, (-2, -1))[..., None, None]
+        # A constant's block has no variance but its bias, and must still factor.
+        nugget = (jitter * largest + (largest == 0)) * xp.cast(torch.eye(len(z)), gram)
+        root = xp.linalg.cholesky(gram + nugget)
         white = xp.cast(self.rotation, gram) @ xp.cast(weight, gram)
 
         def prior(x: Tensor) -> Tensor:

@@ -217,7 +217,8 @@ class GPPriorBNN(PyroModule):
         )
         layer._design.inducing = basis
         layer._shapes = layer._design.network().shapes
-        return layer.to(self._zero)
+        layer._zero = self._zero.clone()
+        return layer.to(self._zero.device)
 
     def extra_repr(self) -> str:
         return str(self._design)
