@@ -457,10 +457,8 @@ RECORDS = {
         ("checkpoint", NEWER_CHECKPOINTS, write_checkpoint),
         ("guide", GUIDES, write_guide),
     ],
-    "v3/values.safetensors": [
-        ("posterior", THIRD_POSTERIORS, write_posterior),
-        ("prior", THIRD_PRIORS, write_prior),
-    ],
+    "v3/values.safetensors": [("posterior", THIRD_POSTERIORS, write_posterior)],
+    "v3/prior-values.safetensors": [("prior", THIRD_PRIORS, write_prior)],
 }
 
 
