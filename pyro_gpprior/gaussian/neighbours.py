@@ -251,6 +251,10 @@ class NeighbourConditional(Conditional):
         loadings[:, self.solver.residual.channel] = self._solved[:, 1:] / self.rows.scale[:, None]
         return self._unmixing @ loadings if loadings.shape[1] > 1 else loadings
 
+    def steps(self, count: int) -> Tensor:
+        """What draws of the weights add to the predictors, as ``(1, rows, channels, count)``."""
+        return (self.loadings @ self.weights.new_empty(len(self.weights), count).normal_())[None]
+
     def _covariance(self) -> Tensor:
         channel = self.solver.residual.channel
         covariance = (loadings := self.loadings) @ loadings.mT

@@ -121,6 +121,10 @@ class WeightConditional(Conditional):
         white = self.weights.new_empty(*self.weights.shape, count).normal_()
         return self.weights[..., None] + self.factor.deviations(white)
 
+    def steps(self, count: int) -> Tensor:
+        """Draws of the predictors less their mean, as ``(batch, rows, channels, count)``."""
+        return self.design.times(self.sample(count) - self.weights[..., None])
+
     def surrogate(self) -> Tensor:
         design, precision = self.design, self.pseudo.precision
         residual = self.pseudo.gradient(self.mean)

@@ -52,12 +52,21 @@ def test_the_probabilities_match_elliptical_slice_sampling(monkeypatch, is_refin
     chains = elliptical_slice(
         torch.kron(root.contiguous(), torch.eye(CLASSES)), log_likelihood, 500, warmup=300
     )
-    wanted = chains.unflatten(-1, (-1, CLASSES))[:, ROWS:].softmax(-1)
+    wanted = (logits := chains.unflatten(-1, (-1, CLASSES))[:, ROWS:]).softmax(-1)
     posterior = svi(classifier(auto(KERNEL, 2, output_dim=CLASSES)), x[:ROWS], y, num_samples=2000)
-    found = values(posterior, x[ROWS:]).softmax(-1)
+    found = (own := values(posterior, x[ROWS:])).softmax(-1)
+    assert abs((own.std(0) / logits.std(0)).mean() - 1) < 0.05
     assert APART in posterior.method
     assert rms((found.mean(0) - wanted.mean(0)) / wanted.std(0)) < 0.08
     assert abs((found.std(0) / wanted.std(0)).mean() - 1) < 0.08
+
+
+def test_the_average_of_the_classes_keeps_its_prior(monkeypatch):
+    monkeypatch.setattr(budget, "REFINEMENT", 0)
+    x, _, y = labelled()
+    posterior = svi(classifier(auto(KERNEL, 2, output_dim=CLASSES)), x[:ROWS], y)
+    assert APART in posterior.method
+    assert_matches(values(posterior, x[:10]).mean(-1), 0.0, (2 / CLASSES) ** 0.5, DRAWS)
 
 
 def test_the_evidence_finds_the_lengthscale_that_the_joint_solver_does(monkeypatch):

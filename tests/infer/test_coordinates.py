@@ -74,7 +74,8 @@ def test_whitening_and_centring_are_a_change_of_variables(rbf_prior, kind, monke
     monkeypatch.setattr(integrated, "_MOST_SLOWDOWN", 0.0)
     potential = potential_of(model := MODELS[kind](rbf_prior))
     assert isinstance(whitened := potential.integrated, Whitened)
-    assert not whitened.transport and whitened.is_by_rows == ("rows" in kind)
+    assert not isinstance(whitened.charts[0].weights, Transport)
+    assert whitened.is_by_rows == ("rows" in kind)
     assert_changes_variables(potential, model)
 
 
@@ -83,11 +84,9 @@ def test_whitening_and_centring_are_a_change_of_variables(rbf_prior, kind, monke
 def test_so_is_a_transport(rbf_prior, most, is_fixed):
     fixed = GPPriorBNN(rbf_prior, 4, name="f", freeze_hidden=True).double()
     potential = potential_of(model := effects(fixed if is_fixed else layer(rbf_prior, 4)))
-    transport, mode, _ = transport_of(whitened := potential.integrated, most)
-    whitened.transport, point = transport, whitened.model.at(mode.theta[None])
-    zeros = torch.zeros(whitened.size).double()
-    root = torch.autograd.functional.jacobian(lambda white: transport(point, white)[0], zeros)
-    assert_changes_variables(potential, model, root.slogdet().logabsdet)
+    transport = transport_of(whitened := potential.integrated, most)[0]
+    whitened.charts = [whitened.charts[0]._replace(weights=transport)]
+    assert_changes_variables(potential, model)
 
 
 def transport_of(whitened, most):
@@ -119,7 +118,7 @@ def test_a_transport_follows_the_conditional_away_from_the_mode(rbf_prior, kind)
     torch.testing.assert_close(root.T @ precision @ root, identity, atol=0.05, rtol=0)
 
 
-def assert_changes_variables(potential, model, constant=0.0):
+def assert_changes_variables(potential, model):
     (point, reference), names = somewhere(potential), list(potential.program.run.latents)
 
     def flat(function, point):
@@ -137,7 +136,7 @@ def assert_changes_variables(potential, model, constant=0.0):
     given = dict(zip(names, potential.values(names, point, reference), strict=True))
     joint = pyro.poutine.trace(pyro.poutine.condition(model, given)).get_trace(X, Y).log_prob_sum()
     energy, slope = potential.with_gradient(point, reference)
-    assert abs(energy + joint + volume - constant) < 1e-5
+    assert abs(energy + joint + volume) < 1e-5
     graph = trace(potential.with_gradient, point.clone(), reference.clone())
     assert torch.allclose(slope, slopes(lambda *args: graph(*args)[0][:1])[:, 0], atol=1e-5)
 

@@ -244,6 +244,24 @@ def test_a_rough_function_hardly_depends_on_its_hyperparameters_uncertainty():
     assert_matches(values(posterior, x[ROWS:]), weights @ mean, sd, DRAWS)
 
 
+def test_a_smooth_term_beside_it_carries_the_uncertainty_of_its_scale():
+    x, covariance, truth = field()
+    smooth, grid = gram(rbf(1.5), x), axis(-7, 3, 50)
+    f, g = auto(KERNEL, 2), auto(rbf(1.5), 2, "g", outputscale=dist.LogNormal(ZERO - 2, 1.5))
+    posterior = local(regression(lambda x: f(x) + g(x), NOISE), x[:ROWS], y := observed(truth))
+    # The smooth term has a low rank, so one solve by the rest serves every scale.
+    sizes, axes = (one[..., -40:] for one in torch.linalg.eigh(smooth))
+    features = axes * sizes.sqrt()
+    own = torch.linalg.solve(covariance[:ROWS, :ROWS] + NOISE**2 * torch.eye(ROWS), features[:ROWS])
+    spreads = (features[:ROWS].T @ own + (-grid).exp()[:, None, None] * torch.eye(40)).inverse()
+    centres = spreads @ (y @ own)
+    evidence = centres @ (y @ own) + spreads.logdet() - 40 * grid
+    weights, new = (evidence / 2 - (grid + 2) ** 2 / 4.5).softmax(0), features[ROWS:]
+    wanted = moments(weights, centres @ new.T, (new @ spreads * new).sum(2))
+    assert_matches(values(posterior, x[ROWS:], name="g"), *wanted, DRAWS)
+    assert_matches(posterior.samples["g.outputscale"].log(), *moments(weights, grid), 150)
+
+
 def test_repeated_and_missing_rows_count_as_they_should():
     x, covariance, truth = field(500)
     rows = torch.cat([torch.arange(500), torch.zeros(300).long(), torch.arange(500, 500 + NEW)])

@@ -1,6 +1,7 @@
 """Where nested inference is unsound, ``run_svi`` goes on with NUTS, or raises."""
 
 import pickle
+import signal
 
 import numpy as np
 import pyro
@@ -10,6 +11,8 @@ import torch
 
 from pyro_gpprior import GPPriorBNN
 from pyro_gpprior.infer import budget
+from pyro_gpprior.infer.mcmc import compiling, running
+from pyro_gpprior.infer.mcmc.engine import Engine
 from pyro_gpprior.infer.svi import mend
 from tests.helpers import assert_matches, matern, regression, svi
 from tests.infer.auto_helpers import auto, values
@@ -65,6 +68,34 @@ def test_an_interrupt_in_warm_up_returns_the_approximation_and_says_so(monkeypat
     monkeypatch.setattr(mend.NutsFit, "draws", interrupt)
     with pytest.warns(UserWarning, match="Interrupted.*unsound"):
         assert svi(circular, ANGLES, num_samples=5).method.endswith("(unfinished)")
+
+
+@pytest.mark.filterwarnings("ignore:Interrupted")
+def test_a_checkpoint_keeps_the_chains_which_go_on_to_the_same_draws(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiling, "has_jax", lambda: False)
+    monkeypatch.setattr(running, "available_cores", lambda: 1)
+    monkeypatch.setattr(mend, "_FEWEST_DRAWS", 30)
+    monkeypatch.setattr(mend, "_diagnosed", lambda draws: (None, True))
+    trajectory, calls = Engine.trajectory, []
+
+    def fit(stop=None, **options):
+        def counted(*args):
+            calls.append(None)
+            if len(calls) == stop:
+                signal.raise_signal(signal.SIGINT)
+            return trajectory(*args)
+
+        calls.clear()
+        monkeypatch.setattr(Engine, "trajectory", counted)
+        return svi(circular, ANGLES, num_samples=60, **options), len(calls)
+
+    whole, count = fit()
+    assert "unfinished" in fit(count - 9, checkpoint=tmp_path / "fit")[0].method
+    for left in 10, 0:
+        resumed, count = fit(checkpoint=tmp_path / "fit")
+        assert count == left and resumed.method == whole.method
+        torch.testing.assert_close(resumed.samples, whole.samples, rtol=0, atol=0)
+        assert resumed.to_arviz().sample_stats.equals(whole.to_arviz().sample_stats)
 
 
 def test_a_branch_on_a_latent_is_not_taken_for_the_one_that_was_traced():

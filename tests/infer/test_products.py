@@ -7,7 +7,8 @@ import torch
 
 from pyro_gpprior import GPPriorBNN
 from pyro_gpprior.infer import budget
-from tests.helpers import assert_matches, rms
+from tests.helpers import assert_matches, matern, nuts, rms, slow, svi
+from tests.infer.auto_helpers import auto
 from tests.infer.test_effects import ESS, SCALE, axis, moments, nested, normal, observe
 
 AT = torch.zeros(1, 1, dtype=torch.float64)
@@ -62,25 +63,28 @@ def test_so_they_do_on_rows_that_are_read_in_chunks(layers, monkeypatch):
     assert_matches(draws[:, 0].exp() * draws[:, 1], y.mean(), error, ESS)
 
 
-def test_factors_that_can_both_change_sign_do(layers):
+@pytest.mark.parametrize("run", [nested, slow(nuts)])
+def test_factors_that_can_both_change_sign_do(layers, run):
     x, y = AT.expand(20, 1), 3 + 0.2 * torch.randn(20, dtype=torch.float64)
-    draws = factors(nested(product_model(*layers, torch.positive, 0.2), x, y))
+    draws = factors(run(product_model(*layers, torch.positive, 0.2), x, y))
     wanted = along_the_ridge(torch.positive, axis(0, 6, 500), y.mean(), 0.2 / 20**0.5)
     assert_matches(draws.abs(), *wanted, ESS)
-    assert (draws.prod(1) > 0).all() and abs((draws[:, 0] > 0).double().mean() - 0.5) < 0.03
+    assert (draws.prod(1) > 0).all() and abs((draws[:, 0] > 0).double().mean() - 0.5) < (
+        0.03 if run is nested else 4.5 * 0.5 / len(draws) ** 0.5
+    )
     # Any run of the draws has both.
     assert 0.1 < (draws[: len(draws) // 2, 0] > 0).double().mean() < 0.9
 
 
-@pytest.mark.parametrize("extra", [0, 1])
-def test_a_function_follows_each_of_two_clusters_as_often_as_it_should(layers, extra):
+@pytest.mark.parametrize(("extra", "run"), [(0, nested), (1, nested), slow(1, nuts)])
+def test_a_function_follows_each_of_two_clusters_as_often_as_it_should(layers, extra, run):
     y = torch.tensor([1.2] * 6 + [-0.6] * (6 + extra), dtype=torch.float64)
 
     def likelihood(mean):
         both = dist.Normal(torch.stack([mean, 0 * mean], -1), torch.tensor([0.1, 2.0]).double())
         return dist.MixtureSameFamily(dist.Categorical(torch.ones(2).double()), both)
 
-    posterior = nested(lambda x, y: observe(likelihood(layers[0](x)), y), AT.expand(len(y), 1), y)
+    posterior = run(lambda x, y: observe(likelihood(layers[0](x)), y), AT.expand(len(y), 1), y)
     grid = axis(-3, 3, 1200)[:, None]
     weights = (likelihood(grid).log_prob(y).sum(1) - grid[:, 0] ** 2 / 2).softmax(0)
     assert_matches(posterior.function("f")(AT), *moments(weights, grid), ESS)
@@ -96,11 +100,48 @@ def test_a_function_whose_sign_is_hidden_crosses_zero_where_that_is_smoother(lay
     assert rms((signs * draws).mean(0) - truth) < 0.1
 
 
-def test_a_doubt_about_several_modes_raises(layers, monkeypatch):
-    monkeypatch.setattr("pyro_gpprior.infer.nested.checks._MOST_MISFIT", -1e9)
-    with pytest.raises(RuntimeError, match="several modes") as caught:
-        nested(product_model(*layers, torch.positive, 0.2), AT, torch.tensor([3.0]).double())
-    assert (factors(caught.value.posterior).prod(1) > 0).all()
+def test_a_ridge_that_is_too_costly_to_follow_raises(layers, monkeypatch):
+    monkeypatch.setattr(budget, "RIDGES", 0)
+    monkeypatch.setattr(budget, "MENDING", 0)
+    with pytest.raises(RuntimeError, match="only their product") as caught:
+        nested(product_model(*layers, torch.exp, 0.02), AT, torch.tensor([2.0]).double())
+    f, g = factors(caught.value.posterior).T
+    assert abs((f.exp() * g).median() - 2) < 0.05
+
+
+@pytest.mark.parametrize("kind", ["two smooth factors", "an amplitude", "two peaks"])
+def test_so_does_what_one_solve_by_neighbours_cannot_follow(kind, monkeypatch):
+    monkeypatch.setattr(budget, "ROWS_FOR_NEIGHBOURS", 100)
+    monkeypatch.setattr(budget, "MENDING", 0)
+    x, scale = axis(-2, 2, 200), {"outputscale": SCALE} if kind == "an amplitude" else {}
+    f = auto(matern(0.5, 0.2), **scale)
+    g, h = (auto(matern(2.5, 20.0), name=name) for name in "gh")
+    mean = {
+        "two smooth factors": lambda x: 0.2 * f(x) + g(x).exp() * h(x),
+        "an amplitude": lambda x: f(x) * g(x).exp(),
+        "two peaks": lambda x: f(x).abs(),
+    }[kind]
+    y = 1 + 0.3 * (9 * x).sin() + 0.1 * torch.randn(200)
+    with pytest.raises(RuntimeError, match=r"only their product|several peaks") as caught:
+        svi(lambda x, y: observe(dist.Normal(mean(x), 0.1), y), x, y, num_samples=20)
+    assert "neighbours" in caught.value.posterior.method
+
+
+@pytest.mark.slow
+def test_loadings_that_can_rotate_go_all_the_way_round(rbf_prior, monkeypatch):
+    f, y = GPPriorBNN(rbf_prior, name="f", output_dim=2), 2 + 0.1 * torch.randn(4).double()
+
+    def model(x, y):
+        observe(dist.Normal(f(x) @ normal("loadings", 2), 0.1), y)
+
+    # Given its length r, the loadings make the rows' mean a Gaussian.
+    r, variance = (r := axis(0, 7, 700)), r**2 + 0.1**2 / 4
+    weights = (r.log() - (r**2 + y.mean() ** 2 / variance + variance.log()) / 2).softmax(0)
+    for affordable in budget.MENDING, 0:
+        monkeypatch.setattr(budget, "MENDING", affordable)
+        posterior = svi(model, AT.expand(4, 1), y)
+        assert ("can rotate" in posterior.method) == bool(affordable)
+        assert_matches(posterior.samples["loadings"], 0.0, (weights @ r**2 / 2).sqrt(), ESS)
 
 
 def test_loadings_that_are_broadcast_give_what_a_matrix_product_does(layers):

@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from ..._util.random import seeded
 from .compiling import MODEL_LOCK, Compiled, Form
 from .engine import Point, Vector
 from .potential import Potential
-from .sampler import NUTS, Target
+from .sampler import NUTS, State, Target
 
 logger = logging.getLogger("pyro_gpprior")
 
@@ -27,12 +27,13 @@ _MOST_MEASURED = 24
 
 
 class Draw(NamedTuple):
-    """``step`` is negative during warm-up."""
+    """``step`` is negative during warm-up. A chain can go on from the ``state``."""
 
     step: int
     position: Vector
     reference: Vector
     statistics: dict[str, float]
+    state: State | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Chains:
     form: Form
     starts: Sequence[Vector]
     seed: int
+    # Of the chains that have begun, by their index.
+    states: Mapping[int, State | None] = field(default_factory=dict)
 
     @cached_property
     def compiled(self) -> Compiled:
@@ -61,16 +64,25 @@ class Chains:
         every = max(sampler.num_samples // _CHECKS_A_CHAIN, 1)
         for index in indices:
             rng = np.random.default_rng([self.seed, index])
-            first = potential.first_reference.numpy()
-            recentre = partial(self._recentre, rng) if len(first) else None
+            first, modes = potential.first_reference.numpy().copy(), potential.modes
+            # If the chains cannot cross between the modes, they should disagree.
+            first[modes] = np.roll(first[modes], index)
+            recentre = partial(self._recentre, rng) if potential.hierarchical else None
             shape = potential.rank, potential.exchangeable, recentre, potential.recentred
-            target = Target(self.compiled.engine, first, *shape, self.compiled.work)
-            for transition in sampler.run(target, self.starts[index], rng):
-                step, trajectory, reference, *_, is_kept = transition
+            target = Target(self.compiled.engine, first, *shape, self.compiled.work, modes)
+            for transition in sampler.run(target, self.starts[index], rng, self.states.get(index)):
+                step, trajectory, reference, *_, is_kept, after = transition
                 is_due = is_kept and step >= 0 and (sampler.num_samples - 1 - step) % every == 0
                 self.compiled.check(trajectory, reference, is_due)
                 if is_kept:
-                    yield index, Draw(step, trajectory.point[0], reference, transition.statistics)
+                    position = trajectory.point.position
+                    yield index, Draw(step, position, reference, transition.statistics, after)
+
+    def but(self, **changes: Any) -> "Chains":
+        """On the density as it is already compiled."""
+        chains = replace(self, **changes)
+        vars(chains)["compiled"] = self.compiled
+        return chains
 
     def values(self, draws: Sequence[Draw], names: Sequence[str]) -> list[Tensor]:
         """Those latents in draws with one reference, each as ``(draws, ...)``."""

@@ -3,12 +3,16 @@
 Under a Gaussian likelihood it sees none of them: they are integrated out, and drawn afterwards.
 Otherwise it sees their distance, in sds, from their approximate conditional given the other latents
 (Christensen, Roberts and Sköld 2006, "Robust Markov chain Monte Carlo methods for spatial
-generalized linear mixed models"). The density is then the model's own.
+generalized linear mixed models"). The density is then the model's own. Where they have several
+modes, each gives such coordinates, and the sampler jumps between those (Andricioaei, Straub and
+Voter 2001, "Smart darting Monte Carlo").
 """
 
 import logging
 import math
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,7 +31,9 @@ from ...latent.terms import Terms
 from ...network.anchors import AnchoredBlock
 from ...program.summary import Program
 from .. import budget
-from ..nested.mode import rough_mode
+from ..nested.checks import has_rival_peaks
+from ..nested.latent_modes import latent_modes
+from ..nested.mode import Mode, rough_mode
 from ..nested.solvers import Costed
 from .transport import Transport
 
@@ -76,7 +82,7 @@ class Integrated:
         return self.terms.weight_sites(weights), self.terms.white(weights)
 
     def conditional(
-        self, point: Point, pseudo: PseudoLikelihood, white: Tensor
+        self, pseudo: PseudoLikelihood, point: Point, white: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The weights that are ``white`` sds from their mean, and the log Jacobian of that map."""
         solver, white = self.terms.solver(point), white.to(point.offset)
@@ -149,10 +155,10 @@ class Collapsed(Integrated):
             evidence = LogEvidence.apply(self.terms.design(point).dense()[0], noise, residual)
         return rest + evidence + (noise.log() + math.log(math.tau) / 2).sum()
 
-    def weights(self, free: Values, white: Any) -> tuple[Tensor, Tensor]:
+    def weights(self, free: Values, white: Any, mode: Any) -> tuple[Tensor, Tensor]:
         """A draw of them."""
         pseudo = rules.conjugate(self.model, point := self.point(free))[0]
-        return self.conditional(point, pseudo, torch.randn_like(self._zeros))
+        return self.conditional(pseudo, point, torch.randn_like(self._zeros))
 
     def _fixed_spectrum(self, point: Point) -> Spectrum:
         if self._kernels:
@@ -161,32 +167,56 @@ class Collapsed(Integrated):
         return Spectrum.of_features(self._roots[:, None] * self.terms.design(point).dense()[0])
 
 
-class Whitened(Integrated):
-    """By the pseudo-likelihood at the other latents' mode.
+class Chart(NamedTuple):
+    """The coordinates about one mode. With their ``signs``, mirror images share their noise."""
 
-    No one whitening serves every lengthscale or scale. A ``transport`` follows them cheaply. Where
-    it does so poorly and the problem is small, there is none, and each step conditions anew.
+    weights: Callable[[Point, Tensor], tuple[Tensor, Tensor]]
+    signs: Tensor
+
+
+class Whitened(Integrated):
+    """By the pseudo-likelihood at the other latents' mode, for each mode of their own.
+
+    No one whitening serves every lengthscale or scale. A :class:`Transport` follows them cheaply.
+    Where it does so poorly and the problem is small, each step conditions anew.
     """
 
     def __init__(self, model: LatentModel) -> None:
         super().__init__(model)
-        mode = rough_mode(model, moves_parameters=False)
+        modes = [rough_mode(model, moves_parameters=False)]
+        if first := not model.is_log_concave and modes[0].in_weights(
+            self.terms, with_gradient=True
+        ):
+            modes = latent_modes(first, has_rival_peaks(first.objective.marginal, first.here))
+        self.charts = [Chart(self._map(one), self._signs(one, modes[0])) for one in modes]
+
+    def weights(self, free: Values, white: Any, mode: Any) -> tuple[Tensor, Tensor]:
+        """With the log Jacobian. Among several modes, ``mode`` has a one for that to take."""
+        point = self.point(free)
+        if mode is None:
+            return self.charts[0].weights(point, white)
+        found = (chart.weights(point, chart.signs * white) for chart in self.charts)
+        weights, log_jacobians = map(torch.stack, zip(*found, strict=True))
+        return mode.to(weights) @ weights, mode.to(weights) @ log_jacobians
+
+    def _map(self, mode: Mode) -> Callable[[Point, Tensor], tuple[Tensor, Tensor]]:
         near, is_small = mode.here.conditional, self.is_moving and self.work <= budget.WHITENING
-        self._pseudo, self.transport = near.pseudo.log_concave(near.mean), None
+        pseudo = near.pseudo.log_concave(near.mean)
         # The second is worth a try while it costs well under what conditioning anew does.
         sizes = 0, min(self.work / 4, budget.WHITENING) ** (1 / 3)
         for most in () if is_small and self.is_by_rows else sizes:
-            transport = Transport(mode, self.terms, self._pseudo, most)
-            is_close = transport.slowdown <= _MOST_SLOWDOWN
-            self.transport = transport if is_close or not is_small else None
-            if is_close:
-                break
+            if (transport := Transport(mode, self.terms, pseudo, most)).slowdown <= _MOST_SLOWDOWN:
+                return transport
+        return partial(self.conditional, pseudo) if is_small else transport
 
-    def weights(self, free: Values, white: Any) -> tuple[Tensor, Tensor]:
-        """With the log Jacobian, up to a constant."""
-        if self.transport:
-            return self.transport(self.point(free), white)
-        return self.conditional(self.point(free), self._pseudo, white)
+    def _signs(self, mode: Mode, first: Mode) -> Tensor:
+        """Minus one for each level of a term that points away from the ``first`` mode's."""
+        if mode is first:
+            return torch.ones(self.size, dtype=torch.float64)
+        products = mode.here.conditional.weights[0] * first.here.conditional.weights[0]  # type: ignore[attr-defined]
+        levels = (self.terms.own(products, k).view(shape) for k, shape in self.terms.shapes.items())
+        sums = torch.cat([one.sum(1).repeat_interleave(one.shape[1]) for one in levels])
+        return torch.ones_like(sums).copysign(sums).cpu()
 
 
 def _best(program: Program) -> Collapsed | Whitened | None:

@@ -16,8 +16,8 @@ from ...program.summary import Program
 from .coordinates import Centring, Score, location_and_scale
 from .integrated import Collapsed, Integrated, Whitened
 
-# The key of the whitened latents in a position. No site has it.
-WHITE = ()
+# The keys of the whitened latents, and of the mode that they are about. No site has either.
+WHITE, MODE = (), 0
 Centrings = dict[str, Centring]
 # The axes of a metric, which every step multiplies by, have about this many entries.
 _METRIC_ENTRIES, _LEAST_RANK = 2**14, 8
@@ -28,6 +28,7 @@ class Potential:
 
     The Gaussian latents are :class:`Collapsed` or :class:`Whitened`. Other hierarchical sites are
     partly centred (:class:`Centring`), which depends on a ``reference``, a second flat vector.
+    Its entries ``modes`` choose among those of the whitened latents, if they have several.
     """
 
     def __init__(self, program: Program) -> None:
@@ -41,7 +42,11 @@ class Potential:
         self.exchangeable, size = _exchangeable(run, self.position), self.position.size
         own = size - sum(part.stop - part.start for part in self.exchangeable)
         self.rank = min(own, max(_METRIC_ENTRIES // size, _LEAST_RANK))
-        self.reference = Flat({k: 0 * free[k].expand(3, *free[k].shape) for k in self.hierarchical})
+        first: dict[Any, Tensor] = {k: 0 * torch.stack([free[k]] * 3) for k in self.hierarchical}
+        if isinstance(self.integrated, Whitened) and (count := len(self.integrated.charts)) > 1:
+            first[MODE] = torch.eye(count, dtype=torch.float64)[0]
+        self.reference = Flat(first)
+        self.modes = self.reference.slices.get(MODE, slice(0))
         self.first_reference = self.reference.join(self.reference.templates)
         self.recentred = [self.position.slices[name] for name in self.hierarchical]
         self.is_on_cpu = all(site["value"].is_cpu for site in run.latents.values())
@@ -94,11 +99,13 @@ class Potential:
     def recentre(self, measurements: Sequence[Tensor]) -> Tensor:
         """One reference from those of some draws."""
         fitted = (torch.stack(Centring.fitted(one)) for one in measurements)
-        return self.reference.join(dict(zip(self.hierarchical, fitted, strict=True)))
+        found = dict(zip(self.hierarchical, fitted, strict=True))
+        return self.reference.join(self.reference.templates | found)
 
     def _split(self, position: Tensor, reference: Tensor) -> tuple[Values, Centrings]:
         given = self.reference.split(reference)
-        return self.position.split(position), {k: Centring(*v) for k, v in given.items()}
+        centrings = {name: Centring(*given.pop(name)) for name in self.hierarchical}
+        return self.position.split(position) | given, centrings
 
     def _log_density(self, position: Tensor, reference: Tensor) -> Tensor:
         free, centrings = self._split(position, reference)
@@ -113,7 +120,7 @@ class Potential:
         if (integrated := self.integrated) is None:
             return Score(free, centrings, is_observed=is_observed).run(self.program)
         others = self._others(free, centrings).unconstrained if centrings else free
-        weights, log_jacobian = integrated.weights(others, free.get(WHITE))
+        weights, log_jacobian = integrated.weights(others, free.get(WHITE), free.get(MODE))
         by_site, white = integrated.given(weights)
         score = Score({**free, **by_site}, centrings, white, (), is_observed).run(self.program)
         score.terms[WHITE] = log_jacobian

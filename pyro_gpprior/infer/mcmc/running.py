@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
@@ -19,6 +19,7 @@ from .compiling import FAILED, NO_JAX, Disagreement, Form
 from .potential import Potential
 from .sampler import NUTS
 from .starts import random_starts
+from .store import Store
 from .workers import CannotSend, available_cores, run_in_threads, run_in_workers
 
 _SECONDS_BEFORE_ADVICE = 30.0
@@ -35,6 +36,7 @@ class Options(NamedTuple):
     parallel: bool
     jit_compile: bool
     quiet: bool
+    store: Store | None = None
 
 
 @dataclass(frozen=True)
@@ -61,15 +63,18 @@ class Sampled:
 
     def values(self, names: Sequence[str]) -> dict[str, Tensor]:
         """Those latents, as ``(count, ...)``."""
-        every = (draw for chain in self.chains for draw in chain)
-        groups = groupby(every, lambda draw: draw.reference.tobytes())
-        parts = zip(*(self.source.values([*draws], names) for _, draws in groups), strict=True)
-        return dict(zip(names, map(torch.cat, parts), strict=True))
+        draws = [draw for chain in self.chains for draw in chain]
+        kinds = np.unique([draw.reference.tobytes().hex() for draw in draws], return_inverse=True)[
+            1
+        ]
+        groups = [np.flatnonzero(kinds == kind) for kind in range(kinds.max() + 1)]
+        found = (self.source.values([draws[i] for i in group], names) for group in groups)
+        order = torch.from_numpy(np.concatenate(groups).argsort())
+        return {k: torch.cat(parts)[order] for k, *parts in zip(names, *found, strict=True)}
 
     def again(self, sampler: NUTS, options: Options) -> "Sampled":
         """Longer chains, on the density as it is already compiled."""
-        chains = replace(self.source, sampler=sampler, seed=fresh_seed())
-        vars(chains)["compiled"] = self.source.compiled
+        chains = self.source.but(sampler=sampler, seed=fresh_seed())
         return _in_a_form_that_holds(chains, self.reason, options)
 
 
@@ -91,17 +96,24 @@ def _in_a_form_that_holds(chains: Chains, reason: str, options: Options) -> Samp
 
 
 def _collect(source: Chains, options: Options, advice: str) -> list[list[Draw]]:
-    num_chains, sampler = options.num_chains, source.sampler
-    chains: list[list[Draw]] = [[] for _ in range(num_chains)]
-    done, began = [0] * num_chains, time.monotonic()
+    num_chains, sampler, store = options.num_chains, source.sampler, options.store
+    chains = store.read(source, num_chains) if store else [[] for _ in range(num_chains)]
+    if any(chains):
+        source = source.but(states={i: one[-1].state for i, one in enumerate(chains) if one})
+    done, began = [len(one) and len(one) + sampler.warmup_steps for one in chains], time.monotonic()
+    saving = store.following(source, chains) if store else nullcontext(None)
     total = num_chains * (sampler.warmup_steps + sampler.num_samples)
     bar = progress(total=total, desc=f"NUTS, {num_chains} chain(s)", quiet=options.quiet)
     try:
         draws = _draws(source, options)
-        with bar, as_in_a_chain(), threadpool_limits(_BLAS), closing(draws):
+        with bar, as_in_a_chain(), threadpool_limits(_BLAS), saving as save, closing(draws):
             for index, draw in draws:
-                # A chain starts again if its process fails.
-                chains[index][max(draw.step, 0) :] = [draw] * (draw.step >= 0)
+                # A chain starts again if its process fails. Only its last state is of use.
+                last = max(draw.step - 1, 0)
+                before = [one._replace(state=None) for one in chains[index][last : draw.step]]
+                chains[index][last:] = [*before, draw] * (draw.step >= 0)
+                if save:
+                    save()
                 done[index] = sampler.warmup_steps + draw.step + 1
                 bar.set_postfix_str(f"steps={draw.statistics['n_steps']}", refresh=False)
                 bar.update(sum(done) - bar.n)

@@ -1,9 +1,8 @@
 """A chain of NUTS with its warm-up, on any engine. It never sees a model."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +18,10 @@ _ATTEMPTS = 30
 # A few step sizes take whole orbits of a sphere for no U-turn. Varying them avoids those.
 _JITTER = 0.15
 _SHARE_SHORTENED = 0.6
+# By ArviZ's names.
+STATISTICS = {"diverging": bool, "tree_depth": int, "n_steps": int} | dict.fromkeys(
+    ["energy", "step_size", "step_size_nom", "acceptance_rate", "lp"], float
+)
 
 
 class Target(NamedTuple):
@@ -26,7 +29,8 @@ class Target(NamedTuple):
 
     The metric has ``rank`` axes beside its diagonal. Within each of the ``exchangeable`` slices,
     the entries can trade places. ``recentre`` takes some draws, their reference and their scales to
-    a better reference, which makes the ``recentred`` entries about standard normal.
+    a better reference, which makes the ``recentred`` entries about standard normal. A one among
+    the reference's ``modes`` entries chooses the mode that a position is about.
     """
 
     engine: Engine
@@ -37,6 +41,21 @@ class Target(NamedTuple):
     recentred: Sequence[slice] = ()
     # In multiplications. Where a step is cheap, a draw may take several transitions.
     work: float = math.inf
+    modes: slice = slice(0)
+
+
+class State(NamedTuple):
+    """A warmed-up chain before its draw ``step``, which takes ``every`` so many transitions."""
+
+    step: int
+    point: Point
+    reference: Vector
+    metric: Metric
+    step_size: float
+    # The depth at which some trajectories are cut short.
+    short: int
+    every: int
+    seed: int
 
 
 class Transition(NamedTuple):
@@ -49,20 +68,14 @@ class Transition(NamedTuple):
     step_size: float
     nominal_step_size: float
     is_kept: bool = True
+    after: State | None = None
 
     @property
     def statistics(self) -> dict[str, float]:
-        """By ArviZ's names."""
-        return {
-            "diverging": self.trajectory.is_divergent,
-            "energy": self.trajectory.energy,
-            "tree_depth": self.trajectory.num_steps.bit_length(),
-            "n_steps": self.trajectory.num_steps,
-            "step_size": self.step_size,
-            "step_size_nom": self.nominal_step_size,
-            "acceptance_rate": self.trajectory.acceptance,
-            "lp": -self.trajectory.point.energy,
-        }
+        point, energy, count, acceptance, is_divergent, _ = self.trajectory
+        sizes = self.step_size, self.nominal_step_size
+        values = is_divergent, count.bit_length(), count, energy, *sizes, acceptance, -point.energy
+        return dict(zip(STATISTICS, values, strict=True))
 
 
 @dataclass(frozen=True)
@@ -72,9 +85,24 @@ class NUTS:
     target_accept_prob: float = 0.8
     max_tree_depth: int = 10
 
-    def run(self, target: Target, start: Vector, rng: np.random.Generator) -> Iterator[Transition]:
-        """One chain, from step ``-warmup_steps`` to ``num_samples - 1``."""
+    def run(
+        self, target: Target, start: Vector, rng: np.random.Generator, state: State | None = None
+    ) -> Iterator[Transition]:
+        """One chain, from step ``-warmup_steps`` or from a ``state``, to ``num_samples - 1``."""
         chain = _Chain(target, start, rng)
+        state = state or (yield from self._warm_up(chain))
+        first, chain.point, chain.reference, chain.metric, step_size, short, every, seed = state
+        for step in range(first, self.num_samples):
+            chain.rng = np.random.default_rng([seed, step])
+            for left in reversed(range(every)):
+                depth = short if chain.rng.random() < _SHARE_SHORTENED else self.max_tree_depth
+                trajectory, reference = chain.advance(step_size, depth), chain.reference
+                after = state._replace(step=step + 1, point=chain.point, reference=reference)
+                sizes = chain.step_size, step_size
+                yield Transition(step, trajectory, reference, *sizes, not left, after)
+
+    def _warm_up(self, chain: "_Chain") -> Generator[Transition, None, State]:
+        target = chain.target
         ends, history, first = window_ends(self.warmup_steps), [], 0
         search = StepSizeSearch(chain.first_step_size())
         for count in range(1, self.warmup_steps + 1):
@@ -98,12 +126,8 @@ class NUTS:
         # Acceptance hardly shows a divergence. No step avoids a wall, so it is at most halved.
         step_size /= min(1 + 20 * sum(one.is_divergent for one in late) / max(len(late), 1), 2)
         short, every = lengths(late, target.work)
-        for step, left in product(range(self.num_samples), reversed(range(every))):
-            depth = short if short and rng.random() < _SHARE_SHORTENED else self.max_tree_depth
-            trajectory = chain.advance(step_size, depth)
-            yield Transition(
-                step, trajectory, chain.reference, chain.step_size, step_size, not left
-            )
+        plan = step_size, short or self.max_tree_depth, every, int(chain.rng.integers(2**62))
+        return State(0, chain.point, chain.reference, chain.metric, *plan)
 
 
 class _Chain:
@@ -114,6 +138,7 @@ class _Chain:
         self.metric = Metric.diagonal(np.ones(len(start)), target.rank)
 
     def advance(self, step_size: float, depth: int) -> Trajectory:
+        self._jump()
         self.step_size = step_size * self.rng.uniform(1 - _JITTER, 1 + _JITTER)
         self.point = (trajectory := self._trajectory(self.step_size, depth)).point
         return trajectory
@@ -133,6 +158,7 @@ class _Chain:
             return
         position, scales = self.point.position.copy(), self.metric.scales.copy()
         reference = self.target.recentre(window, self.reference, scales)
+        reference[self.target.modes] = self.reference[self.target.modes]
         for _ in range(_ATTEMPTS):
             for part in self.target.recentred:
                 position[part], scales[part] = self.rng.standard_normal(len(scales[part])), 1.0
@@ -140,6 +166,15 @@ class _Chain:
                 self.point, self.reference = point, reference
                 self.metric = Metric.diagonal(scales, self.target.rank)
                 return
+
+    def _jump(self) -> None:
+        """A Metropolis move to the same position about any of the modes."""
+        if len(modes := self.reference[self.target.modes]):
+            reference = self.reference.copy()
+            reference[self.target.modes] = self.rng.permutation(modes)
+            point = self.engine.at(self.point.position, reference)
+            if point.is_finite and self.rng.exponential() > point.energy - self.point.energy:
+                self.point, self.reference = point, reference
 
     def _trajectory(self, step_size: float, depth: int) -> Trajectory:
         options = self.metric, step_size, depth, self.rng

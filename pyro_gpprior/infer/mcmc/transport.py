@@ -67,14 +67,14 @@ class Transport:
             self._slopes[i], self._bends[i] = (up - down) / 2, (up + down) / 2
 
     def __call__(self, point: Point, white: Tensor) -> tuple[Tensor, Tensor]:
-        """The weights, and the log Jacobian less that at the mode."""
+        """The weights, and the log Jacobian."""
         steps = ((point.theta[0] - self._theta)[self._axes] / self._sds).to(self._mean)
         bends = steps.square() * (_REACH**2 + 1) / (_REACH**2 + steps.square())
         white = white.to(steps) + steps @ self._slopes + bends @ self._bends
         mean, noise = self._mean, self._factor.deviations(white[None, :, None]).flatten()
         dense, precision, ratios = self._dense, self._precision, (steps @ self._rates).exp()
         variances = (1 + self._gram) / (1 + self._gram * ratios.square())
-        log_jacobian = variances.log().sum() / 2
+        log_jacobian = variances.log().sum() / 2 - self._factor.half_log_det[0]
         if not len(dense):
             return ratios * variances * mean + variances.sqrt() * noise, log_jacobian
         changes = [to @ (self._features(point, c, rows) - old) for c, rows, old, to in self._layers]

@@ -1,7 +1,6 @@
 """Whether the Gaussian stands for the model's own posterior, and the model for its rows."""
 
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 import torch
@@ -10,12 +9,11 @@ from scipy.sparse.linalg import splu
 from torch import Tensor
 
 from ..._util.pyro_compat import validation
-from ...gaussian.solver import Marginals
+from ...gaussian.solver import Marginals, PseudoLikelihood
 from ...gaussian.weight_space import WeightConditional
 from ...latent import rules
 from ...latent.groups import log_ratios
-from ...latent.joint import Unsuited
-from ...latent.marginal import Solution
+from ...latent.marginal import Marginal, Solution
 from ...latent.model import LatentModel
 from ...program.sites import Run
 from .. import budget
@@ -28,35 +26,31 @@ _MOST_MISFIT = 0.25
 # In nats: a valley between two peaks, and how far below a row's own peak a rival still counts.
 _VALLEY, _RIVAL = 0.5, 5.0
 _RIVALLED_SHARE, _WIDEST_SCAN = 0.05, 10.0
+UNSETTLED = "the Gaussian approximation of its latents does not settle"
+PEAKS = "a row's likelihood has several peaks"
 
 
 @torch.no_grad()
-def check_gaussian(model: LatentModel, solution: Solution, *, is_alone: bool = True) -> None:
-    """Raises unless a solution in weight space is close to the latents' posterior given theta.
-
-    Unless it ``is_alone``, that is about one mode, and a mixture has the others.
-    """
+def misfit(model: LatentModel, solution: Solution) -> str | None:
+    """Why a solution in weight space is not the latents' posterior about its mode, if it is not."""
     conditional = solution.conditional
     assert isinstance(conditional, WeightConditional)
     if model.is_conjugate:
-        return
+        return None
     if not solution.is_settled:
-        raise Unsuited("the Gaussian approximation of its latents does not settle")
-    if is_alone and has_rival_peaks(model, solution):
-        raise Unsuited("a row's likelihood has several peaks")
+        return UNSETTLED
     totals, size = [], budget.CHUNK // conditional.mean.numel() // 8 + 1
     for count in map(len, torch.arange(_DRAWS).split(size)):
-        steps = conditional.design.times(conditional.sample(count) - conditional.weights[..., None])
-        ratios = log_ratios(model, solution, steps.movedim(-1, 1))[0]
+        ratios = log_ratios(model, solution, conditional.steps(count).movedim(-1, 1))[0]
         shuffled = ratios.gather(0, torch.rand_like(ratios).argsort(0))
         totals.append(torch.stack([ratios.sum(1), shuffled.sum(1)]))
-    misfit, if_apart = map(_variance, torch.cat(totals, 1))
+    variance, if_apart = map(_variance, torch.cat(totals, 1))
     # A row of several predictors can be a curve, whose moments the rule has matched all the same.
     if model.shape[1] > 1 and rules.matches_moments(model) and size > _DRAWS // 8:
-        misfit -= 2 * if_apart if if_apart < torch.inf else 0
+        variance -= 2 * if_apart if if_apart < torch.inf else 0
     informed = (conditional.pseudo.precision * conditional.marginals.covariance).sum().clamp_min(1)
-    if misfit > _MOST_MISFIT * informed:
-        raise Unsuited("its latents' posterior is far from a Gaussian")
+    is_far = variance > _MOST_MISFIT * informed
+    return "its latents' posterior is far from a Gaussian" if is_far else None
 
 
 def _variance(draws: Tensor) -> float:
@@ -67,13 +61,13 @@ def _variance(draws: Tensor) -> float:
 
 
 @torch.no_grad()
-def has_rival_peaks(model: LatentModel, solution: Solution) -> bool:
+def has_rival_peaks(marginal: Marginal, solution: Solution) -> bool:
     """As a circular likelihood has, within three sds of the prior. No local check could see it."""
-    conditional = cast(WeightConditional, solution.conditional)
-    design, mean = conditional.design, conditional.mean
-    widths = 3 * design.times(
-        conditional.weights.new_empty(*conditional.weights.shape, 8).normal_()
-    ).std(-1)
+    model, mean = marginal.model, solution.conditional.mean
+    if model.is_conjugate or model.is_log_concave:
+        return False
+    nothing = PseudoLikelihood(*(0 * one for one in solution.conditional.pseudo))
+    widths = 3 * marginal.solver(solution.point).condition(nothing).marginals.sd
     grid = torch.linspace(-1, 1, _SCANNED).to(mean)[None, :, None, None]
     is_rivalled = torch.zeros_like(mean[0, :, 0], dtype=torch.bool)
     for axis in torch.eye(model.shape[1]).to(mean):

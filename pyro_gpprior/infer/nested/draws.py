@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import compress
 from typing import cast
 
 import torch
@@ -12,8 +11,8 @@ from torch.nn.functional import pad
 
 from ...gaussian.covariance import Covariance
 from ...gaussian.weight_space import Factor, WeightConditional
-from ...latent.joint import Unsuited
 from ...latent.marginal import Solution
+from ...latent.mean_field import unseen_averages, with_prior_averages
 from ...latent.model import LatentModel
 from ...latent.refinement import refined_draws
 from ...latent.terms import Terms
@@ -31,13 +30,15 @@ from .latent_modes import latent_modes, shares
 from .local_draws import LocalSolution
 from .mode import Mode
 from .plug_in import PlugIn, Sweep
-from .ridges import pinned
+from .ridges import TOO_COSTLY, pinned, slides
 from .solvers import Costed
+from .swapping import PriorSwap
+from .symmetries import turned
 from .weighing import Weighing
 
 # A prediction computes the features anew for each point that changes them.
 _POINTS, _POINTS_WITHOUT_FEATURES, _FEWEST_POINTS = 50, 250, 8
-_TRIALS, _WIDENING, _LEAST_SHARE = 6, 1.7, 0.01
+_TRIALS, _WIDENING = 6, 1.7
 _FEWEST_GRADIENTS, _MOST_GRADIENTS = 8, 1000
 _FEW_ANCHORS, _FINER, _FEW_WEIGHTS = 400, 100, 64
 # The signal's variance over the noise's, beyond which rounding shapes the marginal likelihood.
@@ -84,17 +85,15 @@ class Drawing:
         here = mode.in_weights(terms) if points or not model.is_conjugate else None
         mode = here or mode
         modes, along, doubt, found = [mode], [mode], None, None
-        if here and self._is_checked:
-            if shares(modes := latent_modes(mode))[0] < _LEAST_SHARE:
-                return Drawing(modes[shares(modes).argmax()], self.count).draws()
-            modes = list(compress(modes, shares(modes) >= _LEAST_SHARE))
-            along = [pinned(one) for one in modes]
-            try:
-                checks.check_gaussian(along[0].model, along[0].here, is_alone=len(modes) == 1)
-            except Unsuited as error:
-                doubt = str(error)
+        if here and self.is_checked:
+            modes, along, doubt = _examined(mode)
+            if all(one is not mode for one in modes):
+                return Drawing(modes[0], self.count).draws()
         if len((bent := max(along, key=lambda one: len(one.theta))).theta) > len(mode.theta):
             points = Drawing(bent, self.count)._points(terms) or _FEWEST_POINTS
+        elif here and self.is_checked and not points and slides(mode, mode.objective, mode.here):
+            points = _FEWEST_POINTS
+            doubt = TOO_COSTLY if points * mode.objective.work > budget.RIDGES else doubt
         if here and not doubt and (points or self._is_refined_alone(terms)):
             found = self._by_design(terms, along, points)
         found = replace(found, bases=anchors.bases()) if found else self.plugged_in(anchors, modes)
@@ -104,17 +103,20 @@ class Drawing:
 
     def swept(self, anchors: Anchors, rows: Rows, widened: Callable[[Tensor], Anchors]) -> Draws:
         """From sweeps over all of many ``rows``. The anchors are ``widened`` for some thetas."""
+        found, doubt = self._swept_about_modes(anchors, rows)
+        found = found or self._swept(anchors, rows, widened)
+        return replace(found, doubt=doubt or found.doubt)
+
+    def _swept(self, anchors: Anchors, rows: Rows, widened: Callable[[Tensor], Anchors]) -> Draws:
         mode, pseudo = self.mode, self.mode.here.conditional.pseudo
-        if mixture := self._swept_about_modes(anchors, rows):
-            return mixture
         repeats = rows.total / len(mode.model.data.inputs)
         points = self._points(mode.terms(anchors), repeats) if mode.moving_features().any() else 0
         if not points:
             terms = terms_on(mode.model, bases := self.held(anchors))
             sweep = Sweep.of(mode, terms, mode.theta, rows)
             return self.of(sweep.solve(PlugIn.at(mode, terms, pseudo).mean), bases)
-        thetas = self.weighing.design(Sample.of_gaussian(self.weighing.laplace), points)
-        thetas = rows.ranks.gather(thetas)[0]
+        sample = turned(mode, Sample.of_gaussian(self.weighing.laplace))
+        thetas = rows.ranks.gather(self.weighing.design(sample, points))[0]
         terms = mode.terms(anchors := widened(thetas))
         sweep, parts, factors = Sweep.of(mode, terms, mode.theta, rows), [], []
         each = -(-self.count // points)
@@ -138,9 +140,18 @@ class Drawing:
         self, found: PlugIn | LocalSolution, bases: dict[str, Chosen], is_held: Tensor | None = None
     ) -> Draws:
         """Theta varies where it ``is_held`` by no features."""
-        is_held = self.mode.moving_features(but_wide=True) if is_held is None else is_held
-        steps = self.weighing.whole(self.weighing.laplace.gaussian(self.count)) - self.mode.theta
-        samples = found.draw(found.theta + steps * ~is_held)
+        mode, swap = self.mode, None
+        if is_held is None and not wants_only_predictions(mode.model):
+            own = found if isinstance(found, PlugIn) else found.plug_in
+            swap = PriorSwap.of(mode.model, mode.theta, own.terms, own.factor, own.mean)
+        is_held = mode.moving_features(but_wide=True) if is_held is None else is_held
+        if swap and len(self.weighing.laplace.mean):
+            points = min(self.count, _POINTS_WITHOUT_FEATURES)
+            thetas = self.weighing.design(self.weighing.swapped(swap, is_held), points)
+            thetas = thetas[torch.randperm(points)][torch.arange(self.count) * points // self.count]
+        else:
+            thetas, swap = self.weighing.whole(self.weighing.laplace.gaussian(self.count)), None
+        samples = found.draw(found.theta + (thetas - mode.theta) * ~is_held, swap)
         caveats = [_WITHOUT_SPREAD] if is_held[: len(self.weighing.laplace.mean)].any() else []
         solved = _solved(found.terms, [found.factor]) if isinstance(found, PlugIn) else None
         return Draws(samples, bases, found.theta, _AT_THE_MODE, [], caveats, solved)
@@ -151,23 +162,27 @@ class Drawing:
         return {name: Chosen(basis.states, values[name]) for name, basis in anchors.bases().items()}
 
     @property
-    def _is_checked(self) -> bool:
+    def is_checked(self) -> bool:
         model = self.mode.model
         return self.mode.search.is_settled and not (
             model.is_factorised or wants_only_predictions(model)
         )
 
-    def _swept_about_modes(self, anchors: Anchors, rows: Rows) -> Draws | None:
-        """If the sample has a ridge or several modes. A sweep stays where it starts among those."""
+    def _swept_about_modes(self, anchors: Anchors, rows: Rows) -> tuple[Draws | None, str | None]:
+        """If the sample has a ridge or several modes, among which a sweep stays where it starts.
+
+        With it, any doubt.
+        """
         mode, terms = self.mode, self.mode.terms(anchors)
-        if not self._is_checked or mode.model.is_log_concave or not (own := mode.in_weights(terms)):
-            return None
-        along = [pinned(one) for one in latent_modes(own)]
-        if rows.ranks.gather(along[0] is own and len(along) == 1)[0]:
-            return None
+        if not self.is_checked or mode.model.is_log_concave or not (own := mode.in_weights(terms)):
+            return None, None
+        _, along, doubt = _examined(own)
+        is_plain = along[0] is own and len(along) == 1 and not slides(own, own.objective, own.here)
+        if rows.ranks.gather(is_plain)[0]:
+            return None, doubt
         sweep = Sweep.of(mode, terms, mode.theta, rows)
         found = self._by_design(terms, along, min(2 * _FEWEST_POINTS, self.count), sweep)
-        return found and replace(found, bases=anchors.bases())
+        return found and replace(found, bases=anchors.bases()), doubt
 
     def _anchors(self) -> tuple[Anchors, int]:
         """With the points of a design that they leave room for."""
@@ -222,7 +237,7 @@ class Drawing:
                 )
                 if not sample.log_ratios.isfinite().any():
                     return None
-                thetas = weighing.design(sample, count)
+                thetas = weighing.design(turned(mode, sample), count)
             if (found := self._at(thetas, each, terms, mode, sweep)) is None:
                 return None
             parts.append(replace(found, method=method, caveats=caveats, doubt=doubt))
@@ -233,7 +248,10 @@ class Drawing:
     ) -> Draws | None:
         """With a solve for every one, which a ``sweep`` may go on from, and ``each`` draws."""
         parts, factors = [], []
-        gradients = self._gradients_to_refine(terms)
+        gradients, unseen = (
+            self._gradients_to_refine(terms),
+            unseen_averages(terms, self.mode.theta),
+        )
         for some, solution in mode.objective.each(thetas, mode.here):
             self.mode.search.bar.update(len(some))
             if solution is None or not solution.value.isfinite().all():
@@ -246,7 +264,7 @@ class Drawing:
                 weights = refined_draws(mode.model, solution, each, gradients)
             else:
                 weights = conditional.sample(each)
-            parts.append(terms.sites(some, weights.mT))
+            parts.append(terms.sites(some, with_prior_averages(terms, unseen, weights.mT)))
             factors += [conditional.factor] if _is_plain(terms) else []
         samples = join_draws(parts, len(thetas) * each)
         return Draws(samples, {}, self.mode.theta, "", solved=_solved(terms, factors))
@@ -279,6 +297,17 @@ def about(anchors: Anchors) -> list[str]:
         for name, excess in anchors.excess.items()
         if excess > 30
     ]
+
+
+def _examined(mode: Mode) -> tuple[list[Mode], list[Mode], str | None]:
+    """The latents' modes, the same with pins on their ridges, and any doubt of that mixture."""
+    has_peaks = checks.has_rival_peaks(mode.objective.marginal, mode.here)
+    modes = latent_modes(mode, has_peaks)
+    if len(along := [*filter(None, map(pinned, modes))]) < len(modes):
+        return modes, modes, TOO_COSTLY
+    if has_peaks and len(modes) == 1:
+        return modes, along, checks.PEAKS
+    return modes, along, checks.misfit(along[0].model, along[0].here)
 
 
 def _apportioned(modes: Sequence[Mode], total: int) -> list[tuple[Mode, int]]:

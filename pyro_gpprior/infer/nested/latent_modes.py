@@ -21,7 +21,6 @@ from ...gaussian.weight_space import WeightConditional
 from ...latent.marginal import Solution
 from ...latent.model import LatentModel
 from .. import budget
-from .checks import has_rival_peaks
 from .mode import MOST_STEPS, Mode, new_search
 from .rivals import HOPELESS
 
@@ -30,10 +29,14 @@ _MOST_MODES, _DRAWS, _DRAWS_AMONG_PEAKS, _MOST_IMAGES = 8, 6, 96, 7
 _VALUES_A_START, _NARROW = 8, 16
 # Two Gaussians are apart where their means differ by this times the sum of their sds.
 _APART = 1.5
+_LEAST_SHARE = 0.01
 
 
-def latent_modes(first: Mode) -> list[Mode]:
-    """With ``first``, whose solution is in weight space."""
+def latent_modes(first: Mode, has_peaks: bool) -> list[Mode]:
+    """Those that matter, from the greatest. That of ``first`` must be in weight space.
+
+    If a row's likelihood ``has_peaks`` to choose from, there are many more starts.
+    """
     starts, modes = int(budget.OTHER_MODES / _VALUES_A_START / first.objective.work), [first]
 
     def seek(mode: Mode, *others: PseudoLikelihood) -> None:
@@ -65,11 +68,10 @@ def latent_modes(first: Mode) -> list[Mode]:
     if not starts or first.model.is_conjugate or first.model.is_log_concave:
         return modes
     with seeded(0):  # A search that finds nothing leaves the draws as they were.
-        if has_rival_peaks(first.model, first.here):
-            seek(first, _about_prior_draws(first.here, _DRAWS_AMONG_PEAKS))
-        elif first.here.is_settled:
-            seek(first, _about_prior_draws(first.here, _DRAWS))
-    return modes
+        if has_peaks or first.here.is_settled:
+            seek(first, _about_prior_draws(first.here, _DRAWS_AMONG_PEAKS if has_peaks else _DRAWS))
+    sizes, order = shares(modes).sort(descending=True, stable=True)
+    return [modes[index] for index in order[sizes >= _LEAST_SHARE]]
 
 
 def shares(modes: Sequence[Mode]) -> Tensor:

@@ -147,7 +147,7 @@ class Local:
         objective = objective.like(near) if near else objective
         if (solution := objective.at(theta, _start(rough, terms, theta, earlier))) is None:
             raise NoDensity
-        return LocalSolution(rough, terms, bases, solution, columns)
+        return LocalSolution(rough, terms, bases, objective, solution, columns)
 
     def _terms(self, model: LatentModel, bases: dict[str, Chosen]) -> tuple[Rough, Terms]:
         return (rough := self.on(model)), rough.terms(terms_on(model, bases).networks)

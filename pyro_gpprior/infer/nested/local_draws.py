@@ -23,6 +23,8 @@ from ...program.replay import join_draws
 from .. import budget
 from .anchors import terms_on
 from .plug_in import PlugIn
+from .solvers import Costed
+from .swapping import PriorSwap
 
 NEIGHBOURS, _NEIGHBOURS_OTHERWISE, _PROBES = (64, 128, 256), 96, 100
 # In posterior sds, as a root mean square: what twice as many neighbours should change, and may.
@@ -59,6 +61,7 @@ class LocalSolution:
     rough: Rough
     terms: Terms
     anchored: dict[str, Chosen]
+    objective: Costed
     solution: Solution
     columns: Sequence[int]
     # For a trial, which takes no more than linear time.
@@ -91,20 +94,20 @@ class LocalSolution:
         """Whether the mean comes from all the rows, as neighbours are too few for it."""
         return self._exact is not None
 
-    def draw(self, thetas: Tensor) -> dict[str, Tensor]:
+    def draw(self, thetas: Tensor, swap: PriorSwap | None = None) -> dict[str, Tensor]:
         """The latents, with a draw of the weights for each of ``thetas``."""
         terms = terms_on(self.terms.model, self.bases)
         parts = thetas.split(2 * budget.BATCH // terms.size + 1)
-        drawn = (terms.sites(some, self.weights(some)[:, None]) for some in parts)
+        drawn = (terms.sites(some, self.weights(some, swap)[:, None]) for some in parts)
         return join_draws(drawn, len(thetas))
 
-    def weights(self, thetas: Tensor) -> Tensor:
+    def weights(self, thetas: Tensor, swap: PriorSwap | None = None) -> Tensor:
         """A draw for each of ``thetas``, on the ``bases``."""
-        weights, steps = self._plug_in.weights(thetas)
+        weights, steps = self.plug_in.weights(thetas, swap)
         if self._exact is None:
             return self._widened(weights, self._fitted(weights, steps))
         deviations, mean = (
-            weights - self._plug_in.mean,
+            weights - self.plug_in.mean,
             self._exact.dual @ self._conditional.rows.matrix,
         )
         return self._widened(mean + deviations, self._fitted(deviations, steps))
@@ -133,7 +136,7 @@ class LocalSolution:
         bases = self._with({k: v[~is_probed] for k, v in state.items()}, outputs[~is_probed], 0)
         architecture = self.terms.model.joint.layers[layer].network.architecture
         block = ChosenBasis(architecture, bases[layer]).parts[self.rough.blocks[0]]
-        spread, mean = self._conditional.spread.T, self._plug_in.mean
+        spread, mean = self._conditional.spread.T, self.plug_in.mean
         others = state["others"][is_probed].to(mean)[:, : int(self._is_other.sum())]
         others = others @ spread[:, self._is_other].T
         weights = torch.cat([mean, mean + spread])
@@ -238,7 +241,7 @@ class LocalSolution:
         return first, second
 
     @cached_property
-    def _plug_in(self) -> PlugIn:
+    def plug_in(self) -> PlugIn:
         conditional, (predictors, gradient) = self._conditional, self._slopes
         pulls = (conditional.pseudo.precision[0] @ predictors).flatten(0, 1)
         white = conditional.loadings.flatten(0, 1).T @ pulls

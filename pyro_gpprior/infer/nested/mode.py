@@ -165,10 +165,10 @@ class Mode:
     def terms(self, anchors: Anchors) -> Terms:
         return terms_on(self.model, anchors.bases())
 
-    def in_weights(self, terms: Terms) -> "Mode | None":
+    def in_weights(self, terms: Terms, *, with_gradient: bool = False) -> "Mode | None":
         """Solved anew in weight space."""
         objective = Costed.in_weight_space(terms)
-        if (here := objective.at(self.theta, self.here)) is None:
+        if (here := objective.at(self.theta, self.here, with_gradient=with_gradient)) is None:
             return None
         return Mode(self.model, self.search, objective.tuned(here), here, self.used)
 

@@ -16,12 +16,14 @@ from ...gaussian.design import Design
 from ...gaussian.solver import Marginals, PseudoLikelihood
 from ...gaussian.weight_space import Factor, WeightConditional, WeightSolver
 from ...latent import rules
+from ...latent.mean_field import unseen_averages, with_prior_averages
 from ...latent.terms import Terms, blocks_for_all
 from ...program.replay import join_draws
 from .. import budget
 from ..data.ranks import Ranks
 from ..data.rows import Rows
 from .mode import Mode
+from .swapping import PriorSwap
 
 _MOST_NEWTON_STEPS = 8
 # In nats.
@@ -93,13 +95,13 @@ class PlugIn:
         design = terms.design(terms.model.at(self.theta[None]))
         return WeightConditional(design, None, self.factor, self.mean).marginals  # type: ignore[arg-type]
 
-    def draw(self, thetas: Tensor) -> dict[str, Tensor]:
+    def draw(self, thetas: Tensor, swap: PriorSwap | None = None) -> dict[str, Tensor]:
         """The latents, with a draw of the weights for each of ``thetas``."""
         parts = thetas.split(2 * budget.BATCH // max(self.terms.size, len(self.theta), 1) + 1)
-        drawn = (self.terms.sites(some, self.weights(some)[0][:, None]) for some in parts)
+        drawn = (self.terms.sites(some, self.weights(some, swap)[0][:, None]) for some in parts)
         return join_draws(drawn, len(thetas))
 
-    def weights(self, thetas: Tensor) -> tuple[Tensor, Tensor]:
+    def weights(self, thetas: Tensor, swap: PriorSwap | None = None) -> tuple[Tensor, Tensor]:
         """A draw for each of ``thetas``, and the steps along the ``columns`` that it follows."""
         scales = self.terms.model.joint.columns(
             lambda site: (
@@ -112,13 +114,19 @@ class PlugIn:
         # Where the rows fix an effect, its white value falls as the inverse of its scale.
         steps[:, scales] = -(-steps[:, scales]).expm1()
         steps = steps[:, self.columns].to(white)
-        return self.mean + self.factor.deviations(white)[0].T + steps @ self.sensitivity.T, steps
+        parts = self.mean + steps @ self.sensitivity.T, self.factor.deviations(white)[0].T
+        weights = swap.moved(thetas, *parts) if swap else torch.add(*parts)
+        return with_prior_averages(self.terms, self._unseen, weights), steps
 
     def but(self, **changes: Tensor) -> "PlugIn":
         """With another mean or theta, and without factoring it again."""
         found = replace(self, **changes)  # type: ignore[arg-type]
         vars(found)["factor"] = self.factor
         return found
+
+    @cached_property
+    def _unseen(self) -> list[str]:
+        return unseen_averages(self.terms, self.theta)
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...gaussian.neighbours import NeighbourConditional
 from ...gaussian.weight_space import WeightConditional
 from ...latent.marginal import Solution
 from ...latent.model import LatentModel, Point
+from ...nn.tags import Role, role_of
 from .. import budget
 from .mode import MOST_STEPS, Mode
 from .optimise import Search
@@ -29,6 +31,12 @@ _MOST_PINS, _MOST_CHANNELS, _DRAWS, _VALUES_A_RIDGE = 4, 4, 32, 50
 _SLACK, _REACH = 0.25, 2.0
 # A ridge has this share of a channel's variance, and this many times what the Gaussian gives it.
 _LEAST_SHARE, _WIDER = 0.2, 1.4
+# In their own sds, for one of a scale. Predictors that move so far have a quarter more sd in all.
+_SLIDE = 0.75
+TOO_COSTLY = (
+    "its latents multiply along a ridge that is too costly to follow, so that only their product "
+    "has the right spread"
+)
 
 
 class Pinned(LatentModel):
@@ -60,43 +68,65 @@ class _Trial(NamedTuple):
     drops: Tensor
 
 
-def pinned(mode: Mode) -> Mode:
-    """With a pin on each ridge. The solution of ``mode`` must be in weight space."""
-    is_costly = _VALUES_A_RIDGE * mode.objective.work > budget.RIDGES
-    if mode.model.shape[1] == 1 or is_costly or mode.model.is_log_concave:
-        return mode
+def pinned(mode: Mode) -> Mode | None:
+    """With a pin on each ridge, or ``None`` if that costs too much. It must be in weight space."""
     for _ in range(_MOST_PINS):
-        ridges = [trial for trial in _trials(mode) if trial.drops.mean() < 1 / _WIDER]
-        if not ridges:
+        if not (found := list(ridges(mode, mode.objective, mode.here))):
             break
+        if _VALUES_A_RIDGE * mode.objective.work > budget.RIDGES:
+            return None
         # Along the most even, the pin's own posterior is nearest to a Gaussian.
-        objective, theta, here, variance, drops = min(ridges, key=lambda trial: trial.drops.max())
+        objective, theta, here, variance, drops = min(found, key=lambda trial: trial.drops.max())
         search = _extended(mode.search, theta, variance / drops.mean().clamp_min(0.01))
-        here = search.settle(objective, here, MOST_STEPS)
+        if (start := objective.at(theta, here, with_gradient=True)) is None:
+            break
+        here = search.settle(objective, start, MOST_STEPS)
         mode = Mode(objective.marginal.model, search, objective, here, mode.used)
     return mode
 
 
-def _trials(mode: Mode) -> Iterator[_Trial]:
-    """For each channel, at the row that best follows its leading principal component."""
-    conditional = cast(WeightConditional, mode.here.conditional)
-    steps = conditional.design.times(conditional.sample(_DRAWS) - conditional.weights[..., None])[0]
+def ridges(mode: Mode, free: Costed, near: Solution) -> Iterator[_Trial]:
+    """For each channel that has one, at the row that best follows its first principal component."""
+    model, conditional = free.marginal.model, near.conditional
+    if model.shape[1] == 1 or model.is_log_concave:
+        return
+    steps = cast(WeightConditional | NeighbourConditional, conditional).steps(_DRAWS)[0]
     (mean,), (sd,) = conditional.mean.cpu(), conditional.marginals.sd.cpu()
     scores = (steps.cpu() / sd[..., None]).nan_to_num(0, 0, 0).transpose(0, 1)
     sizes, axes = torch.linalg.eigh(scores.mT @ scores)
-    fits = (scores @ axes[..., -1:]).square()[..., 0] / scores.square().sum(2).clamp_min(1)
-    shares, channels = (sizes[:, -1] / sizes.sum(1)).nan_to_num(0).sort(descending=True)
+    fits = (scores @ axes[..., -1:]).square()[..., 0] / scores.square().sum(2).clamp_min(_DRAWS / 4)
+    shares, channels = (
+        (sizes[:, -1] / (_DRAWS * (sd > 0).sum(0))).nan_to_num(0).sort(descending=True)
+    )
     for channel in channels[shares > _LEAST_SHARE][:_MOST_CHANNELS].tolist():
         place = int(fits[channel].argmax()), channel
-        model = Pinned(mode.model, *place, _SLACK * float(sd[place]))
-        objective = replace(mode.objective, marginal=replace(mode.objective.marginal, model=model))
+        held = Pinned(model, *place, _SLACK * float(sd[place]))
+        objective = replace(free, marginal=replace(free.marginal, model=held))
         theta = torch.cat([mode.theta, mean[place][None]])
-        mode.search.bar.update(3)
-        if (here := objective.at(theta, mode.here, with_gradient=True)) and here.is_settled:
-            step = pad(_REACH * sd[place][None], (len(mode.theta), 0))
+        if (here := objective.at(theta, near)) and here.is_settled:
+            step = pad(_REACH * sd[place][None], (len(theta) - 1, 0))
             drops = here.value - objective.values(torch.stack([theta - step, theta + step]), here)
-            expected = _REACH**2 / (1 + _SLACK**2) / 2
-            yield _Trial(objective, theta, here, sd[place] ** 2, drops / expected)
+            if (drops := drops / (_REACH**2 / (1 + _SLACK**2) / 2)).mean() < 1 / _WIDER:
+                yield _Trial(objective, theta, here, sd[place] ** 2, drops)
+
+
+def slides(mode: Mode, objective: Costed, near: Solution) -> bool:
+    """Whether a scale trades against a factor, as that of ``f`` does in ``f(x) * exp(g(x))``.
+
+    One solve then cannot stand for the scale's other values. That ``near`` may be of more rows.
+    """
+    model, axes, (mean, _) = mode.model, list(mode.search.axes), near.conditional.marginals
+    if model.shape[1] == 1 or model.is_log_concave:
+        return False
+    is_scale = mode.moving_design()[1]
+    is_scale[model.joint.columns(lambda site: role_of(site) is Role.OUTPUT_SCALE)] = True
+    covariance = mode.search.covariance
+    steps = (covariance / covariance.diagonal().sqrt()[:, None])[is_scale[axes]]
+    thetas = mode.theta.repeat(min(len(steps), _MOST_CHANNELS), 1)
+    thetas[:, axes] += steps[steps.norm(dim=1).topk(len(thetas)).indices]
+    found = (one.conditional.mean for _, one in objective.each(thetas, near) if one)
+    scores = (((one - mean) / near.conditional.marginals.sd).nan_to_num(0, 0, 0) for one in found)
+    return bool(len(thetas)) and any(v.square().mean(1).max() > _SLIDE**2 for v in scores)
 
 
 def _extended(search: Search, theta: Tensor, variance: Tensor) -> Search:

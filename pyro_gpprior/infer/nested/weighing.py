@@ -14,6 +14,7 @@ from . import integrate
 from .integrate import FEWEST_EFFECTIVE, Proposal, Sample
 from .mode import Mode
 from .solvers import Costed
+from .swapping import PriorSwap
 
 _EFFECTIVE_A_DIMENSION, _MOST_EFFECTIVE, _MOST_EVALUATIONS = 64, 256, 8192
 # With this many for each dimension, a sample that still fails shows that the posterior is to blame.
@@ -98,6 +99,16 @@ class Weighing:
             "its hyperparameters' posterior is far from a Gaussian" if is_ample else None,
             [_ROUGH],
         )
+
+    def swapped(self, swap: PriorSwap, is_held: Tensor) -> Sample:
+        """From the one solve of a ``swap``, in which theta moves where it is not held."""
+        laplace, theta = self.laplace, self.mode.theta
+        log_density = swap.log_density(laplace, lambda own: theta.where(is_held, self.whole(own)))
+        most = int(min(budget.IMPORTANCE / 3 / swap.work, _MOST_EVALUATIONS))
+        sample = integrate.importance_sample(
+            log_density, [laplace], 2 * _MOST_EFFECTIVE, most, most, self._constrained
+        )
+        return sample if sample.effective_size > FEWEST_EFFECTIVE else Sample.of_gaussian(laplace)
 
     def design(self, sample: Sample, points: int) -> Tensor:
         return self.whole(integrate.design(sample, points, self._constrained))

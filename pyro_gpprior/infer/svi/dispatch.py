@@ -36,7 +36,7 @@ from ..nested.bases import choose_bases
 from ..posterior import Posterior
 from ..record import prepare
 from .given import with_learned_layers
-from .mend import NoSoundMethod, is_affordable, mended
+from .mend import is_affordable, mended
 from .nested_fit import NestedFit
 from .options import Options
 from .plan import REMEDY_FOR_DISCRETE, data_poor, with_frozen
@@ -100,6 +100,7 @@ def _fit(
         return stochastically()
     problem.program.check_draws(options.num_samples)
     at_hand: list[Callable[[], Posterior]] = []
+    nested = None
     with restored(own := [leaf_of(site) for site in problem.program.run.params.values()]):
         ranks.agree_on(own)
         try:
@@ -114,14 +115,12 @@ def _fit(
         else:
             if nested.doubt is None or UNFINISHED in posterior.method:
                 return posterior
-            if nested.modes > 1:
-                cause = f"{nested.doubt}, and NUTS would stay in one of their several modes"
-                raise NoSoundMethod(cause, posterior)
             reason, at_hand = nested.doubt, [lambda: posterior]
     if reason is None:
         return stochastically()
     rough = at_hand[0] if at_hand else partial(_quietly, stochastically)
-    return kept(partial(mended, problem, options, reason, rough), *at_hand)
+    known = (nested.bases, nested.notes) if nested else ({}, None)
+    return kept(partial(mended, problem, options, reason, rough, *known), *at_hand)
 
 
 def _survey(

@@ -1,7 +1,7 @@
 """What ``run_svi`` does when nested inference cannot give a model's posterior: NUTS, if it can."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
@@ -11,6 +11,8 @@ from scipy.stats import rankdata
 from torch import Tensor
 
 from ..._util.random import reseed
+from ...network.chosen import Chosen
+from ...nn.events import Layer
 from ...nn.tags import is_weight
 from ...program.arguments import Model
 from ...program.identity import fit_seed
@@ -22,7 +24,9 @@ from ..mcmc import running
 from ..mcmc.fit import NutsDraws, NutsFit
 from ..mcmc.sampler import NUTS
 from ..mcmc.starts import started
+from ..mcmc.store import Store
 from ..posterior import Posterior, fit_of
+from .notes import Notes
 from .options import Options
 from .plan import about_frozen, data_poor, hidden_sites, with_frozen
 from .problem import Problem
@@ -33,8 +37,8 @@ logger = logging.getLogger("pyro_gpprior")
 _CHAINS, _WARMUP, _FEWEST_DRAWS, _GROWTH = 4, 250, 300, 4
 _HIGHEST_R_HAT, _LOWEST_ESS, _WANTED_ESS = 1.05, 100, 300
 _MOST_DIVERGENT, _ROUNDING = 0.02, 1e-6
-# The gradients that a draw is taken to need, and the features of a layer with no basis yet.
-_STEPS_A_DRAW, _USUAL_ANCHORS = 50, 128
+# The gradients that a draw is taken to need, and the anchors of a layer with no basis yet.
+_STEPS_A_DRAW, _USUAL_ANCHORS, _MOST_ANCHORS = 50, 128, 2000
 _DRAWS_OF_FUNCTIONS = 400
 
 
@@ -53,20 +57,26 @@ class NoSoundMethod(RuntimeError):
         return RuntimeError, (str(self),)
 
 
-def is_affordable(problem: Problem) -> bool:
-    """Whether NUTS is."""
+def is_affordable(problem: Problem, bases: Mapping[str, Chosen] | None = None) -> bool:
+    """Whether NUTS is, on the ``bases`` that a rough fit has found it to need."""
     steps = _STEPS_A_DRAW * _CHAINS * (_WARMUP + _FEWEST_DRAWS)
-    return steps * _work_of_a_step(problem) <= budget.MENDING
+    return steps * _work_of_a_step(problem, bases or {}) <= budget.MENDING
 
 
 def mended(
-    problem: Problem, options: Options, reason: str, rough: Callable[[], Posterior]
+    problem: Problem,
+    options: Options,
+    reason: str,
+    rough: Callable[[], Posterior],
+    bases: Mapping[str, Chosen],
+    notes: Notes | None,
 ) -> Posterior:
     """``rough`` gives the best approximation, from which NUTS takes any point parameters."""
     because = f"nested inference is unsound because {reason}"
     logger.info("run_svi goes on with NUTS: %s.", because)
-    step, draws = _work_of_a_step(problem), max(-(-options.num_samples // _CHAINS), _FEWEST_DRAWS)
-    if not is_affordable(problem):
+    step = _work_of_a_step(problem, bases)
+    draws = max(-(-options.num_samples // _CHAINS), _FEWEST_DRAWS)
+    if not is_affordable(problem, bases):
         raise NoSoundMethod(f"{because}, and it is too large for NUTS", rough())
     params = fit_of(rough()).params if problem.program.run.params else {}
     params = {name: params[name] for name in problem.program.run.params}
@@ -78,8 +88,12 @@ def mended(
         name for name in data_poor(program.summary) if not program.run.layers.used[name].is_auto
     ]
     program, frozen = with_frozen(program, poor)
+    store = None
+    if options.file:
+        notes = notes or Notes(problem, options, problem.feed())
+        store = Store(notes.values, notes.keep, options.file.every)
     reseed(problem.rows.ranks.gather(fit_seed(options.seed, program))[0])
-    running_options = running.Options(_CHAINS, True, True, options.quiet)
+    running_options = running.Options(_CHAINS, True, True, options.quiet, store)
     fit = NutsFit(
         problem.model, program, params, NUTS(draws, _WARMUP), running_options, hidden_sites(frozen)
     )
@@ -118,20 +132,22 @@ def mended(
     return kept(finish, lambda: found.fallbacks[0](), *first.fallbacks)
 
 
-def _work_of_a_step(problem: Problem) -> float:
+def _work_of_a_step(problem: Problem, bases: Mapping[str, Chosen]) -> float:
     summary, layers = problem.program.summary, problem.program.run.layers
-    calls = [
-        event.coverage.x[..., 0].numel()
-        * (_USUAL_ANCHORS if event.layer.is_auto else sum(event.layer.network.widths))
-        for events in (layers.evaluated, layers.marginalised)
-        for event in events
-    ]
+
+    def of_a_row(layer: Layer) -> float:
+        if not layer.is_auto:
+            return sum(layer.network.widths) * budget.KERNEL_ENTRY / 3
+        states = bases[layer.name].states if layer.name in bases else []
+        # NUTS has no neighbours, and learns no layer.
+        sizes = (len(s["anchors"]) if s.keys() == {"anchors"} else _MOST_ANCHORS for s in states)
+        width = sum(sizes) or _USUAL_ANCHORS
+        return width * max(budget.KERNEL_ENTRY / 3, width / 4)
+
+    events = (*layers.evaluated, *layers.marginalised)
+    calls = sum(event.coverage.x[..., 0].numel() * of_a_row(event.layer) for event in events)
     # The handlers' share of a step is that of some thousand rows.
-    return (
-        problem.repeats
-        * (budget.NODE * summary.num_observations + budget.KERNEL_ENTRY / 3 * sum(calls))
-        + 1e6
-    )
+    return problem.repeats * (budget.NODE * summary.num_observations + calls) + 1e6
 
 
 @torch.no_grad()

@@ -17,8 +17,9 @@ from ..._util.random import reseed
 from ..._util.warnings import PosteriorWarning, warn
 from ...io.container import interpreting
 from ...io.posterior import Fit
+from ...latent.joint import Unsuited
 from ...latent.model import LatentModel
-from ...network.chosen import described
+from ...network.chosen import Chosen, described
 from ...nn.events import Layer
 from ...program.arguments import Arguments
 from ...program.identity import fit_seed
@@ -30,11 +31,12 @@ from ..learned.held_out import HeldOut
 from ..learned.learner import BATCH_SIZE, Learner, Recipe
 from ..learned.learning import Learned, Learning
 from ..nested import checks, early_stopping
-from ..nested.anchors import most_anchors
+from ..nested.anchors import Anchors, most_anchors
 from ..nested.draws import Drawing, Draws, wants_only_predictions
 from ..nested.mode import Mode, factorised_if_costly, new_search
 from ..nested.optimise import Search
 from ..nested.rivals import with_rivals
+from ..nested.symmetries import symmetries
 from ..posterior import Posterior
 from ..record import Recorder, Solved
 from ..training.journal import Journal
@@ -66,8 +68,7 @@ Rival = Callable[[Callable[[Arguments], Tensor]], Posterior | None]
 class NestedFit:
     """``model`` is the problem's, with the layers ``frozen``.
 
-    Afterwards, ``doubt`` says why the posterior failed its check, if it did, and ``modes``
-    counts those of its latents.
+    Afterwards, ``doubt`` says why the posterior failed its check, if it did, on its ``bases``.
     """
 
     title = "Nested inference"
@@ -83,14 +84,11 @@ class NestedFit:
         model = factorised_if_costly(model)
         self.problem, self.model, self.options, self.frozen = problem, model, options, frozen
         self.feed, self.rows, self.rival = problem.feed(), problem.rows, rival
-        held_out = options.held_out(self.rows.data, self.rows.keys)
-        self.notes = Notes(
-            options, held_out, self.feed, problem.program.run, len(model.joint.start)
-        )
+        self.notes = Notes(problem, options, self.feed, len(model.joint.start))
         self.seed = self.rows.ranks.gather(fit_seed(options.seed, problem.program))[0]
         self.losses: list[float] = []
         self.doubt: str | None = None
-        self.modes = 1
+        self.bases: dict[str, Chosen] = {}
         # What to say of a stage that was interrupted.
         self.shortfall: str | None = None
         self._scaling = Scaling(problem, model, options.num_samples)
@@ -150,6 +148,10 @@ class NestedFit:
 
     def climb(self, mode: Mode) -> Mode:
         (mode := self._with_network_trained(mode)).climb()
+        # NUTS goes round such a ring sooner than an importance sample does.
+        is_ring = any(len(index) > 1 for index in symmetries(mode))
+        if is_ring and is_affordable(self.problem, self._scaling.anchors(mode).bases()):
+            raise Unsuited("its loadings can rotate")
         return self._scaling.climb(
             mode if wants_only_predictions(self.model) else with_rivals(mode)
         )
@@ -174,15 +176,18 @@ class NestedFit:
         mode = Mode.at(scaling.whole if is_whole else self.model, search)
         if scaling.reach and (local := scaling.local(mode)) and local.anchors.are_enough:
             draws = scaling.by_neighbours(mode, local)
-        elif self.problem.is_large and not is_whole:
-            draws = self._many_rows(mode)
-        else:
+        elif is_whole or not self.problem.is_large:
             draws = Drawing(mode, self.options.num_samples).draws()
+        elif scaling.are_used(anchors := scaling.anchors(mode)):
+            draws = scaling.swept(mode, anchors)
+        else:
+            draws = self._by_contest(mode, anchors)
+            draws = replace(draws, doubt=draws.doubt or scaling.doubt(mode))
         search.bar.close()
         # Exact targets drive a noise to its floor, along which no search or chain can settle.
         if not (search.is_settled or (search.theta < self.model.joint.floor + 1).any()):
             draws = self._unsettled(draws)
-        self.doubt, self.modes = self.rows.ranks.gather((draws.doubt, draws.modes))[0]
+        self.doubt, self.bases = self.rows.ranks.gather(draws.doubt)[0], draws.bases
         return self._salvaged(draws) if self.doubt else self.recorded(draws)
 
     def _unsettled(self, draws: Draws) -> Draws:
@@ -218,11 +223,9 @@ class NestedFit:
         values = self.model.joint.constrained(search.theta.repeat(self.options.num_samples, 1))
         return self._salvaged(Draws(values, {}, search.theta, "only the hyperparameters' mode"))
 
-    def _many_rows(self, mode: Mode) -> Draws:
+    def _by_contest(self, mode: Mode, anchors: Anchors) -> Draws:
         """A learned layer must beat neighbours or, where those cannot be tried, anchors."""
         scaling = self._scaling
-        if scaling.are_used(anchors := scaling.anchors(mode)):
-            return scaling.swept(mode, anchors)
         local = scaling.local(mode) if self.rows.total <= budget.ROWS_FOR_A_CONTEST else None
         local = local and replace(local, is_loose=True)
         z = scaling.coordinates(mode, local) if local else None

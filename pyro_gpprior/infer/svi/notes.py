@@ -5,12 +5,11 @@ from torch import Tensor
 
 from ...io import checkpoint as saved
 from ...io import container
-from ...program.arguments import Arguments
-from ...program.sites import Run
 from ..data.feed import Feed
 from ..training.resume import Checkpoint
 from ..training.trainer import Trainer
 from .options import Options
+from .problem import Problem
 
 _PREFIX = "notes/"
 
@@ -19,14 +18,15 @@ class Notes:
     """A file holds them among its parameters, which no gradient then moves."""
 
     def __init__(
-        self, options: Options, held_out: Arguments | None, feed: Feed, run: Run, size: int
+        self, problem: Problem, options: Options, feed: Feed, size: int | None = None
     ) -> None:
         """``size`` is that of theta. An older release's had the effects too, and is of no use."""
+        held_out, run = options.held_out(problem.rows.data, problem.rows.keys), problem.program.run
         self.file, self.ranks, self.is_kept = options.file, feed.ranks, True
         settings = options.settings(held_out, saved.NESTED, saved.DEFAULT_OPTIMISER)
         self.state = self.file.open(settings, feed, run) if self.file else None
         found = self.state.current.parameters if self.state else {}
-        if len(found.get(_PREFIX + "theta", range(size))) != size:
+        if size is not None and len(found.get(_PREFIX + "theta", range(size))) != size:
             self.state, found = None, {}
         self.values = {
             k.removeprefix(_PREFIX): v for k, v in found.items() if k.startswith(_PREFIX)

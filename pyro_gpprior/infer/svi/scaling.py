@@ -7,10 +7,11 @@ from functools import cached_property, partial
 from torch import Tensor
 
 from ...gaussian.cells import dimension
+from ...latent.marginal import Solution
 from ...latent.model import LatentModel
 from .. import budget
 from ..learned.held_out import HeldOut
-from ..nested import checks
+from ..nested import checks, ridges
 from ..nested.anchors import Anchors, copies, most_anchors, terms_on
 from ..nested.draws import Drawing, Draws, about
 from ..nested.local import Local, reach_for
@@ -21,6 +22,7 @@ from .problem import Problem
 
 # In more, a learned layer may beat the model as written.
 _FEW_DIMENSIONS = 3.5
+_ANCHORS_TO_CHECK = 256
 _ON_A_SAMPLE = (
     "The hyperparameters were fitted on {:,} of the rows, so their intervals are wider than all "
     "the rows would make them."
@@ -107,7 +109,9 @@ class Scaling:
             return drawing.draws()
         draws, conditional = drawing.of(found, found.bases), found.solution.conditional
         if not found.solution.is_settled:
-            return replace(draws, doubt="the Gaussian approximation of its latents does not settle")
+            return replace(draws, doubt=checks.UNSETTLED)
+        if drawing.is_checked and not local.is_loose:
+            draws = replace(draws, doubt=_doubt(mode, found.objective, found.solution))
         if self.problem.is_large or not found.neighbours:
             caveats = [_ROUGH_INTERVALS if found.is_dual else _FEW_NEIGHBOURS] * (
                 not found.neighbours
@@ -115,6 +119,13 @@ class Scaling:
             return self._with_caveats(draws, *caveats, *map(_SECOND.format, local.anchors.excess))
         cavity = conditional.pseudo.cavity(conditional.marginals)
         return replace(draws, faults=checks.about_calibration(self.whole, mode.theta, cavity))
+
+    def doubt(self, mode: Mode) -> str | None:
+        """Of a fit that no solve settles closely enough to check, from the search's rows."""
+        if mode.model.is_log_concave or not Drawing(mode, 0).is_checked:
+            return None
+        own = mode.in_weights(mode.terms(mode.anchors(_ANCHORS_TO_CHECK // copies(mode.model))))
+        return own and _doubt(mode, own.objective, own.here)
 
     def coordinates(self, mode: Mode, local: Local) -> Tensor:
         """Of this rank's own rows."""
@@ -157,3 +168,11 @@ class Scaling:
         if rows < self.problem.rows.total and self.model.joint.latents.size:
             caveats += (_ON_A_SAMPLE.format(rows),)
         return replace(draws, caveats=[*draws.caveats, *caveats])
+
+
+def _doubt(mode: Mode, objective: Costed, here: Solution) -> str | None:
+    """One Gaussian can follow neither several modes of the latents nor a curved ridge."""
+    if checks.has_rival_peaks(objective.marginal, here):
+        return checks.PEAKS
+    is_bent = any(ridges.ridges(mode, objective, here)) or ridges.slides(mode, objective, here)
+    return ridges.TOO_COSTLY if is_bent else None
