@@ -42,7 +42,8 @@ def normal_mean(y):
 
 @pytest.mark.slow
 def test_importing_the_package_leaves_pyplot_alone():
-    code = "import sys, pyro_gpprior; pyro_gpprior.plots; sys.exit('matplotlib' in sys.modules)"
+    heavy = {"matplotlib", "pandas", "arviz", "sympy", "scipy.linalg", "scipy.special"}
+    code = f"import sys, pyro_gpprior; pyro_gpprior.plots; sys.exit(any({heavy} & {{*sys.modules}}))"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -16,9 +15,6 @@ from .tables import date_columns, holds_text
 _LARGEST_EXACT_FLOAT32_INTEGER = 2**24
 _MOST_ROUNDING = 1e-2
 _NUMPY_DATES = {np.datetime64, np.timedelta64}
-
-with warnings.catch_warnings():
-    torch.broadcast_shapes((1,), (2,))  # Its first use imports SymPy, which adds a warning filter.
 
 
 def from_array(value: Any) -> Tensor | None:

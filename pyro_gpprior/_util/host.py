@@ -5,9 +5,11 @@ whole process. So whatever changes one of them, or runs a model, does so in :fun
 """
 
 import threading
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import torch
@@ -36,6 +38,7 @@ def own_turn(*inputs: Any) -> Iterator[None]:
         try:
             # The CPU as a default would not do: torch.as_tensor would move tensors there.
             _set_modes(mode for mode in modes if not isinstance(mode, DeviceContext))
+            _import_sympy()
             yield
         finally:
             _set_modes(modes)
@@ -65,6 +68,13 @@ def check_float64(device: torch.device) -> None:
             f"The device {device} has no float64, in which fits and predictions solve. Keep the "
             "data and the model on the CPU, as with x.cpu()."
         ) from error
+
+
+@cache
+def _import_sympy() -> None:
+    """PyTorch does on its first broadcast, and SymPy would leave a warning filter behind."""
+    with warnings.catch_warnings():
+        torch.broadcast_shapes((1,), (2,))
 
 
 def _set_modes(modes: Iterable[Any]) -> None:

@@ -9,9 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+import scipy
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 
@@ -107,5 +106,7 @@ def components(counts: Sequence[int], levels: Sequence[Tensor]) -> Tensor:
     nodes = torch.cat([(a + b).where(a >= 0, -1) for a, b in zip(levels, starts, strict=False)], 1)
     hubs, is_read = nodes.amax(1, keepdim=True).expand_as(nodes), nodes >= 0
     edges = is_read[is_read].numpy(), (hubs[is_read].numpy(), nodes[is_read].numpy())
-    graph = coo_array(edges, shape=(sum(counts),) * 2)
-    return torch.from_numpy(connected_components(graph, directed=False)[1]).long()
+    graph = scipy.sparse.coo_array(edges, shape=(sum(counts),) * 2)
+    return torch.from_numpy(
+        scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
+    ).long()

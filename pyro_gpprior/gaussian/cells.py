@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import scipy
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -76,7 +76,7 @@ class Cells:
         starts, halos, first = ends - is_real.sum(1), [], 0
         while first < len(own):
             last = min(math.ceil(_GROWTH * first) + 1, len(own))
-            tree = KDTree(z[order[: ends[last - 1]]].numpy(), balanced_tree=False)
+            tree = scipy.spatial.KDTree(z[order[: ends[last - 1]]].numpy(), balanced_tree=False)
             count = 3 * halo // 2 + 2 * own.shape[1]
             mine = slice(first + (share[0] - first) % share[1], last, share[1])
             near = torch.from_numpy(tree.query(centres[mine].numpy(), count, _SLACK)[1])
@@ -96,7 +96,7 @@ def cell_size(dimension: float) -> int:
 def dimension(z: Tensor) -> float:
     """That in which the rows spread, by how their neighbours recede (Levina and Bickel 2004)."""
     points = z.detach().cpu().numpy()
-    tree = KDTree(points, balanced_tree=False)
+    tree = scipy.spatial.KDTree(points, balanced_tree=False)
     near, far = torch.from_numpy(tree.query(points[:: len(z) // _PROBES + 1], [16, 64])[0]).T
     growth = (far / near).log().nan_to_num(math.nan, math.nan).nanmean()
     return float((math.log(4) / growth).nan_to_num(1).clamp_max(z.shape[1]))

@@ -3,8 +3,8 @@
 Dawid (1984), "Statistical theory: the prequential approach".
 """
 
+import scipy
 import torch
-from scipy.special import bdtr
 from torch import Tensor
 
 from ..program.likelihood import likelihood_terms
@@ -27,10 +27,10 @@ def miscalibration(pit: Tensor, *, is_held_out: bool = True) -> str | None:
     # bdtr is the binomial distribution's CDF.
     count, off_centre = pit.numel(), (pit - 0.5).abs()
     inside = int((off_centre <= 0.95 / 2).sum())
-    if bdtr(inside, count, 0.9) < _FALSE_ALARM:
+    if scipy.special.bdtr(inside, count, 0.9) < _FALSE_ALARM:
         return f"95% intervals are too narrow: they cover {inside / count:.0%} of {count} values"
     inside = int((off_centre <= 0.8 / 2).sum())
-    if is_held_out and bdtr(count - inside, count, 0.05) < _FALSE_ALARM:
+    if is_held_out and scipy.special.bdtr(count - inside, count, 0.05) < _FALSE_ALARM:
         return f"80% intervals are too wide: they cover {inside / count:.0%} of {count} values"
     return None
 

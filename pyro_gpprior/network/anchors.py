@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
+import scipy
 import torch
-from scipy.linalg.lapack import dpstrf
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -179,7 +179,9 @@ def choose_anchors(
         block = scale[:, None] * (kernel(x[rows], x[rows]) - known[:, rows].T @ known[:, rows])
         block = (block * scale).cpu()
         # Pivots within a few times the largest are nearly as good as greedy ones.
-        root, order, rank, _ = dpstrf(block, lower=1, tol=float(block.diagonal().max()) / 8)
+        root, order, rank, _ = scipy.linalg.lapack.dpstrf(
+            block, lower=1, tol=float(block.diagonal().max()) / 8
+        )
         rank = min(max(rank, 1), len(factor) - count)
         kept = torch.from_numpy(order[:rank] - 1).long()
         root = torch.from_numpy(root[:rank, :rank]).to(x).tril() / scale[kept, None]

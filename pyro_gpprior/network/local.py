@@ -8,8 +8,8 @@ moving neighborhood").
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
+import scipy
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -172,9 +172,9 @@ class Kriging:
         return torch.cat([self._noisy(some, rows) for some in torch.arange(len(rows)).split(2048)])
 
     @cached_property
-    def _tree(self) -> KDTree:
+    def _tree(self) -> "scipy.spatial.KDTree":
         z = self.kernel.coordinates(self.state["rows"]).cpu().numpy()
-        return KDTree(z, leafsize=32, balanced_tree=False)
+        return scipy.spatial.KDTree(z, leafsize=32, balanced_tree=False)
 
     @cached_property
     def _prior_at_anchors(self) -> list[Tensor]:

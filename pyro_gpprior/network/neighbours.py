@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+import scipy
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor
 
 from .wide import WideKernel
@@ -19,7 +19,9 @@ class Neighbours:
     def __init__(self, z: Tensor, metric: Tensor) -> None:
         self.metric = metric.detach().cpu().double()
         points = (z.detach().cpu().double() @ self.metric).numpy()
-        self.tree = KDTree(points, leafsize=32, balanced_tree=False, compact_nodes=False)
+        self.tree = scipy.spatial.KDTree(
+            points, leafsize=32, balanced_tree=False, compact_nodes=False
+        )
 
     def of(self, z: Tensor) -> Tensor:
         """``(rows, neighbours)`` indices, the nearest first."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-import scipy.special
+import scipy
 import torch
 from gpytorch.kernels import MaternKernel
 from torch import Tensor

@@ -8,7 +8,7 @@ bias is then made just large enough to bound everything else.
 import math
 from collections.abc import Sequence
 
-import scipy.optimize
+import scipy
 import torch
 from torch import Tensor
 

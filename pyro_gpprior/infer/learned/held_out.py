@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import scipy
 import torch
-from scipy.optimize import minimize_scalar
-from scipy.spatial import KDTree
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -55,7 +54,7 @@ class HeldOut:
         members = training.members
         centres = z[members[: count // 5 // _ROWS_A_REGION + 1]]
         is_inside = torch.zeros_like(members, dtype=torch.bool)
-        nearest = KDTree(z[members].numpy()).query(centres.numpy(), _ROWS_A_REGION)[1]
+        nearest = scipy.spatial.KDTree(z[members].numpy()).query(centres.numpy(), _ROWS_A_REGION)[1]
         is_inside[nearest.flatten()] = True
         regions, training = training.only(members[is_inside]), training.only(members[~is_inside])
         spare = rows.only(torch.cat([spare.members, regions.members]))
@@ -88,7 +87,9 @@ class HeldOut:
             found = self._objective(wider).at(theta)
             return -float(found.value) if found else 1e300
 
-        best = minimize_scalar(loss, bounds=(_LEAST_LOG_SHARE, 0), options={"xatol": 0.1})
+        best = scipy.optimize.minimize_scalar(
+            loss, bounds=(_LEAST_LOG_SHARE, 0), options={"xatol": 0.1}
+        )
         return math.exp(best.x) if best.fun < loss(-math.inf) - 1 else 0.0
 
     @torch.no_grad()

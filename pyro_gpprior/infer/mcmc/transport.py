@@ -9,8 +9,8 @@ parametrization of hierarchical models". No step reads all the rows.
 
 from dataclasses import replace
 
+import scipy
 import torch
-from scipy.linalg import qr
 from torch import Tensor
 from torch.linalg import solve_triangular
 
@@ -46,7 +46,9 @@ class Transport:
             levels, width = terms.shapes[name]
             if is_moving and levels == 1 and (len(dense) + width) ** 3 <= budget.WHITENING:
                 basis = self._features(point, call, slice(None))
-                pivots = torch.from_numpy(qr(basis.T.cpu(), mode="r", pivoting=True)[1][:width])
+                pivots = torch.from_numpy(
+                    scipy.linalg.qr(basis.T.cpu(), mode="r", pivoting=True)[1][:width]
+                )
                 rows = torch.cat([pivots, torch.linspace(0, len(basis) - 1, len(pivots)).long()])
                 self._layers.append((call, rows, basis[rows], basis[rows].pinverse(1e-6)))
                 dense = torch.cat([dense, left.pop(name)])

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
+import scipy
 import torch
-from scipy.sparse import coo_array, identity
-from scipy.sparse.linalg import splu
 from torch import Tensor
 
 from ..._util.pyro_compat import validation
@@ -129,11 +128,13 @@ def _results_for(
     data, rows, column = (torch.cat(parts).numpy() for parts in zip(*entries, strict=True))
     if not len(column) or np.bincount(column).max() > model.shape[1]:
         return None
-    matrix = coo_array((data, (rows, column)), shape=(moves[0].numel(), sum(sizes))).tocsc()
+    matrix = scipy.sparse.coo_array(
+        (data, (rows, column)), shape=(moves[0].numel(), sum(sizes))
+    ).tocsc()
     gram, wanted = matrix @ matrix.T, moves.flatten(1).T.cpu().numpy()
-    found = matrix.T @ splu((gram + 1e-10 * gram.max() * identity(len(wanted))).tocsc()).solve(
-        wanted
-    )
+    found = matrix.T @ scipy.sparse.linalg.splu(
+        (gram + 1e-10 * gram.max() * scipy.sparse.identity(len(wanted))).tocsc()
+    ).solve(wanted)
     if np.abs(matrix @ found - wanted).mean() > 1e-3 * np.abs(wanted).mean():
         return None
     return list(torch.from_numpy(found.T).to(moves).split(sizes, 1))

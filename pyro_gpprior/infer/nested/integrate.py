@@ -9,8 +9,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import scipy
 import torch
-from scipy.special import gammaincinv
 from torch import Tensor
 
 from ..._util.random import fresh_seed, sobol_normal, sobol_uniform
@@ -41,7 +41,7 @@ class Proposal(NamedTuple):
 
     def sample(self, count: int) -> Tensor:
         uniform, shape = sobol_uniform(count, len(self.mean) + 1, fresh_seed()), self.freedom / 2
-        mixing = torch.from_numpy(gammaincinv(shape, uniform[:, -1:].numpy())) / shape
+        mixing = torch.from_numpy(scipy.special.gammaincinv(shape, uniform[:, -1:].numpy())) / shape
         return self.mean + torch.special.ndtri(uniform[:, :-1]) * mixing.rsqrt() @ self.root.T
 
     def log_density(self, points: Tensor) -> Tensor:

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
+import scipy
 import torch
 from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from pyro.poutine.messenger import Messenger
-from scipy.stats import rankdata
 from torch import Tensor
 
 from ..._util.random import reseed
@@ -162,7 +162,9 @@ def _convergence(draws: Tensor, chains: int) -> tuple[float, float]:
     flat = flat[:, flat.std(0) > _ROUNDING * flat.abs().mean(0)]
     if not flat.numel():
         return 1.0, torch.inf
-    ranks = torch.special.ndtri((torch.from_numpy(rankdata(flat, axis=0)) - 0.5) / len(flat))
+    ranks = torch.special.ndtri(
+        (torch.from_numpy(scipy.stats.rankdata(flat, axis=0)) - 0.5) / len(flat)
+    )
     ranks = ranks.view(chains, -1, flat.shape[1])
     sizes = effective_sample_size(ranks)
     return float(split_gelman_rubin(ranks).max()), float(sizes.where(sizes > 0, torch.inf).min())
