@@ -286,7 +286,10 @@ def rough_with_a_level():
     return observed(lambda x: f(x) + pyro.sample("level", dist.Normal(0.0, 1.0)))
 
 
-THIRD_POSTERIORS = {"neighbours": (by_neighbours, rough_with_a_level)}
+THIRD_POSTERIORS = {
+    "neighbours": (by_neighbours, rough_with_a_level),
+    "seeded": (lambda model: svi(model, **waves(20)), rough_with_a_level),
+}
 # One for each guide that run_svi chose, and one of the user's.
 CHECKPOINTS = {
     "laplace": lambda: (observed(layer("plain", lengthscale=SCALE)), {}),

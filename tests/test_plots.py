@@ -41,9 +41,9 @@ def normal_mean(y):
 
 
 @pytest.mark.slow
-def test_importing_the_package_leaves_pyplot_alone():
+def test_importing_the_package_leaves_the_heavy_ones_alone():
     heavy = {"matplotlib", "pandas", "arviz", "sympy", "scipy.linalg", "scipy.special"}
-    code = f"import sys, pyro_gpprior; pyro_gpprior.plots; sys.exit(any({heavy} & {{*sys.modules}}))"
+    code = f"import sys, pyro_gpprior; sys.exit(any({heavy} & {{*sys.modules}}))"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -1,9 +1,10 @@
 """Seeded randomness that leaves the caller's streams alone."""
 
 import hashlib
+import math
 import random
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -96,6 +97,12 @@ def keyed_normal(seed: Tensor, keys: Tensor, size: int) -> Tensor:
         part.copy_(_mixed(some + counters).view(torch.int16)[:, :size])
         part.add_(0.5).div_(2**15).erfinv_().mul_(2**0.5)
     return result
+
+
+def normal_draws(seed: int, shape: Sequence[int]) -> Tensor:
+    """``(draws, ...)`` standard normals, which the seed gives again in any version of PyTorch."""
+    keys = torch.arange(shape[0])
+    return keyed_normal(torch.tensor(seed), keys, math.prod(shape[1:])).view(*shape)
 
 
 def _mixed(bits: Tensor) -> Tensor:

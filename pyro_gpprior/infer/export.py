@@ -3,6 +3,7 @@
 import importlib
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from .._util.warnings import PerformanceWarning, warn
 from ..io.posterior import Fit
 from ..nn.tags import is_weight
 from ..program.arguments import Arguments, nested_values
+from ..program.identity import changed
 from ..program.likelihood import (
     entrywise_log_likelihood,
     left_out_draws,
@@ -29,7 +31,9 @@ from ..program.likelihood import (
     present_entries,
 )
 from ..program.replay import Replay, Values
-from ..program.sites import Run, has_density, is_observation
+from ..program.sites import Run, has_density, is_observation, redrawn
+from .predictor import Predictor
+from .update.api import unlike
 
 if TYPE_CHECKING:
     import xarray
@@ -53,7 +57,21 @@ class Variable:
 Groups = dict[str, dict[str, Variable]]
 
 
-def of_draws(fit: Fit, values: Values, data: Arguments | None, replay: Replay) -> Groups:
+def exported(
+    predictor: Predictor, own: Arguments | None, data: Arguments | None, weights: bool, quiet: bool
+) -> Any:
+    """With the pointwise groups of any ``data``. ``own`` is the rows that the posterior holds."""
+    fit, model = predictor.fit, predictor.model
+    is_own = data is not None and (data is own or not unlike(fit, model, data))
+    groups = {} if data is None else _of_rows(predictor, data, is_own, quiet)
+    own = data if is_own else own if own and not unlike(fit, model, own) else None
+    if own and fit.row_sum and (not fit.digests or changed(fit, model, own)):
+        fit = predictor.tracked_at(own, quiet)  # They may be in another order.
+    with predictor.replaying(own or Arguments({})) as replay:
+        return _to_arviz(_of_draws(fit, fit.diagnosed(weights), own, replay) | groups, fit)
+
+
+def _of_draws(fit: Fit, values: Values, data: Arguments | None, replay: Replay) -> Groups:
     """The groups of the draws themselves. ``data`` is the fit's rows, if they are at hand."""
     variables, index = {}, _row_labels(data)
     levels = _levels(data, replay, values) if data else {}
@@ -72,9 +90,9 @@ def of_draws(fit: Fit, values: Values, data: Arguments | None, replay: Replay) -
     return {"posterior": variables, "sample_stats": {k: Variable(v) for k, v in statistics.items()}}
 
 
-def of_rows(fit: Fit, data: Arguments, are_fitted: bool, reduced: Callable[..., Values]) -> Groups:
-    """The pointwise groups, from a posterior's way to read its draws on ``data``."""
-    size = max(map(len, data.tensors.values()), default=1)
+def _of_rows(predictor: Predictor, data: Arguments, are_fitted: bool, quiet: bool) -> Groups:
+    """The log-likelihood, the predictive draws and the observed data."""
+    fit, size = predictor.fit, max(map(len, data.tensors.values()), default=1)
     if size * fit.num_draws > _MOST_POINTWISE_VALUES:
         warn(
             f"{size} rows are too many for the log-likelihood and predictive groups, which "
@@ -83,23 +101,40 @@ def of_rows(fit: Fit, data: Arguments, are_fitted: bool, reduced: Callable[..., 
         )
         return {}
 
-    def first(read: Callable[[Run], Values]) -> Values:
-        return {k: v[0] for k, v in reduced(read, num_samples=1, redraw=False).items()}
+    def reduced(read: Callable[[Run], dict[str, Values]], **options: Any) -> dict[str, Values]:
+        """Several kinds of values from the same runs, whose layers are costly."""
 
-    def drawn_exactly(run: Run) -> Values:
-        return {k: s["value"] for k, s in run.where(is_weight).items() if not has_density(s)}
+        def flat(run: Run) -> Values:
+            predictor.check_targets(run, "to_arviz")
+            return {f"{kind}:{k}": v for kind, own in read(run).items() for k, v in own.items()}
 
-    observed, index = first(partial(_observations, hides=True)), _row_labels(data)
-    is_seen = {name: seen.cpu() for name, seen in first(observed_entries).items() if seen.any()}
+        found = defaultdict[str, Values](dict)
+        for key, value in predictor.reduced(data, flat, disable_progbar=quiet, **options).items():
+            kind, _, name = key.partition(":")
+            found[kind][name] = value
+        return found
+
+    def described(run: Run) -> dict[str, Values]:
+        exact = {k: s["value"] for k, s in run.where(is_weight).items() if not has_density(s)}
+        return {"observed": _observations(run, True), "seen": observed_entries(run), "exact": exact}
+
+    def scored(run: Run) -> dict[str, Values]:
+        # ArviZ's loo_pit needs the draws of the very densities that it reweights by.
+        drawn = left_out_draws(run)
+        if len(observed) == 1 and not drawn:
+            drawn = {name: redrawn(site) for name, site in run.where(is_observation).items()}
+        return {"scores": entrywise_log_likelihood(run, is_seen), "drawn": drawn}
+
+    first, index = reduced(described, num_samples=1, redraw=False), _row_labels(data)
+    observed = {name: value[0] for name, value in first["observed"].items()}
+    is_seen = {name: seen[0].cpu() for name, seen in first["seen"].items() if seen.any()}
     # Without its output weights, a marginal gives each row's density given the others. That is
     # the posterior's only if those others are the fit's.
     is_exact = are_fitted and not (fit.bases and size > _MOST_ROWS_LEFT_OUT_EXACTLY)
-    given = partial(reduced, redraw=False, without=list(first(drawn_exactly)) if is_exact else [])
-    predictive = reduced(_observations)
-    if given(left_out_draws, num_samples=1):
-        # ArviZ's loo_pit needs the draws of the very densities that it reweights by.
-        predictive |= given(left_out_draws)
-    scores = given(partial(entrywise_log_likelihood, names=is_seen))
+    found = reduced(scored, redraw=False, without=list(first["exact"]) if is_exact else [])
+    scores, predictive = found["scores"], found["drawn"]
+    if len(observed) > 1:  # A site may read another's value, which must then be redrawn first.
+        predictive = reduced(lambda run: {"": _observations(run)})[""] | predictive
     groups: Groups = {"log_likelihood": {}, "posterior_predictive": {}, "observed_data": {}}
     for name, seen in is_seen.items():
         labels = {axis: index for axis, size in enumerate(seen.shape) if size == len(index)}
@@ -177,7 +212,7 @@ def _categories(data: Arguments) -> Iterator[tuple[list[str], np.ndarray]]:
                 yield list(codes), np.array([codes.get(str(one), -1) for one in series])
 
 
-def to_arviz(groups: Groups, fit: Fit) -> Any:
+def _to_arviz(groups: Groups, fit: Fit) -> Any:
     """An ``InferenceData`` for ArviZ 0.x, and a ``DataTree`` from 1.0 on."""
     import xarray
 

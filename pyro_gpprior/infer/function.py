@@ -1,7 +1,7 @@
 """``posterior.function``: a layer's draws, taken out of their model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -25,10 +25,8 @@ from ..program.arguments import Arguments, Model
 from ..program.as_fitted import arguments_as_fitted
 from ..program.replay import Cover, Replay, Values
 from ..program.sites import Run
+from .predictor import Predictor
 from .same_model import CheckedReader
-
-# Gives the fitted model's replay, for some arguments.
-Replaying = Callable[[Arguments], AbstractContextManager[Replay]]
 
 _MOST_STAND_IN_ROWS = 2**16
 _PASS_THEM = "Pass them too, as in Posterior.load(path, model, x, y)."
@@ -83,20 +81,27 @@ class PosteriorFunction:
 
 @own_turn()
 def layer_function(
-    fit: Fit,
-    model: Model,
+    predictor: Predictor,
     data: Arguments | None,
-    replaying: Replaying,
     name: str,
     indices: Sequence[int],
+    is_pointwise: bool = False,
+    averaged: bool = False,
 ) -> PosteriorFunction:
     """Only a run of the model shows the layer, and any hyperparameters that it is called with."""
+    fit = predictor.fit
     until = _Until(fit, _traced_name(fit, name))
-    data = data or _stand_in(fit, replaying, until)
-    with _up_to(until, replaying, data) as replay:
+    data = data or _stand_in(predictor, until)
+    with _up_to(until, predictor, data) as replay:
         until.skips_others = not _needs_other_layers(until, replay, data)
         tensors = replay.reduced(Cover.whole(data), indices, CheckedReader(fit, until.read))
-    draws = Draws(until.event.layer.network, until.event.layer.num_groups, tensors)
+    network = until.event.layer.network
+    if is_pointwise and (basis := predictor.bases.get(until.name)):
+        tensors["output_weight"] = basis.pointwise_weights(network, tensors["output_weight"])
+        network = basis.pointwise.network(network.architecture, network.output_dim)
+    if averaged and network.basis.held:  # It is then linear in all that the draws differ in.
+        tensors = {name: value.double().mean(0, keepdim=True) for name, value in tensors.items()}
+    draws = Draws(network, until.event.layer.num_groups, tensors)
 
     def read_table(x: Any) -> tuple[Any, Tensor | None]:
         """One that the layer cannot read is the model's to turn into numbers, and any groups."""
@@ -105,7 +110,7 @@ def layer_function(
         names = [[column["name"] for column in table if "name" in column] for table in tables]
         is_fits, is_numeric = bool(own) and sorted(own) in map(sorted, names), from_array(x)
         if (is_fits and len(own) != architecture.input_dim) or (tables and is_numeric is None):
-            return _through_model(fit, model, replaying, _Until(fit, until.name), x)
+            return _through_model(predictor, _Until(fit, until.name), x)
         for known in (*names, architecture.column_names):
             if sorted(known) == sorted(own):
                 return in_order(x, known), None
@@ -156,8 +161,8 @@ class _Until(ZeroResults):
 
 
 @contextmanager
-def _up_to(until: _Until, replaying: Replaying, data: Arguments) -> Iterator[Replay]:
-    with replaying(data) as replay, seeded(0):
+def _up_to(until: _Until, predictor: Predictor, data: Arguments) -> Iterator[Replay]:
+    with predictor.replaying(data) as replay, seeded(0):
         yield replace(replay, model=until.around(replay.model))
 
 
@@ -185,12 +190,12 @@ def _needs_other_layers(until: _Until, replay: Replay, data: Arguments) -> bool:
     return len(found) < 2 or found[0] != found[1]
 
 
-def _stand_in(fit: Fit, replaying: Replaying, until: _Until) -> Arguments:
+def _stand_in(predictor: Predictor, until: _Until) -> Arguments:
     """Made-up arguments, for a posterior that has none, if the layer is the same for any."""
     found = []
     for seed in range(2):
         try:
-            with trial(seed), _up_to(until, replaying, data := _made_up(fit)) as replay:
+            with trial(seed), _up_to(until, predictor, data := _made_up(predictor.fit)) as replay:
                 found.append(_hyperparameters(until, replay, data))
         except Exception as error:
             raise ValueError(
@@ -234,13 +239,11 @@ def _made_up_table(columns: Sequence[Column], rows: int) -> Any:
     return pandas.DataFrame(table) if len(table) > 1 else values
 
 
-def _through_model(
-    fit: Fit, model: Model, replaying: Replaying, until: _Until, x: Any
-) -> tuple[Tensor, Tensor | None]:
-    inputs = []
+def _through_model(predictor: Predictor, until: _Until, x: Any) -> tuple[Tensor, Tensor | None]:
+    fit, inputs = predictor.fit, []
     try:
-        data = arguments_as_fitted(fit, model, (x,), None)
-        with _up_to(until, replaying, data) as replay:
+        data = arguments_as_fitted(fit, predictor.model, (x,), None)
+        with _up_to(until, predictor, data) as replay:
             for draw in (0, fit.num_draws - 1):
                 replay.run(data, draw)
                 inputs.append(until.event.x)

@@ -1,37 +1,36 @@
 """``Posterior``."""
 
-import contextlib
 import copy
 import pickle
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from .._util.checks import check_count, check_list
+from .._util.checks import check_list
 from .._util.display import html_table
-from .._util.heap import total_memory
 from .._util.host import own_turn
-from .._util.pyro_compat import private_param_store, validation
+from .._util.pyro_compat import validation
 from .._util.random import seed_for, seeded
-from .._util.warnings import InputWarning, PosteriorWarning, warn
+from .._util.warnings import PosteriorWarning, warn
 from ..io import posterior as saved
 from ..io.container import PathLike
 from ..io.posterior import Fit
 from ..nn.tags import is_weight
-from ..program.arguments import Arguments, Key, Model
-from ..program.as_fitted import arguments_as_fitted, model_as_fitted
-from ..program.identity import changed, identified
+from ..program.arguments import Arguments, Model
+from ..program.as_fitted import arguments_as_fitted
+from ..program.identity import identified
 from ..program.left_out import Signature
 from ..program.likelihood import pointwise_log_likelihood
-from ..program.replay import Cover, Reduction, Replay, Values, function_values, join_draws
-from ..program.sites import Run, check_observations, is_observation
+from ..program.replay import Replay, Values, function_values, join_draws
+from ..program.sites import Run
 from ..program.splitting import Reader
 from . import diagnostics, export
 from .function import PosteriorFunction, layer_function
-from .record import is_output, with_tracked
+from .predictor import Predictor
+from .record import is_output
 from .reductions import log_mean_exp, mean_and_sd
 from .same_model import CheckedReader, check_loaded
 from .update.api import unlike, updated
@@ -39,10 +38,6 @@ from .update.seen import Seen
 
 if TYPE_CHECKING:
     import pandas
-
-_MOST_ROWS_TRACKED_WHOLE = 4000
-_PREDICTION_STREAM = 2**16
-_MOST_OF_THE_MEMORY = 0.8
 
 Keywords = Mapping[str, Any] | None
 
@@ -76,8 +71,12 @@ class Posterior:
             data = self._seen.batches[0]  # The user may go on to edit their own.
         if data and fit.row_sum is None and not fit.rows:
             fit = identified(fit, model, [data])
-        self._model, self._fit, self._data, self._guide = model, fit, data, guide
-        self._bases = Replay.of(model, fit).bases  # They keep their factors between calls.
+        self._model, self._data, self._guide = model, data, guide
+        self._predictor = Predictor(model, fit, Replay.of(model, fit).bases)
+
+    @property
+    def _fit(self) -> Fit:
+        return self._predictor.fit
 
     @property
     def samples(self) -> dict[str, Tensor]:
@@ -126,7 +125,8 @@ class Posterior:
         latents, and ``<name>.value`` for a layer's result.
         """
         data, read = self._arguments(args, model_kwargs), self._site_reader(return_sites)
-        return self._reduced(data, read, join_draws, num_samples, batch_size, seed, disable_progbar)
+        options = num_samples, batch_size, seed, disable_progbar
+        return self._predictor.reduced(data, read, join_draws, *options)
 
     @own_turn()
     def predict_moments(
@@ -139,10 +139,14 @@ class Posterior:
         seed: int | None = 0,
         disable_progbar: bool = False,
     ) -> dict[str, tuple[Tensor, Tensor]]:
-        """The ``(mean, sd)`` of what :meth:`predict` returns, without holding the draws."""
+        """The ``(mean, sd)`` of what :meth:`predict` returns, without holding the draws.
+
+        The two agree within Monte Carlo error. Where no value joins the rows of a layer of width
+        ``"auto"``, only that layer's marginal at each row is drawn, which is far faster.
+        """
         data, read = self._arguments(args, model_kwargs), self._site_reader(return_sites)
         options = num_samples, batch_size, seed, disable_progbar
-        moments = self._reduced(data, read, mean_and_sd, *options)
+        moments = self._predictor.reduced(data, read, mean_and_sd, *options)
         return {name: (mean, sd) for name, (mean, sd) in moments.items()}
 
     @own_turn()
@@ -163,7 +167,7 @@ class Posterior:
         """
 
         def read(run: Run) -> dict[str, Tensor]:
-            self._check_targets(run, "log_predictive")
+            self._predictor.check_targets(run, "log_predictive")
             chosen = list(_chosen(pointwise_log_likelihood(run), sites, "sites").values())
             if len({value.shape for value in chosen}) != 1:
                 raise ValueError(
@@ -174,7 +178,7 @@ class Posterior:
 
         data = self._arguments(args, model_kwargs)
         options = num_samples, batch_size, seed, disable_progbar
-        return self._reduced(data, read, log_mean_exp, *options, redraw=False)[""]
+        return self._predictor.reduced(data, read, log_mean_exp, *options, redraw=False)[""]
 
     @torch.inference_mode(False)
     @own_turn()
@@ -185,10 +189,9 @@ class Posterior:
 
         ``x`` is the layer's own input. The draws are those of :meth:`predict` with these options.
         """
-        indices = self._indices(self._count(num_samples), seed)
-        self._seen.check_unchanged()
-        data = next(iter(self._seen.batches), self._data)
-        return layer_function(self._fit, self._model, data, self._replaying, name, indices)
+        predictor = self._predictor
+        indices = predictor.indices(predictor.count(num_samples), seed)
+        return layer_function(predictor, self._own_rows(), name, indices)
 
     @torch.inference_mode(False)
     @own_turn()
@@ -206,12 +209,12 @@ class Posterior:
         fit, data = self._fit, self._arguments(args, model_kwargs)
 
         def check(run: Run) -> Values:
-            self._check_targets(run, "update")
+            self._predictor.check_targets(run, "update")
             return CheckedReader(fit, lambda _: {})(run)
 
         first = {name: value[0] for name, value in fit.samples.items()}
         seed = seed_for(0, first, data.values)
-        with self._replaying(data) as replay, seeded(seed), validation(False):
+        with self._predictor.replaying(data) as replay, seeded(seed), validation(False):
             signature = Signature(self._model)
             fit, seen = updated(fit, self._seen, replay, signature, data, check, disable_progbar)
         return type(self)(
@@ -228,10 +231,10 @@ class Posterior:
         Anything that makes the draws untrustworthy gets a warning with the remedy.
         """
         fit = self._track(disable_progbar)
-        table = diagnostics.summarise(_diagnosed(fit, weights=False), fit, disable_progbar)
+        table = diagnostics.summarise(fit.diagnosed(weights=False), fit, disable_progbar)
         diagnostics.warn_about_sampling(table, fit)
         if weights:
-            return diagnostics.summarise(_diagnosed(fit, weights), fit, disable_progbar)
+            return diagnostics.summarise(fit.diagnosed(weights), fit, disable_progbar)
         return table
 
     @own_turn()
@@ -251,31 +254,11 @@ class Posterior:
         Under ``marginal`` each row's log-likelihood and predictive draws are given the other rows,
         so ``p_loo`` counts only the other latents, and not the function.
         """
-        fit, model, data = self._track(disable_progbar), self._model, self._data
-        if args or model_kwargs:
-            data = self._arguments(args, model_kwargs)
-        else:
-            self._seen.check_unchanged()
-        is_own = data is not None and (data is self._data or not unlike(fit, model, data))
-        groups: export.Groups = {}
-
-        def reduced(read: Reader, **options: Any) -> Values:
-            def checked(run: Run) -> Values:
-                self._check_targets(run, "to_arviz")
-                return read(run)
-
-            assert data is not None
-            return self._reduced(data, checked, disable_progbar=disable_progbar, **options)
-
-        if data is not None:
-            groups = export.of_rows(fit, data, is_own, reduced)
-        own = data if is_own else self._data
-        own = own if is_own or (own and not unlike(fit, model, own)) else None
-        if own and fit.row_sum and (not fit.digests or changed(fit, model, own)):
-            fit = self._tracked_at(fit, own, disable_progbar)  # They may be in another order.
-        with self._replaying(own or Arguments({})) as replay:
-            groups = export.of_draws(fit, _diagnosed(fit, weights), own, replay) | groups
-        return export.to_arviz(groups, fit)
+        self._track(disable_progbar)
+        if given := self._arguments(args, model_kwargs) if args or model_kwargs else None:
+            return export.exported(self._predictor, self._data, given, weights, disable_progbar)
+        self._seen.check_unchanged()
+        return export.exported(self._predictor, self._data, self._data, weights, disable_progbar)
 
     @own_turn()
     def save(self, path: PathLike) -> None:
@@ -366,53 +349,18 @@ class Posterior:
     def _arguments(self, args: Sequence[Any], model_kwargs: Keywords) -> Arguments:
         return arguments_as_fitted(self._fit, self._model, args, model_kwargs)
 
+    def _own_rows(self) -> Arguments | None:
+        self._seen.check_unchanged()
+        return next(iter(self._seen.batches), self._data)
+
     def _track(self, quiet: bool) -> Fit:
         """An update leaves its function values, which cost far more, until they are wanted."""
         fit, batches = self._fit, self._seen.batches
         if fit.rows and batches and fit.row_sum is None:
-            fit = identified(fit, self._model, batches)
+            amend(self, identified(fit, self._model, batches))
         if fit.rows and batches and not fit.tracked:
-            fit = self._tracked_at(fit, batches[0], quiet)
-        self._fit = fit
-        return fit
-
-    def _tracked_at(self, fit: Fit, data: Arguments, quiet: bool) -> Fit:
-        is_split = fit.row_args and len(data.inputs) >= _MOST_ROWS_TRACKED_WHOLE
-        with self._replaying(data) as replay, seeded(0):
-            return with_tracked(
-                fit, replay, data, self._row_args(data) if is_split else None, quiet
-            )
-
-    def _other_rows(self, data: Arguments, redraw: bool) -> list[Key]:
-        """The arguments that make these other rows. Targets that are redrawn do not."""
-        fit = self._fit
-        return changed(fit, self._model, data, but_targets=redraw) if fit.local_latents else []
-
-    def _check_targets(self, run: Run, method: str) -> None:
-        check_observations(run)
-        if run.latents.keys() & self._fit.predicted and not run.where(is_observation):
-            raise ValueError(f"{method} needs the targets too, as in {method}(x, y).")
-
-    def _count(self, num_samples: int | None) -> int:
-        fit = self._fit
-        return fit.num_draws if num_samples is None else check_count(num_samples, "num_samples")
-
-    def _indices(self, count: int, seed: int | None) -> list[int]:
-        """One draw from each of ``count`` equal stretches."""
-        edges = torch.arange(count + 1) * self._fit.num_draws // count
-        with seeded(seed, _PREDICTION_STREAM):
-            steps = torch.rand(count, dtype=torch.float64) * edges.diff()
-        return (edges[:-1] + steps.long()).tolist()
-
-    def _row_args(self, data: Arguments) -> list[Key]:
-        """Those of the fit, if it named any. A table that it had is no rows, however long."""
-        if self._fit.row_args:
-            return [key for key in self._fit.row_args if key in data.tensors]
-        entries = ((key, entry) for key, entry in self._fit.skeleton if isinstance(entry, dict))
-        then = {key: entry["shape"][0] for key, entry in entries if entry["shape"]}
-        first, *others = data.row_keys(None)
-        is_table = {k: then.get(first) != then.get(k) == len(data.values[k]) for k in others}
-        return [first, *(key for key in others if not (first in then and is_table[key]))]
+            amend(self, self._predictor.tracked_at(batches[0], quiet))
+        return self._fit
 
     def _site_reader(self, return_sites: Sequence[str] | None) -> Reader:
         fit = self._fit
@@ -432,63 +380,6 @@ class Posterior:
 
         return read
 
-    @contextlib.contextmanager
-    def _replaying(
-        self, data: Arguments, redraw: bool = False, without: Collection[str] = ()
-    ) -> Iterator[Replay]:
-        fit, bases = self._fit, dict(self._bases)
-        samples = {name: value for name, value in fit.samples.items() if name not in without}
-        if self._other_rows(data, redraw):
-            samples = {k: v for k, v in samples.items() if k not in fit.local_latents}
-        for name in bases.keys() & fit.marginalised if without else ():
-            bases[name] = replace(bases[name], is_complete=False)  # As it was in the fit.
-        with private_param_store(), torch.no_grad(), model_as_fitted(fit, self._model) as model:
-            yield Replay(model, samples, fit.params, redraw, fit.held, bases)
-
-    def _reduced(
-        self,
-        data: Arguments,
-        read: Reader,
-        reduce: Reduction = join_draws,
-        num_samples: int | None = None,
-        batch_size: int | None = None,
-        seed: int | None = 0,
-        disable_progbar: bool = False,
-        *,
-        redraw: bool = True,
-        without: Collection[str] = (),
-    ) -> Values:
-        """``reduce`` takes what ``read`` gives, for some draws at a time, and their number."""
-        fit, count = self._fit, self._count(num_samples)
-        if fit.local_latents and not (others := self._other_rows(data, redraw)):
-            batch_size = None  # The draws of those latents cover all the rows at once.
-        elif fit.local_latents and len(data.inputs) in fit.samples[fit.local_latents[0]].shape[1:]:
-            warn(
-                f"These are not the training inputs, as {others} differ, so {fit.local_latents}, "
-                "which have one value for each training row, are drawn from their prior.",
-                InputWarning,
-            )
-        with self._replaying(data, redraw, without) as replay:
-            checked = CheckedReader(fit, read, is_whole=not without)
-            if batch_size is None:
-                cover = replay.at_once(data, read)
-            else:
-                cover = replay.by_batch(data, read, batch_size, self._row_args(data))
-            if reduce is join_draws:
-                _check_memory(cover, count)
-            title = None if disable_progbar else "Predicting"
-            with seeded(self._noise_seed(seed, data, cover)):
-                return replay.reduced(cover, self._indices(count, seed), checked, reduce, title)
-
-    def _noise_seed(self, seed: int | None, data: Arguments, cover: Cover) -> int | None:
-        """Passing the targets, which are redrawn anyway, changes nothing."""
-        dense = {k: v for k, v in data.tensors.items() if v.layout == torch.strided}
-        targets = {k for k, v in dense.items() if v.data_ptr() in cover.targets}
-        inputs = {key: value for key, value in data.values.items() if key not in targets}
-        first = {name: value[0] for name, value in self._fit.samples.items()}
-        positions = [value for key, value in inputs.items() if isinstance(key, int)]
-        return seed_for(seed, first, self._fit.params, positions, inputs)
-
 
 def mean_over_draws(
     posterior: Posterior,
@@ -499,9 +390,16 @@ def mean_over_draws(
     seed: int | None,
 ) -> tuple[Values, int]:
     """Of what ``read`` gives, with the targets left as they are; and the number of draws."""
-    data = posterior._arguments(args, model_kwargs)
-    moments = posterior._reduced(data, read, mean_and_sd, num_samples, None, seed, redraw=False)
-    return {name: mean for name, (mean, _) in moments.items()}, posterior._count(num_samples)
+    data, predictor = posterior._arguments(args, model_kwargs), posterior._predictor
+    moments = predictor.reduced(data, read, mean_and_sd, num_samples, None, seed, redraw=False)
+    return {name: mean for name, (mean, _) in moments.items()}, predictor.count(num_samples)
+
+
+@own_turn()
+def pointwise_function(posterior: Posterior, name: str, *, averaged: bool) -> PosteriorFunction:
+    """All of a layer's draws, right at each row by itself. ``averaged`` allows just their mean."""
+    indices, data = range(posterior._fit.num_draws), posterior._own_rows()
+    return layer_function(posterior._predictor, data, name, indices, True, averaged)
 
 
 def fit_of(posterior: Posterior) -> Fit:
@@ -510,21 +408,16 @@ def fit_of(posterior: Posterior) -> Fit:
 
 def amend(posterior: Posterior, fit: Fit) -> None:
     """For a runner that has more to say of a posterior before it hands it out."""
-    posterior._fit = fit
+    posterior._predictor = replace(posterior._predictor, fit=fit)
 
 
 def with_objective(posterior: Posterior, beta: float, *, is_sharded: bool) -> Posterior:
     """An update must weigh its rows as the fit did, and needs those of all the ranks."""
-    posterior._fit = replace(posterior._fit, beta=beta)
+    amend(posterior, replace(posterior._fit, beta=beta))
     if is_sharded:
         posterior._seen = Seen()
-        posterior._fit = replace(posterior._fit, digests={}, row_sum=None)
+        amend(posterior, replace(posterior._fit, digests={}, row_sum=None))
     return posterior
-
-
-def _diagnosed(fit: Fit, weights: bool) -> dict[str, Tensor]:
-    hidden, values = [] if weights else fit.weight_sites, fit.samples | fit.tracked
-    return {name: v for name, v in values.items() if name not in hidden and v.numel()}
 
 
 def _can_pickle(value: Any) -> bool:
@@ -533,18 +426,6 @@ def _can_pickle(value: Any) -> bool:
     except Exception:  # Each object fails in its own way.
         return False
     return True
-
-
-def _check_memory(cover: Cover, count: int) -> None:
-    # The passes' results are copied into the whole.
-    size = count * cover.bytes_of_a_draw * (1 + 1 / len(cover.passes) if cover.axes else 1)
-    for value in cover.example.values():
-        if size > (most := _MOST_OF_THE_MEMORY * total_memory(value.device)):
-            raise ValueError(
-                f"{count:,} draws of {list(cover.example)} would take {size / 2**30:,.1f} GiB, and "
-                f"there is room for {most / 2**30:,.1f}. Use predict_moments, which holds no "
-                f"draws, or pass num_samples={max(int(count * most / size), 1)} or fewer."
-            )
 
 
 def _chosen(

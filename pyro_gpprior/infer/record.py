@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._util.pyro_compat import is_deterministic
-from .._util.random import seeded, trial
+from .._util.random import fresh_seed, seeded, trial
 from ..distributions import MarginalNormal
 from ..gaussian.covariance import Covariance
 from ..io.posterior import Fit
@@ -105,11 +105,15 @@ class Recorder:
     def _bare(self, samples: Draws, count: int, method: str, params: Draws) -> Fit:
         """What can be said without running the model."""
         run, samples, bases = self.program.run, dict(samples), dict(self.bases)
+        of_priors = {}
         for name, layer in ((name, run.layers.used[name]) for name in self.bases):
             if layer.num_groups:  # Its seed stands for the prior networks' weights.
                 bases[name] = replace(bases[name], is_complete=True)
             elif (site := _weight_site(layer)) in samples:
-                bases[name], samples[site] = bases[name].complete(layer.network, samples[site])
+                of_priors[site] = seed = fresh_seed()
+                bases[name], samples[site] = bases[name].complete(
+                    layer.network, samples[site], seed
+                )
         seeds = {}
         for layer in run.layers.used.values():
             if layer.num_groups and (weight := samples.get(_weight_site(layer))) is not None:
@@ -134,6 +138,7 @@ class Recorder:
             row_args=None if self.row_args is None else list(self.row_args),
             skeleton=self.shown.skeleton(),
             bases={name: basis.tensors() for name, basis in bases.items()},
+            seeds=of_priors,
         )
 
     def _described(self, fit: Fit) -> Fit:

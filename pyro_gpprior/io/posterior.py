@@ -11,7 +11,8 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from .._util.limits import DRAWS, POINTS, WIDTH
+from .._util.limits import DRAWS, MATRIX, POINTS, WIDTH
+from .._util.random import normal_draws
 from . import container
 from .checkpoint import pack, unpack
 from .container import PathLike, Record, require
@@ -75,6 +76,13 @@ class Fit:
     row_sum: str | None = None
     # The shape of each tracked site that was thinned, to evenly spaced entries.
     whole_shapes: dict[str, list[int]] = field(default_factory=dict)
+    # By site, the seed of the prior networks' weights, which a file then need not hold.
+    seeds: dict[str, int] = field(default_factory=dict)
+
+    def diagnosed(self, weights: bool) -> dict[str, Tensor]:
+        """The draws and the tracked values, with the layers' ``weights`` or without."""
+        hidden, values = [] if weights else self.weight_sites, self.samples | self.tracked
+        return {name: v for name, v in values.items() if name not in hidden and v.numel()}
 
     def unfinished(self, cause: str | None) -> "Fit":
         """If there is a ``cause``, its method and its first caveat say so."""
@@ -140,6 +148,7 @@ class _Version3(_Version2, kw_only=True):
     digests: list[tuple[int | str, str]] = msgspec.field(default_factory=list)
     row_sum: str | None = None
     whole_shapes: dict[str, list[int]] = msgspec.field(default_factory=dict)
+    seeds: dict[str, Annotated[int, Meta(ge=0, le=2**62)]] = msgspec.field(default_factory=dict)
 
 
 _VERSIONS = {1: _Version1, 2: _Version2, 3: _Version3}
@@ -158,7 +167,7 @@ def write(path: PathLike, fit: Fit) -> None:
     for group in _GROUPS:
         tensors |= {f"{group}/{name}": value for name, value in description[group].items()}
         description[group] = list(description[group])
-    newer = _packed_options(fit, tensors)
+    newer = _packed_options(fit, tensors) | {"seeds": _drop_seeded(fit.seeds, tensors)}
     newer |= {key: list(getattr(fit, key).items()) for key in _BY_ARGUMENT}
     newer |= {key: getattr(fit, key) for key in ("unneeded", "rows", "row_sum", "whole_shapes")}
     for group in _NESTED_GROUPS:
@@ -176,6 +185,7 @@ def read(path: PathLike, device: torch.device | str) -> Fit:
     with container.reading(path, "posterior", max(_VERSIONS)) as (version, description, tensors):
         keys = msgspec.structs.asdict(msgspec.convert(description, _VERSIONS[version]))
         tensors |= {name: torch.view_as_complex(tensors[name]) for name in keys.pop("complex", ())}
+        _restore_seeded(keys.get("seeds", {}), tensors)
         keys |= {g: {name: tensors.pop(f"{g}/{name}") for name in keys[g]} for g in _GROUPS}
         keys |= {"skeleton": description["skeleton"], "losses": tensors.pop("losses", None)}
         keys |= {name: dict(description.get(name, ())) for name in _BY_ARGUMENT}
@@ -199,6 +209,27 @@ def read(path: PathLike, device: torch.device | str) -> Fit:
 def extent(shape: list[int]) -> int:
     """The number of values, except that an empty axis does not hide the others."""
     return math.prod(max(size, 1) for size in shape)
+
+
+def _drop_seeded(seeds: dict[str, int], tensors: dict[str, Tensor]) -> dict[str, int]:
+    """Takes out the entries that a seed gives in every draw. Returns the seeds that gave any."""
+    for site, seed in seeds.items():
+        draws = tensors[f"samples/{site}"].cpu()
+        if draws.numel() > MATRIX.most:  # No file may declare more than that without holding it.
+            continue
+        if (is_seeded := (draws == normal_draws(seed, draws.shape)).all(0)).any():
+            tensors |= {f"samples/{site}": draws[:, ~is_seeded], f"seeded/{site}": is_seeded}
+    return {site: seed for site, seed in seeds.items() if f"seeded/{site}" in tensors}
+
+
+def _restore_seeded(seeds: dict[str, int], tensors: dict[str, Tensor]) -> None:
+    for site, seed in seeds.items():
+        is_seeded, others = tensors.pop(f"seeded/{site}"), tensors[f"samples/{site}"]
+        shape = len(others), *is_seeded.shape
+        is_sound = is_seeded.dtype == torch.bool and others.shape[1:] == ((~is_seeded).sum(),)
+        require(is_sound and extent(list(shape)) <= MATRIX.most, f"{site!r} is seeded as {shape}")
+        tensors[f"samples/{site}"] = draws = normal_draws(seed, shape).to(others)
+        draws[:, ~is_seeded] = others
 
 
 def _plain_arguments(skeleton: list[list[Any]]) -> dict[int | str, Any]:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Protocol
+from functools import cached_property, partial
+from operator import is_
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._util.random import normal_draws, seed_for
 from .anchors import AnchoredBlock
 from .architecture import Architecture, Setting
 from .bases import Basis, Weights
@@ -19,6 +21,7 @@ from .learned import LearnedBlock
 from .local import PRIOR_WIDTH, ROW_STATE, Kriging, LocalBlock
 from .matern import fine_unit, smoothness
 from .network import Network
+from .pointwise import PointwiseBlock
 from .units import Unit
 
 State = Mapping[str, Tensor]
@@ -59,15 +62,45 @@ class Chosen:
             self._networks[key] = Network(ChosenBasis(architecture, self), output_dim)
         return self._networks[key]
 
-    def complete(self, network: Network, weight: Tensor) -> tuple["Chosen", Tensor]:
-        """With the prior networks, and draws of ``output_weight`` with theirs."""
-        axis, pieces = -len(network.shapes["output_weight"]), []
-        parts = ChosenBasis(network.architecture, self).parts
-        for part, fitted in zip(parts, weight.split([p.size for p in parts], axis), strict=True):
-            shape = list(weight.shape)
-            shape[axis] = part.prior_width
-            pieces += [fitted, weight.new_empty(shape).normal_()]
-        return replace(self, is_complete=True), torch.cat(pieces, axis)
+    def complete(self, network: Network, weight: Tensor, seed: int) -> tuple["Chosen", Tensor]:
+        """With the prior networks, and draws of ``output_weight`` with theirs, from the seed."""
+        axis, parts = (
+            -len(network.shapes["output_weight"]),
+            ChosenBasis(network.architecture, self).parts,
+        )
+        shape, widths = list(weight.shape), [part.size + part.prior_width for part in parts]
+        shape[axis] = sum(widths)
+        whole = normal_draws(seed, shape).to(weight)
+        fitted = weight.split([part.size for part in parts], axis)
+        for block, own in zip(whole.split(widths, axis), fitted, strict=True):
+            block.narrow(axis, 0, own.shape[axis]).copy_(own)
+        return replace(self, is_complete=True), whole
+
+    @cached_property
+    def pointwise(self) -> "Chosen":
+        """With a :class:`PointwiseBlock` for each block of plain anchors and its prior network."""
+        mark = {"is_pointwise": torch.tensor(True)}
+        states = [{**one, **mark} if one.keys() == {"anchors"} else one for one in self.states]
+        return self if all(map(is_, states, self.states)) else replace(self, states=states)
+
+    def pointwise_weights(self, network: Network, weight: Tensor) -> Tensor:
+        """Those for :attr:`pointwise`, from all the draws of this ``network``'s."""
+        axis, basis, pieces = -len(network.shapes["output_weight"]), network.basis, []
+        # A grouped layer's draws hold no prior networks.
+        held = basis.widths if weight.shape[axis] == sum(basis.widths) else basis.fitted
+        blocks = zip(
+            self.pointwise.states, weight.split(list(held), axis), basis.fitted, strict=True
+        )
+        for state, own, size in blocks:
+            if "is_pointwise" not in state:
+                pieces.append(own)
+                continue
+            noise = normal_draws(cast(int, seed_for(0, own[0])) // 4, own.narrow(axis, 0, 1).shape)
+            # All the rows share it, so its first two moments are made exact.
+            noise[1::2] = -noise[:-1:2]
+            noise /= noise.square().mean(0).sqrt()
+            pieces += [own.narrow(axis, 0, size), noise.to(own)]
+        return torch.cat(pieces, axis)
 
     @property
     def description(self) -> str:
@@ -187,6 +220,8 @@ def _local_blocks(architecture: Architecture, chosen: Chosen) -> dict[int, Part]
 
 
 def _part(architecture: Architecture, block: Block, state: State) -> Part:
+    if "is_pointwise" in state:
+        return PointwiseBlock(AnchoredBlock(block, state["anchors"]))
     if "anchors" in state:
         return AnchoredBlock(block, state["anchors"], "is_truncated" in state)
     if "frequencies" in state:

@@ -62,20 +62,14 @@ class Draws:
         each = self.batch.numel() * width
         pieces, start = list[tuple[Function, int]](), 0
         most = 1 if self.num_groups else max(1, 2 * _FEATURES_AT_ONCE // (each * min(width, 256)))
-        for sets, size in self._stretches(most):
+        form = (v for k, v in self.tensors.items() if k not in (*self._scales, *OUTPUT_SITES, SEED))
+        for sets, size in in_sets(stretches(form, self.count), most):
             end = start + sets * size
             own = {k: v[start:end].unflatten(0, (sets, size)) for k, v in self.tensors.items()}
             rows = max(1, _FEATURES_AT_ONCE // (sets * (each + self.batch.numel() * size)))
             pieces += self._grouped(own) if self.num_groups else [(self._piece(own), rows)]
             start = end
         return pieces
-
-    def _stretches(self, most: int) -> Iterator[tuple[int, int]]:
-        """Up to ``most`` sets of draws in a row, and the number in each that share features."""
-        form = (v for k, v in self.tensors.items() if k not in (*self._scales, *OUTPUT_SITES, SEED))
-        for size, alike in groupby(stretches(form, self.count).tolist()):
-            count = len(list(alike))
-            yield from ((min(most, count - start), size) for start in range(0, count, most))
 
     def _shared(
         self, tensors: Mapping[str, Tensor]
@@ -127,6 +121,13 @@ def stretches(tensors: Iterable[Tensor], count: int) -> Tensor:
     for flat in (value.reshape(count, -1) for value in tensors if value.numel()):
         is_new[1:] |= (flat[1:] != flat[:-1]).any(1).cpu()
     return is_new.cumsum(0).bincount()
+
+
+def in_sets(sizes: Tensor, most: int) -> Iterator[tuple[int, int]]:
+    """Up to ``most`` stretches in a row that are equally long: their number, and that length."""
+    for size, alike in groupby(sizes.tolist()):
+        count = len(list(alike))
+        yield from ((min(most, count - start), size) for start in range(0, count, most))
 
 
 def _in_groups(

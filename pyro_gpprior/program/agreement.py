@@ -39,8 +39,8 @@ def check_agreement(a: Contents, b: Contents) -> None:
 
 
 def agree(a: Tensor, b: Tensor) -> bool:
-    if a.shape != b.shape or not a.is_floating_point():
-        return a.equal(b)
+    if (is_same := a.equal(b)) or a.shape != b.shape or not a.is_floating_point():
+        return is_same
     finite = a[a.isfinite()]
     low, high = map(float, finite.aminmax()) if len(finite) else (0.0, 0.0)
     slack = _SHARE_OF_RANGE * (high - low) + _SHARE_OF_LARGEST * max(high, -low)

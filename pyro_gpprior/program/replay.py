@@ -7,6 +7,7 @@ import random
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -31,8 +32,8 @@ from .agreement import check_agreement, contents
 from .arguments import Arguments, Key, Model
 from .parameters import ReplayParams
 from .rows import grown_axes
-from .sharing import SharedFeatures
-from .sites import HELD, Run, Site, is_latent, is_observation
+from .sharing import SharedFeatures, SolvedDraws
+from .sites import HELD, Run, Site, is_latent, is_observation, redrawn
 from .splitting import Reader, check_splits, explaining_splits
 
 logger = logging.getLogger("pyro_gpprior")
@@ -102,9 +103,7 @@ class _UseDraw(Messenger):
         elif msg["name"] in self.held:
             msg["infer"][HELD] = True
         elif self.redraw and is_observation(msg):
-            fn, shape = msg["fn"], torch.as_tensor(msg["value"]).shape
-            extra = shape[: max(0, len(shape) - len(fn.shape()))]
-            msg["value"], msg[_TARGET] = fn.sample(extra), msg["value"]
+            msg["value"], msg[_TARGET] = redrawn(msg), msg["value"]
 
 
 @dataclass(frozen=True)
@@ -117,6 +116,7 @@ class Replay:
     redraw: bool
     held: Collection[str] = ()
     bases: Mapping[str, Chosen] = dataclasses.field(default_factory=dict)
+    solved: SolvedDraws = dataclasses.field(default_factory=SolvedDraws)
 
     @classmethod
     def of(cls, model: Model, fit: Fit) -> "Replay":
@@ -212,7 +212,8 @@ class _Blocks:
     size: int | None = None
 
     def of(self, data: Arguments) -> Iterator[Values]:
-        shared, start = SharedFeatures(self.replay.samples, self.draws), 0
+        sharing = partial(SharedFeatures, self.replay.samples, self.draws, self.replay.solved)
+        shared, start = sharing(), 0
         while start < len(self.draws):
             most = self.size or (2 if start else 1)
             positions = range(start, min(start + most, len(self.draws)))
@@ -221,7 +222,7 @@ class _Blocks:
             elif (values := self._together(data, shared, positions)) is not None:
                 yield values
             else:
-                self.size, shared = 1, SharedFeatures(self.replay.samples, self.draws)
+                self.size, shared = 1, sharing()
                 continue
             self.advance(len(positions))
             start = positions.stop
@@ -252,7 +253,8 @@ class _Blocks:
             return (values, noise, contents(run)) if is_trial else (values, {}, {})
 
         try:
-            samples = {name: value[draws] for name, value in replay.samples.items()}
+            index = torch.tensor(draws)
+            samples = {name: value[index] for name, value in replay.samples.items()}
             values, noise, found = in_lockstep(read, samples, len(draws))
             if is_trial:
                 given = {name: value[-1] for name, value in noise.items()}

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -17,17 +16,46 @@ from ..network.architecture import Setting
 from ..network.backend import backend_of
 from ..network.bases import HIDDEN_SITES, Weights
 from ..network.chosen import ChosenBasis
-from ..network.draws import stretches
+from ..network.draws import in_sets, stretches
 from ..network.groups import SEED, Groups, components
 from ..network.network import OUTPUT_SITES, Network
 from ..nn.events import Layer, LayerEvaluated, LayerListener
 
-_BYTES_AHEAD = 200 * 2**20
+_BYTES_AHEAD, _BYTES_SOLVED = 200 * 2**20, 2**27
 _FEATURES_AT_ONCE = 2**20
 _MANY_DRAWS, _MOST_COLUMNS = 64, 2048
 _X = ""
 # What draws can differ in and still share their features.
 _OUTPUTS = (*OUTPUT_SITES, SEED)
+
+
+Functions = Callable[[Tensor], list[Tensor]]
+
+
+class SolvedDraws:
+    """Draws as functions, with what does not depend on their inputs solved in an earlier call.
+
+    They are found by all the values that they were solved for, so none can be stale.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[Any, tuple[dict[str, Tensor], Functions, int]] = {}
+
+    def __call__(self, network: Network, tensors: Mapping[str, Tensor]) -> Functions:
+        """For output weights ``(sets, draws, ...)``. The inputs only give a dtype and a device."""
+        weight, like = tensors["output_weight"], tensors[_X]
+        copies = weight.numel() // math.prod(network.shapes["output_weight"]) // weight.shape[1]
+        size = 8 * (3 * weight.numel() + copies * sum(n**2 for n in network.basis.fitted))
+        if not isinstance(network.basis, ChosenBasis) or size > _BYTES_SOLVED:
+            return _solve(network, tensors)
+        key = network, like.dtype, like.device, weight.shape, float(weight[(0,) * weight.ndim])
+        if key in self._known and all(v.equal(tensors[k]) for k, v in self._known[key][0].items()):
+            return self._known[key][1]
+        if size + sum(own for *_, own in self._known.values()) > _BYTES_SOLVED:
+            self._known.clear()
+        tensors = {name: value.clone() for name, value in tensors.items()}
+        self._known[key] = tensors, (functions := _solve(network, tensors)), size
+        return functions
 
 
 @dataclass(frozen=True)
@@ -62,14 +90,22 @@ class _Call:
         others = {*self.scales, *_OUTPUTS}
         return [value for name, value in self.tensors.items() if name not in others]
 
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        """Each draw's own, even where they share them."""
+        found = {name: value for name, value in self.tensors.items() if name in _OUTPUTS}
+        return {name: value.expand(self.count, *value.shape[1:]) for name, value in found.items()}
+
     def take(self, start: int, end: int) -> "_Call":
         tensors = {k: v[start:end] if len(v) > 1 else v for k, v in self.tensors.items()}
         return replace(self, tensors=tensors, count=min(end, self.count) - start)
 
     def at_once(self) -> int:
         """The number of draws whose features fit the cache."""
-        width = sum(self.network.widths)
-        return max(1, _FEATURES_AT_ONCE // (self.size() * width + width * min(width, 256)))
+        width, is_chosen = sum(self.network.widths), isinstance(self.network.basis, ChosenBasis)
+        # Whatever the rows, each unit has its values at the anchors, or else its hidden weights.
+        fixed = min(width, 256) if is_chosen else self.network.architecture.input_dim
+        return max(1, _FEATURES_AT_ONCE // ((self.size() + fixed) * width))
 
     def size(self) -> int:
         """The rows of all the groups."""
@@ -82,14 +118,15 @@ class _Call:
         step, parts = self.at_once(), []
         for start in range(0, self.count, step):
             call = self.take(start, start + step)
-            results = method(*call._arguments(call.tensors))
+            results = method(*_arguments(call.network, call.tensors))
             parts.append([one.expand(call.count, *one.shape[1:]) for one in results])
         return _joined(parts)
 
-    def unscaled(self, outputs: Weights) -> list[Tensor]:
-        """The components for these output weights, on the first draw's features at scale one."""
-        first = self._at_one(self.scales, {k: v[0] for k, v in self.tensors.items()})
-        x, setting, weights = self._arguments(first)
+    def unscaled(self, outputs: Weights, solved: SolvedDraws, sets: int = 1) -> list[Tensor]:
+        """The components for these output weights, on each set's first features at scale one."""
+        step = self.count // sets
+        first = {k: v[::step] if sets > 1 else v[0] for k, v in self.tensors.items()}
+        x, setting, weights = _arguments(self.network, first := self._at_one(self.scales, first))
         if self.groups:
             return self.groups.components(self.network, x, setting, {**weights, **outputs})
         network, count = self.network, len(outputs["output_weight"])
@@ -101,20 +138,20 @@ class _Call:
                 # Straight into place, which spares a transposed copy of every value.
                 torch.mm(matrix, network.features(some, setting, weights).T, out=part)
             return [result]
-        weights = {site: weight.to(x) for site, weight in weights.items()}
-        # As the columns of one output layer, all the draws share each solve and each product.
-        for site, weight in network.in_columns({k: v.to(x) for k, v in outputs.items()}).items():
-            weights[site] = weight.movedim(0, -2).flatten(-2)
-        functions = network.functions(setting, weights)
+        by_set = {site: value.unflatten(0, (sets, -1)) for site, value in outputs.items()}
+        functions = solved(network, {**first, **by_set, _X: x.new_empty(0)})
 
         def of_rows(some: Tensor) -> list[Tensor]:
             """The draws move to the front while a chunk is still in the cache."""
-            return [part.unflatten(-1, (count, -1)).movedim(-2, 0) for part in functions(some)]
+            parts = (part if sets > 1 else part[None] for part in functions(some))
+            return [
+                p.unflatten(-1, (count // sets, -1)).movedim(-2, 1).flatten(0, 1) for p in parts
+            ]
 
-        *batch, width, columns = weights["output_weight"].shape
         # Each chunk reads all the weights, so it stays long however many they are.
-        per_row = math.prod(batch) * (width + min(columns, _MOST_COLUMNS))
-        parts = backend_of(x).by_chunks(of_rows, x, per_row, len(network.widths))
+        columns = min(count // sets * (network.output_dim or 1), _MOST_COLUMNS)
+        per_row = sets * self.size() // max(x.shape[-2], 1) * (sum(network.widths) + columns)
+        parts = backend_of(x).by_chunks(of_rows, x, max(per_row, 1), len(network.widths))
         return [(one if network.output_dim else one[..., 0]).contiguous() for one in parts]
 
     def scaled(self, components: Sequence[Tensor]) -> list[Tensor]:
@@ -127,13 +164,22 @@ class _Call:
     def _at_one(self, names: set[str], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return tensors | {name: torch.ones_like(tensors[name]) for name in names}
 
-    def _arguments(
-        self, tensors: Mapping[str, Tensor]
-    ) -> tuple[Tensor, Setting, dict[str, Tensor]]:
-        architecture = self.network.architecture
-        setting = architecture.setting({name: tensors[name] for name in architecture.defaults})
-        weights = {k: v for k, v in tensors.items() if k in (*self.network.shapes, SEED)}
-        return tensors[_X], setting, weights
+
+def _arguments(
+    network: Network, tensors: Mapping[str, Tensor]
+) -> tuple[Tensor, Setting, dict[str, Tensor]]:
+    architecture = network.architecture
+    setting = architecture.setting({name: tensors[name] for name in architecture.defaults})
+    return tensors[_X], setting, {k: v for k, v in tensors.items() if k in (*network.shapes, SEED)}
+
+
+def _solve(network: Network, tensors: Mapping[str, Tensor]) -> Functions:
+    """As the columns of one output layer, a set's draws share each solve and each product."""
+    like, setting, weights = _arguments(network, tensors)
+    weights = dict(network.in_columns({site: weight.to(like) for site, weight in weights.items()}))
+    for site in weights.keys() & OUTPUT_SITES:
+        weights[site] = weights[site].movedim(1, -2).flatten(-2).squeeze(0)
+    return network.functions(setting, weights)
 
 
 @dataclass(frozen=True)
@@ -162,6 +208,7 @@ class SharedFeatures:
 
     samples: Mapping[str, Tensor]
     draws: Sequence[int]
+    solved: SolvedDraws
     # By a layer's name and the number of calls before it in a run.
     ahead: dict[tuple[str, int], _Ahead] = field(default_factory=dict)
     wrong_guesses: Counter[tuple[str, int]] = field(default_factory=Counter)
@@ -177,13 +224,16 @@ class SharedFeatures:
 
     def components(self, layer: Layer, index: int, call: _Call, positions: range) -> list[Tensor]:
         varying = (value for value in call.form if len(value) > 1)
-        edges = [0, *accumulate(stretches(varying, call.count).tolist())]
-        if 4 * (len(edges) - 1) > call.count > 1 and len(edges) > 2 and call.at_once() > 1:
+        sizes, parts, end = stretches(varying, call.count), [], 0
+        if 4 * len(sizes) > call.count > 1 and len(sizes) > 1 and call.at_once() > 1:
             return call.broadcast(partial(components, call.network, call.groups))
-        parts = [
-            self._unscaled(layer, index, call.take(a, b), positions[a:b], b == call.count)
-            for a, b in pairwise(edges)
-        ]
+        for sets, size in in_sets(sizes, 1 if call.groups else call.at_once()):
+            start, end = end, end + sets * size
+            some, is_last = call.take(start, end), end == call.count
+            if sets > 1:
+                parts.append(some.unscaled(some.outputs, self.solved, sets))
+            else:
+                parts.append(self._unscaled(layer, index, some, positions[start:end], is_last))
         return call.scaled(_joined(parts))
 
     def sharing(self, layer: Layer, index: int, position: int, most: int) -> int:
@@ -218,15 +268,12 @@ class SharedFeatures:
         each += 2 * call.tensors["output_weight"][0].nbytes * bool(call.groups)
         most = _BYTES_AHEAD // each // call.count * call.count - call.count
         more = self.sharing(layer, index, last, most) if looks_ahead else 0
-        outputs = {}
-        for site in call.tensors.keys() & _OUTPUTS:
-            shape = call.tensors[site].shape[1:]
-            outputs[site] = own = call.tensors[site].expand(call.count, *shape)
-            if more:
-                name = layer.seed_name if site == SEED else layer.sites[site][-1]
-                later = self.samples[name][self.draws[last + 1 : last + 1 + more]]
-                outputs[site] = torch.cat([own, later.reshape(more, *shape)])
-        unscaled = call.unscaled(outputs)
+        outputs = call.outputs
+        for site, own in outputs.items() if more else ():
+            name = layer.seed_name if site == SEED else layer.sites[site][-1]
+            later = self.samples[name][self.draws[last + 1 : last + 1 + more]]
+            outputs[site] = torch.cat([own, later.reshape(more, *own.shape[1:])])
+        unscaled = call.unscaled(outputs, self.solved)
         if more:  # The model may go on to change its tensors in place.
             seen = {name: value[:1].clone() for name, value in call.tensors.items()} | outputs
             groups = call.groups and replace(call.groups, index=call.groups.index.clone())

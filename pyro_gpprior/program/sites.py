@@ -74,6 +74,12 @@ def log_density(site: Site) -> Tensor:
     return scale_and_mask(log_prob, site["scale"], site["mask"]).sum()
 
 
+def redrawn(site: Site) -> Tensor:
+    """A fresh value of an observed site. Without a plate, one distribution may serve many rows."""
+    fn, shape = site["fn"], torch.as_tensor(site["value"]).shape
+    return fn.sample(shape[: max(0, len(shape) - len(fn.shape()))])
+
+
 def unwrapped(site: Site) -> tuple[Any, list[tuple[Any, int]]]:
     """The distribution beneath any ``expand``, ``to_event`` and ``mask``, and the site's masks.
 

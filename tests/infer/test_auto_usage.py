@@ -65,7 +65,9 @@ def test_a_saved_or_pickled_posterior_predicts_the_same_and_knows_its_layer(data
     loaded = Posterior.load(path, model)
     assert torch.equal(values(loaded, GRID), values(posterior, GRID))
     assert list(loaded.summary().index) == ["noise", "f.lengthscale", "f.value (30 values)"]
-    assert pickle.loads(pickle.dumps(posterior._bases))["f"].description in posterior.method
+    assert (
+        pickle.loads(pickle.dumps(posterior._predictor.bases))["f"].description in posterior.method
+    )
     given = GPPriorBNN(
         cached_transfer(matern(), (-6, 6)), 256, name="f", lengthscale=dist.LogNormal(0, 1)
     )

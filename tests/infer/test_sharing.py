@@ -11,7 +11,7 @@ from gpytorch import kernels
 from pyro.infer.autoguide import AutoNormal
 
 from pyro_gpprior import AutoRealNVP, GPPriorBNN
-from pyro_gpprior.infer import posterior as posterior_module
+from pyro_gpprior.infer import predictor
 from pyro_gpprior.network.frozen import FrozenBasis
 from pyro_gpprior.program import replay, sharing
 from tests.helpers import NOISE, cached_transfer, marginal, rbf, regression, scaled, svi
@@ -174,7 +174,7 @@ def test_draws_beyond_the_memory_are_refused_before_any_is_made(rbf_prior, data,
     posterior, x = fitted(model, *data), data[0]
     with pytest.raises(ValueError, match=r"predict_moments.*num_samples"):
         posterior.predict(x, num_samples=10**13)
-    monkeypatch.setattr(posterior_module, "total_memory", lambda device: DRAWS * x.nbytes)
+    monkeypatch.setattr(predictor, "total_memory", lambda device: DRAWS * x.nbytes)
     for size in (None, 4):
         with pytest.raises(ValueError, match=r"predict_moments.*num_samples=1\d "):
             posterior.predict(x, batch_size=size)
