@@ -72,8 +72,12 @@ class Column:
             codes, found = pd.factorize(values)
             known = {level: code for code, level in enumerate(self.levels)}
             return np.array([*(known.get(label(one), UNSEEN) for one in found), ABSENT])[codes]
-        values = values if self.kind == NOTHING else _from_text(values, self.kind)
-        if self.kind == NOTHING or (kind := _kind(values)) == NOTHING:
+        if self.kind == NUMBERS and values.dtype.kind in "fiu":
+            kind = NUMBERS  # To infer it would take longer than a row's prediction.
+        elif (
+            self.kind == NOTHING
+            or (kind := _kind(values := _from_text(values, self.kind))) == NOTHING
+        ):
             return np.full(len(values), np.nan)
         if kind != self.kind:
             raise ValueError(

@@ -22,17 +22,19 @@ from torch import Tensor
 
 from .._util.checks import check_choice
 from .._util.host import own_turn
+from .._util.progress import progress
 from .._util.tables import check_aligned, in_order, index_of, names_of
 from ..infer.budget import EXACT_ROWS
 from ..infer.svi.api import run_svi
 from .columns import CATEGORIES, Column, split
 from .features import Encoding
 from .models import LIKELIHOODS, Classes, Regression, TableModel
+from .moments import moments
 from .strays import refuse_codes
 from .weights import Sample, read_weights
 
 _NUM_SAMPLES = 400
-_INPUTS_AT_ONCE = 2**24
+_VALUES_AT_ONCE, _FEWEST_ROWS = 2**19, 256
 
 
 class _TableEstimator(BaseEstimator):
@@ -115,23 +117,24 @@ class _TableEstimator(BaseEstimator):
         return np.column_stack([own.read(values) for own, values in pairs]).astype(float)
 
     @own_turn()
-    def _moments(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's mean and variance. They come from the fit's draws, with no fresh noise."""
+    def _moments(self, X: Any, with_variance: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's mean and, on request, its variance."""
         table = self._read(X)
         table, origins = self._encoding.completed(table)
-        means, variances, step = [], [], max(_INPUTS_AT_ONCE // len(self._encoding.owners), 1)
-        for start in range(0, len(table), step):
-            x = torch.from_numpy(self._encoding(table[start : start + step]))
-            moments = self.posterior_.predict_moments(x, disable_progbar=not self.verbose)
-            mean, sd = moments["mean"]
-            means.append(mean)
-            variances.append(sd**2 + moments.get("variance", [0])[0])
+        size = max(len(self._encoding.owners), self.num_samples * (self.model_.outputs or 1))
+        step, parts = max(_VALUES_AT_ONCE // size, _FEWEST_ROWS), []
+        with progress(desc="Predicting", total=len(table), quiet=not self.verbose, delay=2) as bar:
+            for start in range(0, len(table), step):
+                x = torch.from_numpy(self._encoding(table[start : start + step]))
+                parts.append(moments(self.model_, self.posterior_, x, with_variance=with_variance))
+                bar.update(len(x))
 
         def by_row(values: np.ndarray) -> np.ndarray:
-            return pd.DataFrame(values).groupby(origins).mean().to_numpy(copy=True)
+            sums = [np.bincount(origins, column) for column in values.T]
+            return np.column_stack(sums) / np.bincount(origins)[:, None]
 
-        each = torch.cat(means).numpy().reshape(len(table), -1)
-        within = torch.cat(variances).numpy().reshape(each.shape)
+        joined = (torch.cat(own).numpy() for own in zip(*parts, strict=True))
+        each, within = (one.reshape(len(table), -1) for one in joined)
         return (whole := by_row(each)), by_row(within + (each - whole[origins]) ** 2)
 
 
@@ -186,7 +189,7 @@ class GPPriorRegressor(RegressorMixin, _TableEstimator):
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The mean of each row's target, and on request its sd, which includes the noise."""
-        mean, variance = (one[:, 0] for one in self._moments(X))
+        mean, variance = (one[:, 0] for one in self._moments(X, return_std))
         mean = self.model_.centre + self.model_.unit * mean
         return (mean, self.model_.unit * np.sqrt(variance)) if return_std else mean
 

@@ -32,6 +32,8 @@ class TableModel(ABC):
     most_lengthscales = 64
     variance = 1.0
     outputs: int | None = None
+    # Whether a row's mean is linear in the function and the slopes.
+    is_linear = False
 
     def __init__(self, kernel: Any, encoding: Encoding, x: Tensor, y: np.ndarray) -> None:
         self.functions = Functions(kernel, encoding, x, y, self.most_lengthscales)
@@ -39,15 +41,19 @@ class TableModel(ABC):
         self.trends = encoding.inputs_of(TREND)[:_MOST_TRENDS]
 
     def __call__(self, x: Tensor, y: Tensor | None = None, weight: Tensor | None = None) -> None:
+        likelihood = self.rows(x)
+        scale = nullcontext() if weight is None else pyro.poutine.scale(scale=weight)
+        with scale, pyro.plate("data", len(x)):
+            pyro.sample("y", likelihood, obs=y)
+
+    def rows(self, x: Tensor) -> dist.TorchDistribution:
+        """Their distribution. Each layer is the attribute of its own name."""
         value = self.f(x)
         if self.trends:
             shape = [len(self.trends), *([self.outputs] if self.outputs else [])]
             slope = pyro.sample("slope", dist.Normal(x.new_zeros(shape), 1.0).to_event())
             value = value + x[:, self.trends] @ slope.to(x)
-        likelihood = self.likelihood(x, value)
-        scale = nullcontext() if weight is None else pyro.poutine.scale(scale=weight)
-        with scale, pyro.plate("data", len(x)):
-            pyro.sample("y", likelihood, obs=y)
+        return self.likelihood(x, value)
 
     @abstractmethod
     def likelihood(self, x: Tensor, value: Tensor) -> dist.TorchDistribution:
@@ -88,6 +94,8 @@ class Classes(TableModel):
 class Regression(TableModel):
     """It observes ``(y - centre) / unit``."""
 
+    is_linear = True
+
     def __init__(self, kernel: Any, encoding: Encoding, x: Tensor, sample: Sample) -> None:
         self.centre, self.unit = self.location(sample)
         super().__init__(kernel, encoding, x, (sample.y - self.centre) / self.unit)
@@ -105,12 +113,12 @@ class Regression(TableModel):
 
     def likelihood(self, x: Tensor, value: Tensor) -> dist.TorchDistribution:
         rows = self.distribution(x, value)
-        pyro.deterministic("mean", rows.mean)
-        pyro.deterministic("variance", self.variance_of(rows))
+        for name, value in zip(("mean", "variance"), self.moments(rows), strict=True):
+            pyro.deterministic(name, value)
         return rows
 
-    def variance_of(self, rows: Any) -> Tensor:
-        return rows.variance
+    def moments(self, rows: Any) -> tuple[Tensor, Tensor]:
+        return rows.mean, rows.variance
 
     def distribution(self, x: Tensor, value: Tensor) -> dist.TorchDistribution:
         return dist.Normal(value, self.noise(x))
@@ -132,8 +140,9 @@ class Student(Regression):
         centre = float(np.median(sample.y))
         return centre, _SD * np.median(abs(sample.y - centre)) or super().location(sample)[1]
 
-    def variance_of(self, rows: Any) -> Tensor:
-        return rows.scale**2 * rows.df / (rows.df - 2)
+    def moments(self, rows: Any) -> tuple[Tensor, Tensor]:
+        """PyTorch's own index by a mask, which ``vmap`` cannot run."""
+        return rows.loc, rows.scale**2 * rows.df / (rows.df - 2)
 
     def distribution(self, x: Tensor, value: Tensor) -> dist.TorchDistribution:
         # Above two, the variance exists.
@@ -154,6 +163,8 @@ class Heteroscedastic(Regression):
 
 
 class Poisson(Regression):
+    is_linear = False
+
     def __init__(self, kernel: Any, encoding: Encoding, x: Tensor, sample: Sample) -> None:
         if sample.y.min() < 0:
             raise ValueError(f"likelihood='poisson' needs counts, but y holds {sample.y.min():g}.")

@@ -33,6 +33,20 @@ def assert_calibrated(estimator, X, y):
     assert 0.7 < rms((y - mean) / sd) < 1.4
 
 
+@pytest.mark.parametrize("likelihood", ["normal", "poisson", "heteroscedastic"])
+def test_predictions_are_the_moments_of_the_posteriors_own_draws(likelihood):
+    rng, x, truth = curve(30)
+    estimator, new = GPPriorRegressor(likelihood=likelihood), np.array([[0.0], [2.5], [9.0]])
+    estimator.fit(x, rng.poisson(5, 30)).predict(new)  # A second fit must not find its work.
+    model = estimator.fit(x, rng.poisson(20 * np.exp(truth / 2))).model_
+    draws = estimator.posterior_.predict(estimator.model_inputs(new))["y"].numpy()
+    draws = model.centre + model.unit * draws
+    mean, sd = estimator.predict(new, return_std=True)
+    np.testing.assert_allclose(estimator.predict(new), mean, rtol=1e-9)
+    for found, each in ((mean, draws), (sd**2, (draws - mean) ** 2)):
+        assert (abs(found - each.mean(0)) < 4.5 * each.std(0) * (3 / len(draws)) ** 0.5).all()
+
+
 def shop(rows, seed, start):
     rng = np.random.default_rng(seed)
     days, kind = start + rng.integers(730, size=rows), rng.integers(3, size=rows)
@@ -254,7 +268,8 @@ def test_masked_targets_are_left_out_and_bare_codes_refused():
     with pytest.raises(ValueError, match="y holds -999"):
         GPPriorRegressor().fit(x, y)
     masked, short = np.ma.masked_equal(y, -999), GPPriorRegressor().fit(x[5:], y[5:])
-    assert GPPriorRegressor().fit(x, masked).score(x, masked) == short.score(x[5:], y[5:]) > 0.8
+    found = GPPriorRegressor().fit(x, masked).score(x, masked)
+    assert found == pytest.approx(short.score(x[5:], y[5:]), rel=1e-12) and found > 0.8
     labels = np.ma.masked_equal(np.where(y == -999, -1, y > 0), -1)
     assert GPPriorClassifier().fit(x, labels).classes_.tolist() == [0, 1]
 
