@@ -1,4 +1,4 @@
-"""The NumPyro samplers of ``benchmarks.nuts``. Each gives a model and its function's draws."""
+"""The NumPyro models of ``benchmarks.nuts`` and ``benchmarks.calls``."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import numpyro.distributions as dist
 import torch
 from numpyro.contrib.hsgp.approximation import hsgp_squared_exponential
 from numpyro.infer import MCMC, NUTS, Predictive
+from numpyro.infer.util import initialize_model
 
 from benchmarks.common import timed
 from pyro_gpprior.numpyro import GPPriorBNN
@@ -78,3 +79,23 @@ def exact_gp(prior, x, y, new):
         return mean + sd * jax.random.normal(key, mean.shape)
 
     return model, predict
+
+
+def network_and_hsgp(prior, width, x):
+    """Two functions of that many weights, as parts of a model."""
+    x, each = x.numpy(), round(width ** (1 / x.shape[1]))
+    f = GPPriorBNN(prior, width, name="f", freeze_hidden=True)
+    return lambda: f(x), lambda: hsgp_squared_exponential(x, 1.0, 1.0, 5.0, each)
+
+
+def leapfrog(f, y, likelihood):
+    """The compiled gradient, which is the work of a step of NUTS."""
+
+    def model():
+        is_gaussian = likelihood == "gaussian"
+        rows = dist.Normal(f(), sample_noise()) if is_gaussian else dist.Poisson(jnp.exp(f()))
+        numpyro.sample("y", rows, obs=y.numpy())
+
+    start, potential, *_ = initialize_model(jax.random.key(0), model)
+    gradient = jax.jit(jax.grad(potential))
+    return lambda: jax.block_until_ready(gradient(start.z))
