@@ -4,6 +4,7 @@ import math
 import time
 from functools import partial
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
@@ -62,6 +63,42 @@ def exact():
     print_table(
         ["kernel", "inputs", "side", "anchors", "mean's error", "sd's error", "CPU seconds"], rows
     )
+
+
+def evidence():
+    """A Matérn 3/2 field with its lengthscale and noise, against quadrature over the exact GP's."""
+    prior, rows = dist.LogNormal(0.0, 1.0), []
+    nodes, weights = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(5))
+    nodes, weights = torch.cartesian_prod(nodes, nodes), torch.outer(weights, weights).flatten()
+    for count, inputs, side in (100, 2, 6), (2000, 1, 6), (2000, 2, 12), (4000, 2, 20):
+        pyro.set_rng_seed(0)
+        x = side * torch.rand(count, inputs, dtype=torch.float64)
+        distances = math.sqrt(3) * torch.cdist(x, x)
+
+        def exact_gp(lengthscale, noise, distances=distances):
+            t = distances / lengthscale
+            total = (1 + t) * (-t).exp() + noise**2 * torch.eye(len(t))
+            root = torch.linalg.cholesky(total)
+            return dist.MultivariateNormal(0 * t[0], scale_tril=root, validate_args=False)
+
+        y = exact_gp(1.0, 0.3).sample()
+        f = GPPriorBNN(transfer(matern(1.5), x), "auto", name="f", lengthscale=prior)
+
+        def model(x, y, f=f):
+            noise = pyro.sample("noise", prior)
+            with pyro.plate("data", len(x)):
+                pyro.sample("y", dist.Normal(f(x), noise), obs=y)
+
+        posterior = run_svi(model, x, y)
+        logs = torch.stack([posterior.samples[k].flatten() for k in ("f.lengthscale", "noise")])
+        logs = logs.double().log()
+        root = torch.linalg.cholesky(logs.cov())
+        points = logs.mean(1) + nodes @ root.T
+        values = torch.stack([exact_gp(*point.exp()).log_prob(y) for point in points])
+        values += prior.base_dist.log_prob(points).sum(1) + nodes.square().sum(1) / 2
+        error = posterior.log_evidence() - (values + weights.log()).logsumexp(0) - root.logdet()
+        rows.append([count, inputs, posterior.method, f"{error:+.2f}"])
+    print_table(["rows", "inputs", "method", "error in nats"], rows)
 
 
 def banana(data):
@@ -136,4 +173,4 @@ def exact_level(x, y):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    run_chosen(__doc__, [exact, banana, mcycle])
+    run_chosen(__doc__, [exact, evidence, banana, mcycle])

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._util.progress import progress
 from .._util.warnings import PosteriorWarning, warn
 from ..io.posterior import Fit
+from ..nn.tags import site_of
 from .export import Variable, import_arviz, to_dataset
 
 if TYPE_CHECKING:
@@ -30,6 +31,10 @@ def summarise(values: Mapping[str, Tensor], fit: Fit, quiet: bool) -> "pandas.Da
         table["95%"] = high
         if is_mcmc:
             table = table.assign(**_convergence(draws, fit.num_chains))
+        for layer, freedom in fit.degrees_of_freedom.items():
+            # A layer's values have its scope only if another shares its name.
+            if f"/{site_of(layer, 'value')}".endswith(f"/{name}"):
+                table["edf"] = freedom
         if len(table) > _LARGEST_SITE_IN_FULL:
             worst = {"ess_bulk": "min", "ess_tail": "min", "r_hat": "max"}
             rows[f"{name} ({len(table)} values)"] = table.agg(

@@ -108,6 +108,23 @@ class Posterior:
         """By step, the mean negative log predictive density of ``run_svi``'s ``validation``."""
         return dict(self._fit.validation_losses)
 
+    def log_evidence(self) -> float:
+        """The estimate of ``log p(y)``, with every latent integrated out, to compare models by.
+
+        Point parameters stay at their fitted values. The priors' widths change the result.
+
+        Raises:
+            ValueError: The fit gave no estimate that can be trusted.
+        """
+        if self._fit.log_evidence is None:
+            raise ValueError(
+                f"This fit ({self.method}) has no log evidence. That takes run_svi's nested "
+                "inference with beta=1 and no later update, proper priors, one Gaussian mode of "
+                "the latents, and anchors that suit all the rows. Compare log_predictive on "
+                "held-out rows instead, or pass to_arviz() to arviz.compare."
+            )
+        return self._fit.log_evidence
+
     @own_turn()
     def predict(
         self,
@@ -228,6 +245,7 @@ class Posterior:
         """A table of the function values and your own sites, and the weights on request.
 
         A large site takes one row, with its average statistics and its worst diagnostics.
+        The column ``edf`` has each layer's effective degrees of freedom, if the fit found them.
         Anything that makes the draws untrustworthy gets a warning with the remedy.
         """
         fit = self._track(disable_progbar)

@@ -21,6 +21,7 @@ UNFINISHED = " (unfinished)"
 _GROUPS = ("samples", "params", "tracked", "statistics")
 _NESTED_GROUPS = ("bases", "modules")
 _BY_ARGUMENT = ("columns", "indexes", "digests")
+_AS_THEY_ARE = ("unneeded", "rows", "row_sum", "whole_shapes", "degrees_of_freedom")
 _WEIGHTS = ("hidden_weight", "hidden_bias", "output_weight", "output_bias")
 _DTYPES = {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 # No tensor bounds these, since a file holds only the arguments' shapes.
@@ -78,6 +79,9 @@ class Fit:
     whole_shapes: dict[str, list[int]] = field(default_factory=dict)
     # By site, the seed of the prior networks' weights, which a file then need not hold.
     seeds: dict[str, int] = field(default_factory=dict)
+    log_evidence: float | None = None
+    # By layer.
+    degrees_of_freedom: dict[str, float] = field(default_factory=dict)
 
     def diagnosed(self, weights: bool) -> dict[str, Tensor]:
         """The draws and the tracked values, with the layers' ``weights`` or without."""
@@ -149,6 +153,8 @@ class _Version3(_Version2, kw_only=True):
     row_sum: str | None = None
     whole_shapes: dict[str, list[int]] = msgspec.field(default_factory=dict)
     seeds: dict[str, Annotated[int, Meta(ge=0, le=2**62)]] = msgspec.field(default_factory=dict)
+    log_evidence: float | None = None
+    degrees_of_freedom: dict[str, float] = msgspec.field(default_factory=dict)
 
 
 _VERSIONS = {1: _Version1, 2: _Version2, 3: _Version3}
@@ -169,7 +175,7 @@ def write(path: PathLike, fit: Fit) -> None:
         description[group] = list(description[group])
     newer = _packed_options(fit, tensors) | {"seeds": _drop_seeded(fit.seeds, tensors)}
     newer |= {key: list(getattr(fit, key).items()) for key in _BY_ARGUMENT}
-    newer |= {key: getattr(fit, key) for key in ("unneeded", "rows", "row_sum", "whole_shapes")}
+    newer |= {key: getattr(fit, key) for key in _AS_THEY_ARE}
     for group in _NESTED_GROUPS:
         newer[group] = {owner: list(own) for owner, own in getattr(fit, group).items()}
         for index, own in enumerate(getattr(fit, group).values()):
@@ -178,6 +184,7 @@ def write(path: PathLike, fit: Fit) -> None:
     tensors |= {name: torch.view_as_real(tensors[name].resolve_conj()) for name in newer["complex"]}
     description |= {key: value for key, value in newer.items() if value}
     description |= {"weight_sites": fit.weight_sites, "beta": fit.beta}
+    description |= {"log_evidence": fit.log_evidence}
     container.write(path, "posterior", max(_VERSIONS), description, tensors)
 
 

@@ -64,9 +64,8 @@ class Sampled:
     def values(self, names: Sequence[str]) -> dict[str, Tensor]:
         """Those latents, as ``(count, ...)``."""
         draws = [draw for chain in self.chains for draw in chain]
-        kinds = np.unique([draw.reference.tobytes().hex() for draw in draws], return_inverse=True)[
-            1
-        ]
+        references = [draw.reference.tobytes().hex() for draw in draws]
+        kinds = np.unique(references, return_inverse=True)[1]
         groups = [np.flatnonzero(kinds == kind) for kind in range(kinds.max() + 1)]
         found = (self.source.values([draws[i] for i in group], names) for group in groups)
         order = torch.from_numpy(np.concatenate(groups).argsort())

@@ -58,9 +58,8 @@ class Store:
 
 def _key(source: Chains) -> str:
     """A position means something only in the same coordinates, which give the same energy."""
-    energy = source.compiled.engine.at(source.starts[0], source.potential.first_reference.numpy())[
-        1
-    ]
+    reference = source.potential.first_reference.numpy()
+    energy = source.compiled.engine.at(source.starts[0], reference).energy
     about = [*astuple(source.sampler), source.seed, source.form.name, f"{energy:.8g}"]
     return f"chains {digest(about, {})[:16]}"
 

@@ -25,6 +25,7 @@ from ..record import Solved
 from ..tracked import TRACKED_ROWS
 from . import checks
 from .anchors import Anchors, copies, most_anchors, terms_on
+from .evidence import degrees_of_freedom, has_evidence
 from .integrate import Sample
 from .latent_modes import latent_modes, shares
 from .local_draws import LocalSolution
@@ -66,6 +67,8 @@ class Draws:
     solved: Solved | None = None
     doubt: str | None = None
     modes: int = 1
+    log_evidence: float | None = None
+    degrees_of_freedom: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,13 @@ class Drawing:
         found = replace(found, bases=anchors.bases()) if found else self.plugged_in(anchors, modes)
         near = mode.here.conditional
         faults = checks.about_calibration(model, mode.theta, near.pseudo.cavity(near.marginals))
+        is_plain = len(along) == 1 and along[0] is mode and self.is_checked
+        is_plain &= model.is_conjugate or here is not None
+        if not (is_plain and anchors.are_enough and has_evidence(mode)):
+            found = replace(found, log_evidence=None)
+        if here and is_plain:
+            factor = cast(WeightConditional, near).factor
+            found = replace(found, degrees_of_freedom=degrees_of_freedom(terms, factor))
         return replace(found, faults=about(anchors) + faults, doubt=doubt or found.doubt)
 
     def swept(self, anchors: Anchors, rows: Rows, widened: Callable[[Tensor], Anchors]) -> Draws:
@@ -133,7 +143,12 @@ class Drawing:
         terms, parts = terms_on(self.mode.model, bases := self.held(anchors)), []
         for mode, count in _apportioned(modes or [self.mode], self.count):
             found = PlugIn.at(mode, terms, mode.here.conditional.pseudo)
-            parts.append(Drawing(mode, count).of(found, bases))
+            drawing = Drawing(mode, count)
+            value = found.value if mode.model.is_conjugate else mode.here.value
+            draws = drawing.of(found, bases)
+            if self.is_checked and terms.blocks.work <= budget.SEARCH_STEP:
+                draws = replace(draws, degrees_of_freedom=degrees_of_freedom(terms, found.factor))
+            parts.append(replace(draws, log_evidence=drawing.weighing.log_mass(terms, value)))
         return _mixture(parts, 1, self.count)
 
     def of(
@@ -182,7 +197,7 @@ class Drawing:
             return None, doubt
         sweep = Sweep.of(mode, terms, mode.theta, rows)
         found = self._by_design(terms, along, min(2 * _FEWEST_POINTS, self.count), sweep)
-        return found and replace(found, bases=anchors.bases()), doubt
+        return found and replace(found, bases=anchors.bases(), log_evidence=None), doubt
 
     def _anchors(self) -> tuple[Anchors, int]:
         """With the points of a design that they leave room for."""
@@ -231,6 +246,7 @@ class Drawing:
         each = -(-self.count // total)
         for mode, count in _apportioned(modes, total):
             thetas, doubt, caveats = mode.theta.repeat(count, 1), None, list[str]()
+            log_mass = 0.0 if points else Weighing(mode).log_mass(terms, mode.here.value)
             if points:
                 sample, doubt, caveats = (weighing := Weighing(mode)).sample(
                     terms, count, count / total
@@ -238,8 +254,10 @@ class Drawing:
                 if not sample.log_ratios.isfinite().any():
                     return None
                 thetas = weighing.design(turned(mode, sample), count)
+                log_mass = float(sample.log_ratios.logsumexp(0))
             if (found := self._at(thetas, each, terms, mode, sweep)) is None:
                 return None
+            found = replace(found, log_evidence=None if caveats else log_mass)
             parts.append(replace(found, method=method, caveats=caveats, doubt=doubt))
         return _mixture(parts, each, self.count)
 
@@ -248,10 +266,8 @@ class Drawing:
     ) -> Draws | None:
         """With a solve for every one, which a ``sweep`` may go on from, and ``each`` draws."""
         parts, factors = [], []
-        gradients, unseen = (
-            self._gradients_to_refine(terms),
-            unseen_averages(terms, self.mode.theta),
-        )
+        gradients = self._gradients_to_refine(terms)
+        unseen = unseen_averages(terms, self.mode.theta)
         for some, solution in mode.objective.each(thetas, mode.here):
             self.mode.search.bar.update(len(some))
             if solution is None or not solution.value.isfinite().all():

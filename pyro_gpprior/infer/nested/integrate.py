@@ -47,7 +47,14 @@ class Proposal(NamedTuple):
     def log_density(self, points: Tensor) -> Tensor:
         white = torch.linalg.solve_triangular(self.root, (points - self.mean).T, upper=False)
         tail = (white.square().sum(0) / self.freedom).log1p() * (self.freedom + len(self.mean)) / 2
-        return -tail - self.root.diagonal().log().sum()
+        size, half = len(self.mean), self.freedom / 2
+        constant = math.lgamma(half + size / 2) - math.lgamma(half) - size / 2 * math.log(half)
+        return constant - tail - self.log_volume
+
+    @property
+    def log_volume(self) -> float:
+        """The Gaussian's mass over its height."""
+        return float(self.root.diagonal().log().sum()) + len(self.mean) / 2 * math.log(2 * math.pi)
 
     def adapted(self, sample: "Sample") -> "Proposal":
         """Toward the sample's moments, as far as its size allows."""
@@ -63,14 +70,15 @@ class Proposal(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """``log_ratios`` are those of the posterior to what drew the ``points``."""
+    """``log_ratios`` are of the posterior to what drew the ``points``, and sum to its mass."""
 
     points: Tensor
     log_ratios: Tensor
 
     @classmethod
-    def of_gaussian(cls, proposal: Proposal) -> "Sample":
-        return cls(points := proposal.gaussian(_CANDIDATES), points.new_zeros(len(points)))
+    def of_gaussian(cls, proposal: Proposal, log_mass: float = 0.0) -> "Sample":
+        points = proposal.gaussian(_CANDIDATES)
+        return cls(points, points.new_full((len(points),), log_mass - math.log(len(points))))
 
     @property
     def effective_size(self) -> float:

@@ -79,6 +79,15 @@ class PlugIn:
         """:math:`J`, as ``(weights, columns)``."""
         return self.factor.solve(self.cross)[0]
 
+    @property
+    @torch.no_grad()
+    def value(self) -> Tensor:
+        """Theta's log density, under a Gaussian likelihood of the rows of the ``terms``."""
+        point = self.terms.model.at(self.theta[None])
+        at_zero = self.terms.model.log_likelihoods(point, point.offset[:, None]).sum()
+        gain = self.shift.flatten() @ self.mean[0] / 2 - self.factor.half_log_det
+        return point.log_prior + point.log_rest + at_zero + gain
+
     def joined(self, other: "PlugIn") -> "PlugIn":
         """Given the rows of both."""
         sums = self.gram + other.gram, self.shift + other.shift, self.cross + other.cross

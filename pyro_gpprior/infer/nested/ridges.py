@@ -95,9 +95,8 @@ def ridges(mode: Mode, free: Costed, near: Solution) -> Iterator[_Trial]:
     scores = (steps.cpu() / sd[..., None]).nan_to_num(0, 0, 0).transpose(0, 1)
     sizes, axes = torch.linalg.eigh(scores.mT @ scores)
     fits = (scores @ axes[..., -1:]).square()[..., 0] / scores.square().sum(2).clamp_min(_DRAWS / 4)
-    shares, channels = (
-        (sizes[:, -1] / (_DRAWS * (sd > 0).sum(0))).nan_to_num(0).sort(descending=True)
-    )
+    shares = (sizes[:, -1] / (_DRAWS * (sd > 0).sum(0))).nan_to_num(0)
+    shares, channels = shares.sort(descending=True)
     for channel in channels[shares > _LEAST_SHARE][:_MOST_CHANNELS].tolist():
         place = int(fits[channel].argmax()), channel
         held = Pinned(model, *place, _SLACK * float(sd[place]))

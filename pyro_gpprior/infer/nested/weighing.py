@@ -1,5 +1,6 @@
 """From a Gaussian at one mode of the hyperparameters to a sample of their posterior."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,6 +27,8 @@ _ROUGH = (
     "Predictions depend on them little. To infer them, use run_nuts."
 )
 
+Correction = Callable[[Solution], Tensor]
+
 
 @dataclass(frozen=True)
 class Weighing:
@@ -37,6 +40,12 @@ class Weighing:
     def laplace(self) -> Proposal:
         """Their Gaussian at the mode."""
         return self._gaussian(self.mode.theta[self.mode.search.axes], self.mode.search.covariance)
+
+    def log_mass(self, terms: Terms, value: Tensor) -> float:
+        """By Laplace's method, from the objective's ``value`` at the mode."""
+        correction = GroupQuadrature.of(Terms(self.mode.model, terms.networks))
+        value = value + (correction(self.mode.here) if correction else 0)
+        return float(value) + self.laplace.log_volume
 
     def whole(self, latents: Tensor) -> Tensor:
         """With the rest of theta."""
@@ -62,16 +71,13 @@ class Weighing:
             kernel := Costed.in_function_space(mode.model, here.point, budget.LARGEST_CELL)
         ) and kernel.is_whole:
             objective = min(objective, kernel.tuned(here), key=lambda one: one.work)
-        correction = GroupQuadrature.of(Terms(mode.model, terms.networks))
-        laplace, correction = self._corrected(correction, objective, here)
+        laplace, correction = self._corrected(terms, objective, here)
 
         def log_density(latents: Tensor) -> Tensor:
             mode.search.bar.update(len(latents))
             found = objective.each(self.whole(latents), here)
             failed = latents.new_full((1,), -torch.inf)
-            return torch.cat(
-                [s.value + (correction(s) if correction else 0) if s else failed for _, s in found]
-            )
+            return torch.cat([s.value + correction(s) if s else failed for _, s in found])
 
         # Where values cost next to nothing, each point of the design can be another.
         spare = min(2 * points, budget.IMPORTANCE / 10 / objective.work)
@@ -86,7 +92,8 @@ class Weighing:
         )
         if longest < 16 * (size + 1) or not mode.search.is_settled:
             moved, is_rough = self._about_the_mean(laplace, objective, here)
-            return Sample.of_gaussian(moved), None, [_ROUGH] * is_rough
+            log_mass = self.log_mass(terms, here.value)
+            return Sample.of_gaussian(moved, log_mass), None, [_ROUGH] * is_rough
         modes, most = [laplace, *self._rivals], max(most, 8 * (size + 1))
         sample = integrate.importance_sample(
             log_density, modes, wanted, most, longest, self._constrained
@@ -143,17 +150,17 @@ class Weighing:
         return Proposal(mean, root), is_rough
 
     def _corrected(
-        self, correction: GroupQuadrature | None, objective: Costed, here: Solution
-    ) -> tuple[Proposal, GroupQuadrature | None]:
-        """The Gaussian, moved by the groups' quadrature, and that quadrature if it matters."""
+        self, terms: Terms, objective: Costed, here: Solution
+    ) -> tuple[Proposal, Correction]:
+        """The Gaussian, moved by the groups' quadrature, and that quadrature or its one value."""
         mean, root = self.laplace
-        if correction is None:
-            return self.laplace, None
+        if not (correction := GroupQuadrature.of(Terms(self.mode.model, terms.networks))):
+            return self.laplace, lambda _: mean.new_zeros(())
         found = objective.each(self.whole(torch.cat([mean[None], mean + root.T])), here)
         values = torch.cat([correction(s) if s else mean.new_zeros(1) for _, s in found])
         slopes = values[1:] - values[0]
         if slopes.abs().max() < _NEGLIGIBLE_SHIFT:
-            return self.laplace, None
+            return self.laplace, lambda _: values[0]
         return Proposal(mean + root @ slopes, root), correction
 
     def _gaussian(self, mean: Tensor, covariance: Tensor) -> Proposal:

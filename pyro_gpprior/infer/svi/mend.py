@@ -144,8 +144,11 @@ def _work_of_a_step(problem: Problem, bases: Mapping[str, Chosen]) -> float:
         width = sum(sizes) or _USUAL_ANCHORS
         return width * max(budget.KERNEL_ENTRY / 3, width / 4)
 
-    events = (*layers.evaluated, *layers.marginalised)
-    calls = sum(event.coverage.x[..., 0].numel() * of_a_row(event.layer) for event in events)
+    calls = sum(
+        event.coverage.x[..., 0].numel() * of_a_row(event.layer)
+        for events in (layers.evaluated, layers.marginalised)
+        for event in events
+    )
     # The handlers' share of a step is that of some thousand rows.
     return problem.repeats * (budget.NODE * summary.num_observations + calls) + 1e6
 

@@ -345,6 +345,9 @@ class NestedFit:
         fit = replace(
             fit, caveats=narrow + draws.faults + draws.caveats, losses=torch.tensor(self.losses)
         )
+        if not self.shortfall:
+            freedom = draws.degrees_of_freedom
+            fit = replace(fit, log_evidence=draws.log_evidence, degrees_of_freedom=freedom)
         return self._posterior(with_validation(self.problem, options, recorder, fit), draws.solved)
 
     def _method(self, draws: Draws) -> str:

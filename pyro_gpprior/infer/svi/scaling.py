@@ -14,6 +14,7 @@ from ..learned.held_out import HeldOut
 from ..nested import checks, ridges
 from ..nested.anchors import Anchors, copies, most_anchors, terms_on
 from ..nested.draws import Drawing, Draws, about
+from ..nested.evidence import has_evidence
 from ..nested.local import Local, reach_for
 from ..nested.mode import Mode
 from ..nested.plug_in import moving_columns
@@ -112,6 +113,10 @@ class Scaling:
             return replace(draws, doubt=checks.UNSETTLED)
         if drawing.is_checked and not local.is_loose:
             draws = replace(draws, doubt=_doubt(mode, found.objective, found.solution))
+            is_whole = self.rows_searched >= self.problem.rows.total and not local.anchors.excess
+            if found.neighbours and is_whole and has_evidence(mode):
+                log_mass = float(found.solution.value) + drawing.weighing.laplace.log_volume
+                draws = replace(draws, log_evidence=log_mass)
         if self.problem.is_large or not found.neighbours:
             caveats = [_ROUGH_INTERVALS if found.is_dual else _FEW_NEIGHBOURS] * (
                 not found.neighbours
@@ -125,7 +130,7 @@ class Scaling:
         if mode.model.is_log_concave or not Drawing(mode, 0).is_checked:
             return None
         own = mode.in_weights(mode.terms(mode.anchors(_ANCHORS_TO_CHECK // copies(mode.model))))
-        return own and _doubt(mode, own.objective, own.here)
+        return _doubt(mode, own.objective, own.here) if own else None
 
     def coordinates(self, mode: Mode, local: Local) -> Tensor:
         """Of this rank's own rows."""

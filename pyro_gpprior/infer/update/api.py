@@ -195,6 +195,7 @@ class _Update:
         tensors = {name: basis.tensors() for name, basis in bases.items()}
         fit = replace(fit, samples=samples, method=method, bases=tensors, rows=rows)
         fit = replace(fit, tracked={}, whole_shapes={}, digests={}, row_sum=None)
+        fit = replace(fit, log_evidence=None, degrees_of_freedom={})
         solved = Solved(covariance, networks, model.joint.effects) if covariance else None
         return fit, Seen(self.batches, solved)
 
