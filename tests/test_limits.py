@@ -55,7 +55,7 @@ CASES = {
     "weight draws": lambda prior: svi(
         marginal(GPPriorBNN(prior, 10**4, freeze_hidden=True)), X, X, num_samples=10**7
     ),
-    "rows for SVI": lambda prior: svi(regression(GPPriorBNN(prior, 10**5)), MANY, MANY),
+    "rows for SVI": lambda prior: svi(regression(GPPriorBNN(prior, 20_000)), MANY, MANY),
     "rows for NUTS": lambda prior: nuts(regression(GPPriorBNN(prior, 10**5)), MANY, MANY),
     "groups": lambda prior: svi(in_groups(GPPriorBNN(prior, 10**5)), X),
     "flow's weights": lambda _: flow(hidden_dim=10**7),

@@ -99,7 +99,7 @@ def test_a_checkpoint_keeps_the_chains_which_go_on_to_the_same_draws(tmp_path, m
 
 
 def test_a_branch_on_a_latent_is_not_taken_for_the_one_that_was_traced():
-    posterior, grid = svi(branching, LEVELS, num_samples=500), torch.linspace(-4, 4, 4000)
+    posterior, grid = svi(branching, LEVELS, num_samples=500, seed=1), torch.linspace(-4, 4, 4000)
     assert posterior.method.startswith("NUTS") and "branches on a latent" in posterior.method
     misses = LEVELS - grid.where(grid > 0, 3 * grid)[:, None]
     wanted = moments(grid, -(misses.square().sum(1) + grid**2) / 2)

@@ -131,7 +131,7 @@ def test_a_kink_beside_a_curved_term_matches_elliptical_slice_sampling(f):
     x = torch.linspace(-3, 3, 60).double()
     y = x.sin()
     draws = svi(model, x, y, num_samples=100).predict(x, return_sites=["f.value"])["f.value"]
-    chains = elliptical_slice(f.marginal(x, 1.0).features, log_likelihood, 100, warmup=400)
+    chains = elliptical_slice(f.marginal(x, 1.0).features, log_likelihood, 100, warmup=1200)
     assert_matches(draws, chains.mean(0), chains.std(0), ess=80)
     assert (draws.mean(0) - y).abs().max() < NOISE
 

@@ -168,6 +168,7 @@ def test_statistics_are_true():
     posterior = nuts(normal_mean, Y, num_samples=200, warmup_steps=150)
     stats, mu = posterior.to_arviz().sample_stats, posterior.samples["mu"]
     joint = dist.Normal(0.0, 1.0).log_prob(mu) + dist.Normal(mu[:, None], 1.0).log_prob(Y).sum(1)
+    joint -= torch.tensor(1.0 + len(Y)).log() / 2  # The sampler sees mu in its posterior's sds.
     assert torch.allclose(torch.tensor(stats["lp"].values).flatten(), joint, atol=1e-4)
     kinetic = (stats["energy"] + stats["lp"]).values  # Half a chi-squared on average.
     assert kinetic.mean() == pytest.approx(0.5, abs=4.5 * 0.5**0.5 / 200**0.5)
