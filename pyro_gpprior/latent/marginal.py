@@ -85,8 +85,7 @@ class Marginal:
                 nodes, weights = conditional.mean[:, None], 1.0
                 value = model.log_likelihoods(fixed, nodes).sum((1, 2))
                 if with_gradient:
-                    step = conditional.marginals.sd[:, None]
-                    nodes, weights = torch.cat([nodes - step, nodes + step], 1), 0.5
+                    nodes, weights = rules.sigma_points(conditional.marginals), 0.5 / model.shape[1]
             else:
                 tolerance = _SETTLED_FOR_A_VALUE if is_rough else self.tolerance
                 conditional, update, is_settled = self._settle(fixed, solver, start, tolerance)

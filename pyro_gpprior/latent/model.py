@@ -44,7 +44,7 @@ from .split import Split, scaled_sources
 from .structure import Structure, X
 
 # With this many for each, a site's posterior is nearly a Gaussian at its mode.
-_ROWS_A_VALUE = 20
+_ROWS_A_VALUE, _MOST_CONJUGATE_CHANNELS = 20, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,8 +142,8 @@ class LatentModel:
 
     @property
     def is_conjugate(self) -> bool:
-        """Whether each row has one predictor, and a log-likelihood that is quadratic in it."""
-        return self._is_quadratic and self.rows.channels == 1
+        """Whether each row's log-likelihood is quadratic, in few enough predictors to read off."""
+        return self._is_quadratic and self.rows.channels <= _MOST_CONJUGATE_CHANNELS
 
     def at(self, theta: Tensor) -> Point:
         """For ``(batch, size)``."""

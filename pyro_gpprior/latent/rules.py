@@ -9,6 +9,7 @@ inference").
 
 import math
 from functools import lru_cache
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -53,12 +54,21 @@ class Update(NamedTuple):
 
 
 def conjugate(model: LatentModel, point: Point) -> tuple[PseudoLikelihood, Tensor]:
-    """The likelihood itself, from three values, and each row's logarithm at zero."""
-    steps = point.offset.new_tensor([-1, 0, 1])[:, None, None] * model.scale
-    nodes = steps.expand(len(point.offset), -1, *model.shape)
-    down, centre, up = model.log_likelihoods(point, nodes)[..., None].unbind(1)
-    precision = (2 * centre - up - down) / model.scale**2
-    return PseudoLikelihood(precision[..., None], (up - down) / (2 * model.scale)), centre[..., 0]
+    """The likelihood itself, by finite differences, and each row's logarithm at zero."""
+    channels, scale = model.shape[1], model.scale
+    steps, differences = (one.to(point.offset) for one in _stencil(channels))
+    nodes = (scale * steps[:, None]).expand(len(point.offset), -1, *model.shape)
+    values = model.log_likelihoods(point, nodes)
+    slopes, bends = (values.mT @ differences).tensor_split([channels], 2)
+    precision = -bends.unflatten(2, (channels, channels)) / scale**2
+    return PseudoLikelihood(precision, slopes / scale), values[:, 0]
+
+
+def sigma_points(marginals: Marginals) -> Tensor:
+    """Nodes of equal weight, whose mean of any quadratic is exact."""
+    axes = torch.eye(channels := marginals.mean.shape[-1]).to(marginals.mean) * channels**0.5
+    root = marginals.sd[..., None] if channels == 1 else _root(marginals)
+    return _nodes(marginals.mean, root, torch.cat([-axes, axes]))
 
 
 def expectation_propagation(
@@ -113,7 +123,8 @@ def natural_gradient(
 ) -> Update:
     """Stein's lemma gives the mean curvature from gradients alone, so a kink has its share too."""
     mean, channels, is_diagonal = marginals.mean, model.shape[1], model.is_factorised
-    order = 2 if model.is_conjugate else order or orders(model)[1 if channels == 1 else -1]
+    order = 2 if model.is_conjugate and channels == 1 else order
+    order = order or orders(model)[1 if channels == 1 else -1]
     points, masses = (one.to(mean) for one in quadrature(channels, order))
     root = marginals.sd.clamp_min(1e-6)[..., None] if is_diagonal else _root(marginals)
     nodes, expected = _nodes(mean, root, points), mean.new_zeros(len(mean))
@@ -195,6 +206,17 @@ def quadrature(channels: int, order: int) -> tuple[Tensor, Tensor]:
     points, masses = (one[masses > 1e-7 * masses.max()] for one in (points, masses))
     masses = masses / masses.sum()
     return points / (masses @ points.square()).sqrt(), masses
+
+
+@lru_cache
+def _stencil(channels: int) -> tuple[Tensor, Tensor]:
+    """Steps from zero, and the map from a quadratic's values there to its gradient and Hessian."""
+    axes = np.eye(channels)
+    pairs = [a + b for a, b in combinations(axes, 2)]
+    steps = np.array([0 * axes[0], *axes, *-axes, *pairs])
+    squares = (steps[:, :, None] * steps[:, None]).reshape(len(steps), -1) / 2
+    inverse = np.linalg.pinv(np.column_stack([np.ones(len(steps)), steps, squares]))
+    return torch.from_numpy(steps), torch.from_numpy((2 * inverse[1:].T).round() / 2)
 
 
 def _nodes(mean: Tensor, root: Tensor, points: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from pyro_gpprior import GPPriorBNN
 from pyro_gpprior.infer import budget
-from tests.helpers import assert_matches, matern, nuts, rms, slow, svi
+from tests.helpers import assert_matches, gram, matern, nuts, rbf, rms, slow, svi
 from tests.infer.auto_helpers import auto
 from tests.infer.test_effects import ESS, SCALE, axis, moments, nested, normal, observe
 
@@ -127,8 +127,7 @@ def test_so_does_what_one_solve_by_neighbours_cannot_follow(kind, monkeypatch):
     assert "neighbours" in caught.value.posterior.method
 
 
-@pytest.mark.slow
-def test_loadings_that_can_rotate_go_all_the_way_round(rbf_prior, monkeypatch):
+def test_loadings_that_can_rotate_go_all_the_way_round(rbf_prior):
     f, y = GPPriorBNN(rbf_prior, name="f", output_dim=2), 2 + 0.1 * torch.randn(4).double()
 
     def model(x, y):
@@ -137,11 +136,42 @@ def test_loadings_that_can_rotate_go_all_the_way_round(rbf_prior, monkeypatch):
     # Given its length r, the loadings make the rows' mean a Gaussian.
     r, variance = (r := axis(0, 7, 700)), r**2 + 0.1**2 / 4
     weights = (r.log() - (r**2 + y.mean() ** 2 / variance + variance.log()) / 2).softmax(0)
-    for affordable in budget.MENDING, 0:
-        monkeypatch.setattr(budget, "MENDING", affordable)
-        posterior = svi(model, AT.expand(4, 1), y)
-        assert ("can rotate" in posterior.method) == bool(affordable)
-        assert_matches(posterior.samples["loadings"], 0.0, (weights @ r**2 / 2).sqrt(), ESS)
+    loadings = nested(model, AT.expand(4, 1), y).samples["loadings"]
+    assert_matches(loadings.norm(dim=1), *moments(weights, r), ESS)
+    assert_matches(loadings, torch.zeros(2), (weights @ r**2 / 2).sqrt(), ESS)
+
+
+def factor_model(f):
+    def model(x, y):
+        mean = f(x) @ normal("loadings", 2, 3)
+        observe(dist.Normal(mean, 0.3).to_event(1), y)
+
+    return model
+
+
+def test_so_do_those_of_fewer_factors_than_outputs(rbf_prior):
+    x = axis(-2, 2, 12)
+    y = torch.stack([x.sin(), x.cos(), x.sin() - x.cos()], 1) + 0.3 * torch.randn(12, 3)
+    posterior = nested(factor_model(GPPriorBNN(rbf_prior, name="f", output_dim=2)), x, y)
+    # In the eigenvectors of both the kernel and the loadings' square, the rows are independent.
+    sizes, axes = torch.linalg.eigh(gram(rbf(), x))
+    trials = torch.randn(100_000, 2, 3, dtype=torch.float64)
+    own, turns = torch.linalg.eigh(squares := trials.mT @ trials)
+    sds = (sizes[:, None] * own[:, None] + 0.3**2).sqrt()
+    weights = dist.Normal(0, sds).log_prob(axes.T @ y @ turns).sum((1, 2)).softmax(0)
+    ess = 1 / (weights.square().sum() + 1 / ESS)
+    draws, (mean, sd) = posterior.samples["loadings"], moments(weights, squares.flatten(1))
+    assert_matches((draws.mT @ draws).flatten(1), mean, sd, ess)
+    assert_matches(draws, torch.zeros(2, 3), (mean[::4] / 2).sqrt(), ESS)
+    assert abs(draws[..., :2].det().sign().mean()) < 4.5 / ESS**0.5
+
+
+def test_one_solve_cannot_go_round_and_raises(monkeypatch):
+    for name in "SMALLEST_DESIGN", "MENDING":
+        monkeypatch.setattr(budget, name, 0)
+    x, f = axis(-2, 2, 60), auto(matern(0.5), output_dim=2)
+    with pytest.raises(RuntimeError, match="can rotate"):
+        svi(factor_model(f), x, torch.stack([x.sin(), x.cos(), x], 1))
 
 
 def test_loadings_that_are_broadcast_give_what_a_matrix_product_does(layers):

@@ -112,12 +112,15 @@ class Collapsed(Integrated):
         start = model.joint.start
         point = model.at(torch.cat([start[None], start + 0.3 * torch.randn(2, len(start))]))
         precision, shift = (one.flatten(1) for one in rules.conjugate(model, point)[0])
-        self._is_plain = bool(((precision > 0) | ((precision == 0) & (shift == 0))).all())
+        self._is_plain = model.shape[1] == 1 and bool(
+            ((precision > 0) | ((precision == 0) & (shift == 0))).all()
+        )
         layers, point = model.joint.layers.items(), model.at(start[None])
         anchored = [name for name, layer in layers if _is_anchored(layer.network.basis)]
         # Features take two factors, and several solves and products. A kernel takes one.
         cells = Costed.in_function_space(model, point, model.shape[0], anchored)
         self._kernels = self._spectrum = None
+        cells = cells if self._is_plain else None
         if anchored and cells and cells.work < 2 * Costed.in_weight_space(self.terms).work:
             rows = torch.arange(model.shape[0], device=point.offset.device)
             self._kernels = Kernels(model, anchored, [rows])

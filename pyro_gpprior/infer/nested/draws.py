@@ -34,7 +34,7 @@ from .plug_in import PlugIn, Sweep
 from .ridges import TOO_COSTLY, pinned, slides
 from .solvers import Costed
 from .swapping import PriorSwap
-from .symmetries import turned
+from .symmetries import ROTATING
 from .weighing import Weighing
 
 # A prediction computes the features anew for each point that changes them.
@@ -104,7 +104,7 @@ class Drawing:
         faults = checks.about_calibration(model, mode.theta, near.pseudo.cavity(near.marginals))
         is_plain = len(along) == 1 and along[0] is mode and self.is_checked
         is_plain &= model.is_conjugate or here is not None
-        if not (is_plain and anchors.are_enough and has_evidence(mode)):
+        if not (is_plain and anchors.are_enough and has_evidence(self.weighing)):
             found = replace(found, log_evidence=None)
         if here and is_plain:
             factor = cast(WeightConditional, near).factor
@@ -125,7 +125,7 @@ class Drawing:
             terms = terms_on(mode.model, bases := self.held(anchors))
             sweep = Sweep.of(mode, terms, mode.theta, rows)
             return self.of(sweep.solve(PlugIn.at(mode, terms, pseudo).mean), bases)
-        sample = turned(mode, Sample.of_gaussian(self.weighing.laplace))
+        sample = self.weighing.symmetries.turned(Sample.of_gaussian(self.weighing.laplace))
         thetas = rows.ranks.gather(self.weighing.design(sample, points))[0]
         terms = mode.terms(anchors := widened(thetas))
         sweep, parts, factors = Sweep.of(mode, terms, mode.theta, rows), [], []
@@ -169,7 +169,8 @@ class Drawing:
         samples = found.draw(found.theta + (thetas - mode.theta) * ~is_held, swap)
         caveats = [_WITHOUT_SPREAD] if is_held[: len(self.weighing.laplace.mean)].any() else []
         solved = _solved(found.terms, [found.factor]) if isinstance(found, PlugIn) else None
-        return Draws(samples, bases, found.theta, _AT_THE_MODE, [], caveats, solved)
+        doubt = ROTATING if self.weighing.symmetries.rings else None
+        return Draws(samples, bases, found.theta, _AT_THE_MODE, [], caveats, solved, doubt)
 
     def held(self, anchors: Anchors) -> dict[str, Chosen]:
         """Bases that keep the kernel at the mode, whatever a draw's hyperparameters."""
@@ -253,7 +254,7 @@ class Drawing:
                 )
                 if not sample.log_ratios.isfinite().any():
                     return None
-                thetas = weighing.design(turned(mode, sample), count)
+                thetas = weighing.design(weighing.symmetries.turned(sample), count)
                 log_mass = float(sample.log_ratios.logsumexp(0))
             if (found := self._at(thetas, each, terms, mode, sweep)) is None:
                 return None
@@ -291,7 +292,8 @@ class Drawing:
         columns = sum(part.weights.shape[1] for part in terms.pattern.parts)
         work = rows * (channels * budget.NODE + 2 * columns) + terms.size * terms.blocks.columns
         count = min(int(budget.REFINEMENT / self.count / work), _MOST_GRADIENTS)
-        return count if channels > 1 and count >= _FEWEST_GRADIENTS else 0
+        is_bent = channels > 1 and not terms.model.is_conjugate
+        return count if is_bent and count >= _FEWEST_GRADIENTS else 0
 
 
 def wants_only_predictions(model: LatentModel) -> bool:
@@ -355,7 +357,7 @@ def _is_noiseless(terms: Terms, here: Solution) -> bool:
 
 
 def _is_plain(terms: Terms) -> bool:
-    return terms.model.is_conjugate and not terms.blocks.terms
+    return terms.model.is_conjugate and terms.model.shape[1] == 1 and not terms.blocks.terms
 
 
 def _solved(terms: Terms, factors: Sequence[Factor]) -> Solved | None:

@@ -8,16 +8,15 @@ from pyro.distributions import ImproperUniform, MaskedDistribution
 from ...gaussian.weight_space import Factor
 from ...latent import rules
 from ...latent.terms import Terms
-from .mode import Mode
-from .symmetries import symmetries
+from .weighing import Weighing
 
 
-def has_evidence(mode: Mode) -> bool:
+def has_evidence(weighing: Weighing) -> bool:
     """A lower bound is not one, and a sample may have seen one or both of two mirror images."""
-    model = mode.model
+    model = weighing.mode.model
     is_proper = not any(_is_flat(site["fn"]) for site in model.joint.program.run.latents.values())
     is_close = model.is_conjugate or rules.matches_moments(model)
-    return is_proper and is_close and model.beta == 1 and next(symmetries(mode), None) is None
+    return is_proper and is_close and model.beta == 1 and not weighing.symmetries.places
 
 
 @torch.no_grad()

@@ -103,7 +103,8 @@ class Costed:
 
     @classmethod
     def _of(cls, marginal: Marginal, prior: float, solve: float, largest: float) -> "Costed":
-        nodes = math.prod(marginal.model.shape) * (3 if marginal.model.is_conjugate else _NODES)
+        few = 2 + marginal.model.shape[1]
+        nodes = math.prod(marginal.model.shape) * (few if marginal.model.is_conjugate else _NODES)
         work = solve + nodes * budget.NODE
         if not marginal.model.is_conjugate:  # Each update needs the rows' variances too.
             work = budget.UPDATES * (work + solve)

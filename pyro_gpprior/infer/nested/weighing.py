@@ -16,6 +16,7 @@ from .integrate import FEWEST_EFFECTIVE, Proposal, Sample
 from .mode import Mode
 from .solvers import Costed
 from .swapping import PriorSwap
+from .symmetries import Symmetries
 
 _EFFECTIVE_A_DIMENSION, _MOST_EFFECTIVE, _MOST_EVALUATIONS = 64, 256, 8192
 # With this many for each dimension, a sample that still fails shows that the posterior is to blame.
@@ -40,6 +41,10 @@ class Weighing:
     def laplace(self) -> Proposal:
         """Their Gaussian at the mode."""
         return self._gaussian(self.mode.theta[self.mode.search.axes], self.mode.search.covariance)
+
+    @cached_property
+    def symmetries(self) -> Symmetries:
+        return Symmetries.of(self.mode, self._axes)
 
     def log_mass(self, terms: Terms, value: Tensor) -> float:
         """By Laplace's method, from the objective's ``value`` at the mode."""
@@ -77,7 +82,8 @@ class Weighing:
             mode.search.bar.update(len(latents))
             found = objective.each(self.whole(latents), here)
             failed = latents.new_full((1,), -torch.inf)
-            return torch.cat([s.value + correction(s) if s else failed for _, s in found])
+            values = torch.cat([s.value + correction(s) if s else failed for _, s in found])
+            return values + self.symmetries.log_hold(latents)
 
         # Where values cost next to nothing, each point of the design can be another.
         spare = min(2 * points, budget.IMPORTANCE / 10 / objective.work)
@@ -129,7 +135,8 @@ class Weighing:
         (Opper and Archambeau 2009). With it, whether the density is far from any Gaussian.
         """
         (mean, root), size, is_rough = laplace, len(laplace.mean), False
-        if self.mode.model.shape[1] == 1 or 6 * size * objective.work > budget.SKEWNESS:
+        is_straight = self.mode.model.shape[1] == 1 or self.mode.model.is_conjugate
+        if is_straight or 6 * size * objective.work > budget.SKEWNESS:
             return laplace, False
         for is_first in True, False:
             steps = _SKEWNESS_STEP * torch.cat([0 * root.T[:1], root.T, -root.T])
@@ -166,12 +173,13 @@ class Weighing:
     def _gaussian(self, mean: Tensor, covariance: Tensor) -> Proposal:
         """Of the latents, from one along the search's axes."""
         own = [self.mode.search.axes.index(axis) for axis in self._axes]
-        precision = covariance.inverse()[own][:, own]
+        precision = covariance.inverse()[own][:, own] + self.symmetries.precision
         return Proposal(mean[own], torch.linalg.cholesky(precision.inverse()))
 
     @property
     def _rivals(self) -> list[Proposal]:
-        return [self._gaussian(rival[0], rival[1:]) for rival in self.mode.search.rivals]
+        rivals = [] if self.symmetries.rings else self.mode.search.rivals
+        return [self._gaussian(rival[0], rival[1:]) for rival in rivals]
 
     @property
     def _axes(self) -> list[int]:

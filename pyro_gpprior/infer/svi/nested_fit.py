@@ -17,7 +17,6 @@ from ..._util.random import reseed
 from ..._util.warnings import PosteriorWarning, warn
 from ...io.container import interpreting
 from ...io.posterior import Fit
-from ...latent.joint import Unsuited
 from ...latent.model import LatentModel
 from ...network.chosen import Chosen, described
 from ...nn.events import Layer
@@ -36,7 +35,7 @@ from ..nested.draws import Drawing, Draws, wants_only_predictions
 from ..nested.mode import Mode, factorised_if_costly, new_search
 from ..nested.optimise import Search
 from ..nested.rivals import with_rivals
-from ..nested.symmetries import symmetries
+from ..nested.weighing import Weighing
 from ..posterior import Posterior
 from ..record import Recorder, Solved
 from ..training.journal import Journal
@@ -148,13 +147,9 @@ class NestedFit:
 
     def climb(self, mode: Mode) -> Mode:
         (mode := self._with_network_trained(mode)).climb()
-        # NUTS goes round such a ring sooner than an importance sample does.
-        is_ring = any(len(index) > 1 for index in symmetries(mode))
-        if is_ring and is_affordable(self.problem, self._scaling.anchors(mode).bases()):
-            raise Unsuited("its loadings can rotate")
-        return self._scaling.climb(
-            mode if wants_only_predictions(self.model) else with_rivals(mode)
-        )
+        # Every climb would end at another place on a ring.
+        is_alone = wants_only_predictions(self.model) or Weighing(mode).symmetries.rings
+        return self._scaling.climb(mode if is_alone else with_rivals(mode))
 
     def _with_network_trained(self, mode: Mode) -> Mode:
         if (is_network := early_stopping.network_of(mode)) is None:

@@ -112,9 +112,11 @@ class Scaling:
         if not found.solution.is_settled:
             return replace(draws, doubt=checks.UNSETTLED)
         if drawing.is_checked and not local.is_loose:
-            draws = replace(draws, doubt=_doubt(mode, found.objective, found.solution))
+            draws = replace(
+                draws, doubt=draws.doubt or _doubt(mode, found.objective, found.solution)
+            )
             is_whole = self.rows_searched >= self.problem.rows.total and not local.anchors.excess
-            if found.neighbours and is_whole and has_evidence(mode):
+            if found.neighbours and is_whole and has_evidence(drawing.weighing):
                 log_mass = float(found.solution.value) + drawing.weighing.laplace.log_volume
                 draws = replace(draws, log_evidence=log_mass)
         if self.problem.is_large or not found.neighbours:

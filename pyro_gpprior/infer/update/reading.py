@@ -68,7 +68,8 @@ def conjugate_model(
 
 def checked(model: LatentModel) -> LatentModel:
     """Raises unless each row is Gaussian about one input of each layer."""
-    if not (model.is_conjugate and all(reads_one_input(model, s) for s in range(len(model.calls)))):
+    is_plain = model.is_conjugate and model.shape[1] == 1
+    if not (is_plain and all(reads_one_input(model, s) for s in range(len(model.calls)))):
         raise unsound(_NOT_LINEAR)
     return model
 
