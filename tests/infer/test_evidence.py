@@ -8,9 +8,20 @@ from pyro.contrib.autoname import scope
 
 from pyro_gpprior import GPPriorBNN, Posterior
 from pyro_gpprior.infer import budget
-from tests.helpers import NOISE, gram, nuts, rbf, regression, svi
+from tests.helpers import NOISE, assert_matches, gram, nuts, rbf, regression, svi
 from tests.infer.auto_helpers import noisy
-from tests.infer.test_effects import GROUP, SCALE, ZERO, X, axis, normal, observe, same
+from tests.infer.test_effects import (
+    ESS,
+    GROUP,
+    SCALE,
+    ZERO,
+    X,
+    axis,
+    moments,
+    normal,
+    observe,
+    same,
+)
 
 # In nats. An importance sample that is worth 150 draws errs by 0.08 at most.
 CLOSE = 0.2
@@ -52,6 +63,25 @@ def test_a_scale_is_integrated_out_on_any_budget(rbf_prior, monkeypatch, spare):
     y, logs = noisy(x + torch.randn(80)[group]), axis(-1, 1, 41)
     values = log_marginal(gram(rbf(), x) + (2 * logs).exp()[:, None, None] * same(group), y)
     assert svi(model, x, y).log_evidence() == pytest.approx(integrated(values, logs), abs=CLOSE)
+
+
+@pytest.mark.parametrize("runner", [svi, nuts])
+def test_rows_of_five_outputs_with_correlated_noise_are_exact(rbf_prior, runner):
+    f, x, logs = GPPriorBNN(rbf_prior, name="f", output_dim=5), X[:10], axis(-2, 0.5, 60)
+    shape = 0.3 * torch.eye(5).double() + 0.7
+
+    def model(x, y):
+        observe(dist.MultivariateNormal(f(x), pyro.sample("sd", SCALE) ** 2 * shape), y)
+
+    y = x[:, None] + 0.4 * dist.MultivariateNormal(0 * shape[0], shape).sample((10,))
+    noises = (2 * logs).exp()[:, None, None] * torch.eye(10).kron(shape)
+    total = gram(rbf(), x).contiguous().kron(torch.eye(5)) + noises
+    values = dist.MultivariateNormal(0 * y.flatten(), total).log_prob(y.flatten())
+    weights = (values + SCALE.base_dist.log_prob(logs)).softmax(0)
+    posterior = runner(model, x, y, num_samples=400)
+    assert_matches(posterior.samples["sd"].log(), *moments(weights, logs), ESS)
+    if runner is svi:
+        assert posterior.log_evidence() == pytest.approx(integrated(values, logs), abs=CLOSE)
 
 
 def test_so_is_a_lengthscale(rbf_prior):
