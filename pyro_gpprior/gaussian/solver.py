@@ -10,7 +10,7 @@ PSD guarantees", separate the rule that sets the pseudo-likelihood from the solv
 """
 
 from abc import ABC, abstractmethod
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import torch
@@ -100,11 +100,10 @@ class Solver(ABC):
 
 
 def times(matrices: Tensor, vectors: Tensor) -> Tensor:
-    if vectors.shape[-1] == 1:
-        return matrices[..., 0] * vectors
+    """For many small matrices, a column at a time is far faster than a product or a sum."""
     if vectors.shape[-1] > 8:
         return (matrices @ vectors[..., None])[..., 0]
-    return (matrices * vectors.unsqueeze(-2)).sum(-1)
+    return reduce(torch.add, map(torch.mul, matrices.unbind(-1), vectors[..., None].unbind(-2)))
 
 
 def product(blocks: Tensor, others: Tensor) -> Tensor:

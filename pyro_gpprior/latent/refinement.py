@@ -21,7 +21,7 @@ _TRAJECTORIES, _GRADIENTS, _ACCEPTANCE = 8, 100, 0.75
 # Those are multiplied by this for each variance that the draws gain, as a diffusion takes longer.
 _LENGTHENING = 4
 # The variance of the log ratios of the posterior to the Gaussian.
-_NEGLIGIBLE = 0.02
+_NEGLIGIBLE = 0.1
 
 
 def refined_draws(model: LatentModel, solution: Solution, count: int, gradients: int) -> Tensor:

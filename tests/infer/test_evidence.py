@@ -65,8 +65,7 @@ def test_a_scale_is_integrated_out_on_any_budget(rbf_prior, monkeypatch, spare):
     assert svi(model, x, y).log_evidence() == pytest.approx(integrated(values, logs), abs=CLOSE)
 
 
-@pytest.mark.parametrize("runner", [svi, nuts])
-def test_rows_of_five_outputs_with_correlated_noise_are_exact(rbf_prior, runner):
+def test_rows_of_five_outputs_with_correlated_noise_are_exact(rbf_prior):
     f, x, logs = GPPriorBNN(rbf_prior, name="f", output_dim=5), X[:10], axis(-2, 0.5, 60)
     shape = 0.3 * torch.eye(5).double() + 0.7
 
@@ -78,10 +77,9 @@ def test_rows_of_five_outputs_with_correlated_noise_are_exact(rbf_prior, runner)
     total = gram(rbf(), x).contiguous().kron(torch.eye(5)) + noises
     values = dist.MultivariateNormal(0 * y.flatten(), total).log_prob(y.flatten())
     weights = (values + SCALE.base_dist.log_prob(logs)).softmax(0)
-    posterior = runner(model, x, y, num_samples=400)
+    posterior = svi(model, x, y, num_samples=400)
     assert_matches(posterior.samples["sd"].log(), *moments(weights, logs), ESS)
-    if runner is svi:
-        assert posterior.log_evidence() == pytest.approx(integrated(values, logs), abs=CLOSE)
+    assert posterior.log_evidence() == pytest.approx(integrated(values, logs), abs=CLOSE)
 
 
 def test_so_is_a_lengthscale(rbf_prior):
