@@ -79,8 +79,8 @@ def _places(mode: Mode, axes: Tensor) -> Iterator[Tensor]:
     for name, part in joint.latents.slices.items():
         if is_read[part].all() and is_unconstrained(joint.program.run.sites[name]):
             index = torch.arange(part.start, part.stop).view(joint.latents.templates[name].shape)
-            axes = [index.movedim(k, 0).reshape(n, -1) for k, n in enumerate(index.shape) if n > 1]
-            for own in (*axes, index.view(1, -1)):
+            ways = [index.movedim(k, 0).reshape(n, -1) for k, n in enumerate(index.shape) if n > 1]
+            for own in (*ways, index.view(1, -1)):
                 if all(_is_mirrored(mode, own) for _ in range(_TRIALS)):
                     yield own.contiguous()
 

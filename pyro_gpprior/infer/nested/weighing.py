@@ -178,7 +178,7 @@ class Weighing:
 
     @property
     def _rivals(self) -> list[Proposal]:
-        rivals = [] if self.symmetries.rings else self.mode.search.rivals
+        rivals = self.mode.search.rivals[: 0 if self.symmetries.rings else None]
         return [self._gaussian(rival[0], rival[1:]) for rival in rivals]
 
     @property
