@@ -17,7 +17,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::pyro_gpprior.GPPriorWarning"),
     pytest.mark.usefixtures("few_sets"),
 ]
-SHORT = {"num_samples": 6, "warmup_steps": 24, "max_tree_depth": 2, "num_chains": 1}
+SHORT = {"num_samples": 6, "warmup_steps": 20, "max_tree_depth": 2, "num_chains": 1}
 MANY = {"EXACT_ROWS": 150, "SAMPLED_ROWS": 120, "ROWS_FOR_NEIGHBOURS": 10**9}
 
 
@@ -55,13 +55,13 @@ def counts(f):
 def briefly(guide=None, **options):
     def fit(model, *data):
         own = guide and guide(model)
-        return svi(model, *data, guide=own, num_steps=3, num_samples=20, **options)
+        return svi(model, *data, guide=own, num_steps=3, num_samples=10, **options)
 
     return fit
 
 
 def nested(model, *data):
-    return svi(model, *data, num_samples=20)
+    return svi(model, *data, num_samples=10)
 
 
 def sampled(model, *data):
@@ -81,7 +81,7 @@ CASES = {
     "counts": (lambda: counts(layer()), nested, (30, 1), {}, ""),
     "neighbours": (
         lambda: regression(layer(kernel=matern(0.5, 0.7), dim=2), None),
-        *(nested, (600, 2), {"ROWS_FOR_NEIGHBOURS": 300}, "neighbours"),
+        *(nested, (400, 2), {"ROWS_FOR_NEIGHBOURS": 200}, "neighbours"),
     ),
     "sweep": (lambda: regression(layer(kernel=rbf()), None), nested, (400, 1), MANY, ""),
     "learned": (

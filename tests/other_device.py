@@ -3,10 +3,9 @@
 Importing this registers a backend for good, so only a process of its own may do so.
 """
 
-from functools import partial
+from functools import cache, partial
 
 import torch
-from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("other")
@@ -40,14 +39,26 @@ def _twin(tensor):
     return _laid_over(blank, real, tensor)
 
 
+def _each(convert, item):
+    """Far faster than a pytree, and an operator takes no other container."""
+    if isinstance(item, list | tuple):
+        return type(item)([_each(convert, one) for one in item])
+    return convert(item)
+
+
+@cache
+def _described(op):
+    name, arguments = op.overloadpacket.__name__, {one.name: one for one in op._schema.arguments}
+    return name, arguments, torch.Tag.pointwise in op.tags or name in _FILLS
+
+
 def _compute(op, *args, **kwargs):
-    name, owners = op.overloadpacket.__name__, {}
-    takes_scalars = torch.Tag.pointwise in op.tags or name in _FILLS
+    (name, arguments, takes_scalars), owners = _described(op), {}
 
     def down(argument, item):
         if isinstance(item, torch.device):
             return CPU
-        if str(argument.type) == "Tensor" and isinstance(item, int | float):
+        if isinstance(item, int | float) and str(argument.type) == "Tensor":
             like = next(one for one in args if torch.is_tensor(one))
             return torch.tensor(item, dtype=torch.result_type(like, item), device=CPU)
         if torch.is_tensor(item) and not item.is_cpu:
@@ -62,14 +73,17 @@ def _compute(op, *args, **kwargs):
         return item
 
     def up(twin):
-        own = owners.get(twin, torch._C._acc.create_empty_tensor((0,), twin.dtype))
+        if not torch.is_tensor(twin):
+            return twin
+        own = (
+            owners[twin] if twin in owners else torch._C._acc.create_empty_tensor((0,), twin.dtype)
+        )
         return _laid_over(own, _borrowed(twin.untyped_storage()), twin)
 
-    named = {one.name: partial(tree_map, partial(down, one)) for one in op._schema.arguments}
-    plain = [convert(item) for convert, item in zip(named.values(), args, strict=False)]
-    return tree_map_only(
-        torch.Tensor, up, op(*plain, **{k: named[k](v) for k, v in kwargs.items()})
-    )
+    pairs = zip(arguments.values(), args, strict=False)
+    plain = [_each(partial(down, argument), item) for argument, item in pairs]
+    named = {k: _each(partial(down, arguments[k]), item) for k, item in kwargs.items()}
+    return _each(up, op(*plain, **named))
 
 
 def _copy(source, target, non_blocking=False):

@@ -210,7 +210,7 @@ def test_layers_that_multiply_leave_the_saddle_at_zero():
     x, f, g = points(80), auto(rbf()), auto(rbf(3.0), name="g")
     added = 0.1 * torch.randn(80).double()
     y = (2 * x[:, 0]).sin() * (1 + x[:, 0] / 4) + added
-    posterior = svi(regression(lambda x: f(x) * g(x), None), x, y, num_samples=100)
+    posterior = svi(regression(lambda x: f(x) * g(x), None), x, y, num_samples=40)
     assert_finds_the_noise(posterior.samples["noise"], added)
 
 

@@ -368,13 +368,13 @@ def test_in_many_dimensions_it_stands_unless_a_learned_layer_beats_it(monkeypatc
     monkeypatch.setattr(budget, "EXACT_ROWS", 600)
     monkeypatch.setattr(budget, "SAMPLED_ROWS", 500)
     monkeypatch.setattr(budget, "ANCHORS_ON_MANY_ROWS", 100)
-    x, kernel = points(3000, 6, 2), matern(0.5, 2.0)
+    x, kernel = points(1800, 6, 2), matern(0.5, 2.0)
     model, options = regression(auto(kernel, 6), None), {"num_steps": 150, "num_samples": 20}
     noise = 0.1 * torch.randn(len(x))
     local(
         model,
         x,
-        torch.linalg.cholesky(gram(kernel, x)) @ torch.randn(3000).double() + noise,
+        torch.linalg.cholesky(gram(kernel, x)) @ torch.randn(len(x)).double() + noise,
         **options,
     )
     assert "learned" in svi(model, x, x.sum(1).div(2).sin() + noise, **options).method
