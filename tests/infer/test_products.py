@@ -65,7 +65,7 @@ def test_so_they_do_on_rows_that_are_read_in_chunks(layers, monkeypatch):
     assert_matches(draws[:, 0].exp() * draws[:, 1], y.mean(), error, ESS)
 
 
-@pytest.mark.parametrize("run", [nested, slow(partial(nuts, num_samples=400, warmup_steps=80))])
+@pytest.mark.parametrize("run", [nested, slow(partial(nuts, num_samples=600, warmup_steps=100))])
 def test_factors_that_can_both_change_sign_do(layers, run):
     x, y = AT.expand(20, 1), 3 + 0.2 * torch.randn(20, dtype=torch.float64)
     draws = factors(run(product_model(*layers, torch.positive, 0.2), x, y))
