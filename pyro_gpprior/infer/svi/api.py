@@ -82,8 +82,8 @@ def run_svi(
             from positions and keywords. A guide's fit scores them 40 times and returns its best.
             Any other scores them once.
         patience: The fit stops early after this many scores without a new best.
-        checkpoint: A file to save the fit's state to, and to resume from if it exists. NUTS's
-            chains are not saved.
+        checkpoint: A file to save the fit's state to, and to resume from if it exists. It also
+            keeps the chains if NUTS takes over.
         checkpoint_every: The steps between saves.
         distributed: Whether each rank of ``torch.distributed`` holds its own shard of the rows.
             By default, it does if a process group is running.

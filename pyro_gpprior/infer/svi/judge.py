@@ -172,6 +172,7 @@ def _fault(log_ratios: Tensor, draws: Sequence[Mapping[str, Tensor]], size: int)
                 return f"the mean of {name!r} is off by more than its sd"
             if max(stretch, 1 / stretch) > _LARGEST_STRETCH:
                 return f"the spread of {name!r} is too {'narrow' if stretch > 1 else 'wide'}"
+    # Pareto-k alone is often high for a close fit, and low for one that is too wide.
     # The spread that comes of a third of an sd of error in each latent, or of 1.5 in all.
     spread, tolerated = _spread(log_ratios), max(1.5, math.sqrt(size) / 3)
     if spread > tolerated * (1 if pareto_k(log_ratios) > _HIGHEST_K else 2):
