@@ -8,13 +8,18 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from gpytorch.kernels import RBFKernel
 
 from pyro_gpprior import GPPriorBNN
 from pyro_gpprior.infer import budget
 from pyro_gpprior.infer.mcmc import compiling, running
 from pyro_gpprior.infer.mcmc.engine import Engine
+from pyro_gpprior.infer.mcmc.potential import Potential
 from pyro_gpprior.infer.svi import mend
-from tests.helpers import assert_matches, matern, regression, svi
+from pyro_gpprior.program.arguments import Arguments
+from pyro_gpprior.program.start import measured_inputs
+from pyro_gpprior.program.summary import Program
+from tests.helpers import assert_matches, matern, regression, rms, svi
 from tests.infer.auto_helpers import auto, values
 
 ANGLES = torch.tensor([0.25, 0.33, 0.2, 0.3])
@@ -143,3 +148,46 @@ def test_an_operation_that_cannot_be_batched_is_left_to_nuts():
     posterior = svi(model, LEVELS)
     assert "cannot batch" in posterior.method
     assert_matches(posterior.samples["level"], LEVELS.sum() / 5, 5**-0.5, 100)
+
+
+@pytest.mark.parametrize("form", ["rows", "groups", "marginal", "hierarchical"])
+def test_uncertain_inputs_start_where_they_were_measured(form):
+    truth = torch.linspace(-2, 2, 12)
+    measured, f = truth + 0.3 * torch.randn(12), auto(RBFKernel(), lengthscale=1.0)
+    y = -truth + 0.05 * torch.randn(12)
+
+    def model(y):
+        spread = pyro.sample("spread", dist.LogNormal(0.0, 0.1)) if form == "hierarchical" else 1.0
+        with pyro.plate("units", 12):
+            x = pyro.sample("x", dist.Normal(0.0, spread))
+            pyro.sample("measured", dist.Normal(x, 0.3), obs=measured)
+            if form in ("rows", "hierarchical"):
+                return pyro.sample("y", dist.Normal(f(x), 0.05), obs=y)
+        if form == "marginal":
+            return pyro.sample("y", f.marginal(x, 0.05), obs=y)
+        with pyro.plate("data", 24):
+            return pyro.sample("y", dist.Normal(f(x.repeat(2)), 0.05), obs=y.repeat(2))
+
+    program = Program.start(model, Arguments.of((y,), None))
+    # The conjugate mode, which shrinks by 8% at a spread of one.
+    torch.testing.assert_close(measured_inputs(program)["x"], measured / 1.09, atol=0.03, rtol=0)
+    potential = Potential(program)
+    (start,) = potential.values(["x"], potential.random_position(), potential.first_reference)
+    assert rms(start - measured / 1.09) < 0.3  # The starts' jitter is 0.1.
+
+
+@pytest.mark.slow
+def test_no_chain_turns_uncertain_inputs_about(xla):
+    truth, index = torch.linspace(-2, 2, 12), torch.arange(12).repeat(2)
+    measured, f = truth + 0.3 * torch.randn(12), auto(RBFKernel(), lengthscale=1.5)
+
+    def model(index, y):
+        with pyro.plate("units", 12):
+            x = pyro.sample("x", dist.Normal(0.0, 1.0))
+            pyro.sample("measured", dist.Normal(x, 0.3), obs=measured)
+        with pyro.plate("data", len(index)):
+            pyro.sample("y", dist.Normal(f(x[index]), 0.1), obs=y)
+
+    posterior = svi(model, index, -0.7 * truth[index] + 0.1 * torch.randn(24))
+    assert posterior.method.startswith("NUTS") and "uncertain inputs" in posterior.method
+    assert rms(posterior.samples["x"].mean(0) - truth) < rms(measured - truth)

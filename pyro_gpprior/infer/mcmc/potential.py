@@ -12,6 +12,7 @@ from ...network.bases import HIDDEN_SITES
 from ...network.network import OUTPUT_SITES
 from ...nn.tags import is_weight
 from ...program.sites import Run, Site
+from ...program.start import measured_inputs
 from ...program.summary import Program
 from .coordinates import Centring, Score, location_and_scale
 from .integrated import Collapsed, Integrated, Whitened
@@ -49,13 +50,17 @@ class Potential:
         self.modes = self.reference.slices.get(MODE, slice(0))
         self.first_reference = self.reference.join(self.reference.templates)
         self.recentred = [self.position.slices[name] for name in self.hierarchical]
+        self._measured = measured_inputs(program)
         self.is_on_cpu = all(site["value"].is_cpu for site in run.latents.values())
 
     @torch.no_grad()
     def random_position(self, *, is_central: bool = True) -> Tensor:
         """Near the priors' medians, or else anywhere in the priors. Weights are always drawn."""
+        measured = self._measured if is_central else {}
 
         def initial_value(site: Site) -> Tensor:
+            if site["name"] in measured:
+                return measured[site["name"]]
             is_drawn = is_weight(site) or not is_central
             return site["fn"].sample() if is_drawn else init_to_median(site)
 
@@ -63,6 +68,9 @@ class Potential:
         free, templates = _coordinates(run), self.position.templates
         drawn = (key for key in (*self.hierarchical, WHITE) if key in templates)
         free |= {key: torch.randn_like(templates[key]) for key in drawn}
+        for name in measured.keys() & self.hierarchical:
+            fn = location_and_scale(site := run.sites[name])
+            free[name] = (unconstrained(site) - fn.loc) / fn.scale
         position = self.position.join(free)
         return position + 0.1 * torch.randn_like(position)
 

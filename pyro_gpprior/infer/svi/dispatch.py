@@ -26,6 +26,7 @@ from ...program.modules import SpareModules
 from ...program.parameters import CollectLeaves, leaf_of, restored
 from ...program.scales import warn_if_off_scale
 from ...program.sites import LimitLatents, Run
+from ...program.start import measured_inputs
 from ...program.summary import Program
 from .. import budget
 from ..data.batches import Batches, LoaderBatches
@@ -180,6 +181,9 @@ def _nested(problem: Problem, options: Options) -> NestedFit:
     latents = model.joint.latents
     for name in (name for name in problem.program.row_latents if name in latents.slices):
         raise Unsuited(f"{name!r} has a value for each row, which the rows do not read linearly")
+    # Each may lie on any branch of the function, which makes too many modes for a search.
+    for name in (name for name, value in measured_inputs(program).items() if value.numel() > 1):
+        raise Unsuited(f"{name!r} is a layer's uncertain inputs")
     if latents.size > MOST_HYPERPARAMETERS:
         raise Unsuited(f"{latents.size:,} of its latent values cannot be integrated out")
     return NestedFit(
