@@ -116,7 +116,7 @@ def test_example(page, request):
     for extra in ("botorch", "numpyro", "sklearn"):
         if f"pyro_gpprior.{extra}" in code:
             pytest.importorskip(extra)
-    if "run_nuts(" in code:
+    if "run_nuts(" in code or page.endswith("uncertain_inputs.md"):
         request.getfixturevalue("xla")
     names, outputs = run(page)
     for match, printed in zip(EXAMPLE.finditer(PAGES[page]), outputs, strict=True):
@@ -183,6 +183,55 @@ def _(posterior, spread, true_levels):
     assert abs(spread.mean() - true_levels.std()) < 2 * spread.std() < true_levels.std() / 2
     # The levels share their mean with the layer, so only their differences are known.
     assert (posterior.samples["level"].mean(0) - true_levels).std() < true_levels.std() / 2
+
+
+@checks("docs/how_to/survival.md")
+def _(shape, lives):
+    assert abs(shape.mean() - 1.5) < 3 * shape.std() < 0.3
+    medians = torch.tensor([1.0, -1.0]).sin().exp() * np.log(2) ** (1 / 1.5)
+    # The function's sd there is about 0.06, and that of a median of 1,000 draws 0.03.
+    assert (lives.median(0).values / medians).log().abs().max() < 0.2
+
+
+@checks("docs/how_to/maps.md")
+def _(mean, sd, true_rate, count, area):
+    assert 0.4 < rms((mean - true_rate) / sd) < 1.3
+    assert rms(mean - true_rate) < rms(count / area - true_rate) / 2
+
+
+@checks("docs/how_to/aggregated.md")
+def _(daily, truth, weekly):
+    assert rms((daily.mean(0) - truth) / daily.std(0)) < 1.6
+    assert rms(daily.mean(0) - truth) < rms(weekly.repeat_interleave(7) - truth) / 3
+
+
+@checks("docs/how_to/uncertain_inputs.md")
+def _(posterior, found, true_x, measured):
+    assert rms(found - true_x) < 0.85 * rms(measured - true_x)
+    assert rms((found - true_x) / posterior.samples["x"].std(0)) < 1.5
+
+
+@checks("docs/how_to/monotone.md")
+def _(curves):
+    truth = 2 * torch.sigmoid(2 * (torch.linspace(0, 4, 5) - 2))
+    assert (curves.diff() > 0).all() and ((curves.mean(0) - truth).abs() < 3 * curves.std(0)).all()
+
+
+@checks("docs/how_to/deep_kernel.md")
+def _(mean, y):
+    assert rms(mean - y[200:]) < y.std() / 3
+
+
+@checks("docs/how_to/comparing.md")
+def _(x, y, line, log_factor):
+    # The line's evidence by quadrature, over the slope's sd and the noise.
+    grid = torch.arange(0.005, 4, 0.01, dtype=torch.float64)
+    amplitude, noise = torch.cartesian_prod(grid, grid).T
+    along, size = (x @ y) ** 2 / (x @ x), noise**2 + amplitude**2 * (x @ x)
+    squares = (y @ y - along) / noise**2 + along / size + amplitude**2 + noise**2
+    density = -(squares + size.log() + 60 * np.log(2 * np.pi)) / 2 - 59 * noise.log()
+    assert abs(line.log_evidence() - density.logsumexp(0) - np.log(2e-4 / np.pi)) < 0.2
+    assert log_factor > 3
 
 
 @checks("docs/how_to/groups.md")
