@@ -31,7 +31,7 @@ from pyro_gpprior.distributions import HierarchicalGP
 
 QUIET = {"disable_progbar": True}
 # On the standardised scale. The paper prints none, but its NLLs follow from its RMSEs with these.
-NOISE_VARIANCES = {"boston": 0.1, "energy": 0.001, "protein": 0.5}
+NOISE_VARIANCES = {"boston": 0.1, "concrete": 0.1, "energy": 0.001, "protein": 0.5, "wine": 0.5}
 
 
 def hyperpriors(columns, kind=dist.LogNormal):
