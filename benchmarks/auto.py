@@ -70,7 +70,7 @@ def evidence():
     prior, rows = dist.LogNormal(0.0, 1.0), []
     nodes, weights = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(5))
     nodes, weights = torch.cartesian_prod(nodes, nodes), torch.outer(weights, weights).flatten()
-    for count, inputs, side in (100, 2, 6), (2000, 1, 6), (2000, 2, 12), (4000, 2, 20):
+    for count, inputs, side in (100, 2, 6), (2000, 1, 6), (2000, 2, 12), (4000, 1, 6):
         pyro.set_rng_seed(0)
         x = side * torch.rand(count, inputs, dtype=torch.float64)
         distances = math.sqrt(3) * torch.cdist(x, x)

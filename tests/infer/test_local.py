@@ -66,6 +66,11 @@ def test_it_is_the_exact_gp_among_the_rows_and_the_prior_far_away(plain):
     assert_matches(values(posterior, 50 + x[:5]), torch.zeros(5), torch.ones(5), DRAWS)
 
 
+def test_it_gives_no_evidence_since_that_is_off_by_nats(plain):
+    with pytest.raises(ValueError, match="has no log evidence"):
+        plain[-1].log_evidence()
+
+
 def test_an_average_over_close_points_has_the_exact_gps_spread(plain):
     _, x, _, y, posterior = plain
     joint = gram(KERNEL, torch.cat([x[:ROWS], close := 0.1 * points(30, 2, 1)]))

@@ -14,7 +14,6 @@ from ..learned.held_out import HeldOut
 from ..nested import checks, ridges
 from ..nested.anchors import Anchors, copies, most_anchors, terms_on
 from ..nested.draws import Drawing, Draws, about
-from ..nested.evidence import has_evidence
 from ..nested.local import Local, reach_for
 from ..nested.mode import Mode
 from ..nested.plug_in import moving_columns
@@ -115,10 +114,6 @@ class Scaling:
             draws = replace(
                 draws, doubt=draws.doubt or _doubt(mode, found.objective, found.solution)
             )
-            is_whole = self.rows_searched >= self.problem.rows.total and not local.anchors.excess
-            if found.neighbours and is_whole and has_evidence(drawing.weighing):
-                log_mass = float(found.solution.value) + drawing.weighing.laplace.log_volume
-                draws = replace(draws, log_evidence=log_mass)
         if self.problem.is_large or not found.neighbours:
             caveats = [_ROUGH_INTERVALS if found.is_dual else _FEW_NEIGHBOURS] * (
                 not found.neighbours
