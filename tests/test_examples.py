@@ -134,7 +134,9 @@ def checks(page):
 
 
 @checks("README.md")
-def _(x, y, posterior, draws):
+def _(x, y, posterior, draws, levels):
+    steps = levels.diff()
+    assert ((steps.mean(0) - 0.3).abs() < 3.5 * steps.std(0)).all() and steps.std(0).max() < 0.25
     assert_finds_the_noise(posterior.samples["noise"], y - torch.sin(2 * x))
     new = torch.linspace(-4, 4, 200)
     assert draws["y"].shape == (1000, 200)
