@@ -107,7 +107,8 @@ def test_mauna_loa():
     names = run("mauna_loa", num_samples=200)
     assert rms((names["mean"] - names["gp_mean"]) / names["gp_sd"]) < 0.15
     assert rms(names["sd"] / names["gp_sd"] - 1) < 0.1
-    assert (names["means"].sum(0) + names["level"] - names["mean"]).abs().max() < 0.1
+    whole = names["posterior"].function("f")(names["year"])
+    assert torch.allclose(sum(names["terms"].values()), whole, atol=1e-6)
 
 
 @pytest.mark.slow
@@ -121,15 +122,19 @@ def test_choosing_a_prior():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:SVI has not converged")  # The flow gets few steps.
 def test_house_electric(monkeypatch, capsys):
     def offline(path):
         raise OSError("No network.")
 
     monkeypatch.setattr(datasets, "house_electric", offline)
-    names = run("house_electric", most_rows=300, num_scored=300)
+    recipe = {"width": 32, "batch_size": 256, "num_steps": 200}
+    names = run("house_electric", most_rows=150, num_scored=300, **recipe)
     printed = capsys.readouterr().out
     assert "not available" in printed and "SYNTHETIC stand-in, 300 test rows" in printed
     assert names["rmse"] < 0.5 * names["linear_rmse"]
+    assert "AutoRealNVP" in names["flow"].method
+    assert names["flow_rmse"] < 0.5 * names["linear_rmse"]
 
 
 @pytest.mark.slow
@@ -174,3 +179,58 @@ def test_bayesian_optimisation():
     names = run("bayesian_optimisation", num_experiments=32, refit_every=20)
     assert names["true_yield"](names["best"]) > 0.95  # The other hills reach 0.7.
     assert names["regret"][-1] < names["random_regret"][:, -1].median() / 2
+
+
+def assert_near_the_truth(names):
+    """Three posterior sds, of a simulation from the model itself."""
+    for name, value in names["truth"].items():
+        row = names["summary"].loc[name]
+        assert abs(row["mean"] - value) < 3 * row["sd"], name
+
+
+@pytest.mark.slow
+def test_mixed_model():
+    names = run("mixed_model", num_sites=20)
+    assert "integrated out" in names["posterior"].method
+    assert_near_the_truth(names)
+    overall = names["overall"]
+    assert abs(overall.mean() - names["truth"]["intercept"]) < 3 * overall.std() < 0.6
+
+    curves = names["smooth_draws"] - names["smooth_draws"].mean(1, keepdim=True)
+    errors = curves.mean(0) - names["true_smooth"](names["temperature"])
+    # Some four degrees of freedom: their chi-square passes 4 * 2**2 once in 300 data sets.
+    assert rms(errors / curves.std(0)) < 2 and rms(errors) < 0.2  # The curve's own sd is 0.55.
+
+    unpooled, pooled = names["scores"].to_numpy()
+    assert np.hypot(*pooled[:2]) < np.hypot(*unpooled[:2])  # The errors of whole lines.
+    assert pooled[2] > 0.9 - 3 * (0.9 * 0.1 / 40) ** 0.5
+    full, *rivals = names["evidence"].values()
+    assert len(rivals) == 2 and full > max(rivals) + 5
+
+
+@pytest.mark.slow
+def test_large_map():
+    names = run("large_map", side=58, num_clouds=1, num_samples=100)
+    assert "neighbours" in names["posterior"].method
+    assert_near_the_truth(names)
+
+    # Lost cells lie apart, so their errors are nearly independent. Each bound is three sds.
+    lost, count = names["scores"]["lost"], names["lost"].sum().item()
+    assert lost["RMSE"] / lost["predicted RMSE"] == pytest.approx(1, abs=3 / (2 * count) ** 0.5)
+    for kind in ("surface", "measurement"):
+        covered = lost[f"{kind} in 95% interval"]
+        assert covered == pytest.approx(0.95, abs=3 * (0.95 * 0.05 / count) ** 0.5)
+
+    # A cloud's cells err together, so they count as about five.
+    clouded = names["scores"]["under clouds"]
+    assert clouded["RMSE"] / clouded["predicted RMSE"] < 1 + 3 / (2 * 5) ** 0.5
+    assert clouded["predicted RMSE"] > 1.5 * lost["predicted RMSE"]
+
+    def roughness(name):
+        under = names["clouded"].reshape(58, 58)
+        return rms(names[name].reshape(58, 58).diff()[under[:, 1:] & under[:, :-1]])
+
+    step = (2 * (1 - np.exp(-1 / names["truth"]["f.lengthscale"]))) ** 0.5
+    tolerance = 3 / names["clouded"].sum().item() ** 0.5  # Two cells count as one.
+    assert roughness("draw") == pytest.approx(step, rel=tolerance)
+    assert roughness("mean") < step / 2
