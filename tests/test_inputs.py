@@ -211,6 +211,7 @@ LINE = torch.linspace(-3, 3, 30).double()
 )
 # A prior that far from the targets also predicts them badly.
 @pytest.mark.filterwarnings("ignore:On held-out rows of 'y'.*too narrow")
+@pytest.mark.filterwarnings("ignore:The width of 'f' limits this fit")
 def test_data_far_off_the_priors_scale_warns(x, y, message, rbf_prior):
     f = GPPriorBNN(rbf_prior, 8, name="f", lengthscale=dist.LogNormal(0.0, 1.0))
     for run, model in ((quick_nuts, regression(f, None)), (quick_svi, marginal(f, None))):

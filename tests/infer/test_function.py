@@ -191,6 +191,9 @@ def reverse(function):
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_derivatives_nest_in_any_order_and_mode(mode, data):
+    with mode():
+        if not forward(torch.sin)(torch.zeros(1)):
+            pytest.skip("In this mode, an old torch.func gives zero for any function.")
     function, at = svi(regression(layer(kernel=matern())), *data).function("f"), data[0][3:6]
     for ways in ([forward] * 4, [reverse, forward, reverse], [forward, reverse]):
         lower = function

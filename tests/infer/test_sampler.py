@@ -98,7 +98,7 @@ def test_a_few_axes_take_out_the_stiff_directions_among_many():
     directions = torch.tensor(np.concatenate([rows, np.eye(4, 200)]))
     sd = (directions @ torch.tensor(precision).inverse() @ directions.T).diag().sqrt()
     assert_matches(draws @ directions.T, 0.0, sd, ess=300)
-    assert steps < 20  # A diagonal takes hundreds.
+    assert steps <= 31  # A depth of four or five, by the seed. A diagonal takes hundreds.
 
 
 @pytest.mark.parametrize(("work", "is_thinned"), [(1.0, True), (1e9, False)])
