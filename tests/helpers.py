@@ -208,3 +208,10 @@ def elliptical_slice(root, log_likelihood, count, chains=64, warmup=200):
 def gp_draw(kernel, x):
     covariance = gram(kernel, x) + 1e-8 * torch.eye(len(x))
     return torch.linalg.cholesky(covariance) @ torch.randn(len(x), dtype=torch.float64)
+
+
+def skip_if_solve_factors_the_transpose():
+    """As an old torch does. The runners' check of the gradient then rejects the form in XLA."""
+    a = torch.tensor([[2.0, 1.0], [0.0, 3.0]])
+    if not torch.ops.aten._linalg_solve_ex(a, a)[1].equal(torch.linalg.lu_factor(a)[0]):
+        pytest.skip("This torch's solve keeps the LU factors of the transpose.")

@@ -12,6 +12,7 @@ from torch.nn import functional
 from pyro_gpprior.compiler.graph import CannotLower, name_of
 from pyro_gpprior.compiler.tracing import trace
 from pyro_gpprior.network.cosine_sum import cosine_sum
+from tests.helpers import skip_if_solve_factors_the_transpose
 
 jax = pytest.importorskip("jax")
 
@@ -189,6 +190,8 @@ def lowered(graph):
     ("group", "name"), [(group, name) for group, (cases, _) in GROUPS.items() for name in cases]
 )
 def test_a_rule_gives_its_operators_result_or_says_that_there_is_none(group, name):
+    if name.startswith("solve"):
+        skip_if_solve_factors_the_transpose()
     (cases, awkward), rng, refused = GROUPS[group], np.random.default_rng(0), 0
     function, graph = traced(cases[name])
     run = lowered(graph)

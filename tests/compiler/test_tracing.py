@@ -12,6 +12,7 @@ from torch.nn import functional
 from pyro_gpprior._util.pyro_compat import validation
 from pyro_gpprior.compiler.tracing import Untraceable, trace
 from pyro_gpprior.network.cosine_sum import cosine_sum
+from tests.helpers import skip_if_solve_factors_the_transpose
 
 GENERATOR = torch.Generator().manual_seed(0)
 HERE, THERE, *ROWS = 0.5 * torch.randn(8, 6, generator=GENERATOR, dtype=torch.float64)
@@ -123,6 +124,8 @@ def test_so_does_its_form_in_jax(kind, xla):
 
     from pyro_gpprior.compiler.xla import evaluate
 
+    if kind == "matrices":
+        skip_if_solve_factors_the_transpose()
     function = with_gradient(FUNCTIONS[kind])
     graph = trace(function, HERE.clone())
     with jax.enable_x64(True):
