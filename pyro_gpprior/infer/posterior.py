@@ -119,9 +119,9 @@ class Posterior:
         if self._fit.log_evidence is None:
             raise ValueError(
                 f"This fit ({self.method}) has no log evidence. That takes run_svi's nested "
-                "inference with beta=1 and no later update, proper priors, one Gaussian mode of "
-                "the latents, and anchors alone that suit all the rows. Compare log_predictive on "
-                "held-out rows instead, or pass to_arviz() to arviz.compare."
+                "inference with beta=1 and no later update, proper priors, no trained network, one "
+                "Gaussian mode of the latents, and anchors alone that suit all the rows. Compare "
+                "log_predictive on held-out rows instead, or pass to_arviz() to arviz.compare."
             )
         return self._fit.log_evidence
 

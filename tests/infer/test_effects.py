@@ -19,7 +19,7 @@ from tests.helpers import (
     regression,
     rms,
 )
-from tests.infer.auto_helpers import DRAWS, GRID, noisy, svi, values
+from tests.infer.auto_helpers import DRAWS, GRID, auto, noisy, svi, values
 
 # What the importance sample of the hyperparameters is worth, at least.
 ESS = 150
@@ -285,6 +285,22 @@ def test_a_layer_after_a_network_is_exact_given_that_networks_parameters(rbf_pri
     wanted = gp_posterior(gram(rbf(), found["inputs"][0].view(250, 1)), y)
     assert_matches(found["mean"][:, 200:], *wanted, DRAWS)
     assert rms(wanted[0] - truth[200:]) < NOISE
+
+
+def test_a_small_network_does_not_interpolate_noise():
+    x, y = torch.randn(600, 10).double(), torch.randn(600).double()
+    network = torch.nn.Linear(10, 2).double()
+    f = auto(rbf(), 2, amplitude=dist.HalfNormal(1.0))
+
+    def model(x, y=None):
+        regression(f, None)(pyro.module("network", network)(x), y)
+
+    posterior = svi(model, x[:100], y[:100])
+    scores = posterior.log_predictive(x[100:], y[100:], disable_progbar=True)
+    # At its mode the network loses whole nats a row. A wrong noise costs about 1 / 100.
+    assert scores.mean() > dist.Normal(0.0, 1.0).log_prob(y[100:]).mean() - 0.1
+    with pytest.raises(ValueError, match="no trained network"):
+        posterior.log_evidence()
 
 
 @pytest.mark.parametrize("run", [svi, nuts])

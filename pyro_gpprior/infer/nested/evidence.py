@@ -7,13 +7,20 @@ from pyro.distributions import ImproperUniform, MaskedDistribution
 
 from ...gaussian.weight_space import Factor
 from ...latent import rules
+from ...latent.joint import MOST_HYPERPARAMETERS
 from ...latent.terms import Terms
+from .early_stopping import before_layers
 from .weighing import Weighing
 
 
 def has_evidence(weighing: Weighing) -> bool:
-    """A lower bound is not one, and a sample may have seen one or both of two mirror images."""
+    """A lower bound is not one, and a sample may have seen one or both of two mirror images.
+
+    A network that was trained on the evidence inflates it, by tens of nats even on pure noise.
+    """
     model = weighing.mode.model
+    if len(weighing.mode.theta) > MOST_HYPERPARAMETERS or before_layers(weighing.mode).any():
+        return False
     is_proper = not any(_is_flat(site["fn"]) for site in model.joint.program.run.latents.values())
     is_close = model.is_conjugate or rules.matches_moments(model)
     return is_proper and is_close and model.beta == 1 and not weighing.symmetries.places

@@ -124,10 +124,11 @@ class NestedFit:
                 losses=torch.tensor(search.losses, dtype=torch.float64),
                 state=torch.tensor([rows, search.is_settled]),
                 rivals=search.rivals,
+                is_free=torch.ones(len(search.theta), dtype=torch.bool) & search.is_free,
                 reach=torch.tensor(scaling.reach),
             )
         saved = notes.values
-        search = new_search(self.model, saved["theta"], bar)
+        search = new_search(self.model, saved["theta"], bar, saved.get("is_free", True))
         search.measured, search.rivals = saved["covariance"], saved.get("rivals", search.rivals)
         scaling.rows_searched, search.is_settled = saved.get("state", torch.tensor([0, 1])).tolist()
         self.losses, scaling.reach = saved["losses"].tolist(), int(saved.get("reach", 0))
@@ -152,15 +153,16 @@ class NestedFit:
         return self._scaling.climb(mode if is_alone else with_rivals(mode))
 
     def _with_network_trained(self, mode: Mode) -> Mode:
-        if (is_network := early_stopping.network_of(mode)) is None:
+        large, steps = early_stopping.network_of(mode), self.options.num_steps
+        is_small, theta = large is None, None
+        if not (is_network := early_stopping.before_layers(mode) if large is None else large).any():
             return mode
-        steps = self.options.num_steps
-        has_spare_rows = self.rows.total >= early_stopping.FEWEST_ROWS
-        if not steps and has_spare_rows and can_be_split(self.problem.model, self.rows):
-            theta = early_stopping.best_on_held_out(mode, self.rows)
-        else:
+        may_stop = self.rows.total >= early_stopping.FEWEST_ROWS and (is_small or not steps)
+        if may_stop and can_be_split(self.problem.model, self.rows):
+            theta = early_stopping.best_on_held_out(mode, self.rows, is_small=is_small)
+        elif not is_small:
             theta = early_stopping.after_steps(mode, steps or _NETWORK_STEPS)
-        return early_stopping.held(mode, theta, is_network)
+        return mode if theta is None else early_stopping.held(mode, theta, is_network)
 
     def _finished(self, search: Search) -> Posterior:
         self._reseed(1)
