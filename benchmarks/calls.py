@@ -107,7 +107,8 @@ def posterior_calls(table, size, rows, likelihood, width):
     prior, lengthscale = transfer(matern(size), x), dist.LogNormal(0.0, 1.0)
     model = model_of(GPPriorBNN(prior, width, name="f", lengthscale=lengthscale), likelihood)
     peers = {EXACT: partial(exact_gp, x, y)} if is_gaussian and rows <= MOST_FITTED_EXACTLY else {}
-    fit = partial(run_svi, model, x, y, **QUIET)
+    # A sampled hidden layer on many rows needs minibatches. Nested inference ignores them.
+    fit = partial(run_svi, model, x, y, batch_size="auto", **QUIET)
     posterior = table.time("run_svi", fit, peers, is_repeated=False)
     if rows <= MOST_FITTED_EXACTLY:
         fit = partial(run_nuts, model, x, y, num_samples=50, warmup_steps=50, num_chains=1, **QUIET)
