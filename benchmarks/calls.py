@@ -11,6 +11,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import partial
 from itertools import product
 from multiprocessing import get_context
@@ -133,7 +134,8 @@ def posterior_calls(table, size, rows, likelihood, width):
     table.time("its gradient", lambda: f(inputs(200, size).requires_grad_()).sum().backward())
     if is_gaussian:
         peers = {EXACT: partial(exact_gp, x, y, optimizer=None)} if gp else {}
-        table.time("update, 10 rows", lambda: posterior.update(*data(10, size), **QUIET), peers)
+        with suppress(ValueError):  # A sampled hidden layer has no update.
+            table.time("update, 10 rows", lambda: posterior.update(*data(10, size), **QUIET), peers)
     table.time("summary", partial(posterior.summary, **QUIET))
     table.time("to_arviz", partial(posterior.to_arviz, **QUIET))
     with tempfile.TemporaryDirectory() as folder:
