@@ -54,3 +54,8 @@ def join_rows(
             joined[key].narrow(axis, filled[key], size).copy_(part[key].narrow(axis, 0, size))
             filled[key] += size
     return joined
+
+
+def chunk_size(for_a_cache: int, like: Tensor) -> int:
+    """An accelerator has no such cache to fit, and idles while Python starts a small operation."""
+    return max(for_a_cache, 1) * (1 if like.is_cpu else 16)

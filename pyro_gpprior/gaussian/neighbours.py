@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._util.heap import chunk_size
 from .cells import Cells
 from .design import Design
 from .solver import Conditional, PseudoLikelihood, Solver, cholesky, log_diagonal, times
@@ -148,7 +149,8 @@ class NeighbourSolver(Solver):
     def _left(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The residual's covariance."""
         known = self.matrix[:, self.residual.channel, self.residual.columns]
-        for index in self.cells.index.split(_VALUES_AT_ONCE // self.cells.index.shape[1] ** 2 + 1):
+        size = chunk_size(_VALUES_AT_ONCE // self.cells.index.shape[1] ** 2 + 1, known)
+        for index in self.cells.index.split(size):
             features = known[index]
             left = self.residual.kernel(index).baddbmm_(features, features.mT, alpha=-1)
             left.diagonal(dim1=1, dim2=2).add_(JITTER * self.residual.variance)

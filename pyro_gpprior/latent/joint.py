@@ -298,8 +298,8 @@ class Pass(LayerListener):
             self.values[name] = value = msg["value"]
             if name in self._free:
                 change = biject_to(msg["fn"].support).log_abs_det_jacobian(self._free[name], value)
-                terms = (one.sum(dtype=torch.float64).cpu() for one in (_entrywise(msg), change))
-                self.log_prior = sum(terms, self.log_prior)
+                density, change = (v.sum(dtype=torch.float64) for v in (_entrywise(msg), change))
+                self.log_prior = self.log_prior + (density + change).cpu()
 
 
 def unconstrained(site: Site) -> Tensor:

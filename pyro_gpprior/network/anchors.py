@@ -7,6 +7,7 @@ import scipy
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._util.limits import MATRIX
 from .._util.tracing import is_tracing
@@ -24,6 +25,7 @@ _CANDIDATES, _ROWS_A_CODE = 192, 64
 # An update can afford to miss less.
 _MOST_IN_A_NEW_ROW = 1e-3
 _MOST_ENTRIES_KEPT = 2**23
+_FACTORS = WeakIdKeyDictionary()
 
 
 class AnchoredBlock:
@@ -36,7 +38,7 @@ class AnchoredBlock:
     def __init__(self, block: Block, anchors: Tensor, is_truncated: bool = False) -> None:
         """If it ``is_truncated``, the fit left what they miss to other terms, so draws omit it."""
         self.block, self.anchors, self.size = block, anchors, len(anchors)
-        self._factor, self._features = _LastResult(), _LastResult()
+        self._factor, self._features = _factor_of(block, anchors), _LastResult()
         # A line or a plane has a quadrature, which needs far fewer units than a random draw.
         is_small = sum(factor.size for factor in block.factors) <= 2
         self.prior_width = min(max(16 * self.size, 256), 2048) if is_small else 2048
@@ -110,6 +112,7 @@ class AnchoredBlock:
         if not failed.any():
             bordered = pad(root.mT, (0, len(kept), 0, len(kept))).mT  # A factor lies by columns.
             bordered[..., self.size :, :] = torch.cat([known[..., kept, :], corner], -1)
+            block._factor = _LastResult()  # Its rounding must not reach a prediction.
             block._factor((block.anchors, *kernel.setting.values.values()), lambda: bordered)
         return block, float(missed.max())
 
@@ -128,13 +131,21 @@ class _LastResult:
         if is_tracing() or any(one.requires_grad for one in inputs):
             return compute()
         pairs = zip(inputs, self.inputs, strict=True)
-        if not (self.inputs and all(a.device == b.device and a.equal(b) for a, b in pairs)):
+        same = ((a.device, a.dtype) == (b.device, b.dtype) and a.equal(b) for a, b in pairs)
+        if not (self.inputs and all(same)):
             self.inputs = ()
             self.result, self.inputs = compute(), [one.clone() for one in inputs]
         return self.result
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _LastResult, ()
+
+
+def _factor_of(block: Block, anchors: Tensor) -> _LastResult:
+    """A fit and each kind of prediction have a block of their own, on the same anchors."""
+    if anchors not in _FACTORS or _FACTORS[anchors][0] is not block:
+        _FACTORS[anchors] = block, _LastResult()
+    return _FACTORS[anchors][1]
 
 
 @torch.no_grad()

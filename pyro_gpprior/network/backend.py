@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._util.heap import join_rows
+from .._util.heap import chunk_size, join_rows
 from .._util.warnings import GPPriorWarning, warn
 from .cosine_sum import cos_and_sin, cosine_sum
 from .exponential_sum import exponential_sum
@@ -74,8 +74,7 @@ class Backend:
         self, function: Callable[[Tensor], list[Tensor]], x: Tensor, per_row: int, count: int
     ) -> list[Tensor]:
         """The ``count`` results of ``function(x)``, rows on axis -2, a cache-full at a time."""
-        budget = _ELEMENTS_AT_ONCE * (1 if x.device.type == "cpu" else 64)
-        if len(chunks := x.split(max(1, budget // per_row), -2)) == 1:
+        if len(chunks := x.split(chunk_size(_ELEMENTS_AT_ONCE // per_row, x), -2)) == 1:
             return function(x)
         parts = (dict(enumerate(function(chunk))) for chunk in chunks)
         return list(join_rows(parts, dict.fromkeys(range(count), -2), x.shape[-2]).values())

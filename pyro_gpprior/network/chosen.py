@@ -139,6 +139,12 @@ class ChosenBasis(Basis):
         self.held, self.fitted = chosen.held, tuple(part.size for part in self.parts)
         self.local = frozenset(local)
 
+    @property
+    def factor_entries(self) -> int:
+        """What :meth:`functions` keeps for each setting. A held one's factors are kept anyway."""
+        keeping = (part for part in self.parts if isinstance(part, PointwiseBlock))
+        return 0 if self.held else sum(part.size**2 for part in keeping)
+
     def blocks(
         self, x: Tensor, setting: Setting, weights: Weights
     ) -> Iterator[tuple[Tensor, Tensor]]:

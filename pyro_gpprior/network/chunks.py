@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._util.heap import join_rows
+from .._util.heap import chunk_size, join_rows
 
 Function = Callable[[Tensor], Tensor]
 # Writes the values of some entries, and their slopes unless that tensor is empty.
@@ -15,7 +15,7 @@ Fill = Callable[[Tensor, Tensor, Tensor], None]
 
 def by_rows(function: Function, x: Tensor, at_once: int, axis: int = -2) -> Tensor:
     """``function`` of ``(..., rows, columns)``, whose result has the rows on ``axis``."""
-    if len(chunks := x.split(max(1, at_once), -2)) == 1:
+    if len(chunks := x.split(chunk_size(at_once, x), -2)) == 1:
         return function(x)
     return join_rows(({0: function(chunk)} for chunk in chunks), {0: axis}, x.shape[-2])[0]
 

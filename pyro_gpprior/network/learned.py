@@ -165,7 +165,7 @@ def waves(z: Tensor, frequencies: Tensor, weight: Tensor) -> Tensor:
         cos, sin = cos_and_sin(some @ frequencies)
         return cos @ first + sin @ second
 
-    return by_rows(of_rows, z, _ANGLES_AT_ONCE * (1 if z.is_cpu else 64) // count)
+    return by_rows(of_rows, z, _ANGLES_AT_ONCE // count)
 
 
 class _TrainedWaves(torch.autograd.Function):

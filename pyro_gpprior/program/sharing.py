@@ -21,7 +21,7 @@ from ..network.groups import SEED, Groups, components
 from ..network.network import OUTPUT_SITES, Network
 from ..nn.events import Layer, LayerEvaluated, LayerListener
 
-_BYTES_AHEAD, _BYTES_SOLVED = 200 * 2**20, 2**27
+_BYTES_AHEAD, _BYTES_SOLVED = 200 * 2**20, 2**28
 _FEATURES_AT_ONCE = 2**20
 _MANY_DRAWS, _MOST_COLUMNS = 64, 2048
 _X = ""
@@ -44,9 +44,11 @@ class SolvedDraws:
     def __call__(self, network: Network, tensors: Mapping[str, Tensor]) -> Functions:
         """For output weights ``(sets, draws, ...)``. The inputs only give a dtype and a device."""
         weight, like = tensors["output_weight"], tensors[_X]
+        if not isinstance(network.basis, ChosenBasis):
+            return _solve(network, tensors)
         copies = weight.numel() // math.prod(network.shapes["output_weight"]) // weight.shape[1]
-        size = 8 * (3 * weight.numel() + copies * sum(n**2 for n in network.basis.fitted))
-        if not isinstance(network.basis, ChosenBasis) or size > _BYTES_SOLVED:
+        size = 2 * weight.nbytes + 8 * (weight.numel() + copies * network.basis.factor_entries)
+        if size > _BYTES_SOLVED:
             return _solve(network, tensors)
         key = network, like.dtype, like.device, weight.shape, float(weight[(0,) * weight.ndim])
         if key in self._known and all(v.equal(tensors[k]) for k, v in self._known[key][0].items()):

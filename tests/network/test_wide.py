@@ -1,5 +1,7 @@
 """The wide limit's kernels and anchors, against GPyTorch's matrices."""
 
+import weakref
+
 import pytest
 import torch
 from gpytorch import kernels
@@ -48,3 +50,24 @@ def test_anchors_miss_little_beside_the_noise_or_say_that_they_ran_out(noise):
     assert (kernel(x, x) - features @ features.T).abs().max() < 0.04 * noise**2
     few, excess = choose_anchors(kernel, x, precision, 10)
     assert len(few) == 10 and excess > 10
+
+
+def test_blocks_on_the_same_anchors_factor_them_once_for_each_kernel(monkeypatch):
+    x, factored = points(20, 2), []
+    cholesky = torch.linalg.cholesky_ex
+    for kernel in (matern(0.5), matern(2.5)):
+        own = wide(kernel, x)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.linalg, "cholesky_ex", lambda a: factored.append(1) or cholesky(a))
+            roots = [AnchoredBlock(own.block, x).root(own, x) for _ in range(3)]
+        assert all(error(root @ root.T, gram(kernel, x)) < 1e-4 for root in roots)
+    assert len(factored) == 2
+
+
+def test_a_factor_is_freed_with_its_anchors():
+    x = points(20, 2)
+    kernel = wide(rbf(), x)
+    root = weakref.ref(AnchoredBlock(kernel.block, x).root(kernel, x))
+    assert root() is not None
+    del x
+    assert root() is None
