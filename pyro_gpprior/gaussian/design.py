@@ -41,6 +41,12 @@ class Pattern:
         pairs = combinations_with_replacement(order, 2)
         return [_Pair(self, a, b) for a, b in pairs if self._meet(self.parts[a], self.parts[b])]
 
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether its one part has every weight, in order."""
+        every = torch.arange(len(self.blocks.place)).to(self.blocks.place)[None]
+        return len(self.parts) == 1 and self.parts[0].weights.equal(every)
+
     def work(self, rows: int) -> float:
         """About the multiplications of one solve."""
         pairs = ((a, b) for a in self.parts for b in self.parts if self._meet(a, b))
@@ -116,7 +122,7 @@ class Design:
         """``(batch, rows * channels, weights)``. Some ``rows`` get only the weights they read."""
         parts, count = self.pattern.parts, self.offset.shape[-1]
         size, chosen = len(self.pattern.blocks.place), slice(None) if rows is None else rows
-        if [part.weights.shape for part in parts] == [(1, size)] and count == 1:
+        if self.pattern.is_plain and count == 1:
             return self.values[0][:, chosen]
         columns = torch.cat([part.weights[part.rows.index[chosen]] for part in parts], 1)
         if rows is not None:

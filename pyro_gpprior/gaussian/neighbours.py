@@ -5,7 +5,8 @@ points leave, in one channel. It is short-range, so each cell of rows is conditi
 halo (Vecchia 1988). That whitens the rows, and leaves a linear regression on :math:`u`.
 
 The rows' marginals are the log normaliser's derivatives by their pseudo-likelihood. So, as with an
-exact solver, a rule's fixed point is a stationary point of it.
+exact solver, a rule's fixed point is a stationary point of it. An effect of many levels takes no
+columns. The value and the mean are exact in it, and its share of those derivatives is sketched.
 
 Gyger, Furrer and Sigrist (2025), "Vecchia-inducing-points full-scale approximations for Gaussian
 processes".
@@ -24,6 +25,7 @@ from .._util.heap import chunk_size
 from .cells import Cells
 from .design import Design
 from .solver import Conditional, PseudoLikelihood, Solver, cholesky, log_diagonal, times
+from .split import FEW_LEVELS, Split
 from .weight_space import Factor
 
 # Times the prior's precision: less says nothing, but would cost a row's variance its digits.
@@ -33,6 +35,7 @@ JITTER = 1e-10
 # The length that conjugate gradients may leave of a column.
 _MISFIT, _MOST_PRODUCTS = 0.02, 200
 _VALUES_AT_ONCE, _MOST_VALUES_KEPT = 2**18, 2**25
+_SKETCHED_VALUES = 2**22
 
 
 class Residual(NamedTuple):
@@ -60,15 +63,24 @@ class Observed(NamedTuple):
     r"""A pseudo-likelihood as one observation of :math:`r` in each row, and a ``rest`` without it.
 
     The ``target`` is ``scale`` times the ``mix`` of the channels, plus standard normal noise.
-    ``matrix`` is that sum's design. The offset has been taken off.
+    ``matrix`` and ``entries`` are that sum's design, as it is split. The offset has been taken off.
     """
 
     scale: Tensor
     mix: Tensor
     target: Tensor
     matrix: Tensor
+    entries: Tensor
     rest: PseudoLikelihood
     is_informative: Tensor
+
+    def of(self, values: Tensor) -> Tensor:
+        """That sum of ``(rows, channels, n)``."""
+        return times(values.mT, self.scale[:, None] * self.mix)
+
+    def by_channel(self, values: Tensor) -> Tensor:
+        """The transpose of :meth:`of`."""
+        return (self.scale[:, None] * self.mix)[..., None] * values[:, None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,9 +95,19 @@ class NeighbourSolver(Solver):
 
     @cached_property
     @torch.enable_grad()
-    def matrix(self) -> Tensor:
-        """``(rows, channels, weights)``."""
-        return self.design.dense()[0].unflatten(0, self.design.offset.shape[1:])
+    def split(self) -> Split:
+        return Split(self.design)
+
+    @cached_property
+    def own_columns(self) -> Tensor:
+        """The residual's, among the dense ones."""
+        return torch.searchsorted(self.split.columns, self.residual.columns.to(self.split.columns))
+
+    @cached_property
+    @torch.enable_grad()
+    def features(self) -> Tensor:
+        """The design of the residual's columns."""
+        return self.split.matrix[:, self.residual.channel, self.own_columns]
 
     def admissible(self, pseudo: PseudoLikelihood, mean: Tensor) -> PseudoLikelihood:
         """A row must observe the residual. Its other channels may curve upwards."""
@@ -99,7 +121,7 @@ class NeighbourSolver(Solver):
 
     def observed(self, pseudo: PseudoLikelihood) -> Observed:
         channel, gradient = self.residual.channel, pseudo.gradient(self.design.offset.detach())[0]
-        precision, matrix = pseudo.precision[0], self.matrix.detach()
+        precision, split = pseudo.precision[0], self.split
         least = _LEAST_PRECISION / self.residual.variance
         own = precision[:, channel, channel].clamp_min(least)
         is_other = torch.arange(gradient.shape[1], device=own.device) != channel
@@ -108,24 +130,40 @@ class NeighbourSolver(Solver):
         left = left * (is_other & is_other[:, None])
         rest = PseudoLikelihood(left, gradient - gradient[:, channel, None] * mix)
         scale = own.sqrt()
-        summed = times(matrix.mT, scale[:, None] * mix)
-        target = gradient[:, channel] / scale
-        return Observed(scale, mix, target, summed, rest, (own > least) | (target.abs() > 1e-3))
+        target, gains = gradient[:, channel] / scale, scale[:, None] * mix
+        design = times(split.matrix.mT, gains), split.entries * gains[:, split.channels]
+        return Observed(scale, mix, target, *design, rest, (own > least) | (target.abs() > 1e-3))
 
-    def statistics(self, rows: Observed, cells: Iterable[_Factored]) -> tuple[Tensor, Tensor]:
-        """The Gram matrix of the whitened design and target, and half the log determinant."""
+    def statistics(self, rows: Observed, cells: Iterable[_Factored]) -> tuple[Tensor, ...]:
+        """The weights' precision and shift, in the split's order, and half the log determinant."""
+        split, size = self.split, self.split.size
         both = _padded(torch.column_stack([rows.matrix, rows.target]))
-        gram, half_log_det = both.new_zeros(both.shape[1], both.shape[1]), both.new_zeros(())
+        places, entries = _padded(split.ranks[split.index]), _padded(rows.entries)
+        dense, half_log_det = both.new_zeros(both.shape[1], both.shape[1]), both.new_zeros(())
+        gram, across = both.new_zeros(size, size), both.new_zeros(size, both.shape[1])
         for index, root, whitener in cells:
-            white = (whitener @ both[index]).flatten(0, 1)
-            gram.addmm_(white.T, white)
+            white = whitener @ both[index]
+            dense.addmm_(white.flatten(0, 1).T, white.flatten(0, 1))
             half_log_det += log_diagonal(root[:, self.cells.halo :, self.cells.halo :]).sum()
-        gram, half_log_det = self.cells.total(gram, half_log_det)
+            sparse = zip(places[index].unbind(2), entries[index].unbind(2), strict=True)
+            levels = [(place, whitener * entry[:, None]) for place, entry in sparse]
+            for place, own in levels:
+                across.index_add_(0, place.flatten(), (own.mT @ white).flatten(0, 1))
+                for other_place, other in levels:
+                    pairs = size * place[..., None] + other_place[:, None]
+                    gram.view(-1).scatter_add_(0, pairs.flatten(), (own.mT @ other).flatten())
+        dense, across, gram, half_log_det = self.cells.total(dense, across, gram, half_log_det)
+        start = size - len(split.columns)
+        gram[start:] += across[:, :-1].T
+        across[start:] += dense[:-1]
+        gram[:, start:] += across[:, :-1]
+        gram, shift = gram[None], across[None, :, -1:]
         if rows.mix.shape[1] > 1:
-            matrix = self.matrix.detach()
-            weighted = torch.cat([rows.rest.precision @ matrix, rows.rest.shift[..., None]], 2)
-            gram[:-1] += matrix.flatten(0, 1).T @ weighted.flatten(0, 1)
-        return gram, half_log_det
+            gram += self.design.gram(rows.rest.precision[None])[
+                :, split.order[:, None], split.order
+            ]
+            shift += self.design.transposed(rows.rest.shift[None, ..., None])[:, split.order]
+        return gram, shift, half_log_det
 
     @property
     def is_small(self) -> bool:
@@ -148,7 +186,7 @@ class NeighbourSolver(Solver):
     @torch.no_grad()
     def _left(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The residual's covariance."""
-        known = self.matrix[:, self.residual.channel, self.residual.columns]
+        known = self.features
         size = chunk_size(_VALUES_AT_ONCE // self.cells.index.shape[1] ** 2 + 1, known)
         for index in self.cells.index.split(size):
             features = known[index]
@@ -158,22 +196,27 @@ class NeighbourSolver(Solver):
 
 
 class NeighbourConditional(Conditional):
-    """``weights`` is their mean, and ``spread`` a root of their covariance."""
+    """``weights`` is their mean, and ``spread`` a root of their covariance, or a sketch of one."""
 
     def __init__(self, solver: NeighbourSolver, pseudo: PseudoLikelihood) -> None:
         self.solver, self.pseudo, self.rows = solver, pseudo, (rows := solver.observed(pseudo))
         cells = list(solver.factored(rows)) if solver.is_small else None
-        gram, half_log_det = solver.statistics(rows, cells or solver.factored(rows))
-        self.gram = gram[None]
-        self.factor = factor = Factor(solver.design.pattern.blocks, self.gram[:, :-1, :-1])
-        self.weights = factor.solve(self.gram[:, :-1, -1:])[0, :, 0]
-        self.spread = factor.deviations(torch.eye(len(self.weights)).to(gram)[None])[0]
+        self._gram, self._shift, half_log_det = solver.statistics(
+            rows, cells or solver.factored(rows)
+        )
+        self._factor, split = Factor(solver.design.pattern.blocks, self._gram), solver.split
+        self.weights = self._factor.solve(self._shift)[0, split.ranks, 0]
+        sketch = split.sketch(max(_SKETCHED_VALUES // len(rows.scale), FEW_LEVELS), self.weights)
+        self.spread = self._factor.deviations(sketch[None])[0, split.ranks]
+        with torch.enable_grad():
+            self._moves = solver.design.times(
+                torch.column_stack([self.weights, self.spread])[None]
+            )[0]
         # What the weights leave of the targets: at their mean, and along each axis of their spread.
-        gaps = rows.target - rows.matrix @ self.weights
-        self._gaps = _padded(torch.column_stack([gaps, rows.matrix @ self.spread]))
+        self._gaps = _padded(rows.of(self._moves))
+        self._gaps[:-1, 0] = rows.target - self._gaps[:-1, 0]
         solved = torch.zeros_like(self._gaps)
-        slopes = gram.new_zeros(len(gaps) + 1)
-        misfit = gram.new_zeros(())
+        slopes, misfit = solved.new_zeros(len(solved)), solved.new_zeros(())
         self._kept: list[tuple[Tensor, ...]] = []
         for index, whitener, white, other in self._slopes_of(cells or solver.factored(rows)):
             if solver.is_small and solver.residual.theta.requires_grad:
@@ -183,15 +226,15 @@ class NeighbourConditional(Conditional):
             misfit += white[..., 0].square().sum()
         solved, slopes, misfit = solver.cells.total(solved, slopes, misfit)
         self._solved, self._slopes, noise = solved[:-1], slopes[:-1], solved[:-1, 0]
-        mean = solver.matrix.detach() @ self.weights
+        mean = self._moves[..., 0].clone()
         mean[:, solver.residual.channel] = (rows.target - noise) / rows.scale
         self.mean = solver.design.offset.detach() + times(self._unmixing, mean)
         squares = misfit + self.weights.square().sum() - noise.square().sum()
-        self.complexity = half_log_det + factor.half_log_det + squares / 2
+        self.complexity = half_log_det + self._factor.half_log_det + squares / 2
 
     def surrogate(self) -> Tensor:
         solver, rows, residual = self.solver, self.rows, self.solver.residual
-        scale, known = _padded(rows.scale), _padded(rows.matrix[:, residual.columns])
+        scale, known = _padded(rows.scale), _padded(rows.matrix[:, solver.own_columns])
         by_known, by_theta = torch.zeros_like(known), torch.zeros_like(residual.theta)
         for index, whitener, _, other in self._kept or self._slopes_of(solver.factored(rows)):
             if (kernel := residual.kernel(index)).requires_grad:
@@ -202,16 +245,32 @@ class NeighbourConditional(Conditional):
             moves = both.mT @ (swapped @ known[index])
             by_known.index_add_(0, self._places(index), moves.flatten(0, 1), alpha=-1)
         self._kept, (by_known, by_theta) = [], solver.cells.total(by_known, by_theta)
-        by_summed = -self._solved[:, 1:] @ self.spread.T
-        by_summed[:, residual.columns] += by_known[:-1]
-        gradient = self.pseudo.gradient(self.mean)[0]
-        by_matrix = (rows.scale[:, None] * rows.mix)[..., None] * by_summed[:, None]
+        by_spread = -rows.by_channel(self._solved[:, 1:])
         if rows.mix.shape[1] > 1:
-            by_matrix -= (
-                rows.rest.precision @ solver.matrix.detach() @ (self.spread @ self.spread.T)
-            )
-        total = (gradient * (solver.design.offset[0] + solver.matrix @ self.weights)).sum()
-        return total + (by_matrix * solver.matrix).sum() + (by_theta * residual.theta).sum()
+            by_spread -= rows.rest.precision @ self._moves.detach()[..., 1:]
+        gradient = self.pseudo.gradient(self.mean)[0]
+        total = (torch.cat([gradient[..., None], by_spread], 2) * self._moves).sum()
+        total = total + (rows.scale[:, None] * by_known[:-1] * solver.features).sum()
+        return (
+            total + (gradient * solver.design.offset[0]).sum() + (by_theta * residual.theta).sum()
+        )
+
+    @property
+    def statistics(self) -> tuple[Tensor, Tensor]:
+        """The likelihood's precision and shift in the weights, as a weight solver gives them."""
+        ranks = self.solver.split.ranks
+        return self._gram[:, ranks[:, None], ranks], self._shift[:, ranks]
+
+    def pulled(self, vectors: Tensor) -> Tensor:
+        """``(weights, n)``: how the weights move the predictors' mean, transposed, times these.
+
+        For ``(rows, channels, n)``. The residual takes up part of any move.
+        """
+        vectors, channel = self._unmixing.mT @ vectors, self.solver.residual.channel
+        own = vectors[:, channel] / self.rows.scale[:, None]
+        own = self._precision_times(own, self.solver.factored(self.rows))
+        vectors[:, channel] = 0
+        return self.solver.design.transposed((vectors + self.rows.by_channel(own))[None])[0]
 
     @torch.no_grad()
     def exactly_solved(
@@ -222,24 +281,26 @@ class NeighbourConditional(Conditional):
         For one channel. ``kernel_times`` multiplies by the whole kernel, which is quadratic in the
         rows. The neighbours' precision is the preconditioner. A column should have a unit length.
         """
-        scale, loadings = self.rows.scale[:, None], self._solved[:, 1:]
-        cells = [(index, whitener) for index, _, whitener in self.solver.factored(self.rows)]
-        others = self.rows.matrix.clone()
-        others[:, self.solver.residual.columns] = 0
+        rows, design, scale = self.rows, self.solver.design, self.rows.scale[:, None]
+        cells = [one._replace(root=scale) for one in self.solver.factored(rows)]
+
+        def through_weights(v: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+            weights = change(design.transposed(rows.by_channel(v)[None])[0])
+            return rows.of(design.times(weights[None])[0])
 
         def precision(v: Tensor) -> Tensor:
-            total = torch.zeros_like(padded := _padded(v))
-            for index, whitener in cells:
-                part = whitener.mT @ (whitener @ padded[index])
-                total.index_add_(0, self._places(index), part.flatten(0, 1))
-            return self.solver.cells.total(total)[0][:-1] - loadings @ (loadings.T @ v)
+            explained = through_weights(self._precision_times(v, cells), self._covariance_times)
+            return self._precision_times(v - explained, cells)
+
+        def of_others(weights: Tensor) -> Tensor:
+            return weights.index_fill(0, self.solver.residual.columns.to(weights.device), 0)
 
         # SciPy's takes one column at a time, and each would pay for a pass over the kernel.
         found, step, last = 0 * right, 0 * right, right.new_ones(())
         for _ in range(_MOST_PRODUCTS):
             size = (right * (guess := precision(right))).sum(0).clamp_min(1e-300)
             step, last = guess + size / last * step, size
-            image = step + scale * kernel_times(scale * step) + others @ (others.T @ step)
+            image = step + scale * kernel_times(scale * step) + through_weights(step, of_others)
             rate = size / (step * image).sum(0).clamp_min(1e-300)
             found, right = found + rate * step, right - rate * image
             if right.norm(dim=0).max() < _MISFIT:
@@ -249,13 +310,26 @@ class NeighbourConditional(Conditional):
     @property
     def loadings(self) -> Tensor:
         """The predictors' covariance with the weights' white noise, by row and channel."""
-        loadings = self.solver.matrix.detach() @ self.spread
+        loadings = self._moves.detach()[..., 1:].clone()
         loadings[:, self.solver.residual.channel] = self._solved[:, 1:] / self.rows.scale[:, None]
         return self._unmixing @ loadings if loadings.shape[1] > 1 else loadings
 
     def steps(self, count: int) -> Tensor:
         """What draws of the weights add to the predictors, as ``(1, rows, channels, count)``."""
-        return (self.loadings @ self.weights.new_empty(len(self.weights), count).normal_())[None]
+        return (self.loadings @ self.spread.new_empty(self.spread.shape[1], count).normal_())[None]
+
+    def _covariance_times(self, vectors: Tensor) -> Tensor:
+        """That of the weights."""
+        split = self.solver.split
+        return self._factor.solve(vectors[None, split.order])[0, split.ranks]
+
+    def _precision_times(self, vectors: Tensor, cells: Iterable[_Factored]) -> Tensor:
+        """That of the targets, given the weights."""
+        total = torch.zeros_like(padded := _padded(vectors))
+        for index, _, whitener in cells:
+            part = whitener.mT @ (whitener @ padded[index])
+            total.index_add_(0, self._places(index), part.flatten(0, 1))
+        return self.solver.cells.total(total)[0][:-1]
 
     def _covariance(self) -> Tensor:
         channel = self.solver.residual.channel

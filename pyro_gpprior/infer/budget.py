@@ -61,8 +61,8 @@ MENDING = 2e13
 # The values in the largest tensor of a batch of solves, or of a chunk of rows.
 BATCH, CHUNK = 2**21, 2**23
 
-# Of the design that a solve by neighbours holds.
-DENSE_ENTRIES = 2**25
+# Of the design that a solve by neighbours holds, and the weights whose precision it factors.
+DENSE_ENTRIES, WEIGHTS_BY_NEIGHBOURS = 2**25, 6000
 # Of the precision's blocks for the groups.
 GROUPED_ENTRIES = 2**26
 # Of all the groups together: a thousand draws of them take a gigabyte.

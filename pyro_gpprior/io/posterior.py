@@ -317,8 +317,8 @@ def _check_basis(layer: str, tensors: dict[str, Tensor], weight: Tensor | None) 
         what = f"the basis of {layer!r} has {name}"
         if block == "held":
             continue
-        if name in ("width", "neighbours"):
-            most = (WIDTH if name == "width" else POINTS).most
+        if name in ("width", "neighbours", "level_count"):
+            most = (POINTS if name == "neighbours" else WIDTH).most
             is_count = not value.ndim and not value.is_floating_point()
             require(is_count and 0 <= int(value) <= most, f"{what}={value}, not 0 to {most:,}")
             widths += [int(value)] * (name == "width")
@@ -328,7 +328,7 @@ def _check_basis(layer: str, tensors: dict[str, Tensor], weight: Tensor | None) 
         elif name == "outputs":
             rows = len(tensors[f"{block}/rows"])
             require(len(value) <= 8 and value.sum() == rows, f"{what} that do not share its rows")
-        elif name in ("targets", "others", "residuals"):
+        elif name in ("targets", "others", "residuals", "spans"):
             rows = len(tensors[f"{block}/rows"])
             require(len(value) == rows > 0, f"{what} for {len(value)} of {rows} rows")
     if weight is not None:

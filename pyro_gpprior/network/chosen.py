@@ -218,8 +218,9 @@ def _local_blocks(architecture: Architecture, chosen: Chosen) -> dict[int, Part]
     priors = [FinitePart(architecture, one.block, PRIOR_WIDTH, 0).features for one in anchored]
     first, setting = own[min(own)], architecture.setting(chosen.held or {})
     sizes = first["outputs"].tolist() if "outputs" in first else len(first["rows"])
-    parts = zip(*(first[name].split(sizes) for name in ROW_STATE), strict=True)
-    states = (dict(zip(ROW_STATE, one, strict=True)) for one in parts)
+    names = [name for name in ROW_STATE if name in first]
+    parts = zip(*(first[name].split(sizes) for name in names), strict=True)
+    states = ({**first, **dict(zip(names, one, strict=True))} for one in parts)
     outputs = [Kriging(anchored, priors, setting, one, first.get("narrowing")) for one in states]
     count = int(first["neighbours"])
     widths = [one.prior_width * ("is_grouped" in first) for one in anchored]

@@ -20,7 +20,7 @@ from .chunks import Function, by_rows
 from .wide import WideKernel, WideSum
 
 PRIOR_WIDTH = 256
-ROW_STATE = "rows", "others", "targets", "noise"
+ROW_STATE = "rows", "others", "targets", "noise", "spans"
 _VALUES_AT_ONCE, _MOST_VALUES_KEPT = 2**20, 2**24
 
 
@@ -58,6 +58,9 @@ class Kriging:
     :math:`B` of all else that they read. :math:`\psi` is the kriging error of the features of the
     ``priors``, at length one. The weights are :math:`w`, :math:`b`, a one and :math:`\epsilon`.
 
+    Effects of many levels add a sparse part to :math:`B`, whose weights come first. A row has the
+    ``entries`` within its ``spans``, at those ``levels``.
+
     With a ``narrowing``, it ``is_dual``. The mean is then :math:`k(x, X) t` over all the rows, and
     :math:`w` and :math:`b` are about their own means. All the rows leave less than a few do, so
     :math:`d` is multiplied by its first value, where its share of the prior's is up to the second.
@@ -75,14 +78,15 @@ class Kriging:
         self.anchored, self.priors, self.setting, self.state = anchored, priors, setting, state
         self.kernel = WideSum([WideKernel(one.block, setting) for one in anchored])
         self.width = sum(one.size for one in anchored)
-        self.size = self.width + state["others"].shape[1] + 1 + PRIOR_WIDTH
+        self._dense = self.width + state["others"].shape[1] + 1 + PRIOR_WIDTH
+        self.size = self._dense + int(state.get("level_count", 0))
 
     def among(self, x: Tensor, count: int) -> Tensor:
         """``(blocks, ..., rows, size)``: the features for this many neighbours."""
         flat, count = x.double().reshape(-1, x.shape[-1]), min(count, len(self.state["rows"]) - 1)
         if count < 1:
-            return self._plain(flat).unflatten(1, x.shape[:-1])
-        at_once = _VALUES_AT_ONCE // (count * (count + self.size))
+            return pad(self._plain(flat), (self.size - self._dense, 0)).unflatten(1, x.shape[:-1])
+        at_once = _VALUES_AT_ONCE // (count * (count + self._dense))
         found = by_rows(lambda some: self._features(some, count), flat, at_once)
         if self.is_dual:
             place = torch.arange(self.size, device=x.device) == self.size - PRIOR_WIDTH - 1
@@ -121,12 +125,23 @@ class Kriging:
             left = left * (
                 factor + (1 - factor) * ((left / variance - usual) / (1 - usual)).clamp(0, 1)
             )
-        features = own - ((scale[..., None] * solved).mT @ theirs).transpose(0, 1)
-        fitted, prior = features.split([self.size - PRIOR_WIDTH, PRIOR_WIDTH], 2)
+        features = own - ((weights := scale[..., None] * solved).mT @ theirs).transpose(0, 1)
+        fitted, prior = features.split([self._dense - PRIOR_WIDTH, PRIOR_WIDTH], 2)
         # At an anchor both are only rounding, and the slope of their ratio would be anything.
         floor = 1e-8 * variance + 1e-300
         gain = ((left.clamp_min(0) + floor) / (prior.sum(0).square().sum(1) + floor)).sqrt()
-        return torch.cat([fitted, prior * gain[:, None]], 2)
+        levels = [-self._of_levels(index, weights)] if "levels" in self.state else []
+        return torch.cat([*levels, fitted, prior * gain[:, None]], 2)
+
+    def _of_levels(self, index: Tensor, weights: Tensor) -> Tensor:
+        """``(blocks, rows, levels)``, from the neighbours' ``(rows, count, blocks)`` weights."""
+        starts, ends = self.state["spans"][index.flatten()].cpu().T
+        owners, size = torch.repeat_interleave(ends - starts), self.size - self._dense
+        own = torch.arange(len(owners)) + (ends - (ends - starts).cumsum(0))[owners]
+        places = owners // index.shape[1] * size + self.state["levels"][own].cpu()
+        terms = weights.flatten(0, 1)[owners] * self._stored("entries", own, weights)[:, None]
+        total = weights.new_zeros(len(index) * size, weights.shape[2])
+        return total.index_add(0, places.to(weights.device), terms).T.unflatten(1, (-1, size))
 
     def _plain(self, x: Tensor) -> Tensor:
         """Each block's features without any neighbour."""
@@ -136,7 +151,7 @@ class Kriging:
             prior = self._prior(index, x) - known @ self._prior_at_anchors[index].to(x)
             before, start = start, start + anchored.size
             parts.append(
-                torch.cat([pad(known, (before, self.size - PRIOR_WIDTH - start)), prior], 1)
+                torch.cat([pad(known, (before, self._dense - PRIOR_WIDTH - start)), prior], 1)
             )
         return torch.stack(parts)
 
@@ -147,7 +162,7 @@ class Kriging:
         return features * signs.to(x) if index else features
 
     def _of_rows(self, index: Tensor, like: Tensor) -> Tensor:
-        if len(self.state["rows"]) * self.size <= _MOST_VALUES_KEPT:
+        if len(self.state["rows"]) * self._dense <= _MOST_VALUES_KEPT:
             return self._table.to(like)[index]
         distinct, places = index.unique(return_inverse=True)
         return self._noisy(distinct, like)[places]

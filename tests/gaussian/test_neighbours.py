@@ -4,6 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pyro_gpprior.gaussian import neighbours
 from pyro_gpprior.gaussian.blocks import Blocks
 from pyro_gpprior.gaussian.cells import Cells, dimension
 from pyro_gpprior.gaussian.design import Design, Part, Pattern
@@ -13,13 +14,14 @@ from pyro_gpprior.gaussian.solver import PseudoLikelihood
 from tests.gaussian.test_solvers import CPU, randn
 
 ANCHORS, OTHERS = 3, 2
-SEEDED = settings(max_examples=12, deadline=None, derandomize=True)
+SEEDED = settings(max_examples=24, deadline=None, derandomize=True)
 
 
 class Problem:
     """Theta sets the kernel's lengthscale, the size of the other terms, and the offset."""
 
-    def __init__(self, rows, channels, channel):
+    def __init__(self, rows, channels, channel, levels=1):
+        self.levels = Segments(torch.randint(levels, (rows,)), levels)
         self.x, self.channel = 3 * torch.rand(rows, 2, dtype=torch.float64), channel
         self.others, self.offset = randn(rows, channels, OTHERS), randn(1, rows, channels)
         root = randn(1, rows, channels, channels)
@@ -33,10 +35,11 @@ class Problem:
 
     def conditional(self, theta, cells):
         kernel, features, others, offset = self.parts(theta)
-        everyone, weights = Segments(torch.zeros(len(self.x)).long(), 1), torch.arange(5)[None]
-        parts = [Part(self.channel, weights[:, :ANCHORS], everyone, False)]
-        parts += [Part(c, weights[:, ANCHORS:], everyone, False) for c in range(others.shape[1])]
-        pattern = Pattern(parts, Blocks.of([(1, ANCHORS + OTHERS)], {}, CPU))
+        everyone = Segments(torch.zeros(len(self.x)).long(), 1)
+        weights = ANCHORS + torch.arange(self.levels.count * OTHERS).view(-1, OTHERS)
+        parts = [Part(self.channel, torch.arange(ANCHORS)[None], everyone, False)]
+        parts += [Part(c, weights, self.levels, False) for c in range(others.shape[1])]
+        pattern = Pattern(parts, Blocks.of([(1, ANCHORS + weights.numel())], {}, CPU))
         design = Design(pattern, offset, [features[None], *others.transpose(0, 1)[:, None]])
 
         def of_cells(index):
@@ -53,7 +56,9 @@ class Problem:
     def dense(self, theta):
         kernel, _, others, offset = self.parts(theta)
         own = (torch.arange(others.shape[1]) == self.channel).double().diag()
-        prior = torch.kron(kernel, own) + (flat := others.flatten(0, 1)) @ flat.T
+        level = self.levels.index.repeat_interleave(others.shape[1])
+        shared = (flat := others.flatten(0, 1)) @ flat.T * (level == level[:, None])
+        prior = torch.kron(kernel, own) + shared
         precision, offset = torch.block_diag(*self.pseudo.precision[0]), offset.flatten()
         system = torch.eye(len(prior)) + prior @ precision
         covariance, shift = torch.linalg.solve(system, prior), self.pseudo.shift.flatten()
@@ -67,10 +72,10 @@ def theta():
 
 
 @SEEDED
-@given(st.integers(0, 999), st.integers(1, 3), st.integers(1, 5))
-def test_whole_halos_give_the_dense_posterior_and_its_gradient(seed, channels, size):
+@given(st.integers(0, 999), st.integers(1, 3), st.integers(1, 9), st.sampled_from([1, 3, 70]))
+def test_whole_halos_give_the_dense_posterior_and_its_gradient(seed, channels, size, levels):
     torch.manual_seed(seed)
-    problem, rows = Problem(4 * size, channels, seed % channels), torch.randperm(4 * size)
+    problem, rows = Problem(4 * size, channels, seed % channels, levels), torch.randperm(4 * size)
     halos = rows.where(torch.arange(4 * size) < size * torch.arange(4)[:, None], -1)
     cells = Cells(torch.cat([halos, rows.view(4, size)], 1), 4 * size)
     found = problem.conditional(at := theta(), cells)
@@ -80,6 +85,19 @@ def test_whole_halos_give_the_dense_posterior_and_its_gradient(seed, channels, s
     torch.testing.assert_close(found.mean.flatten(), mean)
     torch.testing.assert_close(found.marginals.covariance[0], blocks.movedim(-1, 0))
     torch.testing.assert_close(*(torch.autograd.grad(v, at) for v in (found.surrogate(), value)))
+
+
+def test_a_sketch_of_many_levels_keeps_the_value_and_mean_and_nearly_the_variances(monkeypatch):
+    problem = Problem(900, 1, 0, 300)
+    cells, found = Cells.of(problem.x), []
+    for values in (2**30, 0):
+        monkeypatch.setattr(neighbours, "_SKETCHED_VALUES", values)
+        found.append(problem.conditional(theta(), cells))
+    whole, sketched = found
+    assert sketched.spread.shape[1] < whole.spread.shape[1] / 10
+    torch.testing.assert_close((sketched.complexity, sketched.mean), (whole.complexity, whole.mean))
+    ratios = sketched.marginals.sd / whole.marginals.sd
+    assert abs(ratios.mean() - 1) < 0.01 and ratios.std() < 0.05
 
 
 def test_the_gradient_is_that_of_the_approximation_itself():

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from pyro_gpprior import Posterior
+from pyro_gpprior.gaussian import neighbours
 from pyro_gpprior.infer import budget
 from tests.helpers import (
     assert_matches,
@@ -115,6 +116,36 @@ def test_effects_and_a_smooth_term_are_fitted_and_updated_with_it():
     posterior = posterior.update(x[500:ROWS], group[500:ROWS], y[500:], **QUIET)
     wanted = gp_posterior(covariance + 4 + 0.25 * same(group), y, NOISE)
     assert_matches(means(posterior, x[ROWS:], group[ROWS:]), *wanted, DRAWS)
+
+
+def test_effects_of_many_levels_take_no_columns_and_give_the_exact_posterior(monkeypatch, tmp_path):
+    monkeypatch.setattr(budget, "DENSE_ENTRIES", 150 * ROWS)
+    monkeypatch.setattr(neighbours, "_SKETCHED_VALUES", 0)
+    (x, _, _), f, grid = field(), auto(KERNEL, 2), axis(-1.5, 0, 20)
+    x[500:ROWS] = x[:10].repeat(10, 1)  # Some places are visited by many groups.
+    group, z = torch.randint(200, (ROWS + NEW,)), torch.randn(ROWS + NEW).double()
+    rest = gram(KERNEL, x) + 4 + 0.09 * same(group) * z * z[:, None]
+    covariances = rest + (2 * grid).exp()[:, None, None] * same(group)
+    noisy = covariances[:, :ROWS, :ROWS] + NOISE**2 * torch.eye(ROWS)
+    y = torch.linalg.cholesky(noisy[10]) @ torch.randn(ROWS).double()
+
+    def model(x, z, group, y=None):
+        scale = pyro.sample("scale", dist.LogNormal(ZERO, 1.0))
+        own = scale * normal("a", 200)[group] + 0.3 * z * normal("b", 200)[group]
+        mean = pyro.deterministic("mean", normal("level", scale=2.0) + own + f(x), 0)
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(mean, NOISE), obs=y)
+
+    local(model, x[:ROWS], z[:ROWS], group[:ROWS], y).save(tmp_path / "fit")
+    posterior = Posterior.load(tmp_path / "fit", model)
+    weights = (dist.MultivariateNormal(0 * y, noisy).log_prob(y) - grid**2 / 2).softmax(0)
+    assert_matches(posterior.samples["scale"].log(), *moments(weights, grid), 100)
+    # At training rows, the draws of the field and of the effects must cancel.
+    rows = torch.cat([torch.arange(ROWS), torch.arange(ROWS - 20, ROWS + NEW)])
+    each = [torch.stack(gp_posterior(one[rows][:, rows], y, NOISE)) for one in covariances]
+    mean, sd = torch.stack(each).unbind(1)
+    draws = means(posterior, *(one[rows[ROWS:]] for one in (x, z, group)))
+    assert_matches(draws, *moments(weights, mean, sd**2), DRAWS / 2)
 
 
 @pytest.mark.parametrize("is_split", [False, True])

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...gaussian.cells import boxes, cell_size, dimension
 from ...gaussian.neighbours import NeighbourConditional
 from ...gaussian.solver import Marginals, PseudoLikelihood
+from ...gaussian.split import dense_columns
 from ...latent import rules
 from ...latent.joint import Unsuited
 from ...latent.marginal import Solution, Start
@@ -75,8 +76,10 @@ class Local:
         found = cls(
             layer, blocks, Anchors({**anchors.rows, **others, layer: own}, excess), ranks=ranks
         )
-        entries = rows * model.shape[1] * mode.terms(found.anchors).size
-        return found if entries <= budget.DENSE_ENTRIES else None
+        terms = found._terms(model, found.anchors.bases())[1]
+        entries = rows * model.shape[1] * len(dense_columns(terms.pattern))
+        is_small = entries <= budget.DENSE_ENTRIES and terms.size <= budget.WEIGHTS_BY_NEIGHBOURS
+        return found if is_small else None
 
     @classmethod
     def of(cls, bases: Mapping[str, Chosen]) -> "tuple[Local, dict[str, Chosen]] | None":

@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple, cast
 
 import numpy as np
+import scipy
 import torch
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from ...latent.model import LatentModel
 from ...latent.residual import Rough
 from ...latent.terms import Terms
 from ...network.chosen import Chosen, ChosenBasis, State
-from ...network.local import PRIOR_WIDTH, LocalBlock
+from ...network.local import PRIOR_WIDTH, ROW_STATE, LocalBlock
 from ...network.network import Network
 from ...program.replay import join_draws
 from .. import budget
@@ -37,13 +38,10 @@ _SPARED = 4
 
 
 class _LeftOut(NamedTuple):
-    """A function at some rows. The weights' white noise gives it and all ``others`` that they read
-    their ``deviations``, and ``left`` is the rest of its variance.
-    """
+    """A function at some rows. ``left`` is the variance that the weights' ``deviations`` leave."""
 
     mean: Tensor
     deviations: Tensor
-    others: Tensor
     left: Tensor
 
 
@@ -106,10 +104,9 @@ class LocalSolution:
         weights, steps = self.plug_in.weights(thetas, swap)
         if self._exact is None:
             return self._widened(weights, self._fitted(weights, steps))
-        deviations, mean = (
-            weights - self.plug_in.mean,
-            self._exact.dual @ self._conditional.rows.matrix,
-        )
+        conditional, deviations = self._conditional, weights - self.plug_in.mean
+        pulls = conditional.rows.by_channel(self._exact.dual[:, None])
+        mean = conditional.solver.design.transposed(pulls[None]).flatten()
         return self._widened(mean + deviations, self._fitted(deviations, steps))
 
     @torch.no_grad()
@@ -133,12 +130,11 @@ class LocalSolution:
     def _left_out(self) -> Callable[[int], "_LeftOut"]:
         """The probed rows from so many neighbours among the others."""
         (state, outputs), layer, is_probed = self._state(None), self.rough.layer, self._is_probed
-        bases = self._with({k: v[~is_probed] for k, v in state.items()}, outputs[~is_probed], 0)
+        state |= {k: v[~is_probed] for k, v in state.items() if k in ROW_STATE}
+        bases, probes = self._with(state, outputs[~is_probed], 0), self._distinct[0][is_probed, 1:]
         architecture = self.terms.model.joint.layers[layer].network.architecture
         block = ChosenBasis(architecture, bases[layer]).parts[self.rough.blocks[0]]
         spread, mean = self._conditional.spread.T, self.plug_in.mean
-        others = state["others"][is_probed].to(mean)[:, : int(self._is_other.sum())]
-        others = others @ spread[:, self._is_other].T
         weights = torch.cat([mean, mean + spread])
         weights = self._fitted(weights, weights.new_zeros(len(weights), len(self.columns)))
 
@@ -147,12 +143,12 @@ class LocalSolution:
         def at(count: int) -> _LeftOut:
             values, left = [], []
             for output in outputs[is_probed].unique().tolist():
-                x = state["rows"][is_probed & (outputs == output)]
+                x = probes[outputs[is_probed] == output]
                 features = cast(LocalBlock, block).outputs[output].among(x, count).sum(0)
                 values.append(features[:, :-PRIOR_WIDTH] @ weights[:, output].T)
                 left.append(features[:, -PRIOR_WIDTH:].square().sum(1))
             centre, moved = torch.cat(values).tensor_split([1], 1)
-            return _LeftOut(centre[:, 0], moved - centre, others, torch.cat(left))
+            return _LeftOut(centre[:, 0], moved - centre, torch.cat(left))
 
         return at
 
@@ -174,7 +170,10 @@ class LocalSolution:
         if found is None:
             return None
         exact = (1 / (found * right).sum(0)[1:] - 1) / precisions
-        _, deviations, others, left = (v[::_SPARED] for v in self._left_out(_NEIGHBOURS_OTHERWISE))
+        _, deviations, left = (v[::_SPARED] for v in self._left_out(_NEIGHBOURS_OTHERWISE))
+        spread = conditional.spread * self._is_other[:, None].to(own)
+        others = own.T @ conditional.rows.of(conditional.solver.design.times(spread[None])[0])
+        others /= precisions[:, None]
         # The weights have seen every row, so one that is an anchor is not left out.
         shares = (left > 0.01 * left.median()) / exact
         factor = shares @ (exact - (deviations + others).square().sum(1)) / (shares @ left)
@@ -185,8 +184,9 @@ class LocalSolution:
     def _fitted(self, weights: Tensor, steps: Tensor) -> Tensor:
         """``(draws, outputs, size)``: the weights of each output's kriging, but for its prior's."""
         own = weights[:, self.rough.columns(self.terms)]
-        shared = torch.cat([weights[:, self._is_other], steps, torch.ones_like(own[:, 0, :1])], 1)
-        return torch.cat([own, shared[:, None].expand(-1, own.shape[1], -1)], 2)
+        shared = torch.cat([weights[:, self._others], steps, torch.ones_like(own[:, 0, :1])], 1)
+        parts = weights[:, None, self._levels[0]], own, shared[:, None]
+        return torch.cat([part.expand(*own.shape[:2], -1) for part in parts], 2)
 
     def _widened(self, weights: Tensor, fitted: Tensor) -> Tensor:
         """With those of local blocks in place of their anchors'."""
@@ -213,6 +213,17 @@ class LocalSolution:
     @cached_property
     def _is_other(self) -> Tensor:
         return ~torch.isin(torch.arange(self.terms.size), self.rough.columns(self.terms))
+
+    @cached_property
+    def _others(self) -> Tensor:
+        """The dense columns, but for the rough blocks' own."""
+        columns = self._conditional.solver.split.columns.cpu()
+        return columns[self._is_other[columns]]
+
+    @cached_property
+    def _levels(self) -> tuple[Tensor, Tensor]:
+        """The weights that rows have entries for, and each entry's place among them."""
+        return self._conditional.solver.split.index.unique(return_inverse=True)
 
     @property
     def _conditional(self) -> NeighbourConditional:
@@ -241,13 +252,12 @@ class LocalSolution:
         return first, second
 
     @cached_property
+    @torch.no_grad()
     def plug_in(self) -> PlugIn:
         conditional, (predictors, gradient) = self._conditional, self._slopes
-        pulls = (conditional.pseudo.precision[0] @ predictors).flatten(0, 1)
-        white = conditional.loadings.flatten(0, 1).T @ pulls
-        gram, shift = conditional.gram[:, :-1].tensor_split([-1], 2)
-        cross = gradient - conditional.factor.shared_root @ white
-        return PlugIn(self.terms, self.theta, gram, shift, cross, self.columns)
+        if self.columns:
+            gradient = gradient - conditional.pulled(conditional.pseudo.precision[0] @ predictors)
+        return PlugIn(self.terms, self.theta, *conditional.statistics, gradient[None], self.columns)
 
     @cached_property
     @torch.no_grad()
@@ -269,8 +279,8 @@ class LocalSolution:
         """With each distinct row's output."""
         rows, (distinct, places, gain) = self._conditional.rows, self._distinct
         kernel = self.rough.at(self.solution.point)[0]
-        slopes = ((rows.scale[:, None] * rows.mix)[..., None] * self._slopes[0]).sum(1)
-        parts = rows.matrix[:, self._is_other], slopes, rows.target if dual is None else dual
+        others = rows.matrix[:, self._is_other[self._conditional.solver.split.columns.cpu()]]
+        parts = others, rows.of(self._slopes[0]), rows.target if dual is None else dual
         terms = gain * torch.column_stack([*parts, gain])
         sums = terms.new_zeros(len(distinct), terms.shape[1]).index_add_(0, places, terms)
         means, like = sums[:, :-1] / sums[:, -1:], self.terms.model.calls[self.rough.source].event.x
@@ -280,5 +290,23 @@ class LocalSolution:
             "targets": means[:, -1] if dual is None else sums[:, -2],
             "noise": 1 / sums[:, -1] + JITTER * kernel.variance(distinct),
         }
+        if count := len(self._levels[0]):
+            entries = gain * rows.entries / sums[places, -1:]
+            state |= _compressed(places, self._levels[1], entries.to(like), (len(sums), count))
         state = {name: one.cpu().contiguous() for name, one in state.items()}
         return {"rows": distinct, **state}, outputs.cpu()
+
+
+def _compressed(rows: Tensor, levels: Tensor, entries: Tensor, shape: tuple[int, int]) -> State:
+    """The sums of the ``entries``, as a :class:`Kriging` holds a sparse matrix."""
+    values, *places = (
+        one.flatten().cpu().numpy() for one in (entries, rows[:, None].expand_as(levels), levels)
+    )
+    matrix = scipy.sparse.csr_array((values, places), shape)
+    edges, levels = (torch.from_numpy(one).long() for one in (matrix.indptr, matrix.indices))
+    return {
+        "spans": edges.unfold(0, 2, 1),
+        "levels": levels,
+        "entries": torch.from_numpy(matrix.data),
+        "level_count": torch.tensor(shape[1]),
+    }

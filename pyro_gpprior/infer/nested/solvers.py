@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._util import limits
 from ...gaussian.cells import Cells, Team
+from ...gaussian.split import FEW_LEVELS, dense_columns
 from ...latent.kernels import Kernels, kernel_rows
 from ...latent.marginal import Marginal, Solution, Start
 from ...latent.model import LatentModel, Point
@@ -91,7 +92,8 @@ class Costed:
             Cells.of(rough.coordinates(theta), reach, rough.outputs, team),
             math.prod(terms.model.shape),
         )
-        size, width = cells.index.shape[1], terms.size
+        size, width = cells.index.shape[1], len(dense_columns(terms.pattern))
+        width += min(terms.size - width, FEW_LEVELS)
         # The same in every process, since the work decides what all of them do next.
         solve = float(team.total([torch.tensor(cells.index.numel() * 1.0)])[0])
         solve *= size * (budget.KERNEL_ENTRY + size + width)
