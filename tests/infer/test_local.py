@@ -148,6 +148,22 @@ def test_effects_of_many_levels_take_no_columns_and_give_the_exact_posterior(mon
     assert_matches(draws, *moments(weights, mean, sd**2), DRAWS / 2)
 
 
+def test_more_small_groups_than_neighbours_serve_are_refused_with_a_rough_fit(monkeypatch):
+    sizes = {"EXACT_ROWS": 500, "SAMPLED_ROWS": 400, "ANCHORS_ON_MANY_ROWS": 100}
+    for name, size in (sizes | {"WEIGHTS_BY_NEIGHBOURS": 200, "MENDING": 0}).items():
+        monkeypatch.setattr(budget, name, size)
+    (x, _, truth), f, group = field(), auto(KERNEL, 2), torch.arange(ROWS) % 300
+
+    def model(x, group, y=None):
+        own = normal("z", 300, scale=0.1)[group]
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(own + f(x), NOISE), obs=y)
+
+    with pytest.raises(RuntimeError, match="300 levels of few rows") as caught:
+        svi(model, x[:ROWS], group, observed(truth), num_steps=2, num_samples=10)
+    assert caught.value.posterior.samples["z"].shape == (10, 300)
+
+
 @pytest.mark.parametrize("is_split", [False, True])
 def test_two_rough_terms_are_each_the_exact_gps(is_split):
     short, long = scaled(matern(1.5, 0.15), 0.4), scaled(matern(0.5, 1.5), 1.0)

@@ -23,6 +23,9 @@ from .problem import Problem
 # In more, a learned layer may beat the model as written.
 _FEW_DIMENSIONS = 3.5
 _ANCHORS_TO_CHECK = 256
+# With fewer, a learned layer takes the effects' errors for noise, or for the function's detail.
+_ROWS_A_LEVEL = 10
+_MANY_LEVELS = "its effects have {:,} levels of few rows, where a rough function allows {:,}"
 _ON_A_SAMPLE = (
     "The hyperparameters were fitted on {:,} of the rows, so their intervals are wider than all "
     "the rows would make them."
@@ -124,7 +127,12 @@ class Scaling:
 
     def doubt(self, mode: Mode) -> str | None:
         """Of a fit that no solve settles closely enough to check, from the search's rows."""
-        if mode.model.is_log_concave or not Drawing(mode, 0).is_checked:
+        if not Drawing(mode, 0).is_checked:
+            return None
+        levels = sum(one.numel() for one in self.model.joint.no_effects().values())
+        if levels > max(budget.WEIGHTS_BY_NEIGHBOURS, self.problem.rows.total / _ROWS_A_LEVEL):
+            return _MANY_LEVELS.format(levels, budget.WEIGHTS_BY_NEIGHBOURS)
+        if mode.model.is_log_concave:
             return None
         own = mode.in_weights(mode.terms(mode.anchors(_ANCHORS_TO_CHECK // copies(mode.model))))
         return _doubt(mode, own.objective, own.here) if own else None
