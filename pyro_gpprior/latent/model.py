@@ -251,7 +251,7 @@ class LatentModel:
         few = max(self.shape[0] / _ROWS_A_VALUE, FEW_VALUES)
         is_varied = self.shape[1] > 1
         return (
-            structure.best_effects(min(few, MOST_HYPERPARAMETERS))
+            structure.best_effects(min(few, MOST_HYPERPARAMETERS), is_spread=False)
             if is_varied
             else [*self.joint.effects]
         )

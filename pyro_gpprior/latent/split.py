@@ -25,8 +25,18 @@ class Split:
     predictors: Sequence[Value]
 
     @classmethod
-    def of(cls, graph: Graph, sources: Collection[Value], densities: Sequence[Value]) -> "Split":
-        """``sources`` are the graph's Gaussian inputs, and ``densities`` its log-likelihoods."""
+    def of(
+        cls,
+        graph: Graph,
+        sources: Collection[Value],
+        densities: Sequence[Value],
+        is_spread: bool = False,
+    ) -> "Split":
+        """``sources`` are the graph's Gaussian inputs, and ``densities`` its log-likelihoods.
+
+        A long predictor may meet a few constants in each row, as it does an ordinal's cutpoints.
+        If it ``is_spread``, each of those results counts as a predictor.
+        """
         found = degrees(graph, sources)
         makers = {result: node for node in graph.nodes for result in node.results if result}
         terms = [term for value in densities for term in _summands(value, 1.0, makers, found)]
@@ -35,7 +45,7 @@ class Split:
             v for n in nodes if any(found.get(r, 0) > 1 for r in n.results if r) for v in n.operands
         ]
         frontier = [v for v in (*read, *(value for value, _ in terms)) if found.get(v) == 1]
-        return cls(found, terms, _fewest(frontier, nodes, makers, found))
+        return cls(found, terms, _fewest(frontier, nodes, makers, found, is_spread))
 
     @property
     def size(self) -> int:
@@ -100,6 +110,7 @@ def _fewest(
     nodes: Sequence[Node],
     makers: dict[Value, Node],
     found: dict[Value, float],
+    is_spread: bool,
 ) -> list[Value]:
     """Affine values that are made entry by entry from one other need only that one."""
     chains: dict[Value, list[Value]] = {}
@@ -109,7 +120,8 @@ def _fewest(
         result, operands = node.results[0], [v for v in node.operands if found.get(v)]
         assert result is not None
         is_entrywise = torch.Tag.pointwise in node.op.tags or name_of(node.op) in RESHAPES
-        is_entrywise &= all(_size(one) == _size(result) for one in operands)
+        is_long = not is_spread and len(operands) == 1 and _size(operands[0]) ** 2 > _size(result)
+        is_entrywise &= is_long or all(_size(one) == _size(result) for one in operands)
         spreads_rows = name_of(node.op) == "mm" and operands == [node.args[0]]
         if is_entrywise or (
             spreads_rows and operands[0].shape[0] > result.shape[1] > operands[0].shape[1]

@@ -97,24 +97,24 @@ class Structure:
             if not any(map(Path(guard.file).is_relative_to, _LIBRARIES))
         ]
 
-    def split(self, names: Collection[str] | None = None) -> Split | None:
+    def split(self, names: Collection[str] | None = None, is_spread: bool = False) -> Split | None:
         """For these layers and effects. ``None`` if they reach a prior or a layer's inputs."""
         pairs = zip(self.sources, self.names, strict=True)
         sources = [value for value, name in pairs if names is None or name in names]
-        split = Split.of(self.graph, sources, self.log_likelihoods)
+        split = Split.of(self.graph, sources, self.log_likelihoods, is_spread)
         return None if split.moves([self.log_prior, *tree_leaves(self.inputs)]) else split
 
     def feeding_layers(self) -> list[str]:
         return [name for name in self.joint.layers if self.split([name]) is None]
 
-    def best_effects(self, few: float = FEW_VALUES) -> list[str]:
+    def best_effects(self, few: float = FEW_VALUES, is_spread: bool = True) -> list[str]:
         """Those that join the layers' predictors, or that are too many to be hyperparameters.
 
         An effect that adds predictors of its own, as a scale's logarithm or a factor before a
         layer does, is known better among the hyperparameters if it has ``few`` values.
         """
         chosen, sites = list(self.joint.layers), self.joint.program.run.sites
-        before, everything = self.split(chosen), self.split()
+        before, everything = self.split(chosen, is_spread), self.split(None, is_spread)
         assert before is not None
         is_masked = any(sites[name]["mask"] is not None for name in self.joint.effects)
         if (
@@ -124,7 +124,7 @@ class Structure:
         ):
             return list(self.joint.effects)
         for name in self.joint.effects:
-            if (after := self.split([*chosen, name])) is None:
+            if (after := self.split([*chosen, name], is_spread)) is None:
                 continue
             if sites[name]["mask"] is not None:
                 is_taken = not (self.split([name]) or after).size

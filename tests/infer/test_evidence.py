@@ -8,8 +8,8 @@ from pyro.contrib.autoname import scope
 
 from pyro_gpprior import GPPriorBNN, Posterior
 from pyro_gpprior.infer import budget
-from tests.helpers import NOISE, assert_matches, gram, nuts, rbf, regression, svi
-from tests.infer.auto_helpers import noisy
+from tests.helpers import NOISE, assert_matches, gram, matern, nuts, points, rbf, regression, svi
+from tests.infer.auto_helpers import auto, noisy
 from tests.infer.test_effects import (
     ESS,
     GROUP,
@@ -47,6 +47,14 @@ def test_a_plain_gp_has_its_closed_form_and_keeps_it_in_a_file(plain, tmp_path):
     loaded = Posterior.load(tmp_path / "fit", plain[0])
     wanted = float(log_marginal(gram(rbf(), X), plain[2]))
     assert loaded.log_evidence() == pytest.approx(wanted, abs=0.05)
+
+
+@pytest.mark.parametrize("nu", [1.5, 2.5])
+def test_a_matern_gp_with_nothing_else_to_infer_has_its_closed_form(nu):
+    x = points(300)
+    posterior = svi(regression(auto(matern(nu))), x, y := noisy((2 * x[:, 0]).sin()))
+    wanted = float(log_marginal(gram(matern(nu), x), y))
+    assert posterior.log_evidence() == pytest.approx(wanted, abs=0.05)
 
 
 @pytest.mark.parametrize("spare", ["", "IMPORTANCE LONG_IMPORTANCE", "SMALLEST_DESIGN"])

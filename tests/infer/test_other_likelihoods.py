@@ -54,6 +54,37 @@ def test_ordered_classes():
     assert_matches(torch.stack([samples["level"], samples["gap"]], 1), *wanted, ESS)
 
 
+def test_ordered_classes_of_a_slope_have_one_predictor_and_so_an_evidence():
+    x, cuts = (1.3 * torch.arange(60.0).double()).sin(), axis(-2, 2, 6)
+    y = dist.OrderedLogistic(x, cuts).sample()
+
+    def model(y):
+        observe(dist.OrderedLogistic(normal("slope") * x, cuts), y)
+
+    slopes = axis(-3, 4, 200)
+    logs = dist.OrderedLogistic(slopes[:, None] * x, cuts).log_prob(y).sum(1)
+    logs += dist.Normal(0, 1).log_prob(slopes) + slopes.diff()[0].log()
+    posterior = nested(model, y)
+    assert_matches(posterior.samples["slope"], *moments(logs.softmax(0), slopes), 4 * ESS)
+    assert posterior.log_evidence() == pytest.approx(float(logs.logsumexp(0)), abs=0.05)
+
+
+@pytest.mark.parametrize("sd", [3.0, 10.0])
+@pytest.mark.parametrize(
+    "likelihood", [lambda v: dist.Poisson(v.exp()), lambda v: dist.Bernoulli(logits=v)], ids=[0, 1]
+)
+def test_a_level_without_events_keeps_its_long_tail(likelihood, sd):
+    level = torch.arange(300) % 10
+    y = likelihood(torch.zeros(300).double()).sample() * (level > 0)
+
+    def model(y):
+        observe(likelihood(normal("b", 10, scale=sd)[level]), y)
+
+    grid = axis(-6 * sd, 3, 2000)
+    weights = (30 * likelihood(grid).log_prob(ZERO) - (grid / sd) ** 2 / 2).softmax(0)
+    assert_matches(nested(model, y).samples["b"][:, 0], *moments(weights, grid), 4 * ESS)
+
+
 def test_a_vague_gamma_prior_starts_near_one():
     x = 4e4 + 1e4 * (1.3 * torch.arange(100.0, dtype=torch.float64)).sin()
     y, vague = dist.Gamma(8, 8 / (1e-5 * x).exp()).sample(), dist.Gamma(ZERO + 0.01, 0.01)

@@ -84,6 +84,14 @@ SUITED = {
         (36, 1),
         False,
     ),
+    "ordered classes": (
+        lambda f, g: observe(
+            dist.OrderedLogistic(f(X), normal("cut") + torch.arange(4)), LABELS.long()
+        ),
+        "",
+        (12, 1),
+        False,
+    ),
     "labels": (
         lambda f, g: observe(dist.Bernoulli(logits=normal("a") + f(X)), LABELS),
         "a",

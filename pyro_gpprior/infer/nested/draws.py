@@ -14,7 +14,7 @@ from ...gaussian.weight_space import Factor, WeightConditional
 from ...latent.marginal import Solution
 from ...latent.mean_field import unseen_averages, with_prior_averages
 from ...latent.model import LatentModel
-from ...latent.refinement import refined_draws
+from ...latent.refinement import is_skewed, refined_draws
 from ...latent.terms import Terms
 from ...network.chosen import Chosen
 from ...nn.tags import AT_MODE
@@ -97,7 +97,7 @@ class Drawing:
         elif here and self.is_checked and not points and slides(mode, mode.objective, mode.here):
             points = _FEWEST_POINTS
             doubt = TOO_COSTLY if points * mode.objective.work > budget.RIDGES else doubt
-        if here and not doubt and (points or self._is_refined_alone(terms)):
+        if here and not doubt and (points or self._is_refined_alone(terms, mode)):
             found = self._by_design(terms, along, points)
         found = replace(found, bases=anchors.bases()) if found else self.plugged_in(anchors, modes)
         near = mode.here.conditional
@@ -210,7 +210,8 @@ class Drawing:
             anchors = mode.anchors(most, self.weighing.trials(_TRIALS, _WIDENING), start=anchors)
         elif anchors.count <= _FEW_ANCHORS and not any(c.event.groups for c in model.calls):
             # A smooth function extrapolates from faint directions, which a few more anchors catch.
-            anchors = mode.anchors(min(most, anchors.count * 4 // 3 + 2), repeats=_FINER)
+            finer = mode.anchors(min(most, anchors.count * 4 // 3 + 2), repeats=_FINER)
+            anchors = replace(finer, excess=anchors.excess)
         return anchors, points
 
     def _points(self, terms: Terms, repeats: float = 1.0) -> int:
@@ -234,8 +235,8 @@ class Drawing:
         points = min(max(int(budget.DESIGN / work), _FEWEST_POINTS), most, self.count)
         return -(-self.count // -(-self.count // points))
 
-    def _is_refined_alone(self, terms: Terms) -> bool:
-        return not len(self.weighing.laplace.mean) and self._gradients_to_refine(terms) > 0
+    def _is_refined_alone(self, terms: Terms, mode: Mode) -> bool:
+        return not len(self.weighing.laplace.mean) and self._gradients_to_refine(terms, mode) > 0
 
     def _by_design(
         self, terms: Terms, modes: Sequence[Mode], points: int, sweep: Sweep | None = None
@@ -267,7 +268,7 @@ class Drawing:
     ) -> Draws | None:
         """With a solve for every one, which a ``sweep`` may go on from, and ``each`` draws."""
         parts, factors = [], []
-        gradients = self._gradients_to_refine(terms)
+        gradients = 0 if sweep else self._gradients_to_refine(terms, mode)
         unseen = unseen_averages(terms, self.mode.theta)
         for some, solution in mode.objective.each(thetas, mode.here):
             self.mode.search.bar.update(len(some))
@@ -286,14 +287,15 @@ class Drawing:
         samples = join_draws(parts, len(thetas) * each)
         return Draws(samples, {}, self.mode.theta, "", solved=_solved(terms, factors))
 
-    def _gradients_to_refine(self, terms: Terms) -> int:
-        """For each draw. Only rows with several predictors can bend the posterior."""
+    def _gradients_to_refine(self, terms: Terms, mode: Mode) -> int:
+        """For each draw. Rows with several predictors can bend the posterior."""
         rows, channels = terms.model.shape
         columns = sum(part.weights.shape[1] for part in terms.pattern.parts)
         work = rows * (channels * budget.NODE + 2 * columns) + terms.size * terms.blocks.columns
         count = min(int(budget.REFINEMENT / self.count / work), _MOST_GRADIENTS)
-        is_bent = channels > 1 and not terms.model.is_conjugate
-        return count if is_bent and count >= _FEWEST_GRADIENTS else 0
+        if terms.model.is_conjugate or count < _FEWEST_GRADIENTS:
+            return 0
+        return count if channels > 1 or is_skewed(mode.model, mode.here) else 0
 
 
 def wants_only_predictions(model: LatentModel) -> bool:
