@@ -23,7 +23,7 @@ from ..program.arguments import Arguments, Model
 from ..program.as_fitted import arguments_as_fitted
 from ..program.identity import identified
 from ..program.left_out import Signature
-from ..program.likelihood import pointwise_log_likelihood
+from ..program.likelihood import pointwise_log_likelihood, with_residuals
 from ..program.replay import Replay, Values, function_values, join_draws
 from ..program.sites import Run
 from ..program.splitting import Reader
@@ -181,17 +181,18 @@ class Posterior:
 
         The density is the joint one of the observed ``sites``, by default all of them. A
         ``pyro.factor`` in the rows' plate counts as part of it; one outside any plate does not.
+        The noise of a lone ``Normal`` site counts as about a twentieth of its mean's sd, at least.
         """
 
         def read(run: Run) -> dict[str, Tensor]:
             self._predictor.check_targets(run, "log_predictive")
-            chosen = list(_chosen(pointwise_log_likelihood(run), sites, "sites").values())
-            if len({value.shape for value in chosen}) != 1:
+            chosen = _chosen(pointwise_log_likelihood(run), sites, "sites")
+            if len({value.shape for value in chosen.values()}) != 1:
                 raise ValueError(
                     "log_predictive needs observed sites, or factors in a plate over the rows, all "
                     "of one shape. If the model has others, choose among them with sites=."
                 )
-            return {"": sum(chosen[1:], chosen[0])}
+            return {"": with_residuals(run, chosen)}
 
         data = self._arguments(args, model_kwargs)
         options = num_samples, batch_size, seed, disable_progbar

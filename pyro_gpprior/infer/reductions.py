@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Iterable
+from itertools import chain
 
 import torch
 from torch import Tensor
+from torch.distributions import Normal
 
 from ..program.replay import Values
 
 _VALUES_IN_CACHE = 2**17
+# For Gaussian draws, that is a twentieth of their sd, and so adds next to nothing to it.
+_BANDWIDTH, _DRAWS_FOR_A_SPREAD = 0.02, 32
 
 
 class _Moments:
@@ -45,8 +49,26 @@ def mean_and_sd(blocks: Iterable[Values], count: int) -> Values:
 
 
 def log_mean_exp(blocks: Iterable[Values], count: int) -> Values:
-    total = torch.tensor(-math.inf)
-    for block in blocks:
-        ((name, values),) = block.items()
-        total = torch.logaddexp(values.double().logsumexp(0), total.to(values.device))
-    return {name: (total - math.log(count)).to(values.dtype)}
+    """Of log densities, each stacked with any Gaussian's residuals and scales.
+
+    A noise far below the draws' spread would leave gaps between them, so it is raised to the
+    bandwidth of a kernel density estimate.
+    """
+    parts, first = (block[""] for block in blocks), list[Tensor]()
+    while sum(map(len, first)) < min(count, _DRAWS_FOR_A_SPREAD):
+        first.append(next(parts))
+    total, least = torch.tensor(-math.inf), None
+    if first[0].shape[1] > 1 and count > 1:
+        some = torch.cat([part[:_DRAWS_FOR_A_SPREAD] for part in first])[:_DRAWS_FOR_A_SPREAD]
+        _, gaps, scales = some.unbind(1)
+        # Unlike an sd, their spacing does not count the distance between modes.
+        least = _BANDWIDTH * len(gaps) * gaps.sort(0).values.diff(dim=0).median(0).values
+        least = least if (least > scales).any() else None
+    for part in chain(first, parts):
+        values = part[:, 0].double()
+        if least is not None:
+            _, gaps, scales = part.double().unbind(1)
+            wider = Normal(0.0, least.double(), validate_args=False).log_prob(gaps)
+            values = wider.where((least > scales) & (values != 0), values)
+        total = torch.logaddexp(values.logsumexp(0), total.to(values.device))
+    return {"": (total - math.log(count)).to(first[0].dtype)}

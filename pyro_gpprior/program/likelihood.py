@@ -1,6 +1,6 @@
 """The log-likelihood of each row, or of each entry that was observed."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import reduce
 
 import torch
@@ -18,6 +18,18 @@ from .sites import Run, Site, is_observation, row_plate, unmasked_entries, unwra
 def pointwise_log_likelihood(run: Run) -> dict[str, Tensor]:
     terms = likelihood_terms(run).items()
     return {name: reduce(torch.add, map(_pointwise, sites)) for name, sites in terms}
+
+
+def with_residuals(run: Run, scores: Mapping[str, Tensor]) -> Tensor:
+    """The sum of these sites' scores, stacked with a lone Gaussian's residuals and scales."""
+    (name, *others), total = scores, reduce(torch.add, scores.values())
+    site, *factors = likelihood_terms(run)[name]
+    fn = unwrapped(site)[0]
+    if others or factors or type(fn).log_prob is not Normal.log_prob:
+        return total[None]
+    residuals, scales = torch.broadcast_tensors(site["value"] - fn.loc, fn.scale)
+    parts = [total, residuals.to(total), scales.to(total)]
+    return torch.stack(parts) if residuals.shape == total.shape else total[None]
 
 
 def present_entries(site: Site) -> Tensor:

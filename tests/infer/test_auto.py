@@ -236,3 +236,18 @@ def test_a_plates_subsample_size_hides_no_rows(runner):
     assert_matches(values(posterior, GRID), *wanted, DRAWS)
     # Stock Pyro subsamples as before.
     assert pyro.poutine.trace(model).get_trace(x, y).nodes["y"]["value"].shape == (10,)
+
+
+@pytest.mark.parametrize("batch_size", [None, 64])
+@pytest.mark.parametrize("noise", [0.1, 1e-4])
+def test_the_predictive_density_is_the_exact_gps_however_small_the_noise(noise, batch_size):
+    x, kernel = torch.cat([points(10), 1.5 * points(200)]), matern(1.5, 0.5)
+    covariance = gram(kernel, x)
+    y = torch.linalg.cholesky(covariance + noise**2 * torch.eye(210)) @ torch.randn(210).double()
+    posterior = svi(regression(auto(kernel), noise), x[:10], y[:10])
+    mean, sd = gp_posterior(covariance, y[:10], noise)
+    wanted = dist.Normal(mean, (sd**2 + noise**2).sqrt()).log_prob(y[10:])
+    errors = posterior.log_predictive(x[10:], y[10:], batch_size=batch_size) - wanted
+    # The draws that count for a target, under a kernel of a twentieth of an sd.
+    effective = DRAWS * 2 * torch.pi**0.5 * sd / 20 * wanted.exp()
+    assert errors.median().abs() < 0.1 and (errors * effective.sqrt()).abs().quantile(0.8) < 2
