@@ -52,6 +52,15 @@ def counts(f):
     return model
 
 
+def with_many_levels(f):
+    def model(x, y=None):
+        spread = pyro.sample("spread", dist.HalfNormal(0.1))
+        effects = pyro.sample("effects", dist.Normal(0.0, spread).expand([40]).to_event(1))
+        regression(lambda x: f(x) + effects[(97 * x[:, 1]).long() % 40], None)(x, y)
+
+    return model
+
+
 def briefly(guide=None, **options):
     def fit(model, *data):
         own = guide and guide(model)
@@ -80,7 +89,7 @@ CASES = {
     "groups": (lambda: in_groups(layer(num_groups=3)), nested, (30, 1), {}, "integrated"),
     "counts": (lambda: counts(layer()), nested, (30, 1), {}, ""),
     "neighbours": (
-        lambda: regression(layer(kernel=matern(0.5, 0.7), dim=2), None),
+        lambda: with_many_levels(layer(kernel=matern(0.5, 0.7), dim=2)),
         *(nested, (400, 2), {"ROWS_FOR_NEIGHBOURS": 200}, "neighbours"),
     ),
     "sweep": (lambda: regression(layer(kernel=rbf()), None), nested, (400, 1), MANY, ""),

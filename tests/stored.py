@@ -287,7 +287,18 @@ def rough_with_a_level():
     return observed(lambda x: f(x) + pyro.sample("level", dist.Normal(0.0, 1.0)))
 
 
+def rough_with_many_levels():
+    f = layer("plain", "auto", lengthscale=0.3)
+
+    def model(x, y=None):
+        levels = pyro.sample("levels", dist.Normal(0.0, 0.3).expand([40]).to_event(1))
+        return observed(lambda x: f(x) + levels[(97 * x[:, 0]).round().long() % 40])(x, y)
+
+    return model
+
+
 THIRD_POSTERIORS = {
+    "levels": (by_neighbours, rough_with_many_levels),
     "neighbours": (by_neighbours, rough_with_a_level),
     "seeded": (lambda model: svi(model, **waves(20)), rough_with_a_level),
 }

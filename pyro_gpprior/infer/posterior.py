@@ -181,7 +181,7 @@ class Posterior:
 
         The density is the joint one of the observed ``sites``, by default all of them. A
         ``pyro.factor`` in the rows' plate counts as part of it; one outside any plate does not.
-        The noise of a lone ``Normal`` site counts as about a twentieth of its mean's sd, at least.
+        Where a lone ``Normal`` site has next to no noise, the gaps between the draws are smoothed.
         """
 
         def read(run: Run) -> dict[str, Tensor]:

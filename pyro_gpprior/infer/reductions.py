@@ -13,6 +13,8 @@ from ..program.replay import Values
 _VALUES_IN_CACHE = 2**17
 # For Gaussian draws, that is a twentieth of their sd, and so adds next to nothing to it.
 _BANDWIDTH, _DRAWS_FOR_A_SPREAD = 0.02, 32
+# A noise within this factor of it leaves few gaps, and stays.
+_FAR = 3
 
 
 class _Moments:
@@ -58,17 +60,17 @@ def log_mean_exp(blocks: Iterable[Values], count: int) -> Values:
     while sum(map(len, first)) < min(count, _DRAWS_FOR_A_SPREAD):
         first.append(next(parts))
     total, least = torch.tensor(-math.inf), None
-    if first[0].shape[1] > 1 and count > 1:
+    if first[0].shape[1] > 1 and count >= _DRAWS_FOR_A_SPREAD:
         some = torch.cat([part[:_DRAWS_FOR_A_SPREAD] for part in first])[:_DRAWS_FOR_A_SPREAD]
         _, gaps, scales = some.unbind(1)
         # Unlike an sd, their spacing does not count the distance between modes.
         least = _BANDWIDTH * len(gaps) * gaps.sort(0).values.diff(dim=0).median(0).values
-        least = least if (least > scales).any() else None
+        least = least if (least > _FAR * scales).any() else None
     for part in chain(first, parts):
         values = part[:, 0].double()
         if least is not None:
             _, gaps, scales = part.double().unbind(1)
             wider = Normal(0.0, least.double(), validate_args=False).log_prob(gaps)
-            values = wider.where((least > scales) & (values != 0), values)
+            values = wider.where((least > _FAR * scales) & (values != 0), values)
         total = torch.logaddexp(values.logsumexp(0), total.to(values.device))
     return {"": (total - math.log(count)).to(first[0].dtype)}

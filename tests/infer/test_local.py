@@ -82,7 +82,8 @@ def test_an_average_over_close_points_has_the_exact_gps_spread(plain):
 
 def test_a_draw_has_no_steps_where_the_neighbours_change():
     (x, _, truth), along = field(kernel=matern(1.5, 0.3)), axis(0, 0.1, 1000)
-    posterior = local(regression(auto(matern(1.5, 0.3), 2), NOISE), x[:ROWS], observed(truth))
+    model = with_effects(auto(matern(1.5, 0.3), 2), 0.1, 60)
+    posterior = local(model, x[:ROWS], torch.arange(ROWS) % 60, observed(truth))
     function = posterior.function("f", num_samples=3)
     line = torch.stack([along, 0.3 + 0 * along], 1).requires_grad_()
     (slopes,) = torch.autograd.grad((found := function(line))[0].sum(), line)
@@ -98,21 +99,25 @@ def test_it_is_saved_whole_and_predicts_the_same_in_batches(plain, tmp_path):
     torch.testing.assert_close(draws["mean"], means(posterior, x[ROWS:]))
 
 
-def with_effects(f, group_sd=0.5):
+def with_effects(f, group_sd=0.5, count=6):
     def model(x, group, y=None):
         scale = pyro.sample("scale", group_sd) if callable(group_sd) else group_sd
-        rest = normal("level", scale=2.0) + scale * normal("z", 6)[group]
+        rest = normal("level", scale=2.0) + scale * normal("z", count)[group]
         with pyro.plate("data", len(x)):
             pyro.sample("y", dist.Normal(pyro.deterministic("mean", rest + f(x), 0), NOISE), obs=y)
 
     return model
 
 
-def test_effects_and_a_smooth_term_are_fitted_and_updated_with_it():
+@pytest.mark.parametrize("count", [6, 60])
+def test_effects_and_a_smooth_term_are_fitted_and_updated_with_it(count):
     kernel = scaled(rbf(2.0), 0.5) + KERNEL
-    (x, covariance, truth), group = field(kernel=kernel), torch.arange(ROWS + NEW) % 6
-    y, first = observed(truth + 1 + 0.5 * torch.randn(6)[group]), slice(500)
-    posterior = local(with_effects(auto(kernel, 2)), x[first], group[first], y[first])
+    (x, covariance, truth), group = (
+        field(kernel=kernel),
+        torch.arange(ROWS + NEW) * count // (ROWS + NEW),
+    )
+    y, first = observed(truth + 1 + 0.5 * torch.randn(count)[group]), slice(500)
+    posterior = local(with_effects(auto(kernel, 2), count=count), x[first], group[first], y[first])
     posterior = posterior.update(x[500:ROWS], group[500:ROWS], y[500:], **QUIET)
     wanted = gp_posterior(covariance + 4 + 0.25 * same(group), y, NOISE)
     assert_matches(means(posterior, x[ROWS:], group[ROWS:]), *wanted, DRAWS)
@@ -240,10 +245,12 @@ def test_where_neighbours_are_too_few_the_mean_comes_from_all_the_rows(monkeypat
     monkeypatch.setattr(budget, "EXACT_ROWS", 600)
     monkeypatch.setattr(budget, "SAMPLED_ROWS", 500)
     monkeypatch.setattr(budget, "ANCHORS_ON_MANY_ROWS", 100)
-    x, kernel, group = points(2000 + NEW, 10, 2), matern(1.5, 4.0), torch.arange(2000 + NEW) % 6
+    x, kernel, group = points(2000 + NEW, 10, 2), matern(1.5, 4.0), torch.arange(2000 + NEW) % 60
     covariance = gram(kernel, x) + 4 + 0.25 * same(group)
     y = observed(torch.linalg.cholesky(covariance) @ torch.randn(len(x)).double())
-    posterior = local(with_effects(auto(kernel, 10)), x[:2000], group[:2000], y, num_steps=2)
+    posterior = local(
+        with_effects(auto(kernel, 10), count=60), x[:2000], group[:2000], y, num_steps=2
+    )
     draws, (mean, sd) = means(posterior, x[2000:], group[2000:]), gp_posterior(covariance, y, NOISE)
     assert rms((draws.mean(0) - mean) / sd) < 1.6 / DRAWS**0.5
     assert abs((draws.std(0) / sd).mean() - 1) < 0.025
