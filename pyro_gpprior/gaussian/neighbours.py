@@ -25,15 +25,13 @@ from .._util.heap import chunk_size
 from .cells import Cells
 from .design import Design
 from .solver import Conditional, PseudoLikelihood, Solver, cholesky, log_diagonal, times
-from .split import FEW_LEVELS, Split
+from .split_design import FEW_LEVELS, SplitDesign
 from .weight_space import Factor
 
 # Times the prior's precision: less says nothing, but would cost a row's variance its digits.
 _LEAST_PRECISION = 1e-5
 # As a share of the variance. Repeated rows without noise could not be factored otherwise.
 JITTER = 1e-10
-# The length that conjugate gradients may leave of a column.
-_MISFIT, _MOST_PRODUCTS = 0.02, 200
 _VALUES_AT_ONCE, _MOST_VALUES_KEPT = 2**18, 2**25
 _SKETCHED_VALUES = 2**22
 
@@ -95,8 +93,8 @@ class NeighbourSolver(Solver):
 
     @cached_property
     @torch.enable_grad()
-    def split(self) -> Split:
-        return Split(self.design)
+    def split(self) -> SplitDesign:
+        return SplitDesign(self.design)
 
     @cached_property
     def own_columns(self) -> Tensor:
@@ -159,9 +157,8 @@ class NeighbourSolver(Solver):
         gram[:, start:] += across[:, :-1]
         gram, shift = gram[None], across[None, :, -1:]
         if rows.mix.shape[1] > 1:
-            gram += self.design.gram(rows.rest.precision[None])[
-                :, split.order[:, None], split.order
-            ]
+            rest = self.design.gram(rows.rest.precision[None])
+            gram += rest[:, split.order[:, None], split.order]
             shift += self.design.transposed(rows.rest.shift[None, ..., None])[:, split.order]
         return gram, shift, half_log_det
 
@@ -201,17 +198,15 @@ class NeighbourConditional(Conditional):
     def __init__(self, solver: NeighbourSolver, pseudo: PseudoLikelihood) -> None:
         self.solver, self.pseudo, self.rows = solver, pseudo, (rows := solver.observed(pseudo))
         cells = list(solver.factored(rows)) if solver.is_small else None
-        self._gram, self._shift, half_log_det = solver.statistics(
-            rows, cells or solver.factored(rows)
-        )
-        self._factor, split = Factor(solver.design.pattern.blocks, self._gram), solver.split
-        self.weights = self._factor.solve(self._shift)[0, split.ranks, 0]
+        gram, shift, half_log_det = solver.statistics(rows, cells or solver.factored(rows))
+        self._gram, self._shift, split = gram, shift, solver.split
+        self._factor = Factor(solver.design.pattern.blocks, gram)
+        self.weights = self._factor.solve(shift)[0, split.ranks, 0]
         sketch = split.sketch(max(_SKETCHED_VALUES // len(rows.scale), FEW_LEVELS), self.weights)
         self.spread = self._factor.deviations(sketch[None])[0, split.ranks]
         with torch.enable_grad():
-            self._moves = solver.design.times(
-                torch.column_stack([self.weights, self.spread])[None]
-            )[0]
+            both = torch.column_stack([self.weights, self.spread])
+            self._moves = solver.design.times(both[None])[0]
         # What the weights leave of the targets: at their mean, and along each axis of their spread.
         self._gaps = _padded(rows.of(self._moves))
         self._gaps[:-1, 0] = rows.target - self._gaps[:-1, 0]
@@ -251,9 +246,8 @@ class NeighbourConditional(Conditional):
         gradient = self.pseudo.gradient(self.mean)[0]
         total = (torch.cat([gradient[..., None], by_spread], 2) * self._moves).sum()
         total = total + (rows.scale[:, None] * by_known[:-1] * solver.features).sum()
-        return (
-            total + (gradient * solver.design.offset[0]).sum() + (by_theta * residual.theta).sum()
-        )
+        total = total + (gradient * solver.design.offset[0]).sum()
+        return total + (by_theta * residual.theta).sum()
 
     @property
     def statistics(self) -> tuple[Tensor, Tensor]:
@@ -268,44 +262,9 @@ class NeighbourConditional(Conditional):
         """
         vectors, channel = self._unmixing.mT @ vectors, self.solver.residual.channel
         own = vectors[:, channel] / self.rows.scale[:, None]
-        own = self._precision_times(own, self.solver.factored(self.rows))
+        own = self.precision_times(own, self.solver.factored(self.rows))
         vectors[:, channel] = 0
         return self.solver.design.transposed((vectors + self.rows.by_channel(own))[None])[0]
-
-    @torch.no_grad()
-    def exactly_solved(
-        self, kernel_times: Callable[[Tensor], Tensor], right: Tensor
-    ) -> Tensor | None:
-        r"""The whitened targets' exact precision times ``right``, if conjugate gradients converge.
-
-        For one channel. ``kernel_times`` multiplies by the whole kernel, which is quadratic in the
-        rows. The neighbours' precision is the preconditioner. A column should have a unit length.
-        """
-        rows, design, scale = self.rows, self.solver.design, self.rows.scale[:, None]
-        cells = [one._replace(root=scale) for one in self.solver.factored(rows)]
-
-        def through_weights(v: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-            weights = change(design.transposed(rows.by_channel(v)[None])[0])
-            return rows.of(design.times(weights[None])[0])
-
-        def precision(v: Tensor) -> Tensor:
-            explained = through_weights(self._precision_times(v, cells), self._covariance_times)
-            return self._precision_times(v - explained, cells)
-
-        def of_others(weights: Tensor) -> Tensor:
-            return weights.index_fill(0, self.solver.residual.columns.to(weights.device), 0)
-
-        # SciPy's takes one column at a time, and each would pay for a pass over the kernel.
-        found, step, last = 0 * right, 0 * right, right.new_ones(())
-        for _ in range(_MOST_PRODUCTS):
-            size = (right * (guess := precision(right))).sum(0).clamp_min(1e-300)
-            step, last = guess + size / last * step, size
-            image = step + scale * kernel_times(scale * step) + through_weights(step, of_others)
-            rate = size / (step * image).sum(0).clamp_min(1e-300)
-            found, right = found + rate * step, right - rate * image
-            if right.norm(dim=0).max() < _MISFIT:
-                return found
-        return None
 
     @property
     def loadings(self) -> Tensor:
@@ -318,12 +277,12 @@ class NeighbourConditional(Conditional):
         """What draws of the weights add to the predictors, as ``(1, rows, channels, count)``."""
         return (self.loadings @ self.spread.new_empty(self.spread.shape[1], count).normal_())[None]
 
-    def _covariance_times(self, vectors: Tensor) -> Tensor:
+    def covariance_times(self, vectors: Tensor) -> Tensor:
         """That of the weights."""
         split = self.solver.split
         return self._factor.solve(vectors[None, split.order])[0, split.ranks]
 
-    def _precision_times(self, vectors: Tensor, cells: Iterable[_Factored]) -> Tensor:
+    def precision_times(self, vectors: Tensor, cells: Iterable[_Factored]) -> Tensor:
         """That of the targets, given the weights."""
         total = torch.zeros_like(padded := _padded(vectors))
         for index, _, whitener in cells:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...gaussian.cells import boxes, cell_size, dimension
 from ...gaussian.neighbours import NeighbourConditional
 from ...gaussian.solver import Marginals, PseudoLikelihood
-from ...gaussian.split import dense_columns
+from ...gaussian.split_design import dense_columns
 from ...latent import rules
 from ...latent.joint import Unsuited
 from ...latent.marginal import Solution, Start

@@ -11,6 +11,7 @@ import scipy
 import torch
 from torch import Tensor
 
+from ...gaussian.conjugate_gradients import exactly_solved
 from ...gaussian.neighbours import JITTER, NeighbourConditional
 from ...gaussian.solver import Marginals
 from ...latent.marginal import Solution
@@ -166,7 +167,7 @@ class LocalSolution:
         probes = self._is_probed.nonzero().flatten()[::_SPARED].to(places)
         precisions = (own := gain * (places[:, None] == probes)).square().sum(0)
         right = torch.column_stack([conditional.rows.target / rows**0.5, own / precisions.sqrt()])
-        found = conditional.exactly_solved(self.rough.product(self.solution.point), right)
+        found = exactly_solved(conditional, self.rough.product(self.solution.point), right)
         if found is None:
             return None
         exact = (1 / (found * right).sum(0)[1:] - 1) / precisions

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._util import limits
 from ...gaussian.cells import Cells, Team
-from ...gaussian.split import FEW_LEVELS, dense_columns
+from ...gaussian.split_design import FEW_LEVELS, dense_columns
 from ...latent.kernels import Kernels, kernel_rows
 from ...latent.marginal import Marginal, Solution, Start
 from ...latent.model import LatentModel, Point

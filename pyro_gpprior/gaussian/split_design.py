@@ -20,7 +20,7 @@ def dense_columns(pattern: Pattern) -> Tensor:
     return is_dense.nonzero().flatten()
 
 
-class Split:
+class SplitDesign:
     """For a batch of one.
 
     ``matrix`` is ``(rows, channels, columns)``, for the weights ``columns``. A row's ``entries``
