@@ -4,9 +4,11 @@ The peers, GPBoost and celerite2, run if they are installed.
 """
 
 import math
+import multiprocessing
 import resource
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 from itertools import product
 
@@ -230,14 +232,22 @@ def scaling(fewest=1000, most=1_024_000):
     truth, found, rows = waves(x, 0.5, 0.5, 1000).float(), [], fewest
     y = truth + NOISE * torch.randn(len(x))
     while rows <= most:
-        posterior, seconds = timed(
-            run_svi, field_model(x[:rows], 0.5, 0.5), x[:rows], y[:rows], **QUIET
-        )
-        error, _, coverage = scores(*moments(posterior, x[most:]), truth[most:])
-        found.append([rows, seconds, gigabytes(), error, coverage])
-        print(found[-1], posterior.method, flush=True)
+        own = (part.numpy() for part in (x[:rows], y[:rows], x[most:], truth[most:]))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            found.append(pool.submit(fit_alone, *own).result())
         rows *= 2
-    print_table(["rows", "seconds", "peak GB so far", "RMSE of f", "coverage of f"], found)
+    print_table(["rows", "seconds", "peak GB", "RMSE of f", "coverage of f"], found)
+
+
+def fit_alone(*arrays):
+    """In a process of its own, whose peak memory is then this fit's."""
+    torch.set_num_threads(1)
+    threadpool_limits(1)
+    x, y, new, truth = map(torch.from_numpy, arrays)
+    posterior, seconds = timed(run_svi, field_model(x, 0.5, 0.5), x, y, **QUIET)
+    error, _, coverage = scores(*moments(posterior, new), truth)
+    print(len(x), posterior.method, flush=True)
+    return [len(x), seconds, gigabytes(), error, coverage]
 
 
 def ranks(rows=250_000):

@@ -101,8 +101,7 @@ class NeighbourSolver(Solver):
         """The residual's, among the dense ones."""
         return torch.searchsorted(self.split.columns, self.residual.columns.to(self.split.columns))
 
-    @cached_property
-    @torch.enable_grad()
+    @property
     def features(self) -> Tensor:
         """The design of the residual's columns."""
         return self.split.matrix[:, self.residual.channel, self.own_columns]
@@ -207,10 +206,7 @@ class NeighbourConditional(Conditional):
         with torch.enable_grad():
             both = torch.column_stack([self.weights, self.spread])
             self._moves = solver.design.times(both[None])[0]
-        # What the weights leave of the targets: at their mean, and along each axis of their spread.
-        self._gaps = _padded(rows.of(self._moves))
-        self._gaps[:-1, 0] = rows.target - self._gaps[:-1, 0]
-        solved = torch.zeros_like(self._gaps)
+        solved = gram.new_zeros(len(rows.target) + 1, both.shape[1])
         slopes, misfit = solved.new_zeros(len(solved)), solved.new_zeros(())
         self._kept: list[tuple[Tensor, ...]] = []
         for index, whitener, white, other in self._slopes_of(cells or solver.factored(rows)):
@@ -313,16 +309,18 @@ class NeighbourConditional(Conditional):
 
         The log normaliser's gradient by a cell's covariance is :math:`(G^\top Y + Y^\top G) / 2`.
         """
-        halo = self.solver.cells.halo
+        # What the weights leave of the targets: at their mean, and along each axis of their spread.
+        halo, left = self.solver.cells.halo, _padded(self.rows.of(self._moves.detach()))
+        left[:-1, 0] = self.rows.target - left[:-1, 0]
         for index, root, whitener in cells:
-            white = whitener @ (gaps := self._gaps[index])
+            white = whitener @ (gaps := left[index])
             other = (white @ white.mT @ whitener - whitener) / 2
             earlier = torch.cholesky_solve(gaps[:, :halo] @ white.mT, root[:, :halo, :halo])
             other[..., :halo] += earlier.mT
             yield index, whitener, white, other
 
     def _places(self, index: Tensor) -> Tensor:
-        return index.flatten() % len(self._gaps)
+        return index.flatten() % (len(self.rows.target) + 1)
 
 
 def _padded(values: Tensor) -> Tensor:

@@ -136,7 +136,7 @@ class Mode:
         mode = Mode(model, search, objective := objective.tuned(here), here, anchors)
         # More rows of a smooth function say little more of its kernel.
         search.rescale((self.model.shape[0] / model.shape[0]) ** (0.5 if anchors else 1))
-        mode.here = search.climb(objective, here, _MOST_STEPS_TO_REFINE, _WORTH_A_STEP)
+        mode.here = here = search.climb(objective, here, _MOST_STEPS_TO_REFINE, _WORTH_A_STEP)
         # With many axes, the climb's own steps have mended the curvature for less.
         if (
             len(search.axes) <= _FEW_AXES

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import starmap
 
 import torch
 from torch import Tensor
@@ -165,7 +166,8 @@ class Costed:
         """The values and their gradients, which are NaN where a value is not finite."""
         found = self.each(thetas, start, with_gradient=True)
         failed = thetas.new_full((1,), -torch.inf), thetas[:1]
-        pairs = [(one.value, one.gradient) if one else failed for _, one in found]
+        # A loop's variable would keep one large solution alive through the next.
+        pairs = starmap(lambda _, one: (one.value, one.gradient) if one else failed, found)
         values, gradients = map(torch.cat, zip(*pairs, strict=True))
         return values, gradients.where(values.isfinite()[:, None], torch.nan)
 
