@@ -132,9 +132,51 @@ def test_dates_and_named_categories_go_through_the_model(library):
     at, mean = ax.lines[0].get_xydata().T
     np.testing.assert_allclose(mean, (at - matplotlib.dates.date2num(START)) / 10 + 0.5, atol=0.02)
     assert ax.get_xticklabels()[0].get_text() == "Jan" and ax.get_xlabel() == "day"
+    some = rows[:3]  # Centring weighs dates and categories by their rows.
+    ax_of = {
+        column: plots.effect(posterior, "f", some, column, centre=True) for column in rows.columns
+    }
+    np.testing.assert_allclose(curves(ax_of["day"])[0][[0, -1]], [-0.1, 0.1], atol=0.005)
+    np.testing.assert_allclose(curves(ax_of["shop"]), [[2 / 3, -1 / 3]], atol=0.02)
     ax = plots.effect(posterior, "f", rows, "shop")
     assert [tick.get_text() for tick in ax.get_xticklabels()] == ["a", "$b$"]
     np.testing.assert_allclose(curves(ax), [[1.95, 0.95]], atol=0.02)
+
+
+def effect_of(monkeypatch, posterior, formula, x, **options):
+    """The curve, if the posterior's only draw were that formula."""
+    draw = lambda x: torch.tensor(formula(*x.T))[None]  # noqa: E731
+    monkeypatch.setattr(type(posterior), "function", lambda *_, **__: draw)
+    return plots.effect(posterior, "f", x, 0, **options).lines[0].get_xydata().T
+
+
+@pytest.mark.parametrize("rows", [30, 400, 50_000])
+@pytest.mark.parametrize("slope", [0, 1])
+def test_centring_takes_the_mean_at_the_rows_however_coarse_the_grid(
+    mixed, monkeypatch, rows, slope
+):
+    x = np.c_[(1.5 * torch.randn(rows)).exp(), np.arange(rows) % 2]
+
+    def formula(a, b):
+        return np.cos(1.5 * a) * (1 + slope * b) + 10 * b
+
+    at, curve = effect_of(monkeypatch, mixed[-1], formula, x, centre=True, num_points=5)
+    shape = np.cos(1.5 * at) - np.cos(1.5 * x[:, 0]).mean()
+    # The rows that are moved may hold a share of ones that is not quite a half.
+    gain = np.ptp(curve) / np.ptp(shape)
+    assert abs(gain - 1 - slope / 2) < 0.1 * slope + 1e-9
+    # Four standard errors, were the 4,096 values or pairs taken at random.
+    np.testing.assert_allclose(curve, gain * shape, atol=0.045 if slope or rows > 400 else 1e-9)
+
+
+@pytest.mark.parametrize("days", [8, 330, 1317, 7 * 3008 + 1])
+def test_the_grid_follows_a_cycle_with_which_it_would_keep_in_step(mixed, monkeypatch, days):
+    x = np.c_[np.arange(days), torch.randn(days)]
+    at, curve = effect_of(monkeypatch, mixed[-1], lambda t, _: np.cos(2 * np.pi * t / 7), x)
+    assert np.ptp(curve) > 1.98 and len(at) <= max(48, 8 * days)
+    if days < 2000:
+        wanted = np.cos(2 * np.pi * x[:, 0] / 7)
+        np.testing.assert_allclose(np.interp(x[:, 0], at, curve), wanted, atol=0.03)
 
 
 def known(likelihood, x, y, mask=True):

@@ -1,11 +1,7 @@
 """Named terms and amplitudes, from the transfer to a fit's pictures."""
 
-import datetime
-
 import matplotlib
 import numpy as np
-import pandas as pd
-import polars as pl
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -14,7 +10,6 @@ from gpytorch import kernels as gk
 from pyro.contrib.gp import kernels as pk
 
 from pyro_gpprior import GPPriorBNN, Posterior, plots
-from pyro_gpprior.plots.effects import _Varied
 from tests.helpers import (
     NOISE,
     assert_matches,
@@ -147,17 +142,10 @@ def test_a_centred_effect_is_the_exact_gps_less_its_mean_over_the_rows(fit):
     assert (sd < 0.6 * covariance.diagonal().sqrt().numpy()).any()
     ax = plots.effect(posterior, "f", X, 0, term="wiggle", centre=True, prob=0.8, num_samples=400)
     grid, curve = ax.lines[0].get_xydata().T
+    wiggle = posterior.function("f", num_samples=400).term("wiggle")
+    np.testing.assert_allclose(curve, wiggle(grid).mean(0) - wiggle(X).mean(), atol=1e-9)
     curve, low, high = (np.interp(X, grid, one) for one in (curve, *band_edges(ax)))
-    assert abs(curve.mean()) < 1e-9 and ax.get_ylabel().startswith("f: wiggle, centred")
+    assert ax.get_ylabel().startswith("f: wiggle, centred")
     assert (abs(curve - (centring @ mean).numpy()) < 4.5 * sd / 400**0.5).all()
     # The width's relative error is about 0.047 on 400 draws.
     assert (abs((high - low) / (2 * 1.2816 * sd) - 1) < 0.21).all()
-
-
-@pytest.mark.parametrize("series", [pd.Series, pl.Series])
-def test_centring_weighs_dates_and_categories_by_their_rows(series):
-    days = [datetime.datetime(2020, 1, day) for day in (1, 1, 2, 5)]
-    varied = _Varied(None, series(days), 0, None)
-    np.testing.assert_allclose(varied.shares(varied.line(3), False), [2.5 / 4, 0.5 / 4, 1 / 4])
-    varied = _Varied(None, series(["b", "a", "b", "b"]), 0, None)
-    np.testing.assert_allclose(varied.shares(varied.categories(), True), [0.25, 0.75])

@@ -2,8 +2,8 @@
 
 import datetime
 import math
-from collections import Counter
 from collections.abc import Callable
+from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -24,11 +24,9 @@ from .inputs import band_of, check_prob, check_type
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_POINTS, _POINTS_ALONE = 48, 400
+_POINTS, _POINTS_ALONE, _PROBES, _ROWS_PROBED = 48, 400, 64, 4
 _MOST_ROWS, _FEWEST_MOVED = 1000, 32
 _EVALUATED_AT_ONCE, _MOST_EVALUATED = 1600, 24_000
-# Leaving rows out may move the curve by this, or by a hundredth of the picture's height.
-_SHARE_OF_AN_SD = 0.2
 _MOST_LABELS = 30
 
 
@@ -64,7 +62,7 @@ def effect(
             smooth. The band then leaves out the doubt about the level.
         group: For a layer with groups, one index, or one for each row.
         prob: The probability inside the band.
-        num_points: The points on a curve. By default 48, or 400 if ``x`` has one column.
+        num_points: The points on a curve. By default as many as its shape needs.
         num_samples: The draws to use. ``None`` takes all.
         seed: Chooses the draws. ``None`` takes a fresh one.
     """
@@ -76,9 +74,7 @@ def effect(
     varied = _Varied(function if term is None else function.term(term), x, column, group)
     is_discrete = varied.is_discrete()
     grid = varied.categories() if is_discrete else varied.line(num_points)
-    draws, labels = varied.averages(grid)
-    if centre:
-        draws = draws - np.tensordot(varied.shares(grid, is_discrete), draws, (0, 1))[:, None]
+    draws, labels = varied.averages(grid, centre)
     places = np.arange(len(grid)) if is_discrete else _on_an_axis(grid)
     (ax,) = axes_of(ax, 1)
     entries = []
@@ -147,7 +143,7 @@ class _Varied:
             return True
         if (numbers == numbers.round()).all():
             try:  # Codes have nothing between them.
-                self.at(self.rows[:1], self._series([numbers.min() + 0.5]))
+                self._at(self.rows[:1], self._series([numbers.min() + 0.5]))
             except (ValueError, IndexError):
                 return True
         return False
@@ -158,65 +154,107 @@ class _Varied:
         return values
 
     def line(self, points: int | None) -> Any:
-        low, high, dtype = self.values.min(), self.values.max(), self.values.dtype
-        if dtype.is_numeric():
-            low, high = float(low), float(high)
-        shares = np.linspace(0, 1, points or (_POINTS if len(self.rows) > 1 else _POINTS_ALONE))
-        grid = self._series([low + (high - low) * share for share in shares.tolist()])
-        grid = grid if dtype.is_integer() or dtype == nw.Object else grid.cast(dtype)
-        is_alone = len(self.table.columns) == 1  # An array of dates rounds them to its unit.
-        return _as_table(self.restore(grid.to_frame()))[0][:, 0] if is_alone else grid
+        """By default the points double until lines between them pass through the curve."""
+        if points:
+            return self._along(np.linspace(0, 1, points))
+        random, rows = np.random.default_rng(0), self.rows[:_ROWS_PROBED]
+        # No period keeps in step with random places, and fine detail is where the rows are.
+        probes = self._along(random.random(_PROBES)), self._sample(_PROBES)
+        draws = torch.cat([self._crossed(rows, one).mean(2) for one in probes], 1)
+        places = np.concatenate([self._shares(one) for one in probes])
+        wanted, allowed = draws.mean(0).T.numpy(), _allowed(draws).T.numpy()
+        points = _POINTS if len(self.rows) > 1 else _POINTS_ALONE
+        while points <= POINTS.most:
+            grid = self._along(np.linspace(0, 1, points))
+            curves = self._crossed(rows, grid).mean((0, 2)).T.numpy()
+            drawn = [np.interp(places, self._shares(grid), curve) for curve in curves]
+            if not (abs(drawn - wanted) > allowed).any():
+                return grid
+            points = 2 * points - 1
+        # What is finer than any picture then fills its range, and cannot pass for a slow wave.
+        return self._along(np.sort(np.r_[0, random.random(len(grid) - 2), 1]))
 
-    def shares(self, grid: Any, is_discrete: bool) -> np.ndarray:
-        """The weights on ``grid`` that average a curve, as it is drawn, over all the rows."""
-        if is_discrete:
-            counts = Counter(self.values.to_list())
-            return np.array([counts[value] for value in grid.to_list()]) / len(self.values)
-        offsets = (v - v.min() for v in (self.values.to_numpy(), grid.to_numpy()))
-        rows, points = ((offset / offset.max()).astype(float) for offset in offsets)
-        places = np.interp(rows, points, np.arange(len(grid)))
-        below = np.minimum(places.astype(int), len(grid) - 2)
-        parts = np.concatenate([1 - (places - below), places - below])
-        return np.bincount(np.concatenate([below, below + 1]), parts, len(grid)) / len(rows)
-
-    def averages(self, grid: Any) -> tuple[np.ndarray, list[str]]:
+    def averages(self, grid: Any, centre: bool) -> tuple[np.ndarray, list[str]]:
         """``(draws, grid, curves)``, and each curve's label.
 
         All the rows give the level at the grid's middle. The shape takes only as many as it needs.
         """
-        # With one row and with two, only the rows' axis differs.
-        shape, other = (self.at(self.rows[[0] * count], grid[:1]).shape for count in (1, 2))
-        axis = next(index for index, size in enumerate(shape) if size != other[index])
-
-        def values(rows: np.ndarray, grid: Any) -> Tensor:
-            found = self.at(rows, grid).movedim(axis, 1).double().cpu()
-            return found.reshape(len(found), len(grid), len(rows), -1)
-
         middle, count = slice(len(grid) // 2, len(grid) // 2 + 1), 0
-        level = values(self.rows, grid[middle]).mean(2)
+        levels = self._crossed(self.rows, grid[middle])
         total, squares = torch.zeros(2, 1, dtype=torch.float64)
         step = max(_EVALUATED_AT_ONCE // len(grid), 2)
         for rows in np.array_split(self.rows, math.ceil(len(self.rows) / step)):
-            shapes, count = values(rows, grid), count + len(rows)
+            shapes, count = self._crossed(rows, grid), count + len(rows)
             shapes = shapes - shapes[:, middle]
             total, squares = total + shapes.sum(2), squares + shapes.square().sum(2)
-            draws = level + total / count
+            draws = levels.mean(2) + total / count
             variance = (squares / count - (total / count).square()).mean(0).clamp_min(0)
             error = (variance * (1 / count - 1 / len(self.rows))).sqrt()
-            height = draws.max() - draws.min()
-            allowed = torch.maximum(_SHARE_OF_AN_SD * draws.std(0, correction=0), height / 100)
-            is_enough = count >= _FEWEST_MOVED and (error <= allowed).double().mean() > 0.8
-            if is_enough or count * len(grid) >= _MOST_EVALUATED:
+            is_close = bool((error <= _allowed(draws)).double().mean() > 0.8)
+            if is_close + (count >= _FEWEST_MOVED) + (count * len(grid) >= _MOST_EVALUATED) > 1:
                 break
+        if centre:
+            draws = total / count - self._mean_shape(levels[:, 0, :count])[:, None]
+        shape, axis = self._layout
         words = {i: "group" if i < axis else "output" for i, n in enumerate(shape) if i and n > 1}
         return draws.numpy(), [
             ", ".join(f"{word} {i}" for word, i in zip(words.values(), index, strict=True))
             for index in np.ndindex(*(shape[i] for i in words))
         ]
 
-    def at(self, rows: np.ndarray, grid: Any) -> Tensor:
-        """All the ``rows`` at the first value of ``grid``, then at the next, and so on."""
-        rows, values = np.tile(rows, len(grid)), grid[np.arange(len(grid)).repeat(len(rows))]
+    def _mean_shape(self, levels: Tensor) -> Tensor:
+        """Of the curve above the first rows' ``levels``, over the column's own values.
+
+        The values take turns with those rows. One turn is exact unless the columns interact.
+        """
+        sample = self._sample(POINTS.most)
+        _, firsts, repeats = np.unique(sample.to_numpy(), return_index=True, return_counts=True)
+        values, shares = sample[firsts], torch.from_numpy(repeats / len(sample))
+        count, means = levels.shape[1], []
+        for turn in range(min(count, POINTS.most // len(values))):
+            rows = (np.arange(len(values)) + turn) % count
+            means.append(shares @ (self._paired(self.rows[rows], values) - levels[:, rows]))
+        return torch.stack(means).mean(0)
+
+    def _sample(self, count: int) -> Any:
+        """All the values, or a random one from each of ``count`` equal strata."""
+        if (size := len(self.values)) <= count:
+            return self.values
+        ranks = (np.arange(count) + np.random.default_rng(0).random(count)) * size / count
+        return self.values.sort()[ranks.astype(int)]
+
+    def _along(self, shares: np.ndarray) -> Any:
+        low, high, dtype = self.values.min(), self.values.max(), self.values.dtype
+        if dtype.is_numeric():
+            low, high = float(low), float(high)
+        grid = self._series([low + (high - low) * share for share in shares.tolist()])
+        grid = grid if dtype.is_integer() or dtype == nw.Object else grid.cast(dtype)
+        is_alone = len(self.table.columns) == 1  # An array of dates rounds them to its unit.
+        return _as_table(self.restore(grid.to_frame()))[0][:, 0] if is_alone else grid
+
+    def _shares(self, values: Any) -> np.ndarray:
+        low, high = self.values.min(), self.values.max()
+        if self.values.dtype.is_numeric():
+            return (values.to_numpy().astype(float) - float(low)) / (float(high) - float(low))
+        return np.array([(value - low) / (high - low) for value in values.to_list()])
+
+    @cached_property
+    def _layout(self) -> tuple[torch.Size, int]:
+        """The result's shape for one row, and the rows' axis, which alone differs for two."""
+        shape, other = (self._at(self.rows[[0] * n], self.values[[0] * n]).shape for n in (1, 2))
+        return shape, next(index for index, size in enumerate(shape) if size != other[index])
+
+    def _crossed(self, rows: np.ndarray, grid: Any) -> Tensor:
+        """``(draws, grid, rows, curves)``."""
+        values = grid[np.arange(len(grid)).repeat(len(rows))]
+        return self._paired(np.tile(rows, len(grid)), values).unflatten(1, (len(grid), len(rows)))
+
+    def _paired(self, rows: np.ndarray, values: Any) -> Tensor:
+        """``(draws, rows, curves)``, with a value for each row."""
+        found = self._at(rows, values).movedim(self._layout[1], 1).double().cpu()
+        return found.reshape(len(found), len(rows), -1)
+
+    def _at(self, rows: np.ndarray, values: Any) -> Tensor:
         table = nw.maybe_reset_index(self.table[rows])
         x = self.restore(table.with_columns(nw.maybe_reset_index(values)))
         if self.group is None:
@@ -225,6 +263,11 @@ class _Varied:
 
     def _series(self, values: list[Any]) -> Any:
         return nw.new_series(self.column, values, backend=self.table.implementation)
+
+
+def _allowed(draws: Tensor) -> Tensor:
+    """How far leaving out rows or points may move the curve: little of its band, or of the axis."""
+    return torch.maximum(draws.std(0, correction=0) / 5, (draws.max() - draws.min()) / 100)
 
 
 def _as_table(x: Any) -> tuple[Any, Callable[[Any], Any]]:
