@@ -95,6 +95,7 @@ def test_what_it_cannot_do_raises(model):
     for call, message in (
         (lambda: model.posterior(X, observation_noise=True), "observation_noise"),
         (lambda: model.condition_on_observations(X[None], Y[None, :, None]), "fantasies"),
+        (lambda: acquisition.qKnowledgeGradient(model, num_fantasies=1)(X[None, :2]), "fantasies"),
         (lambda: model.condition_on_observations(X, Y[:, None], noise=Y), "noise"),
     ):
         with pytest.raises(UnsupportedError, match=message):

@@ -1,6 +1,6 @@
 """``GPPriorModel``."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from botorch.acquisition.objective import PosteriorTransform, ScalarizedPosteriorTransform
@@ -95,6 +95,13 @@ class GPPriorModel(Model):
         Y = Y if self._output_dim else Y[:, 0]
         fit = self._fit.update(X.detach(), Y.detach(), disable_progbar=True)
         return type(self)(fit, self._name, **self._options)
+
+    def fantasize(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raises ``UnsupportedError``. BoTorch calls it without asking whether a model can."""
+        raise UnsupportedError(
+            "GPPriorModel has no batches of fantasies, as each would take a fit of its own. Use an "
+            "acquisition function that needs none, such as qLogNoisyExpectedImprovement."
+        )
 
 
 class _Values(torch.autograd.Function):
