@@ -361,7 +361,10 @@ def _flat(tensor: Tensor) -> Tensor:
 
 def _caller() -> tuple[str, int]:
     frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_OWN_FRAMES):
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith(_OWN_FRAMES)
+        or frame.f_code.co_name == "__torch_function__"
+    ):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 

@@ -56,6 +56,22 @@ def test_counts_match_their_reference_posterior_under_xla(xla):
     assert_matches(posterior.samples["sd"], 2.92, 0.79, ess=500)
 
 
+@pytest.mark.filterwarnings("ignore:.* draws diverged")
+def test_counts_of_zero_leave_their_rate_free_to_underflow(xla):
+    """In float32 that is below exp(-104), and for XLA below exp(-87)."""
+
+    def model(y):
+        rate = pyro.sample("level", dist.Normal(0.0, 100.0)).exp()
+        with pyro.plate("data", len(y)):
+            pyro.sample("y", dist.Poisson(rate), obs=y)
+
+    grid = torch.linspace(-600, 10, 6101).double()
+    weights = (-30 * grid.exp() - (grid / 100) ** 2 / 2).softmax(0)
+    mean, posterior = weights @ grid, nuts(model, torch.zeros(30), num_samples=2000)
+    assert posterior.method.startswith("NUTS compiled by XLA")
+    assert_matches(posterior.samples["level"], mean, (weights @ (grid - mean) ** 2).sqrt(), ess=300)
+
+
 def test_threads_give_the_draws_of_one_chain_after_another(xla):
     draws = [nuts(normal_mean, Y, parallel=one, num_chains=3, **SHORT) for one in (True, False)]
     assert torch.equal(*(one.samples["mu"] for one in draws))

@@ -8,6 +8,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 from torch.distributions import Laplace, LogNormal, Normal, StudentT, biject_to
+from torch.overrides import TorchFunctionMode
 
 from ...latent.joint import Values, coloured, has_density_of, is_whole, without_events
 from ...nn.events import LayerEvaluated, ZeroResults
@@ -15,6 +16,7 @@ from ...program.sites import Site, is_latent, is_likelihood, log_density
 from ...program.summary import Program
 
 _FAMILIES = Normal, LogNormal, StudentT, Laplace
+_XLOGY = torch.xlogy, Tensor.xlogy, torch.special.xlogy
 
 
 class Centring(NamedTuple):
@@ -76,6 +78,16 @@ def _typical(values: Tensor) -> Tensor:
     return values.nanmedian(0).values.nan_to_num(0.0, 0.0, 0.0)
 
 
+class _ZeroCounts(TorchFunctionMode):
+    """A count of zero is likely where its rate underflows, but PyTorch's slope there is 0 / 0."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_xlogy = func in _XLOGY and len(args) == 2 and all(map(torch.is_tensor, args))
+        if is_xlogy and not args[0].requires_grad:
+            args = args[0], args[1].where((args[0] != 0) | (args[1] != 0), 1)
+        return func(*args, **(kwargs or {}))
+
+
 @dataclass(eq=False)
 class Score(ZeroResults):
     """Runs a model at the ``free`` coordinates, and adds up its log density there.
@@ -133,7 +145,8 @@ class Score(ZeroResults):
         if is_latent(msg) or (is_likelihood(msg) and self.is_observed):
             self.sites[name := msg["name"]] = msg
             if name not in self.terms:
-                self.terms[name] = log_density(msg)
+                with _ZeroCounts():
+                    self.terms[name] = log_density(msg)
                 if (free := self.unconstrained.get(name, msg["value"])) is not msg["value"]:
                     change = biject_to(msg["fn"].support).log_abs_det_jacobian(free, msg["value"])
                     self.terms[name] = self.terms[name] + change.sum()

@@ -36,7 +36,11 @@ def random_starts(potential: Potential, count: int) -> list[Vector]:
         with as_in_a_chain(), noting_wild(failures):
             position = potential.random_position(is_central=attempt < 10 * count)
             energy, slope = potential.with_gradient(position, potential.first_reference)
-            starts += [position.numpy()] * bool(energy.isfinite() and slope.isfinite().all())
+            # A chain cannot leave a cliff on which rounding alone changes the energy by a nat.
+            is_steep = (slope * position).norm() * torch.finfo(torch.float32).eps > 1
+            is_finite = energy.isfinite() and slope.isfinite().all()
+            if is_finite and (attempt >= 5 * count or not is_steep):
+                starts.append(position.numpy())
         if len(starts) == count:
             return starts
     if starts:
