@@ -7,7 +7,7 @@ import torch
 from tqdm.auto import tqdm
 
 from pyro_gpprior.infer import budget
-from pyro_gpprior.infer.nested import rivals
+from pyro_gpprior.infer.nested import integrate, rivals
 from pyro_gpprior.infer.nested.mode import Mode, new_search
 from pyro_gpprior.latent.model import LatentModel
 from pyro_gpprior.program.arguments import Arguments
@@ -87,6 +87,42 @@ def test_every_peak_of_a_users_parameter_has_its_share(name):
     weights = (likelihood - (grid[:, 0] - 0.3) ** 2 / 2).softmax(0)
     draws = nested(with_effect(effect), X, y).samples["b"][:, None]
     assert_matches(draws, *moments(weights, grid), ESS)
+
+
+def test_a_weak_change_point_keeps_its_wide_low_shoulder():
+    pyro.set_rng_seed(2)
+    t = torch.rand(100, dtype=torch.float64)
+    y = 0.4 * (t > 0.6) + 0.5 * torch.randn_like(t)
+
+    def model(y):
+        at, level = pyro.sample("at", dist.Uniform(ZERO, 1.0)), normal("level", 2, scale=1.0)
+        noise = pyro.sample("noise", dist.HalfNormal(ZERO + 1))
+        observe(dist.Normal(level[0] + level[1] * torch.sigmoid(25 * (t - at)), noise), y)
+
+    grid = torch.cartesian_prod(axis(0.0025, 0.9975, 200), axis(0.35, 0.75, 30))
+    steps = torch.sigmoid(25 * (t - grid[:, :1]))
+    factor, noise = torch.stack([torch.ones_like(steps), steps], 2), grid[:, 1:].expand_as(steps)
+    evidence = dist.LowRankMultivariateNormal(0 * y, factor, noise**2).log_prob(y)
+    wanted = moments((evidence - grid[:, 1] ** 2 / 2).softmax(0), grid[:, :1])
+    for seed in range(4):
+        assert_matches(svi(model, y, seed=seed).samples["at"][:, None], *wanted, ess=250)
+
+
+@pytest.mark.parametrize("rise", [torch.inf, rivals.HOPELESS])
+def test_the_sample_finds_a_shoulder_but_no_breakdown_of_the_density(rise):
+    """A tenth of the mass is as wide as the prior, a hundred of the mode's sds."""
+    both = dist.Normal(ZERO, torch.tensor([0.01, 1.0]).double())
+
+    def log_density(points):
+        first = (both.log_prob(points[:, :1]) + torch.tensor([0.9, 0.1]).log()).logsumexp(1)
+        wild = 1e6 * (points[:, 1] > 0.5) * (rise < torch.inf)
+        return first - (points[:, 1:] / 0.01).square().sum(1) / 2 + wild
+
+    mode = integrate.Proposal(torch.zeros(4).double(), 0.01 * torch.eye(4).double())
+    defence = integrate.Defence.of(mode, torch.randn(256, 4).double(), 8192, rise)
+    sample = integrate.importance_sample(log_density, [mode], 256, 8192, 8192, torch.clone, defence)
+    # Some hundred points fall on the shoulder, and their mean square has an error of 15%.
+    assert abs(sample.weights() @ sample.points[:, 0] ** 2 / 0.1 - 1) < 0.5
 
 
 def test_counts_keep_both_signs():

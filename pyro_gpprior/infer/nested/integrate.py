@@ -1,12 +1,14 @@
 """The hyperparameters' posterior as a weighted sample, and as a design of few equal points.
 
 The sample is by adaptive multiple importance sampling (Cornuet, Marin, Mira and Robert 2012), from
-Student's t at each mode. The design matches its moments, by herding (Welling 2009), as the central
-composite design of INLA matches a Gaussian's.
+Student's t at each mode. A wide, low shoulder is out of their reach, so defensive components each
+spread one axis as its prior does. The design matches the sample's moments, by herding (Welling
+2009), as the central composite design of INLA matches a Gaussian's.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import scipy
@@ -21,6 +23,8 @@ _CANDIDATES, _SWEEPS = 1024, 2
 _MOST_FOR_CROSS_MOMENTS = 10
 # The variance of a standardised square that asks for no larger sample. A Gaussian has two.
 _MILD_TAIL, _MOST_PENALTY = 3, 2.5
+# A defensive component's first points, and by how much its prior must be wider than the mode.
+_PROBES, _WIDER = 16, 2
 
 
 class Proposal(NamedTuple):
@@ -69,6 +73,33 @@ class Proposal(NamedTuple):
         return Proposal(mean, torch.linalg.cholesky(covariance))
 
 
+class Defence(NamedTuple):
+    """``priors`` has a centre and a spread by axis. Each component starts with ``probes`` points.
+
+    Such a point counts only if it is at most ``rise`` nats above the best of the modes' own.
+    """
+
+    priors: dict[int, tuple[Tensor, Tensor]]
+    probes: int = 0
+    rise: float = math.inf
+
+    @classmethod
+    def of(cls, mode: Proposal, draws: Tensor, most: int, rise: float) -> "Defence | None":
+        """From ``draws`` of the prior, if a small share of the ``most`` points is enough."""
+        low, centre, high = draws.quantile(draws.new_tensor([0.16, 0.5, 0.84]), 0)
+        spread = (high - low) / 2
+        axes = (spread > _WIDER * mode.root.norm(dim=1)).nonzero().flatten().tolist()
+        probes = min(_PROBES, most // _PROBES // len(axes)) if axes else 0
+        return cls({k: (centre[k], spread[k]) for k in axes}, probes, rise) if probes else None
+
+    def about(self, mode: Proposal) -> Iterator[Proposal]:
+        for axis, (centre, spread) in self.priors.items():
+            mean, covariance = mode.mean.clone(), mode.root @ mode.root.T
+            covariance[axis] = covariance[:, axis] = 0
+            mean[axis], covariance[axis, axis] = centre, spread**2
+            yield Proposal(mean, torch.linalg.cholesky(covariance))
+
+
 class Sample(NamedTuple):
     """``log_ratios`` are of the posterior to what drew the ``points``, and sum to its mass."""
 
@@ -87,6 +118,7 @@ class Sample(NamedTuple):
     def penalty(self, values: Tensor) -> float:
         """By how much a long tail makes an sd of the ``values`` less known than its mean."""
         weights = self.log_ratios.softmax(0)
+        values, weights = (one[weights > 1e-30] for one in (values, weights))  # Some overflow.
         errors = weights.square() @ (_standardised(values, weights).square() - 1).square()
         return float((errors.max() / weights.square().sum() / _MILD_TAIL).clamp(1, _MOST_PENALTY))
 
@@ -105,6 +137,7 @@ def importance_sample(
     most: int,
     longest: int,
     constrained: Callable[[Tensor], Tensor],
+    defence: Defence | None = None,
 ) -> Sample:
     """Until its effective size is ``wanted``, or it has ``most`` points.
 
@@ -112,9 +145,18 @@ def importance_sample(
     ``constrained`` values asks for more.
     """
     count = min(2 ** math.ceil(math.log2(max(64 * len(modes), wanted / 2))), most)
-    latest, proposals, counts = list(modes), list(modes), [-(-count // len(modes))] * len(modes)
-    points = torch.cat([one.sample(n) for one, n in zip(proposals, counts, strict=True)])
-    values = log_density(points)
+    defence, own = defence or Defence({}), len(modes)
+    proposals = latest = [*modes, *defence.about(modes[0])]
+    counts = first = [-(-count // own)] * own + [defence.probes] * len(defence.priors)
+
+    def drawn(sources: list[Proposal], sizes: list[int]) -> tuple[Tensor, Tensor]:
+        """The far points have their own batch, since a batch takes as long as its slowest."""
+        new = torch.cat([one.sample(n) for one, n in zip(sources, sizes, strict=True) if n])
+        near = log_density(new[: sum(sizes[:own])])
+        far = log_density(new[len(near) :]) if len(near) < len(new) else near[:0]
+        return new, torch.cat([near, far.where(far <= near.max() + defence.rise, -math.inf)])
+
+    points, values = drawn(latest, first)
     while True:
         mixture = [
             one.log_density(points) + math.log(n) for one, n in zip(proposals, counts, strict=True)
@@ -129,14 +171,17 @@ def importance_sample(
             return sample
         lacking = (wanted / effective - 1) * len(points)
         more = min(max(count // 4, int(min(lacking, len(points) / 2))), left)
-        owners = torch.stack([one.log_density(points) for one in latest]).log_softmax(0)
-        parts = [Sample(points, sample.log_ratios + own) for own in owners]
-        latest = [one.adapted(part) for one, part in zip(latest, parts, strict=True)]
-        masses = (sample.log_ratios + owners).logsumexp(1).softmax(0)
-        added = [max(round(more * float(mass)), 1) for mass in masses]
-        new = torch.cat([one.sample(n) for one, n in zip(latest, added, strict=True)])
-        proposals, counts = proposals + latest, counts + added
-        points, values = torch.cat([points, new]), torch.cat([values, log_density(new)])
+        densities = torch.stack([one.log_density(points) for one in latest])
+        masses = points.new_tensor(first)
+        for _ in range(3):  # Steps of EM, so that a component which others cover draws no more.
+            owned = sample.log_ratios + (densities + masses.log()[:, None]).log_softmax(0)
+            masses = owned.logsumexp(1).softmax(0).clamp_min(1e-30)
+        latest = [latest[k].adapted(Sample(points, owned[k])) for k in range(own)]
+        latest += defence.about(latest[0])
+        added = [max(round(more * float(m)), int(k < own)) for k, m in enumerate(masses)]
+        new, found = drawn(latest, added)
+        proposals, counts = [*proposals, *compress(latest, added)], [*counts, *filter(None, added)]
+        points, values = torch.cat([points, new]), torch.cat([values, found])
 
 
 def design(sample: Sample, count: int, constrained: Callable[[Tensor], Tensor]) -> Tensor:

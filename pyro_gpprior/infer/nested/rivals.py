@@ -77,7 +77,7 @@ class _Hunt:
         too_costly = 2 * _VALUES_A_CLIMB * mode.objective.work > budget.OTHER_MODES
         if too_costly or not mode.model.joint.latents.size:
             return None
-        draws = _prior_draws(mode, _MOST_CLIMBS * _DRAWS_A_CLIMB)
+        draws = prior_draws(mode)
         low, high = draws.quantile(draws.new_tensor([0.16, 0.84]), 0)
         axes = [axis for axis in mode.search.axes if high[axis] > low[axis]]
         if not axes:
@@ -182,7 +182,7 @@ def _distance(mode: Mode, thetas: Tensor) -> Tensor:
     return (steps @ mode.search.covariance.inverse() * steps).sum(-1).sqrt()
 
 
-def _prior_draws(mode: Mode, count: int) -> Tensor:
+def prior_draws(mode: Mode, count: int = _MOST_CLIMBS * _DRAWS_A_CLIMB) -> Tensor:
     """Of theta. An entry with no prior to draw from keeps the mode's value."""
     joint, draws = mode.model.joint, mode.theta.repeat(count, 1)
     for name, columns in joint.latents.slices.items():

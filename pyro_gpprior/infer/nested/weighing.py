@@ -12,8 +12,9 @@ from ...latent.marginal import Solution
 from ...latent.terms import Terms
 from .. import budget
 from . import integrate
-from .integrate import FEWEST_EFFECTIVE, Proposal, Sample
+from .integrate import FEWEST_EFFECTIVE, Defence, Proposal, Sample
 from .mode import Mode
+from .rivals import HOPELESS, prior_draws
 from .solvers import Costed
 from .swapping import PriorSwap
 from .symmetries import Symmetries
@@ -101,8 +102,11 @@ class Weighing:
             log_mass = self.log_mass(terms, here.value)
             return Sample.of_gaussian(moved, log_mass), None, [_ROUGH] * is_rough
         modes, most = [laplace, *self._rivals], max(most, 8 * (size + 1))
+        # Far from its start, a rule can break down, and give millions of nats.
+        rise = torch.inf if mode.model.is_conjugate else HOPELESS
+        defence = Defence.of(laplace, prior_draws(mode)[:, self._axes], most, rise)
         sample = integrate.importance_sample(
-            log_density, modes, wanted, most, longest, self._constrained
+            log_density, modes, wanted, most, longest, self._constrained, defence
         )
         if sample.effective_size >= min(FEWEST_EFFECTIVE, len(sample.points) / 3):
             return sample, None, []
