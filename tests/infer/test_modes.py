@@ -125,6 +125,19 @@ def test_the_sample_finds_a_shoulder_but_no_breakdown_of_the_density(rise):
     assert abs(sample.weights() @ sample.points[:, 0] ** 2 / 0.1 - 1) < 0.5
 
 
+def test_a_quadrature_that_suits_only_the_mode_makes_no_second_one():
+    """With an effect for each row, either label has a half at any scale, which keeps its prior."""
+
+    def model(y):
+        scale = pyro.sample("scale", dist.LogNormal(ZERO - 0.5, 2.0))
+        with pyro.plate("data", len(y)):
+            effect = pyro.sample("effect", dist.Normal(ZERO, scale))
+            pyro.sample("y", dist.Bernoulli(logits=effect), obs=y)
+
+    draws = nested(model, torch.arange(60).double() % 2).samples["scale"]
+    assert_matches(draws.log(), -0.5, 2.0, ess=250)
+
+
 def test_counts_keep_both_signs():
     y = dist.Poisson((1 + 0.6 * T).exp()).sample()
 

@@ -1,12 +1,13 @@
 """From a Gaussian at one mode of the hyperparameters to a sample of their posterior."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from ...latent import rules
 from ...latent.groups import GroupQuadrature
 from ...latent.marginal import Solution
 from ...latent.terms import Terms
@@ -22,6 +23,8 @@ from .symmetries import Symmetries
 _EFFECTIVE_A_DIMENSION, _MOST_EFFECTIVE, _MOST_EVALUATIONS = 64, 256, 8192
 # With this many for each dimension, a sample that still fails shows that the posterior is to blame.
 _AMPLE = 200
+# Among so many points, the sd of a quadrature's errors in nats.
+_SPOT_CHECKS, _MISJUDGED = 16, 0.1
 # In sds of the hyperparameters.
 _NEGLIGIBLE_SHIFT, _SKEWNESS_STEP = 0.05, 1.4
 _ROUGH = (
@@ -105,9 +108,11 @@ class Weighing:
         # Far from its start, a rule can break down, and give millions of nats.
         rise = torch.inf if mode.model.is_conjugate else HOPELESS
         defence = Defence.of(laplace, prior_draws(mode)[:, self._axes], most, rise)
-        sample = integrate.importance_sample(
-            log_density, modes, wanted, most, longest, self._constrained, defence
-        )
+        given = log_density, modes, wanted, most, longest, self._constrained, defence
+        sample = integrate.importance_sample(*given)
+        if finer := self._finer(objective, sample):
+            objective = finer
+            sample = integrate.importance_sample(*given)
         if sample.effective_size >= min(FEWEST_EFFECTIVE, len(sample.points) / 3):
             return sample, None, []
         is_ample = longest >= min(_AMPLE * size, _MOST_EVALUATIONS)
@@ -129,6 +134,17 @@ class Weighing:
 
     def design(self, sample: Sample, points: int) -> Tensor:
         return self.whole(integrate.design(sample, points, self._constrained))
+
+    def _finer(self, objective: Costed, sample: Sample) -> Costed | None:
+        """On the finest quadrature, if that which suits the mode misjudges the sample's mass."""
+        finest, here = rules.orders(self.mode.model)[-1], self.mode.here
+        if objective.marginal.order in (None, finest) or not sample.log_ratios.isfinite().any():
+            return None
+        finer = replace(objective, marginal=replace(objective.marginal, order=finest))
+        marks = (torch.arange(_SPOT_CHECKS) + 0.5).double() / _SPOT_CHECKS
+        thetas = self.whole(sample.points[torch.searchsorted(sample.weights().cumsum(0), marks)])
+        errors = objective.values(thetas, here) - finer.values(thetas, here)
+        return finer if errors.std() > _MISJUDGED else None
 
     def _about_the_mean(
         self, laplace: Proposal, objective: Costed, here: Solution
