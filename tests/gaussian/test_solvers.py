@@ -174,3 +174,10 @@ def test_a_cavity_is_the_marginal_without_that_row():
     mean, covariance, *_ = dense(prior, without)
     assert_close(cavity.mean[:, 3], mean[:, 3])
     assert_close(cavity.covariance[:, 3], covariance[:, 6:8, 6:8])
+
+
+def test_a_dense_matrix_has_its_columns_in_the_weights_order():
+    part = Part(0, torch.tensor([[2, 0, 1]]), Segments(torch.zeros(5).long(), 1), False)
+    pattern = Pattern([part], Blocks.of([(1, 3)], {}, CPU))
+    design = Design(pattern, randn(1, 5, 1), [values := randn(1, 5, 3)])
+    assert design.dense().equal(values[..., [1, 2, 0]])
