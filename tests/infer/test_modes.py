@@ -119,7 +119,7 @@ def test_the_sample_finds_a_shoulder_but_no_breakdown_of_the_density(rise):
         return first - (points[:, 1:] / 0.01).square().sum(1) / 2 + wild
 
     mode = integrate.Proposal(torch.zeros(4).double(), 0.01 * torch.eye(4).double())
-    defence = integrate.Defence.of(mode, torch.randn(256, 4).double(), 8192, rise)
+    defence = integrate.Defence.of(mode, torch.randn(256, 4).double(), 8192)._replace(rise=rise)
     sample = integrate.importance_sample(log_density, [mode], 256, 8192, 8192, torch.clone, defence)
     # Some hundred points fall on the shoulder, and their mean square has an error of 15%.
     assert abs(sample.weights() @ sample.points[:, 0] ** 2 / 0.1 - 1) < 0.5

@@ -76,21 +76,23 @@ class Proposal(NamedTuple):
 class Defence(NamedTuple):
     """``priors`` has a centre and a spread by axis. Each component starts with ``probes`` points.
 
-    Such a point counts only if it is at most ``rise`` nats above the best of the modes' own.
+    Such a point is evaluated only if it ``has_hope``, and counts only if it is at most ``rise``
+    nats above the best of the modes' own.
     """
 
     priors: dict[int, tuple[Tensor, Tensor]]
     probes: int = 0
     rise: float = math.inf
+    has_hope: Callable[[Tensor], Tensor] | None = None
 
     @classmethod
-    def of(cls, mode: Proposal, draws: Tensor, most: int, rise: float) -> "Defence | None":
+    def of(cls, mode: Proposal, draws: Tensor, most: int) -> "Defence | None":
         """From ``draws`` of the prior, if a small share of the ``most`` points is enough."""
         low, centre, high = draws.quantile(draws.new_tensor([0.16, 0.5, 0.84]), 0)
         spread = (high - low) / 2
         axes = (spread > _WIDER * mode.root.norm(dim=1)).nonzero().flatten().tolist()
         probes = min(_PROBES, most // _PROBES // len(axes)) if axes else 0
-        return cls({k: (centre[k], spread[k]) for k in axes}, probes, rise) if probes else None
+        return cls({k: (centre[k], spread[k]) for k in axes}, probes) if probes else None
 
     def about(self, mode: Proposal) -> Iterator[Proposal]:
         for axis, (centre, spread) in self.priors.items():
@@ -153,7 +155,10 @@ def importance_sample(
         """The far points have their own batch, since a batch takes as long as its slowest."""
         new = torch.cat([one.sample(n) for one, n in zip(sources, sizes, strict=True) if n])
         near = log_density(new[: sum(sizes[:own])])
-        far = log_density(new[len(near) :]) if len(near) < len(new) else near[:0]
+        far = near.new_full((len(others := new[len(near) :]),), -math.inf)
+        is_tried = defence.has_hope(others) if defence.has_hope and len(far) else far < 0
+        if is_tried.any():
+            far[is_tried] = log_density(others[is_tried])
         return new, torch.cat([near, far.where(far <= near.max() + defence.rise, -math.inf)])
 
     points, values = drawn(latest, first)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -105,9 +105,10 @@ class Weighing:
             log_mass = self.log_mass(terms, here.value)
             return Sample.of_gaussian(moved, log_mass), None, [_ROUGH] * is_rough
         modes, most = [laplace, *self._rivals], max(most, 8 * (size + 1))
-        # Far from its start, a rule can break down, and give millions of nats.
-        rise = torch.inf if mode.model.is_conjugate else HOPELESS
-        defence = Defence.of(laplace, prior_draws(mode)[:, self._axes], most, rise)
+        defence = Defence.of(laplace, prior_draws(mode)[:, self._axes], most)
+        if defence and not mode.model.is_conjugate:
+            # Far from its start, a rule is slow to settle, and can give millions of nats.
+            defence = defence._replace(rise=HOPELESS, has_hope=partial(self._has_hope, objective))
         given = log_density, modes, wanted, most, longest, self._constrained, defence
         sample = integrate.importance_sample(*given)
         if finer := self._finer(objective, sample):
@@ -134,6 +135,11 @@ class Weighing:
 
     def design(self, sample: Sample, points: int) -> Tensor:
         return self.whole(integrate.design(sample, points, self._constrained))
+
+    def _has_hope(self, objective: Costed, latents: Tensor) -> Tensor:
+        """Unless they are far below the mode under its own pseudo-likelihood."""
+        values = objective.hasty().values(self.whole(latents), here := self.mode.here)
+        return (values > here.value - 2 * HOPELESS) | values.isinf()
 
     def _finer(self, objective: Costed, sample: Sample) -> Costed | None:
         """On the finest quadrature, if that which suits the mode misjudges the sample's mass."""
