@@ -285,9 +285,9 @@ class Posterior:
 
         Share the file only as you would the training data. A layer of width ``"auto"``, or with
         none, stores some or all of the training inputs exactly. With neighbours or a local
-        correction it stores, in effect, their targets too. The file also has the function values
-        and deterministic sites at up to 1,000 training rows, the tables' labels, and the values
-        of optional arguments that have no rows.
+        correction it stores, in effect, their targets too, and with neighbours their covariates
+        and groups. The file also has the function values and deterministic sites at up to 1,000
+        training rows, the tables' labels, and the values of optional arguments that have no rows.
         """
         saved.write(path, self._track(quiet=True))
 
