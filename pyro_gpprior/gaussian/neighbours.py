@@ -19,7 +19,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .._util.heap import chunk_size
 from .cells import Cells
@@ -325,4 +324,5 @@ class NeighbourConditional(Conditional):
 
 def _padded(values: Tensor) -> Tensor:
     """With a last row of zeros, which an index of -1 then reads."""
-    return pad(values, (0, 0) * (values.ndim - 1) + (0, 1))
+    # Older PyTorch's pad refuses rows of no columns.
+    return torch.cat([values, values.new_zeros(1, *values.shape[1:])])
