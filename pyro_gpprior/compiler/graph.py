@@ -90,8 +90,8 @@ class Graph:
                 kept.append(node._replace(results=results))
         return Graph(inputs, kept[::-1], outputs)
 
-    def in_float64(self, device: torch.device) -> "Graph":
-        """With every real tensor in float64, and every tensor on ``device``.
+    def in_float64(self, device: torch.device | None = None) -> "Graph":
+        """With every real tensor in float64, and every tensor on any ``device``.
 
         Eigenvectors and singular vectors are still found as they were, since their signs change
         with the precision.
@@ -179,15 +179,15 @@ class Graph:
         return scope["run"]
 
 
-def _converter(device: torch.device, dtype: torch.dtype | None) -> Callable[[Any], Any]:
-    """Gives arguments on ``device``, with the real ones in any ``dtype``. A value has one image."""
+def _converter(device: torch.device | None, dtype: torch.dtype | None) -> Callable[[Any], Any]:
+    """Gives arguments on any ``device``, with the real ones in any ``dtype``. A value has one image."""
 
     @cache
     def one(old: Any) -> Any:
         if isinstance(old, torch.dtype):
             return dtype if dtype and old.is_floating_point else old
         if isinstance(old, torch.device):
-            return device
+            return device or old
         constant = None if old.constant is None else old.constant.to(device, one(old.dtype))
         return Value(old.shape, one(old.dtype), constant)
 

@@ -57,16 +57,19 @@ def test_counts_match_their_reference_posterior_under_xla(xla):
 
 
 @pytest.mark.filterwarnings("ignore:.* draws diverged")
-def test_counts_of_zero_leave_their_rate_free_to_underflow(xla):
-    """In float32 that is below exp(-104), and for XLA below exp(-87)."""
+@pytest.mark.parametrize(
+    "counts", [dist.Poisson, lambda mean: dist.GammaPoisson(3.0, 3 / mean)], ids=["plain", "spread"]
+)
+def test_counts_of_zero_leave_their_rate_free_to_underflow(counts, xla):
+    """In float32 that is below exp(-104). The slope of its inverse overflows below exp(-44)."""
 
     def model(y):
         rate = pyro.sample("level", dist.Normal(0.0, 100.0)).exp()
         with pyro.plate("data", len(y)):
-            pyro.sample("y", dist.Poisson(rate), obs=y)
+            pyro.sample("y", counts(rate), obs=y)
 
     grid = torch.linspace(-600, 10, 6101).double()
-    weights = (-30 * grid.exp() - (grid / 100) ** 2 / 2).softmax(0)
+    weights = (30 * counts(grid.exp()).log_prob(0 * grid) - (grid / 100) ** 2 / 2).softmax(0)
     mean, posterior = weights @ grid, nuts(model, torch.zeros(30), num_samples=2000)
     assert posterior.method.startswith("NUTS compiled by XLA")
     assert_matches(posterior.samples["level"], mean, (weights @ (grid - mean) ** 2).sqrt(), ess=300)

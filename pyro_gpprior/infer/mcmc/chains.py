@@ -45,13 +45,16 @@ class Chains:
     seed: int
     # Of the chains that have begun, by their index.
     states: Mapping[int, State | None] = field(default_factory=dict)
+    in_float64: bool = False
 
     @cached_property
     def compiled(self) -> Compiled:
         """Raises :class:`Disagreement` unless it equals the model at the starts."""
         began, depth = time.monotonic(), self.sampler.max_tree_depth
         with as_in_a_chain():
-            compiled = Compiled.checked(self.potential, self.form, self.starts, depth)
+            compiled = Compiled.checked(
+                self.potential, self.form, self.starts, depth, self.in_float64
+            )
         logger.info("Compiling the density took %.1f s.", time.monotonic() - began)
         return compiled
 
@@ -59,7 +62,7 @@ class Chains:
         return {key: value for key, value in vars(self).items() if key != "compiled"}
 
     def draws(self, indices: Iterable[int]) -> Generator[tuple[int, Draw]]:
-        """Run it within :func:`as_in_a_chain`. It raises :class:`Disagreement` too."""
+        """Run it within :func:`as_in_a_chain`. It raises what :meth:`Compiled.check` does."""
         potential, sampler = self.potential, self.sampler
         every = max(sampler.num_samples // _CHECKS_A_CHAIN, 1)
         for index in indices:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
-from functools import partial
+from functools import cached_property, partial
 from importlib.util import find_spec
 
 import numpy as np
@@ -38,16 +38,26 @@ class Disagreement(Exception):
     """A form cannot stand for the model: ``args`` has the next one to try, and the reason."""
 
 
+class Overflow(Exception):
+    """Float32 has no density at a place that a chain has reached, and float64 has one."""
+
+
 @dataclass(frozen=True)
 class Compiled:
     form: Form
     engine: Engine
     eager: Engine
     graph: Graph | None = None
+    in_float64: bool = False
 
     @classmethod
     def checked(
-        cls, potential: Potential, form: Form, points: Sequence[Vector], max_depth: int
+        cls,
+        potential: Potential,
+        form: Form,
+        points: Sequence[Vector],
+        max_depth: int,
+        in_float64: bool = False,
     ) -> "Compiled":
         eager, reference = Engine(partial(_eagerly, potential)), potential.first_reference.numpy()
         if form is Form.EAGER:
@@ -57,12 +67,13 @@ class Compiled:
         graph = _traced(potential.with_gradient, *map(torch.tensor, (points[0], reference)))
         if any(node.is_random for node in graph.nodes):
             raise Disagreement(Form.EAGER, "the model draws random numbers outside pyro.sample")
+        graph = graph.in_float64() if in_float64 else graph
         for point in points:
             if place := _run(graph, point, reference)[2]:
                 raise _branching(place)
         engine = _lowered(graph, potential.rank, max_depth) if form is Form.XLA else None
         engine = engine or Engine(lambda *at: _run(graph, *at)[:2])
-        compiled = cls(form, engine, eager, graph)
+        compiled = cls(form, engine, eager, graph, in_float64)
         for point in points:
             wanted, got = (one.at(point, reference) for one in (eager, engine))
             error, size = map(np.linalg.norm, (wanted.slope - got.slope, wanted.slope))
@@ -85,7 +96,7 @@ class Compiled:
 
     def check(self, trajectory: Trajectory, reference: Vector, is_due: bool) -> None:
         """Where the engine has no density the model must have none, and elsewhere the same."""
-        point, *_, is_divergent, end = trajectory
+        point, hamiltonian, *_, is_divergent, end = trajectory
         if self.graph and is_divergent and np.isfinite(end.position).all() and not end.is_finite:
             # The graph is far quicker than the model, and is the model wherever its guards hold.
             energy, slope, place = _run(self.graph, end.position, reference)
@@ -93,9 +104,14 @@ class Compiled:
                 wanted = self.eager.at(end.position, reference)
                 if wanted.is_finite and wanted.energy < point.energy + DIVERGENCE:
                     raise self.disagreement(end.position, reference)
-        is_checked = self.graph and is_due
-        if is_checked and not agree(self.eager.at(point.position, reference).energy, point.energy):
-            raise self.disagreement(point.position, reference)
+            if not self.in_float64:
+                energy, slope, _ = _run(self._widened, end.position, reference)
+                if energy < hamiltonian and np.isfinite(energy + slope).all():
+                    raise Overflow
+        if self.graph and is_due:
+            wanted = self.eager.at(point.position, reference)
+            if (wanted.is_finite or not self.in_float64) and not agree(wanted.energy, point.energy):
+                raise self.disagreement(point.position, reference)
 
     def mapped(
         self, function: Callable[[Tensor, Tensor], list[Tensor]], rows: Tensor, reference: Vector
@@ -110,6 +126,11 @@ class Compiled:
         with torch.no_grad():
             columns = zip(*(function(row, given) for row in rows), strict=True)
             return [torch.stack(one) for one in columns]
+
+    @cached_property
+    def _widened(self) -> Graph:
+        assert self.graph is not None
+        return self.graph.in_float64()
 
 
 def has_jax() -> bool:

@@ -15,7 +15,7 @@ from ..._util.progress import progress
 from ..._util.random import fresh_seed
 from ..._util.warnings import PerformanceWarning, PosteriorWarning, warn
 from .chains import Chains, Draw, as_in_a_chain
-from .compiling import FAILED, NO_JAX, Disagreement, Form
+from .compiling import FAILED, NO_JAX, Disagreement, Form, Overflow
 from .potential import Potential
 from .sampler import NUTS
 from .starts import random_starts
@@ -92,6 +92,8 @@ def _in_a_form_that_holds(chains: Chains, reason: str, options: Options) -> Samp
         except Disagreement as error:
             form, reason = error.args
             chains = replace(chains, form=form)
+        except Overflow:
+            chains = replace(chains, in_float64=True)
 
 
 def _collect(source: Chains, options: Options, advice: str) -> list[list[Draw]]:
