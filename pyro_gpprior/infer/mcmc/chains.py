@@ -72,7 +72,8 @@ class Chains:
             first[modes] = np.roll(first[modes], index)
             recentre = partial(self._recentre, rng) if potential.hierarchical else None
             shape = potential.rank, potential.exchangeable, recentre, potential.recentred
-            target = Target(self.compiled.engine, first, *shape, self.compiled.work, modes)
+            work, scales = self.compiled.work, potential.scales.numpy()
+            target = Target(self.compiled.engine, first, *shape, work, modes, scales)
             for transition in sampler.run(target, self.starts[index], rng, self.states.get(index)):
                 step, trajectory, reference, *_, is_kept, after = transition
                 is_due = is_kept and step >= 0 and (sampler.num_samples - 1 - step) % every == 0

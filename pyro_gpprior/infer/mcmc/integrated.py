@@ -181,7 +181,8 @@ class Whitened(Integrated):
     """By the pseudo-likelihood at the other latents' mode, for each mode of their own.
 
     No one whitening serves every lengthscale or scale. A :class:`Transport` follows them cheaply.
-    Where it does so poorly and the problem is small, each step conditions anew.
+    Where it does so poorly and the problem is small, each step conditions anew. ``sds`` has the
+    other latents' own at the first mode, up to one.
     """
 
     def __init__(self, model: LatentModel) -> None:
@@ -192,6 +193,9 @@ class Whitened(Integrated):
         ):
             modes = latent_modes(first, has_rival_peaks(first.objective.marginal, first.here))
         self.charts = [Chart(self._map(one), self._signs(one, modes[0])) for one in modes]
+        search, sds = modes[0].search, torch.ones_like(modes[0].theta)
+        sds[list(search.axes)] = search.posterior_covariance(modes[0].here).diagonal().sqrt()
+        self.sds = model.joint.latents.split(sds.clamp_max(1)[: model.joint.latents.size])
 
     def weights(self, free: Values, white: Any, mode: Any) -> tuple[Tensor, Tensor]:
         """With the log Jacobian. Among several modes, ``mode`` has a one for that to take."""

@@ -50,6 +50,10 @@ class Potential:
         self.modes = self.reference.slices.get(MODE, slice(0))
         self.first_reference = self.reference.join(self.reference.templates)
         self.recentred = [self.position.slices[name] for name in self.hierarchical]
+        sds = self.integrated.sds if isinstance(self.integrated, Whitened) else {}
+        sds = {name: sd for name, sd in sds.items() if name not in self.hierarchical}
+        ones = {key: torch.ones_like(one) for key, one in templates.items()}
+        self.scales = self.position.join(ones | sds)
         self._measured = measured_inputs(program)
         self.is_on_cpu = all(site["value"].is_cpu for site in run.latents.values())
 

@@ -42,6 +42,8 @@ class Target(NamedTuple):
     # In multiplications. Where a step is cheap, a draw may take several transitions.
     work: float = math.inf
     modes: slice = slice(0)
+    # A first guess of each entry's sd.
+    scales: Vector | float = 1.0
 
 
 class State(NamedTuple):
@@ -135,7 +137,7 @@ class _Chain:
         self.target, self.engine, self.rng = target, target.engine, rng
         self.reference = target.reference
         self.point = self.engine.at(start, self.reference)
-        self.metric = Metric.diagonal(np.ones(len(start)), target.rank)
+        self.metric = Metric.diagonal(target.scales * np.ones(len(start)), target.rank)
 
     def advance(self, step_size: float, depth: int) -> Trajectory:
         self._jump()
