@@ -180,7 +180,7 @@ class Graph:
 
 
 def _converter(device: torch.device | None, dtype: torch.dtype | None) -> Callable[[Any], Any]:
-    """Gives arguments on any ``device``, with the real ones in any ``dtype``. A value has one image."""
+    """Gives arguments on any ``device``, the real ones in any ``dtype``. A value has one image."""
 
     @cache
     def one(old: Any) -> Any:

@@ -57,6 +57,11 @@ class Rough:
     def layer(self) -> str:
         return self.model.calls[self.source].layer
 
+    def is_added_to(self, layer: str) -> bool:
+        """Whether its channel reads that layer too, so that either can take the other's detail."""
+        pairs = zip(self.model.structure.names, self.model.reads, strict=True)
+        return any((one.index[:, self.channel] >= 0).any() for name, one in pairs if name == layer)
+
     def at(self, point: Point) -> tuple[WideSum, Tensor, Tensor]:
         """Its kernel, and each row's input and coefficient."""
         x, setting, _ = self.model.setting(point, self.source, 0)

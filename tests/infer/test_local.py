@@ -467,3 +467,74 @@ def test_a_rough_noise_beside_a_rough_function_beats_one_noise(monkeypatch):
     one = gp_posterior(covariance, y[:ROWS], rms(noise))
     plain = dist.Normal(one[0], (one[1] ** 2 + rms(noise) ** 2).sqrt()).log_prob(y[ROWS:])
     assert dist.Normal(mean, sd).log_prob(y[ROWS:]).mean() > plain.mean() + 0.05
+
+
+@pytest.mark.parametrize("kernel", [KERNEL, rbf()], ids=["neighbours", "a sweep"])
+def test_a_loading_has_both_signs_after_one_solve_and_an_update(kernel, monkeypatch):
+    if kernel is not KERNEL:
+        monkeypatch.setattr(budget, "EXACT_ROWS", 300)
+        monkeypatch.setattr(budget, "SAMPLED_ROWS", 300)
+        monkeypatch.setattr(budget, "SEARCH_ON_MORE_ROWS", 0)
+    x, f = points(ROWS + NEW, 2, 2), auto(kernel, 2)
+    covariance = gram(kernel, x) + 1e-8 * torch.eye(len(x))
+    y = observed(torch.linalg.cholesky(covariance) @ torch.randn(len(x)).double())
+
+    def model(x, y=None):
+        # Two narrow peaks, so that the product is a GP of variance one.
+        loading = pyro.sample("loading", dist.Normal(ZERO, 10.0))
+        pyro.factor("size", -(((loading**2 - 1) / 0.04) ** 2))
+        regression(lambda x: loading * f(x), NOISE)(x, y)
+
+    first = svi(model, x[: ROWS - 9], y[:-9])
+    assert "at the hyperparameters' mode" in first.method
+    for posterior, rows in (first, ROWS - 9), (first.update(x[ROWS - 9 : ROWS], y[-9:]), ROWS):
+        kept = [*range(rows), *range(ROWS, len(x))]
+        wanted = gp_posterior(covariance[kept][:, kept], y[:rows], NOISE)
+        assert_matches(means(posterior, x[ROWS:]), *wanted, DRAWS)
+        assert abs(posterior.samples["loading"].sign().mean()) < 4 / DRAWS**0.5
+
+
+def two_rough_layers(x):
+    f, g = auto(KERNEL, 2), auto(kernel := matern(1.5, 0.05), name="g")
+    covariances = gram(KERNEL, x[:, :2]), gram(kernel, x[:, 2:])
+    y = observed(torch.linalg.cholesky(sum(covariances)) @ torch.randn(len(x)).double())
+    return regression(lambda x: f(x[:, :2]) + g(x[:, 2:]), NOISE), covariances, y
+
+
+def test_a_second_rough_layer_gets_the_anchors_that_it_needs(monkeypatch):
+    monkeypatch.setattr("pyro_gpprior.infer.nested.local._MOST_ANCHORS", 130)
+    model, (first, second), y = two_rough_layers(x := points(ROWS + NEW, 3, 2))
+    second[:ROWS, :ROWS] += first[:ROWS, :ROWS]
+    draws = values(local(model, x[:ROWS], y), x[ROWS:], name="g")
+    assert_matches(draws, *gp_posterior(second, y, NOISE), DRAWS)
+
+
+def test_a_second_rough_layer_without_room_is_refused_with_a_rough_fit(monkeypatch):
+    monkeypatch.setattr("pyro_gpprior.infer.nested.local._MOST_ANCHORS", 130)
+    for name, size in {"EXACT_ROWS": 500, "SAMPLED_ROWS": 500, "ANCHORS_ON_MANY_ROWS": 100}.items():
+        monkeypatch.setattr(budget, name, size)
+    model, _, y = two_rough_layers(x := points(ROWS + NEW, 3, 2))
+    with pytest.raises(RuntimeError, match=r"far more anchors.*a sum of kernels") as caught:
+        svi(model, x[:ROWS], y, num_steps=2, num_samples=10)
+    assert "128 anchors for 'g'" in caught.value.posterior.method
+
+
+@pytest.mark.slow
+def test_an_intercept_and_a_slope_beside_a_learned_layer_are_the_exact_gps(monkeypatch):
+    for name, size in {"EXACT_ROWS": 600, "SAMPLED_ROWS": 500, "ANCHORS_ON_MANY_ROWS": 100}.items():
+        monkeypatch.setattr(budget, name, size)
+    x, f = points(1800 + NEW, 6, 2), auto(kernel := matern(0.5, 2.0), 6)
+    truth, columns = 1 + x.sum(1).div(2).sin(), torch.column_stack([1 + 0 * x[:, 0], x[:, 0]])
+
+    def model(x, y=None):
+        level, slope = normal("effects", 2, scale=2.0)
+        regression(lambda x: level + slope * x[:, 0] + f(x), NOISE)(x, y)
+
+    y = observed(truth)
+    posterior = svi(model, x[:-NEW], y, num_steps=150)
+    assert "learned" in posterior.method
+    both = torch.cat([columns[:-NEW], torch.eye(2)])
+    covariance = 4 * both @ both.T + torch.block_diag(gram(kernel, x[:-NEW]), torch.zeros(2, 2))
+    assert_matches(posterior.samples["effects"], *gp_posterior(covariance, y, NOISE), DRAWS / 2)
+    draws = means(posterior, x[-NEW:])
+    assert rms(draws - truth[-NEW:]) < 1.5 * NOISE

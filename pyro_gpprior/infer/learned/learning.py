@@ -15,6 +15,7 @@ from ...network.wide import WideKernel
 from .. import budget
 from ..data.feed import Feed
 from ..nested.anchors import Anchors, terms_on
+from ..nested.mirrors import mirrors
 from ..nested.mode import Mode
 from ..nested.plug_in import PlugIn, Sweep
 from .correction import corrected
@@ -104,7 +105,8 @@ class Learning:
             return Marginals(mean, widening * spread + missed * prior)
 
         if not self.counts:
-            local = corrected(held_out, bases, terms, found.mean, theta)
+            is_odd = any(mirrors(mode.model, theta))  # A correction could not change its sign.
+            local = None if is_odd else corrected(held_out, bases, terms, found.mean, theta)
             scales = (local.tuned if local else mode).theta
             prior = _prior_covariance(held_out.model, theta, bases)
             missed = held_out.missed(theta, scales, predict(held_out.model), prior)

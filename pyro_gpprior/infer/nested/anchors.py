@@ -25,6 +25,8 @@ from ...nn.design import DEFAULT_WIDTH
 from .. import budget
 
 _MOST_GROUPS_TRIED, _FEW_LEVELS = 4, 32
+# At this excess, a function's mean is about a fifth of an sd off.
+_TOLERABLE = 30
 
 
 class Demand(NamedTuple):
@@ -45,6 +47,11 @@ class Anchors:
     @property
     def are_enough(self) -> bool:
         return all(excess <= 1 for excess in self.excess.values())
+
+    @property
+    def lacking(self) -> list[str]:
+        """The layers that would be far from their posterior."""
+        return [name for name, excess in self.excess.items() if excess > _TOLERABLE]
 
     @property
     def count(self) -> int:

@@ -27,6 +27,7 @@ _VALLEY, _RIVAL = 0.5, 5.0
 _RIVALLED_SHARE, _WIDEST_SCAN = 0.05, 10.0
 UNSETTLED = "the Gaussian approximation of its latents does not settle"
 PEAKS = "a row's likelihood has several peaks"
+TOO_ROUGH = "a layer needs far more anchors than there is room for"
 
 
 @torch.no_grad()

@@ -29,6 +29,7 @@ from .evidence import degrees_of_freedom, has_evidence
 from .integrate import Sample
 from .latent_modes import latent_modes, shares
 from .local_draws import LocalSolution
+from .mirrors import Mirror, mirrors
 from .mode import Mode
 from .plug_in import PlugIn, Sweep
 from .ridges import TOO_COSTLY, pinned, slides
@@ -47,6 +48,7 @@ _FEW_ANCHORS, _FINER, _FEW_WEIGHTS = 400, 100, 64
 _NOISELESS, _VAGUEST = 1e9, 1e4
 _AT_THE_MODE = "a Gaussian at the hyperparameters' mode"
 _BY_DESIGN = "the Gaussian latents integrated out at {} points of the hyperparameters"
+_LACKING = "The layer {!r} needs more anchors than there is room for, so it is too smooth."
 _WITHOUT_SPREAD = (
     "The latents that shape a layer's inputs, or the kernel of a layer of a given width, are held "
     'at their mode, so their draws have no spread. To infer them, use the width "auto" or run_nuts.'
@@ -109,7 +111,13 @@ class Drawing:
         if here and is_plain:
             factor = cast(WeightConditional, near).factor
             found = replace(found, degrees_of_freedom=degrees_of_freedom(terms, factor))
-        return replace(found, faults=about(anchors) + faults, doubt=doubt or found.doubt)
+        return self.on(anchors, replace(found, faults=faults, doubt=doubt or found.doubt))
+
+    def on(self, anchors: Anchors, draws: Draws) -> Draws:
+        """With what follows if those are far too few."""
+        faults = [*map(_LACKING.format, anchors.lacking), *draws.faults]
+        is_unsound = anchors.lacking and self.is_checked
+        return replace(draws, faults=faults, doubt=checks.TOO_ROUGH if is_unsound else draws.doubt)
 
     def swept(self, anchors: Anchors, rows: Rows, widened: Callable[[Tensor], Anchors]) -> Draws:
         """From sweeps over all of many ``rows``. The anchors are ``widened`` for some thetas."""
@@ -132,7 +140,7 @@ class Drawing:
         each = -(-self.count // points)
         for found in sweep.at_each(thetas, PlugIn.at(mode, terms, pseudo).mean):
             mode.search.bar.update()
-            parts.append(found.draw(found.theta.repeat(each, 1)))
+            parts.append(_latents(found, found.theta.repeat(each, 1)))
             factors += [found.factor] if _is_plain(found.terms) else []
         samples = {k: v[: self.count] for k, v in join_draws(parts, points * each).items()}
         solved = _solved(found.terms, factors)
@@ -166,7 +174,8 @@ class Drawing:
             thetas = thetas[torch.randperm(points)][torch.arange(self.count) * points // self.count]
         else:
             thetas, swap = self.weighing.whole(self.weighing.laplace.gaussian(self.count)), None
-        samples = found.draw(found.theta + (thetas - mode.theta) * ~is_held, swap)
+        thetas = found.theta + (thetas - mode.theta) * ~is_held
+        samples = _latents(found, thetas, swap, [*mirrors(mode.model, mode.theta)])
         caveats = [_WITHOUT_SPREAD] if is_held[: len(self.weighing.laplace.mean)].any() else []
         solved = _solved(found.terms, [found.factor]) if isinstance(found, PlugIn) else None
         doubt = ROTATING if self.weighing.symmetries.rings else None
@@ -309,14 +318,23 @@ def held_values(mode: Mode) -> dict[str, Mapping[str, Tensor]]:
     return {name: {k: v.clone() for k, v in own.values.items()} for name, own in settings.items()}
 
 
-def about(anchors: Anchors) -> list[str]:
-    return [
-        f"The layer {name!r} needs more anchors than its outputs, groups and rows leave room for, "
-        "so its width limits the answer. Fit fewer outputs or groups at a time. On many rows, do "
-        "any work across rows, such as standardising, outside the model, so that they can be split."
-        for name, excess in anchors.excess.items()
-        if excess > 30
-    ]
+def _latents(
+    found: PlugIn | LocalSolution,
+    thetas: Tensor,
+    swap: PriorSwap | None = None,
+    flips: Sequence[Mirror] = (),
+) -> dict[str, Tensor]:
+    """With a draw of the weights for each of ``thetas``."""
+    terms = found.terms if isinstance(found, PlugIn) else terms_on(found.terms.model, found.bases)
+
+    def of(some: Tensor) -> dict[str, Tensor]:
+        weights = found.weights(some, swap)
+        for mirror in flips:
+            mirror.reflect(terms, some, weights, torch.randn(len(some), 1).sign())
+        return terms.sites(some, weights[:, None])
+
+    parts = thetas.split(2 * budget.BATCH // max(terms.size, thetas.shape[1], 1) + 1)
+    return join_draws(map(of, parts), len(thetas))
 
 
 def _examined(mode: Mode) -> tuple[list[Mode], list[Mode], str | None]:

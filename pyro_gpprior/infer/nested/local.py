@@ -40,6 +40,8 @@ def reach_for(neighbours: int | Tensor) -> int:
 class Local:
     """Neighbours serve the ``blocks`` of this ``layer``, and the ``anchors`` all else.
 
+    Another rough layer gets as many as there is room for or, if that is far from enough, few.
+
     The ``ranks`` all hold every row, and share the cells. It ``is_loose`` where neighbours are only
     the best method at hand, and not known to be enough.
     """
@@ -62,7 +64,12 @@ class Local:
         if not (excess := {name: one for name, one in anchors.excess.items() if one > 1}):
             return None
         del excess[layer := max(excess, key=excess.__getitem__)]
-        own = list(anchors.rows[layer])
+        own, second = list(anchors.rows[layer]), {}
+        room = int(budget.DENSE_ENTRIES / rows / model.shape[1]) - most
+        if excess and (room := min(room, budget.ANCHORS_ON_MANY_ROWS)) > most:
+            more = mode.anchors(room // len(excess), (), repeats)
+            second = {name: more.rows[name] for name in excess if name not in more.lacking}
+        excess = {k: excess[k] for k in anchors.lacking if k != layer and k not in second}
         blocks = [index for index, z in enumerate(own) if len(z) >= most]
         if not (rough := Rough.of(model, layer, blocks)):
             return None
@@ -73,9 +80,8 @@ class Local:
             is_useful = features.square().sum() > _WORTH_KEEPING * kernel.variance(x).sum()
             own[block] = own[block][: count if is_useful else 1]
         others = {name: [z[:_FEW_ANCHORS] for z in anchors.rows[name]] for name in excess}
-        found = cls(
-            layer, blocks, Anchors({**anchors.rows, **others, layer: own}, excess), ranks=ranks
-        )
+        anchors = Anchors({**anchors.rows, **second, **others, layer: own}, excess)
+        found = cls(layer, blocks, anchors, ranks=ranks)
         terms = found._terms(model, found.anchors.bases())[1]
         entries = rows * model.shape[1] * len(dense_columns(terms.pattern))
         is_small = entries <= budget.DENSE_ENTRIES and terms.size <= budget.WEIGHTS_BY_NEIGHBOURS

@@ -21,7 +21,6 @@ from ...latent.terms import Terms
 from ...network.chosen import Chosen, ChosenBasis, State
 from ...network.local import PRIOR_WIDTH, ROW_STATE, LocalBlock
 from ...network.network import Network
-from ...program.replay import join_draws
 from .. import budget
 from .anchors import terms_on
 from .plug_in import PlugIn
@@ -93,16 +92,9 @@ class LocalSolution:
         """Whether the mean comes from all the rows, as neighbours are too few for it."""
         return self._exact is not None
 
-    def draw(self, thetas: Tensor, swap: PriorSwap | None = None) -> dict[str, Tensor]:
-        """The latents, with a draw of the weights for each of ``thetas``."""
-        terms = terms_on(self.terms.model, self.bases)
-        parts = thetas.split(2 * budget.BATCH // terms.size + 1)
-        drawn = (terms.sites(some, self.weights(some, swap)[:, None]) for some in parts)
-        return join_draws(drawn, len(thetas))
-
     def weights(self, thetas: Tensor, swap: PriorSwap | None = None) -> Tensor:
         """A draw for each of ``thetas``, on the ``bases``."""
-        weights, steps = self.plug_in.weights(thetas, swap)
+        weights, steps = self.plug_in.weights(thetas, swap), self.plug_in.steps(thetas)
         if self._exact is None:
             return self._widened(weights, self._fitted(weights, steps))
         conditional, deviations = self._conditional, weights - self.plug_in.mean

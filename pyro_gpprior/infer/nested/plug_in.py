@@ -3,9 +3,10 @@
 The features stay at the hyperparameters' mode, so that one Gaussian serves every draw.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,6 @@ from ...gaussian.weight_space import Factor, WeightConditional, WeightSolver
 from ...latent import rules
 from ...latent.mean_field import unseen_averages, with_prior_averages
 from ...latent.terms import Terms, blocks_for_all
-from ...program.replay import join_draws
 from .. import budget
 from ..data.ranks import Ranks
 from ..data.rows import Rows
@@ -47,6 +47,8 @@ class PlugIn:
     columns: Sequence[int]
     # The weights' mean, if it is not the one that those give.
     centre: Tensor | None = None
+    # What is done last to their draws.
+    finish: Callable[[Tensor], Tensor] | None = None
 
     @classmethod
     @torch.no_grad()
@@ -104,32 +106,31 @@ class PlugIn:
         design = terms.design(terms.model.at(self.theta[None]))
         return WeightConditional(design, None, self.factor, self.mean).marginals  # type: ignore[arg-type]
 
-    def draw(self, thetas: Tensor, swap: PriorSwap | None = None) -> dict[str, Tensor]:
-        """The latents, with a draw of the weights for each of ``thetas``."""
-        parts = thetas.split(2 * budget.BATCH // max(self.terms.size, len(self.theta), 1) + 1)
-        drawn = (self.terms.sites(some, self.weights(some, swap)[0][:, None]) for some in parts)
-        return join_draws(drawn, len(thetas))
-
-    def weights(self, thetas: Tensor, swap: PriorSwap | None = None) -> tuple[Tensor, Tensor]:
-        """A draw for each of ``thetas``, and the steps along the ``columns`` that it follows."""
+    def steps(self, thetas: Tensor) -> Tensor:
+        """Along the ``columns``, which the weights' mean follows."""
         scales = self.terms.model.joint.columns(
             lambda site: (
                 not hasattr(support := base_constraint(site["fn"].support), "upper_bound")
                 and hasattr(support, "lower_bound")
             )
         )
-        white = self.mean.new_empty(*self.mean.shape, len(thetas)).normal_()
         steps = thetas - self.theta
         # Where the rows fix an effect, its white value falls as the inverse of its scale.
         steps[:, scales] = -(-steps[:, scales]).expm1()
-        steps = steps[:, self.columns].to(white)
-        parts = self.mean + steps @ self.sensitivity.T, self.factor.deviations(white)[0].T
-        weights = swap.moved(thetas, *parts) if swap else torch.add(*parts)
-        return with_prior_averages(self.terms, self._unseen, weights), steps
+        return steps[:, self.columns].to(self.mean)
 
-    def but(self, **changes: Tensor) -> "PlugIn":
-        """With another mean or theta, and without factoring it again."""
-        found = replace(self, **changes)  # type: ignore[arg-type]
+    def weights(self, thetas: Tensor, swap: PriorSwap | None = None) -> Tensor:
+        """A draw for each of ``thetas``."""
+        white = self.mean.new_empty(*self.mean.shape, len(thetas)).normal_()
+        means = self.mean + self.steps(thetas) @ self.sensitivity.T
+        parts = means, self.factor.deviations(white)[0].T
+        weights = swap.moved(thetas, *parts) if swap else torch.add(*parts)
+        weights = with_prior_averages(self.terms, self._unseen, weights)
+        return self.finish(weights) if self.finish else weights
+
+    def but(self, **changes: Any) -> "PlugIn":
+        """With another mean, theta or finish, and without factoring it again."""
+        found = replace(self, **changes)
         vars(found)["factor"] = self.factor
         return found
 
@@ -205,7 +206,7 @@ class Sweep:
         """``(thetas, weights, count)``, from a solve of its own for each."""
         pairs = zip(*self.ranks.gather((thetas, starts))[0], strict=True)
         found = (replace(self, theta=theta).solve(start[None]) for theta, start in pairs)
-        return torch.stack([one.weights(one.theta.repeat(count, 1))[0].T for one in found])
+        return torch.stack([one.weights(one.theta.repeat(count, 1)).T for one in found])
 
     def _near(self, terms: Terms, weights: Tensor) -> tuple[Design, Tensor, rules.Update]:
         """A chunk's design, its predictors at some weights, and its likelihood about them."""

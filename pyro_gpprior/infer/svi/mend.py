@@ -25,6 +25,7 @@ from ..mcmc.fit import NutsDraws, NutsFit
 from ..mcmc.sampler import NUTS
 from ..mcmc.starts import started
 from ..mcmc.store import Store
+from ..nested.checks import TOO_ROUGH
 from ..posterior import Posterior, fit_of
 from .notes import Notes
 from .options import Options
@@ -40,16 +41,24 @@ _MOST_DIVERGENT, _ROUNDING = 0.02, 1e-6
 # The gradients that a draw is taken to need, and the anchors of a layer with no basis yet.
 _STEPS_A_DRAW, _USUAL_ANCHORS, _MOST_ANCHORS = 50, 128, 2000
 _DRAWS_OF_FUNCTIONS = 400
+_OTHER_METHODS = (
+    "Use run_nuts with longer chains or on fewer rows, or pass a guide such as AutoRealNVP(model) "
+    "to accept its approximation."
+)
+_FEWER_ANCHORS = (
+    "Take a smoother kernel, or fit fewer rows, outputs or groups at a time. Write rough layers "
+    "that are added as one, with a sum of kernels. Do any work across rows, such as standardising, "
+    "outside the model."
+)
 
 
 class NoSoundMethod(RuntimeError):
     """``posterior`` is the rough one."""
 
-    def __init__(self, cause: str, posterior: Posterior) -> None:
+    def __init__(self, cause: str, posterior: Posterior, remedy: str = _OTHER_METHODS) -> None:
         super().__init__(
-            f"run_svi cannot vouch for any posterior of this model: {cause}. Use run_nuts with "
-            "longer chains or on fewer rows, or pass a guide such as AutoRealNVP(model) to accept "
-            "its approximation. A rough posterior is kept as this error's .posterior."
+            f"run_svi cannot vouch for any posterior of this model: {cause}. {remedy} A rough "
+            "posterior is kept as this error's .posterior."
         )
         self.posterior = posterior
 
@@ -72,6 +81,8 @@ def mended(
     notes: Notes | None,
 ) -> Posterior:
     """``rough`` gives the best approximation, from which NUTS takes any point parameters."""
+    if reason == TOO_ROUGH:  # NUTS has room for still fewer.
+        raise NoSoundMethod(reason, rough(), _FEWER_ANCHORS)
     because = f"nested inference is unsound because {reason}"
     logger.info("run_svi goes on with NUTS: %s.", because)
     step = _work_of_a_step(problem, bases)

@@ -26,6 +26,7 @@ from ...program.parameters import OneOfTheDraws, whole_value
 from ...program.sites import Run
 from .. import budget
 from ..keeping import kept
+from ..learned.fixed_effects import Redrawn, fixed_effects
 from ..learned.held_out import HeldOut
 from ..learned.learner import BATCH_SIZE, Learner, Recipe
 from ..learned.learning import Learned, Learning
@@ -176,7 +177,7 @@ class NestedFit:
         elif is_whole or not self.problem.is_large:
             draws = Drawing(mode, self.options.num_samples).draws()
         elif scaling.are_used(anchors := scaling.anchors(mode)):
-            draws = scaling.swept(mode, anchors)
+            draws = Drawing(mode, 0).on(anchors, scaling.swept(mode, anchors))
         else:
             draws = self._by_contest(mode, anchors)
             draws = replace(draws, doubt=draws.doubt or scaling.doubt(mode))
@@ -235,12 +236,14 @@ class NestedFit:
                 local or learned.is_corrected
             ) and learned.log_density < learning.log_density(anchors)
             if not self.rows.ranks.gather(is_worse)[0]:
-                return self.of_learned(learning, learned)
-        return (
-            scaling.by_neighbours(mode, local)
-            if local
-            else replace(scaling.swept(mode, anchors), faults=[])
-        )
+                return self.of_learned(learning, self._with_effects_as_written(mode, learned))
+        return scaling.by_neighbours(mode, local) if local else scaling.swept(mode, anchors)
+
+    def _with_effects_as_written(self, mode: Mode, learned: Learned) -> Learned:
+        is_wanted = fixed_effects(self.model) and not wants_only_predictions(self.model)
+        if not (is_wanted and (written := self._scaling.as_written(mode))):
+            return learned
+        return learned._replace(found=learned.found.but(finish=Redrawn.of(learned.found, written)))
 
     def train(self, learning: Learning, rival: float = -math.inf) -> Learner | None:
         """``None`` if it is unlikely to reach a ``rival`` log density of the held-out rows."""

@@ -13,10 +13,10 @@ from .. import budget
 from ..learned.held_out import HeldOut
 from ..nested import checks, ridges
 from ..nested.anchors import Anchors, copies, most_anchors, terms_on
-from ..nested.draws import Drawing, Draws, about
+from ..nested.draws import Drawing, Draws
 from ..nested.local import Local, reach_for
 from ..nested.mode import Mode
-from ..nested.plug_in import moving_columns
+from ..nested.plug_in import PlugIn, moving_columns
 from ..nested.solvers import Costed
 from .problem import Problem
 
@@ -96,7 +96,7 @@ class Scaling:
     def swept(self, mode: Mode, anchors: Anchors) -> Draws:
         widened = partial(self.anchors, mode)
         draws = Drawing(mode, self.count).swept(anchors, self.problem.rows, widened)
-        return self._with_caveats(replace(draws, faults=about(anchors)))
+        return self._with_caveats(draws)
 
     def by_neighbours(self, mode: Mode, local: Local) -> Draws:
         """From one solve at the mode. Without a ``reach``, they first finish the search."""
@@ -117,6 +117,8 @@ class Scaling:
             draws = replace(
                 draws, doubt=draws.doubt or _doubt(mode, found.objective, found.solution)
             )
+        if drawing.is_checked and any(map(found.rough.is_added_to, local.anchors.excess)):
+            draws = replace(draws, doubt=checks.TOO_ROUGH)
         if self.problem.is_large or not found.neighbours:
             caveats = [_ROUGH_INTERVALS if found.is_dual else _FEW_NEIGHBOURS] * (
                 not found.neighbours
@@ -136,6 +138,16 @@ class Scaling:
             return None
         own = mode.in_weights(mode.terms(mode.anchors(_ANCHORS_TO_CHECK // copies(mode.model))))
         return _doubt(mode, own.objective, own.here) if own else None
+
+    def as_written(self, mode: Mode) -> PlugIn | None:
+        """The weights' Gaussian beside neighbours, on as many rows as a contest can have."""
+        count = min((rows := self.problem.rows).total, budget.ROWS_FOR_A_CONTEST)
+        if not (local := Local.find(mode, count / len(mode.model.data.inputs), rows.ranks)):
+            return None
+        model, bases = self.model.on(rows.sample(count)), Drawing(mode, 0).held(local.anchors)
+        return (
+            replace(local, is_loose=True).solved(model, mode.theta, bases, mode.objective).plug_in
+        )
 
     def coordinates(self, mode: Mode, local: Local) -> Tensor:
         """Of this rank's own rows."""

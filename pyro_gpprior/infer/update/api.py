@@ -35,6 +35,7 @@ from ...program.sites import Run
 from .. import budget
 from ..nested.anchors import terms_on
 from ..nested.local import Local
+from ..nested.mirrors import mirrors
 from ..record import LARGEST_TRACE, Solved
 from ..tracked import TRACKED_ROWS
 from .fitted import Fitted, fitted_weights, thetas_of, weight_sites
@@ -273,10 +274,19 @@ class _Update:
         """New draws from one solve over all the rows, which a local block then holds."""
         if self.batches[1:]:
             raise unsound("a fit by neighbours needs arguments that join the earlier ones")
-        model, theta = checked(self.model.on(self.batches[0])), self.thetas.mean(0)
+        model, thetas, flips = checked(self.model.on(self.batches[0])), self.thetas.clone(), []
+        for mirror in mirrors(model, thetas[0]):  # The one solve needs one sign.
+            flips.append(
+                (mirror, (thetas[:, mirror.columns] @ thetas[:1, mirror.columns].T).sign())
+            )
+            thetas[:, mirror.columns] *= flips[-1][1]
+        theta = thetas.mean(0)
         columns = model.moving(theta, lambda point: [point.offset, *point.coefficients])
         found = local.solved(model, theta, anchored, None, columns.nonzero().flatten().tolist())
-        return found.bases, terms_on(model, found.bases), found.weights(self.thetas)
+        terms, weights = terms_on(model, found.bases), found.weights(thetas)
+        for mirror, signs in flips:
+            mirror.reflect(terms, thetas, weights, signs)
+        return found.bases, terms, weights
 
     def _posterior(self, chunks: Sequence[Terms], sets: _Sets) -> tuple[Factor, Tensor]:
         """With a column of shifts for each draw, or for all of a set."""

@@ -1,0 +1,53 @@
+"""An intercept or some slopes beside a learned layer, with the spread that they have beside the GP.
+
+Few of the learned waves are nearly constant or straight, so they would leave such effects far too
+certain. The effects therefore take their Gaussian from the model as written, and all the other
+weights keep their conditional given those.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...gaussian.split_design import FEW_LEVELS
+from ...latent.model import LatentModel
+from ..nested.plug_in import PlugIn
+
+
+def fixed_effects(model: LatentModel) -> list[str]:
+    return [name for name, one in model.joint.no_effects().items() if one.numel() <= FEW_LEVELS]
+
+
+class Redrawn(NamedTuple):
+    """The weights at ``places`` get this ``mean`` and ``root``, and the rest follow them."""
+
+    places: Tensor
+    mean: Tensor
+    root: Tensor
+    regression: Tensor
+
+    @classmethod
+    def of(cls, learned: PlugIn, written: PlugIn) -> "Redrawn":
+        (places, own), (others, theirs) = map(_covariances, (learned, written))
+        regression = torch.linalg.solve(own[places], own.T)
+        for name, network in learned.terms.networks.items():
+            assert network is not None
+            for index, part in enumerate(network.basis.parts):  # type: ignore[attr-defined]
+                if "local" in getattr(part, "state", ()):  # A correction keeps only a share of it.
+                    is_own = network.column_blocks() == index
+                    learned.terms.own(regression, name)[:, is_own] /= part.state["local"][0]
+        root = torch.linalg.cholesky(theirs[others])
+        return cls(places, written.mean[0, others], root, regression)
+
+    def __call__(self, weights: Tensor) -> Tensor:
+        """For ``(draws, weights)``."""
+        new = self.mean + torch.randn_like(old := weights[:, self.places]) @ self.root.T
+        return weights + (new - old) @ self.regression
+
+
+def _covariances(found: PlugIn) -> tuple[Tensor, Tensor]:
+    """The effects' places, and the covariance of every weight with them."""
+    every = torch.arange(found.terms.size, device=found.mean.device)
+    places = torch.cat([found.terms.own(every, k) for k in fixed_effects(found.terms.model)])
+    return places, found.factor.solve((every[None, :, None] == places).double())[0]
