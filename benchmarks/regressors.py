@@ -27,9 +27,8 @@ def gaussian(mean, sd, y):
     return mean, sd, dist.Normal(mean, sd).log_prob(y)
 
 
-def ours(x, y, width="auto"):
-    """The public API with its defaults."""
-    x, y, columns = x.float(), y.float(), x.shape[1]
+def our_model(x, width="auto"):
+    columns = x.shape[1]
     f = GPPriorBNN(
         transfer(ScaleKernel(MaternKernel(nu=1.5, ard_num_dims=columns)), x),
         width,
@@ -43,7 +42,12 @@ def ours(x, y, width="auto"):
         with pyro.plate("data", len(x)):
             pyro.sample("y", dist.Normal(f(x), noise), obs=y)
 
-    posterior = run_svi(model, x, y, **QUIET)
+    return model
+
+
+def ours(x, y, width="auto"):
+    """The public API with its defaults."""
+    posterior = run_svi(our_model(x.float(), width), x.float(), y.float(), **QUIET)
 
     def predict(x, y):
         mean, sd = posterior.predict_moments(x.float(), return_sites=["y"], **QUIET)["y"]

@@ -1,4 +1,7 @@
-"""Every solver and entry point beside a second device. test_devices.py runs these in a process."""
+"""Every solver and entry point on a GPU, or else on a simulated one.
+
+test_devices.py runs these in a process of their own.
+"""
 
 import pyro
 import pyro.distributions as dist
@@ -11,7 +14,11 @@ from pyro.nn import PyroParam
 import pyro_gpprior as gp
 from pyro_gpprior.infer import budget
 from tests.helpers import cached_transfer, marginal, matern, nuts, points, rbf, regression, svi
-from tests.other_device import CPU, DEVICE
+
+if torch.cuda.is_available():
+    CPU, DEVICE = torch.device("cpu"), torch.device("cuda", 0)
+else:
+    from tests.other_device import CPU, DEVICE
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::pyro_gpprior.GPPriorWarning"),

@@ -52,6 +52,8 @@ class Local:
     reach: int = 1
     ranks: Ranks = field(default_factory=Ranks)
     is_loose: bool = False
+    # More of them, for where the neighbours prove too few.
+    ample: Anchors = field(default_factory=Anchors)
 
     @classmethod
     def find(cls, mode: Mode, repeats: float, ranks: Ranks) -> "Local | None":
@@ -75,13 +77,16 @@ class Local:
             return None
         (kernels, x, _), outputs = rough.at(mode.here.point), int(rough.outputs.max()) + 1
         count = min(_FEW_ANCHORS, int(2 * budget.BATCH / rows) + 1) // outputs + (outputs > 1)
+        ample = [z[: most // outputs] if i in blocks else z for i, z in enumerate(own)]
         for block, kernel in zip(blocks, kernels.parts, strict=True):
             features = AnchoredBlock(kernel.block, own[block][:count]).features(x, kernel.setting)
             is_useful = features.square().sum() > _WORTH_KEEPING * kernel.variance(x).sum()
             own[block] = own[block][: count if is_useful else 1]
         others = {name: [z[:_FEW_ANCHORS] for z in anchors.rows[name]] for name in excess}
-        anchors = Anchors({**anchors.rows, **second, **others, layer: own}, excess)
-        found = cls(layer, blocks, anchors, ranks=ranks)
+        few, more = (
+            Anchors({**anchors.rows, **second, **others, layer: z}, excess) for z in (own, ample)
+        )
+        found = cls(layer, blocks, few, ranks=ranks, ample=more)
         terms = found._terms(model, found.anchors.bases())[1]
         entries = rows * model.shape[1] * len(dense_columns(terms.pattern))
         is_small = entries <= budget.DENSE_ENTRIES and terms.size <= budget.WEIGHTS_BY_NEIGHBOURS

@@ -88,6 +88,13 @@ class LocalSolution:
         return count
 
     @property
+    def can_be_dual(self) -> bool:
+        (rows, channels), outputs = self.terms.model.shape, self.terms.shapes[self.rough.layer][0]
+        is_affordable = channels == 1 and rows <= budget.ROWS_FOR_AN_EXACT_MEAN * outputs**0.5
+        variance, scale = self._conditional.solver.residual.variance, self._conditional.rows.scale
+        return is_affordable and bool(variance * scale.square().max() < _MOST_SIGNAL)
+
+    @property
     def is_dual(self) -> bool:
         """Whether the mean comes from all the rows, as neighbours are too few for it."""
         return self._exact is not None
@@ -149,13 +156,10 @@ class LocalSolution:
     @torch.no_grad()
     def _exact(self) -> "_Exact | None":
         """The same solve gives the exact variances of some rows that are left out."""
-        conditional, (distinct, places, gain) = self._conditional, self._distinct
-        (rows, channels), outputs = self.terms.model.shape, self.terms.shapes[self.rough.layer][0]
-        is_affordable = channels == 1 and rows <= budget.ROWS_FOR_AN_EXACT_MEAN * outputs**0.5
-        variance, scale = conditional.solver.residual.variance, conditional.rows.scale
-        is_noisy = variance * scale.square().max() < _MOST_SIGNAL
-        if not (is_affordable and is_noisy) or self.is_hasty or self.neighbours:
+        if not self.can_be_dual or self.is_hasty or self.neighbours:
             return None
+        conditional, (distinct, places, gain) = self._conditional, self._distinct
+        rows = self.terms.model.shape[0]
         probes = self._is_probed.nonzero().flatten()[::_SPARED].to(places)
         precisions = (own := gain * (places[:, None] == probes)).square().sum(0)
         right = torch.column_stack([conditional.rows.target / rows**0.5, own / precisions.sqrt()])

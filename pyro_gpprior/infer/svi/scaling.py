@@ -30,10 +30,6 @@ _ON_A_SAMPLE = (
     "The hyperparameters were fitted on {:,} of the rows, so their intervals are wider than all "
     "the rows would make them."
 )
-_ROUGH_INTERVALS = (
-    "The function has too many dimensions for its neighbours. Its mean is the exact GP's, but its "
-    "own intervals are only right on average. For a smooth kernel, some are a quarter off."
-)
 _SECOND = "Neighbours serve one rough layer, so {!r} has few anchors, and is too smooth."
 _FEW_NEIGHBOURS = (
     "The function has too many dimensions for its neighbours, so its mean can be off the exact "
@@ -106,10 +102,12 @@ class Scaling:
             mode, earlier = Mode.at(self.model, searched.search), searched.here
             self.rows_searched = len(searched.model.data.inputs)
         drawing, local = Drawing(mode, self.count), replace(local, reach=self.reach or 1)
-        bases, near = drawing.held(local.anchors), mode.objective.tuned(mode.here)
-        found = local.solved(self.whole, mode.theta, bases, near, moving_columns(mode), earlier)
+        given = mode.objective.tuned(mode.here), moving_columns(mode), earlier
+        found = local.solved(self.whole, mode.theta, drawing.held(local.anchors), *given)
         if not found.neighbours and self.whole.shape[0] <= budget.EXACT_ROWS:
             return drawing.draws()
+        if not found.neighbours and found.can_be_dual:  # Anchors must then give more of the spread.
+            found = local.solved(self.whole, mode.theta, drawing.held(local.ample), *given)
         draws, conditional = drawing.of(found, found.bases), found.solution.conditional
         if not found.solution.is_settled:
             return replace(draws, doubt=checks.UNSETTLED)
@@ -120,9 +118,7 @@ class Scaling:
         if drawing.is_checked and any(map(found.rough.is_added_to, local.anchors.excess)):
             draws = replace(draws, doubt=checks.TOO_ROUGH)
         if self.problem.is_large or not found.neighbours:
-            caveats = [_ROUGH_INTERVALS if found.is_dual else _FEW_NEIGHBOURS] * (
-                not found.neighbours
-            )
+            caveats = [] if found.neighbours or found.is_dual else [_FEW_NEIGHBOURS]
             return self._with_caveats(draws, *caveats, *map(_SECOND.format, local.anchors.excess))
         cavity = conditional.pseudo.cavity(conditional.marginals)
         return replace(draws, faults=checks.about_calibration(self.whole, mode.theta, cavity))
