@@ -25,6 +25,8 @@ _MOST_FOR_CROSS_MOMENTS = 10
 _MILD_TAIL, _MOST_PENALTY = 3, 2.5
 # A defensive component's first points, and by how much its prior must be wider than the mode.
 _PROBES, _WIDER = 16, 2
+# In sds: differences over this stride are a Gaussian's averages.
+AVERAGING = 1.4
 
 
 class Proposal(NamedTuple):
@@ -42,6 +44,10 @@ class Proposal(NamedTuple):
         """Opposite pairs."""
         half = sobol_normal(-(-count // 2), len(self.mean), fresh_seed())
         return self.mean + torch.stack([half, -half], 1).flatten(0, 1)[:count] @ self.root.T
+
+    def star(self, stride: float) -> Tensor:
+        """The mean, and a step of so many sds each way along each axis."""
+        return self.mean + stride * torch.cat([0 * self.root.T[:1], self.root.T, -self.root.T])
 
     def sample(self, count: int) -> Tensor:
         uniform, shape = sobol_uniform(count, len(self.mean) + 1, fresh_seed()), self.freedom / 2
@@ -71,6 +77,39 @@ class Proposal(NamedTuple):
         scales = (spread.diagonal() / before.diagonal()).sqrt().clamp_min(0.3)
         covariance = share * spread + (1 - share) * scales[:, None] * before * scales
         return Proposal(mean, torch.linalg.cholesky(covariance))
+
+
+class Quadratic(NamedTuple):
+    """A log density's slope and downward curvature in a Gaussian's sds, over some ``stride``."""
+
+    slope: Tensor
+    bend: Tensor
+    stride: float = 0.1
+
+    @classmethod
+    def standard(cls, gaussian: Proposal) -> "Quadratic":
+        """That Gaussian's own."""
+        return cls(0 * gaussian.mean, torch.eye(len(gaussian.mean)).to(gaussian.mean))
+
+    @classmethod
+    def of(cls, slopes: Tensor, stride: float) -> "Quadratic":
+        """From the slopes on a star. A short stride gives those of its centre."""
+        centre, ahead, behind = slopes.split([1, *[slopes.shape[1]] * 2])
+        slope = centre[0] + (ahead + behind - 2 * centre).sum(0) / (2 * AVERAGING**2)
+        bend = ((behind - ahead) / (2 * stride)).nan_to_num(0, 0, 0)
+        return cls(slope.nan_to_num(0, 0, 0), (bend + bend.T) / 2, stride)
+
+    @property
+    def is_near(self) -> bool:
+        """Whether no axis is much wider than the Gaussian's."""
+        return bool(torch.linalg.eigvalsh(self.bend)[0] > 0.5)
+
+    def newton(self, gaussian: Proposal) -> Proposal:
+        """A bounded step toward its own Gaussian."""
+        sizes, axes = torch.linalg.eigh(self.bend)
+        root = gaussian.root @ (white := axes / sizes.clamp(0.25, 4).sqrt())
+        mean = gaussian.mean + root @ (self.slope @ white).clamp(-2, 2)
+        return Proposal(mean, torch.linalg.cholesky(root @ root.T))
 
 
 class Defence(NamedTuple):
@@ -212,10 +251,13 @@ def design(sample: Sample, count: int, constrained: Callable[[Tensor], Tensor]) 
         best = int(trials.square().sum(1).argmin())
         chosen[index], excess = int(strata[index][best]), trials[best]
     found = points[chosen]
-    if count < 3 * points.shape[1]:  # Too few to choose well, so each axis is stretched to fit.
-        mean = weights @ points
-        equal = weights.new_full((count,), 1 / count)
-        found = mean + _standardised(found, equal) * (weights @ (points - mean).square()).sqrt()
+    if count < 3 * points.shape[1]:  # Too few to choose well, so each axis is bent to fit.
+        mean, equal = weights @ points, weights.new_full((count,), 1 / count)
+        found = _standardised(found, equal)
+        for _ in range(_SWEEPS + 1):  # By Cornish and Fisher's term for the skewness.
+            lacking = (weights @ plain**3 - equal @ found**3).clamp(-1, 1)
+            found = _standardised(found + lacking / 6 * found.square(), equal)
+        found = mean + found * (weights @ (points - mean).square()).sqrt()
     return found
 
 

@@ -23,14 +23,14 @@ from ...latent.terms import Terms
 from ...network.anchors import AnchoredBlock
 from ...network.wide import WideKernel
 from .. import budget
-from .integrate import Proposal
+from .integrate import Proposal, Quadratic
 
 _MOST_WEIGHTS, _MOST_LEVELS = 128, 8
 # As a share of the variance. Fainter shapes follow only the amplitude: to stand for another
 # lengthscale among the rows, they would have to grow wild beyond them.
 _FAINT = 0.01
-# In the Gaussian's sds, and as a share of its precision.
-_STRIDE, _LEAST_CURVATURE = 0.1, 0.01
+# These keep the tails proper: a share of the Gaussian's precision, and nats along any axis.
+_LEAST_CURVATURE, _MOST_RISE = 0.005, 3.0
 
 
 class _Leading(NamedTuple):
@@ -41,6 +41,7 @@ class _Leading(NamedTuple):
     anchors: Tensor
     root: Tensor
     columns: Tensor
+    faint: float
 
     def prior_root(self, model: LatentModel, point: Point) -> Tensor:
         z, root, identity = self.anchors, self.root, torch.eye(len(self.root)).to(self.root)
@@ -48,7 +49,7 @@ class _Leading(NamedTuple):
         new = self.kernel._replace(setting=setting)(z, z).reshape(-1, *root.shape)
         old = root @ root.T
         gain = (new.diagonal(0, 1, 2).sum(1) / old.trace())[:, None, None]
-        white = torch.linalg.solve(old + _FAINT * old.diagonal().mean() * identity, root)
+        white = torch.linalg.solve(old + self.faint * old.diagonal().mean() * identity, root)
         return cholesky(gain * identity + white.T @ (new - gain * old) @ white)
 
 
@@ -63,7 +64,13 @@ class PriorSwap:
 
     @classmethod
     def of(
-        cls, model: LatentModel, theta: Tensor, terms: Terms, factor: Factor, mean: Tensor
+        cls,
+        model: LatentModel,
+        theta: Tensor,
+        terms: Terms,
+        factor: Factor,
+        mean: Tensor,
+        faint: float = _FAINT,
     ) -> "PriorSwap | None":
         """``None`` if theta moves no kernel. The ``terms`` may be of more rows than the model."""
         found = list(_moving_blocks(model, model.at(theta[None]), terms))
@@ -72,7 +79,7 @@ class PriorSwap:
         for source, kernel, part, columns in found:
             z = part.anchors[: int(min(size, part.size))].to(mean.device)
             root = AnchoredBlock(part.block, z).root(kernel, z)
-            blocks.append(_Leading(source, kernel, z, root, columns[:, : len(z)]))
+            blocks.append(_Leading(source, kernel, z, root, columns[:, : len(z)], faint))
         swap = cls(model, blocks, factor, mean[0])
         return swap if blocks and swap._root.isfinite().all() else None
 
@@ -83,28 +90,28 @@ class PriorSwap:
         return size**2 * (4 * size + budget.KERNEL_ENTRY) + budget.OPERATION * self.model.operations
 
     def log_density(
-        self, laplace: Proposal, whole: Callable[[Tensor], Tensor]
+        self, gaussian: Proposal, wanted: Quadratic, whole: Callable[[Tensor], Tensor]
     ) -> Callable[[Tensor], Tensor]:
-        """Of the latents, from which ``whole`` makes theta. It has the mode of ``laplace``."""
-        (mean, root), size = laplace, len(laplace.mean)
+        """Of the latents, from which ``whole`` makes theta, and as ``wanted`` about a Gaussian."""
+        mean, root = gaussian
 
-        def swapped(white: Tensor) -> Tensor:
-            parts = whole(mean + white @ root.T).split(self._at_once)
+        def swapped(latents: Tensor) -> Tensor:
+            parts = whole(latents).split(self._at_once)
             return torch.cat([self._log_evidence(some) for some in parts])
 
         with torch.enable_grad():
-            steps = _STRIDE * torch.cat([torch.eye(size), -torch.eye(size)]).to(mean)
-            parts = (some.requires_grad_() for some in steps.split(self._at_once))
+            parts = (v.requires_grad_() for v in gaussian.star(wanted.stride).split(self._at_once))
             slopes = [torch.autograd.grad(swapped(some).sum(), some)[0] for some in parts]
-        ahead, behind = torch.cat(slopes).nan_to_num(0, 0, 0).split(size)
-        slope, rest = (ahead + behind).mean(0) / 2, (ahead - behind) / (2 * _STRIDE)
-        sizes, axes = torch.linalg.eigh(torch.eye(size) + (rest + rest.T) / 2)
+        own = Quadratic.of(torch.cat(slopes) @ root, wanted.stride)
+        slope, (sizes, axes) = own.slope - wanted.slope, torch.linalg.eigh(wanted.bend - own.bend)
 
         @torch.no_grad()
         def log_density(latents: Tensor) -> Tensor:
             white = solve_triangular(root.T, latents - mean, upper=True, left=False)
-            fall = white @ slope + (white @ axes).square() @ sizes.clamp_min(_LEAST_CURVATURE) / 2
-            return (swapped(white) - fall).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+            # Where a kernel trades against another scale, only the sum need curve down.
+            bends = ((white @ axes).square() * sizes / 2).clamp_min(-_MOST_RISE)
+            fall = white @ slope + (bends + _LEAST_CURVATURE * white.square() / 2).sum(1)
+            return (swapped(latents) - fall).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
 
         return log_density
 

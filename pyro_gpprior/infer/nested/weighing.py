@@ -13,10 +13,11 @@ from ...latent.marginal import Solution
 from ...latent.terms import Terms
 from .. import budget
 from . import integrate
-from .integrate import FEWEST_EFFECTIVE, Defence, Proposal, Sample
+from .integrate import FEWEST_EFFECTIVE, Defence, Proposal, Quadratic, Sample
 from .mode import Mode
 from .rivals import HOPELESS, prior_draws
 from .solvers import Costed
+from .surrogate import Surrogate
 from .swapping import PriorSwap
 from .symmetries import Symmetries
 
@@ -26,7 +27,7 @@ _AMPLE = 200
 # Among so many points, the sd of a quadrature's errors in nats.
 _SPOT_CHECKS, _MISJUDGED = 16, 0.1
 # In sds of the hyperparameters.
-_NEGLIGIBLE_SHIFT, _SKEWNESS_STEP = 0.05, 1.4
+_NEGLIGIBLE_SHIFT = 0.05
 _ROUGH = (
     "The hyperparameters' posterior is far from Gaussian, so their own intervals are rough. "
     "Predictions depend on them little. To infer them, use run_nuts."
@@ -101,9 +102,8 @@ class Weighing:
             for work in (budget.IMPORTANCE, budget.LONG_IMPORTANCE)
         )
         if longest < 16 * (size + 1) or not mode.search.is_settled:
-            moved, is_rough = self._about_the_mean(laplace, objective, here)
-            log_mass = self.log_mass(terms, here.value)
-            return Sample.of_gaussian(moved, log_mass), None, [_ROUGH] * is_rough
+            sample, is_rough = self._by_surrogate(terms, objective, laplace)
+            return sample, None, [_ROUGH] * is_rough
         modes, most = [laplace, *self._rivals], max(most, 8 * (size + 1))
         defence = Defence.of(laplace, prior_draws(mode)[:, self._axes], most)
         if defence and not mode.model.is_conjugate:
@@ -126,12 +126,10 @@ class Weighing:
     def swapped(self, swap: PriorSwap, is_held: Tensor) -> Sample:
         """From the one solve of a ``swap``, in which theta moves where it is not held."""
         laplace, theta = self.laplace, self.mode.theta
-        log_density = swap.log_density(laplace, lambda own: theta.where(is_held, self.whole(own)))
-        most = int(min(budget.IMPORTANCE / 3 / swap.work, _MOST_EVALUATIONS))
-        sample = integrate.importance_sample(
-            log_density, [laplace], 2 * _MOST_EFFECTIVE, most, most, self._constrained
+        log_density = swap.log_density(
+            laplace, Quadratic.standard(laplace), lambda own: theta.where(is_held, self.whole(own))
         )
-        return sample if sample.effective_size > FEWEST_EFFECTIVE else Sample.of_gaussian(laplace)
+        return self._of_swap(swap, log_density, laplace) or Sample.of_gaussian(laplace)
 
     def design(self, sample: Sample, points: int) -> Tensor:
         return self.whole(integrate.design(sample, points, self._constrained))
@@ -152,35 +150,43 @@ class Weighing:
         errors = objective.values(thetas, here) - finer.values(thetas, here)
         return finer if errors.std() > _MISJUDGED else None
 
-    def _about_the_mean(
-        self, laplace: Proposal, objective: Costed, here: Solution
-    ) -> tuple[Proposal, bool]:
-        """For where several predictors can make a widening ridge, whose mode is at its neck.
+    def _by_surrogate(
+        self, terms: Terms, objective: Costed, laplace: Proposal
+    ) -> tuple[Sample, bool]:
+        """With whether it is rough."""
+        mode, axes = self.mode, self._axes
+        surrogate = Surrogate(mode, objective, laplace, self.whole)
+        about, quadratic, height, is_rough = surrogate.fitted(axes)
+        gaussian = quadratic.newton(about)
+        log_height = self.log_mass(terms, height) - self.laplace.log_volume
+        sample = Sample.of_gaussian(gaussian, log_height + gaussian.log_volume)
+        most = max((width for _, width in terms.shapes.values()), default=1)
+        if mode.search.is_settled and (swap := surrogate.swap(about, axes, 2 * most)):
+            log_density = swap.log_density(about, quadratic, surrogate.thetas)
+            if found := self._of_swap(swap, log_density, gaussian, is_defended=True):
+                shift = log_height - log_density(about.mean[None])
+                sample, is_rough = Sample(found.points, found.log_ratios + shift), False
+        return sample._replace(points=surrogate.latents(sample.points)[0]), is_rough
 
-        These are Newton steps on the gradient and curvature that the Gaussian itself averages over
-        (Opper and Archambeau 2009). With it, whether the density is far from any Gaussian.
-        """
-        (mean, root), size, is_rough = laplace, len(laplace.mean), False
-        is_straight = self.mode.model.shape[1] == 1 or self.mode.model.is_conjugate
-        if is_straight or 6 * size * objective.work > budget.SKEWNESS:
-            return laplace, False
-        for is_first in True, False:
-            steps = _SKEWNESS_STEP * torch.cat([0 * root.T[:1], root.T, -root.T])
-            values, gradients = objective.slopes(self.whole(mean + steps), here)
-            is_rough |= bool(values[0] - values.min() > _SKEWNESS_STEP**2)
-            centre, ahead, behind = (gradients[:, self._axes] @ root).split([1, size, size])
-            slope = centre[0] + (ahead + behind - 2 * centre).sum(0) / (2 * _SKEWNESS_STEP**2)
-            bend = ((behind - ahead) / (2 * _SKEWNESS_STEP)).nan_to_num(0, 0, 0)
-            sizes, axes = torch.linalg.eigh((bend + bend.T) / 2)
-            if not (is_first or slope.abs().max() < 2):  # A point has fallen off the ridge.
-                break
-            white = axes / sizes.clamp(0.25, 4).sqrt()
-            mean = mean + root @ white @ (slope.nan_to_num(0, 0, 0) @ white).clamp(-2, 2)
-            root = torch.linalg.cholesky(root @ white @ white.T @ root.T)
-            if sizes.min() > 0.5:
-                break
-            is_rough = True
-        return Proposal(mean, root), is_rough
+    def _of_swap(
+        self,
+        swap: PriorSwap,
+        log_density: Callable[[Tensor], Tensor],
+        gaussian: Proposal,
+        is_defended: bool = False,
+    ) -> Sample | None:
+        """``None`` if too few of its points count."""
+        work = budget.IMPORTANCE if is_defended else budget.IMPORTANCE / 3
+        most = int(min(work / swap.work, _MOST_EVALUATIONS))
+        defence = (
+            Defence.of(gaussian, prior_draws(self.mode)[:, self._axes], most)
+            if is_defended
+            else None
+        )
+        sample = integrate.importance_sample(
+            log_density, [gaussian], 2 * _MOST_EFFECTIVE, most, most, self._constrained, defence
+        )
+        return sample if sample.effective_size > FEWEST_EFFECTIVE else None
 
     def _corrected(
         self, terms: Terms, objective: Costed, here: Solution
