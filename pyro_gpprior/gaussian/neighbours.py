@@ -23,6 +23,7 @@ from torch import Tensor
 from .._util.heap import chunk_size
 from .cells import Cells
 from .design import Design
+from .segments import padded
 from .solver import Conditional, PseudoLikelihood, Solver, cholesky, log_diagonal, times
 from .split_design import FEW_LEVELS, SplitDesign
 from .weight_space import Factor
@@ -133,8 +134,8 @@ class NeighbourSolver(Solver):
     def statistics(self, rows: Observed, cells: Iterable[_Factored]) -> tuple[Tensor, ...]:
         """The weights' precision and shift, in the split's order, and half the log determinant."""
         split, size = self.split, self.split.size
-        both = _padded(torch.column_stack([rows.matrix, rows.target]))
-        places, entries = _padded(split.ranks[split.index]), _padded(rows.entries)
+        both = padded(torch.column_stack([rows.matrix, rows.target]))
+        places, entries = padded(split.ranks[split.index]), padded(rows.entries)
         dense, half_log_det = both.new_zeros(both.shape[1], both.shape[1]), both.new_zeros(())
         gram, across = both.new_zeros(size, size), both.new_zeros(size, both.shape[1])
         for index, root, whitener in cells:
@@ -167,7 +168,7 @@ class NeighbourSolver(Solver):
 
     def factored(self, rows: Observed) -> Iterator[_Factored]:
         """Some cells at a time, given the weights."""
-        scale, size = _padded(rows.scale), self.cells.index.shape[1]
+        scale, size = padded(rows.scale), self.cells.index.shape[1]
         for index, covariance in self._kept if self.is_reused and self.is_small else self._left():
             system = (covariance * (scales := scale[index][..., None])).mul_(scales.mT)
             system.diagonal(dim1=1, dim2=2).add_(1)
@@ -224,7 +225,7 @@ class NeighbourConditional(Conditional):
 
     def surrogate(self) -> Tensor:
         solver, rows, residual = self.solver, self.rows, self.solver.residual
-        scale, known = _padded(rows.scale), _padded(rows.matrix[:, solver.own_columns])
+        scale, known = padded(rows.scale), padded(rows.matrix[:, solver.own_columns])
         by_known, by_theta = torch.zeros_like(known), torch.zeros_like(residual.theta)
         for index, whitener, _, other in self._kept or self._slopes_of(solver.factored(rows)):
             if (kernel := residual.kernel(index)).requires_grad:
@@ -279,9 +280,9 @@ class NeighbourConditional(Conditional):
 
     def precision_times(self, vectors: Tensor, cells: Iterable[_Factored]) -> Tensor:
         """That of the targets, given the weights."""
-        total = torch.zeros_like(padded := _padded(vectors))
+        total = torch.zeros_like(whole := padded(vectors))
         for index, _, whitener in cells:
-            part = whitener.mT @ (whitener @ padded[index])
+            part = whitener.mT @ (whitener @ whole[index])
             total.index_add_(0, self._places(index), part.flatten(0, 1))
         return self.solver.cells.total(total)[0][:-1]
 
@@ -309,7 +310,7 @@ class NeighbourConditional(Conditional):
         The log normaliser's gradient by a cell's covariance is :math:`(G^\top Y + Y^\top G) / 2`.
         """
         # What the weights leave of the targets: at their mean, and along each axis of their spread.
-        halo, left = self.solver.cells.halo, _padded(self.rows.of(self._moves.detach()))
+        halo, left = self.solver.cells.halo, padded(self.rows.of(self._moves.detach()))
         left[:-1, 0] = self.rows.target - left[:-1, 0]
         for index, root, whitener in cells:
             white = whitener @ (gaps := left[index])
@@ -320,9 +321,3 @@ class NeighbourConditional(Conditional):
 
     def _places(self, index: Tensor) -> Tensor:
         return index.flatten() % (len(self.rows.target) + 1)
-
-
-def _padded(values: Tensor) -> Tensor:
-    """With a last row of zeros, which an index of -1 then reads."""
-    # Older PyTorch's pad refuses rows of no columns.
-    return torch.cat([values, values.new_zeros(1, *values.shape[1:])])

@@ -56,7 +56,12 @@ class Segments:
 
     def _padded(self, rows: Tensor) -> Tensor:
         owners, _, sources = self._blocks
-        # Older PyTorch's pad refuses rows of no columns.
-        zeros = rows.new_zeros(*rows.shape[:-2], 1, rows.shape[-1])
-        blocks = torch.cat([rows, zeros], -2).index_select(-2, sources)
+        blocks = padded(rows, -2).index_select(-2, sources)
         return blocks.unflatten(-2, (len(owners), len(sources) // len(owners)))
+
+
+def padded(values: Tensor, axis: int = 0) -> Tensor:
+    """With a last row of zeros, which an index of -1 then reads."""
+    shape = list(values.shape)
+    shape[axis] = 1
+    return torch.cat([values, values.new_zeros(shape)], axis)  # An old pad needs some columns.

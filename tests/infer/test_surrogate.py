@@ -13,12 +13,8 @@ from tests.infer.test_effects import ZERO, axis, moments, nested, normal, observ
 ESS = 300
 
 
-@pytest.fixture(autouse=True)
-def _no_importance_sample(monkeypatch):
+def test_a_skewed_lengthscale_and_variance_keep_their_tails(monkeypatch):
     monkeypatch.setattr(budget, "LONG_IMPORTANCE", 0)
-
-
-def test_a_skewed_lengthscale_and_variance_keep_their_tails():
     x, wide = axis(-3, 3, 10), dist.LogNormal(ZERO, 1.5)
     y, f = 0.4 * x.sin() + 0.3 * torch.randn_like(x), auto(rbf(), lengthscale=wide, amplitude=wide)
     grid = torch.cartesian_prod(axis(-6, 6, 90), axis(-6, 4, 80))
@@ -30,8 +26,10 @@ def test_a_skewed_lengthscale_and_variance_keep_their_tails():
     assert_matches(draws, *moments(weights.softmax(0), grid), ESS)
 
 
-def test_a_factor_of_several_values_fills_its_cone():
+@pytest.mark.parametrize("work", [0, budget.LONG_IMPORTANCE], ids=["surrogate", "own density"])
+def test_a_factor_of_several_values_fills_its_cone(work, monkeypatch):
     """Every row reads the layer at one place, where its sd is 0.3."""
+    monkeypatch.setattr(budget, "LONG_IMPORTANCE", work)
     group, f = torch.arange(240) % 6, auto(scaled(rbf(), 0.09))
     x, y = torch.zeros(240).double(), axis(-1, 1, 6)[group] + 0.1 * torch.randn(240)
 

@@ -27,6 +27,8 @@ from .. import budget
 _MOST_GROUPS_TRIED, _FEW_LEVELS = 4, 32
 # At this excess, a function's mean is about a fifth of an sd off.
 _TOLERABLE = 30
+# With so many anchors a group, an excess of one is then a noise that is a tenth of its sd off.
+_POOLING, _USUAL_ANCHORS = 0.1, 128
 
 
 class Demand(NamedTuple):
@@ -67,7 +69,9 @@ class Anchors:
             blocks, room, share = own[0].inputs.architecture.blocks, most, 1.0
             if groups := own[0].groups:
                 room = min(most, budget.weights_of_a_group(groups.count) // len(blocks) or 1)
-                share = _share_of_a_group(groups)
+                # What they miss in every group adds to the one noise, which all the rows know well.
+                pooled = _POOLING * min(room, _USUAL_ANCHORS) / (2 * len(x)) ** 0.5 / repeats
+                share = max(_share_of_a_group(groups), min(pooled, 1))
             found: list[Tensor | None] = [*rows.get(name, [None] * len(blocks))]
             for setting in _members(own[0].inputs):
                 for index, block in enumerate(blocks):

@@ -133,8 +133,8 @@ class Drawing:
             terms = terms_on(mode.model, bases := self.held(anchors))
             sweep = Sweep.of(mode, terms, mode.theta, rows)
             return self.of(sweep.solve(PlugIn.at(mode, terms, pseudo).mean), bases)
-        sample = self.weighing.symmetries.turned(Sample.of_gaussian(self.weighing.laplace))
-        thetas = rows.ranks.gather(self.weighing.design(sample, points))[0]
+        sample = Sample.of_gaussian(self.weighing.laplace)
+        thetas = rows.ranks.gather(self.weighing.turned_design(sample, points))[0]
         terms = mode.terms(anchors := widened(thetas))
         sweep, parts, factors = Sweep.of(mode, terms, mode.theta, rows), [], []
         each = -(-self.count // points)
@@ -264,7 +264,7 @@ class Drawing:
                 )
                 if not sample.log_ratios.isfinite().any():
                     return None
-                thetas = weighing.design(weighing.symmetries.turned(sample), count)
+                thetas = weighing.turned_design(sample, count)
                 log_mass = float(sample.log_ratios.logsumexp(0))
             if (found := self._at(thetas, each, terms, mode, sweep)) is None:
                 return None

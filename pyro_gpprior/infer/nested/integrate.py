@@ -127,8 +127,7 @@ class Defence(NamedTuple):
     @classmethod
     def of(cls, mode: Proposal, draws: Tensor, most: int) -> "Defence | None":
         """From ``draws`` of the prior, if a small share of the ``most`` points is enough."""
-        low, centre, high = draws.quantile(draws.new_tensor([0.16, 0.5, 0.84]), 0)
-        spread = (high - low) / 2
+        centre, spread = centre_and_spread(draws)
         axes = (spread > _WIDER * mode.root.norm(dim=1)).nonzero().flatten().tolist()
         probes = min(_PROBES, most // _PROBES // len(axes)) if axes else 0
         return cls({k: (centre[k], spread[k]) for k in axes}, probes) if probes else None
@@ -259,6 +258,12 @@ def design(sample: Sample, count: int, constrained: Callable[[Tensor], Tensor]) 
             found = _standardised(found + lacking / 6 * found.square(), equal)
         found = mean + found * (weights @ (points - mean).square()).sqrt()
     return found
+
+
+def centre_and_spread(draws: Tensor) -> tuple[Tensor, Tensor]:
+    """By quantiles, since a prior may have no moments."""
+    low, centre, high = draws.quantile(draws.new_tensor([0.16, 0.5, 0.84]), 0)
+    return centre, (high - low) / 2
 
 
 def _standardised(values: Tensor, weights: Tensor) -> Tensor:

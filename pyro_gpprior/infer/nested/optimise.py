@@ -20,7 +20,8 @@ _SETTLED = 0.01
 _WORTH_A_CLIMB, _MOST_CLIMBS = 0.05, 4
 _SHORT_CLIMB, _CLEARLY_HIGHER = 15, 1.0
 _LONGEST_FIRST_STEP, _MEMORY = 1.0, 40
-_LEAST_CURVATURE = 0.05
+# As shares of the axes' own curvature.
+_LEAST_CURVATURE, _RIDGE = 0.05, 0.01
 _UNKNOWN_VARIANCE, _LONGEST_DIFFERENCE = 1e-4, 0.1
 
 
@@ -147,7 +148,9 @@ class Search:
         # On the scale of each axis, so that a vague intercept and a sharp noise are both kept.
         scale = curvature.diagonal().abs().clamp_min(1e-12).rsqrt()
         values, vectors = torch.linalg.eigh(scale[:, None] * (curvature + curvature.T) / 2 * scale)
-        values = torch.where(values > 1e-3, values, _LEAST_CURVATURE)
+        if (is_ridge := values.abs() < _RIDGE).any():
+            values[is_ridge] = self._along(objective, here, (scale[:, None] * vectors).T[is_ridge])
+        values = torch.where(values > _RIDGE / 20, values, _LEAST_CURVATURE)
         self.measured, self._pairs = scale[:, None] * (vectors / values @ vectors.T) * scale, []
 
     def best_of(self, objective: Costed, starts: Tensor, near: Solution | None = None) -> None:
@@ -165,6 +168,14 @@ class Search:
             )
         if max(heights) > heights[0] + _CLEARLY_HIGHER:
             self.theta = searches[heights.index(max(heights))].theta
+
+    def _along(self, objective: Costed, here: Solution, steps: Tensor) -> Tensor:
+        """The curvature by central differences, since those along the axes fall off a ridge."""
+        lengths = (_LONGEST_DIFFERENCE / steps.abs().amax(1)).clamp_max(2)
+        thetas = self.theta.repeat(2 * len(steps), 1)
+        thetas[:, self.axes] += torch.cat([lengths[:, None] * steps, -lengths[:, None] * steps])
+        ahead, behind = objective.slopes(thetas, here)[1][:, self.axes].chunk(2)
+        return ((behind - ahead) * steps).sum(1) / (2 * lengths)
 
     def _gradient(self, solution: Solution) -> Tensor:
         assert solution.gradient is not None

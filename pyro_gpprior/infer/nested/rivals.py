@@ -16,6 +16,7 @@ from torch.distributions import biject_to
 
 from .. import budget
 from . import starts
+from .integrate import centre_and_spread
 from .mode import Mode, NoDensity, first_objective, new_search
 from .solvers import Costed
 
@@ -78,18 +79,17 @@ class _Hunt:
         if too_costly or not mode.model.joint.latents.size:
             return None
         draws = prior_draws(mode)
-        low, high = draws.quantile(draws.new_tensor([0.16, 0.84]), 0)
-        axes = [axis for axis in mode.search.axes if high[axis] > low[axis]]
+        centre, spread = centre_and_spread(draws)
+        axes = [axis for axis in mode.search.axes if spread[axis] > 0]
         if not axes:
             return None
         # The mode's own anchors could not see a finer pattern.
         rough, scales = mode.theta.clone(), starts.lengthscales(mode.model, ())
-        rough[scales] = rough.minimum(1.5 * low - 0.5 * high)[scales]
+        rough[scales] = rough.minimum(centre - 2 * spread)[scales]
         objective = first_objective(mode.model, torch.stack([rough, mode.theta]))[0]
         objective = objective.tuned(mode.here)
         climbs = min(int(budget.OTHER_MODES / _VALUES_A_CLIMB / objective.work), _MOST_CLIMBS)
-        spread = (high - low)[axes] / 2
-        return cls(mode, objective, axes, draws, spread, climbs) if climbs > 1 else None
+        return cls(mode, objective, axes, draws, spread[axes], climbs) if climbs > 1 else None
 
     def ends(self) -> tuple[Tensor, Tensor]:
         """Of the climbs that may matter, from the highest, with their heights."""

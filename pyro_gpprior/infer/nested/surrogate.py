@@ -3,29 +3,28 @@
 A prior swap follows the kernels' hyperparameters from one solve. What it leaves of the log density
 is taken to be quadratic, and their sum is sampled instead.
 
-Latents that multiply can make a widening ridge, whose mode is at its neck. The quadratic is then that
-which a Gaussian averages over (Opper and Archambeau 2009), a Newton step from the mode.
+Latents that multiply can make a widening ridge, whose mode is at its neck. The quadratic is then
+that which a Gaussian averages over (Opper and Archambeau 2009), a Newton step from the mode.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from ...gaussian.weight_space import WeightConditional
-from ...program.sites import is_unconstrained
 from .. import budget
 from . import starts
+from .cones import Cones
 from .integrate import AVERAGING, Proposal, Quadratic
 from .mode import Mode
 from .solvers import Costed
 from .swapping import PriorSwap
 
-# In sds: the shorter lengthscales that the anchors allow, and how far a factor must be from zero.
-_SHORTER, _APART = 4.0, 5.0
+# In sds: how much shorter a lengthscale the swap's anchors allow.
+_SHORTER = 4.0
 # As a share of the variance. No draw is made of this swap, so it can follow the faintest shapes.
 _FAINT = 1e-9
 
@@ -43,35 +42,23 @@ class Fitted(NamedTuple):
 class Surrogate:
     """``whole`` makes theta of the latents, whose Gaussian at the mode is ``laplace``.
 
-    Its points are the latents, but with the size of any factor on a logarithmic scale.
+    Its points are in the coordinates of the ``cones``.
     """
 
     mode: Mode
     objective: Costed
     laplace: Proposal
+    cones: Cones
     whole: Callable[[Tensor], Tensor]
 
-    def latents(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """With the log Jacobian. Near the mode, they are the points themselves.
-
-        The rows fix a factor's direction and not its size, so its posterior is a cone.
-        """
-        latents, log_jacobian = points.clone(), 0 * points[:, 0]
-        for part in self._factors:
-            centre = self.laplace.mean[part]
-            growth = (points[:, part] @ centre / (centre @ centre) - 1)[:, None]
-            latents[:, part] = (points[:, part] - growth * centre) * growth.exp()
-            log_jacobian = log_jacobian + len(centre) * growth[:, 0]
-        return latents, log_jacobian
-
     def thetas(self, points: Tensor) -> Tensor:
-        return self.whole(self.latents(points)[0])
+        return self.whole(self.cones.latents(points))
 
     def fitted(self, axes: list[int]) -> Fitted:
         """The latents are those ``axes`` of theta."""
-        model = self.mode.model
-        is_bent = self._factors or (model.shape[1] > 1 and not model.is_conjugate)
-        if not (is_bent and self._is_affordable):
+        model, work = self.mode.model, 6 * len(axes) * self.objective.work
+        is_bent = self.cones.parts or (model.shape[1] > 1 and not model.is_conjugate)
+        if not is_bent or work > budget.SKEWNESS:
             return Fitted(self.laplace, Quadratic.standard(self.laplace), self.mode.here.value)
         first = self._measured(self.laplace, axes)
         if first.quadratic.is_near:
@@ -102,7 +89,7 @@ class Surrogate:
     def _measured(self, gaussian: Proposal, axes: list[int]) -> Fitted:
         with torch.enable_grad():
             points = gaussian.star(AVERAGING).requires_grad_()
-            latents, log_jacobian = self.latents(points)
+            latents, log_jacobian = self.cones.latents(points), self.cones.log_jacobian(points)
         values, gradients = self.objective.slopes(self.whole(latents.detach()), self.mode.here)
         (slopes,) = torch.autograd.grad(
             [latents, log_jacobian], points, [gradients[:, axes], torch.ones_like(values)]
@@ -111,20 +98,3 @@ class Surrogate:
         quadratic = Quadratic.of(slopes @ gaussian.root, AVERAGING)
         is_rough = values[0] - values.min() > AVERAGING**2 or not quadratic.is_near
         return Fitted(gaussian, quadratic, values[:1], bool(is_rough))
-
-    @property
-    def _is_affordable(self) -> bool:
-        return 6 * len(self.laplace.mean) * self.objective.work <= budget.SKEWNESS
-
-    @cached_property
-    def _factors(self) -> list[slice]:
-        """The sites that may multiply a predictor, and are well away from zero."""
-        joint, (mean, root), found = self.mode.model.joint, self.laplace, []
-        is_read = self.mode.model.moving(self.mode.theta, lambda point: point.operands)
-        is_read &= ~self.mode.moving_design()[0]
-        is_whole = self.mode.search.axes[: joint.latents.size] == [*range(joint.latents.size)]
-        for name, part in joint.latents.slices.items() if self._is_affordable and is_whole else ():
-            is_apart = mean[part] @ mean[part] > _APART * (mean[part] @ root[part]).norm()
-            if is_apart and is_read[part].all() and is_unconstrained(joint.program.run.sites[name]):
-                found.append(part)
-        return found

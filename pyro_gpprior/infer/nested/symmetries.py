@@ -54,10 +54,17 @@ class Symmetries:
 
     def turned(self, sample: Sample) -> Sample:
         points = sample.points.clone()
-        for index in self.places:
+        for index in self.rings:
             noise = points.new_empty(len(points), len(index), len(index)).normal_()
             points[:, index] = _polar(noise) @ points[:, index]
         return sample._replace(points=points)
+
+    def flipped(self, points: Tensor) -> Tensor:
+        """Half of them get the other sign, wherever that is all that is open."""
+        points = points.clone()
+        for index in (one[0] for one in self.places if len(one) == 1):
+            points[torch.randperm(len(points))[::2, None], index] *= -1
+        return points
 
     def _turns(self, points: Tensor) -> Tensor:
         parts = [points[:, :0]]

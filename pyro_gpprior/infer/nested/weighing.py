@@ -13,6 +13,7 @@ from ...latent.marginal import Solution
 from ...latent.terms import Terms
 from .. import budget
 from . import integrate
+from .cones import Cones
 from .integrate import FEWEST_EFFECTIVE, Defence, Proposal, Quadratic, Sample
 from .mode import Mode
 from .rivals import HOPELESS, prior_draws
@@ -51,6 +52,11 @@ class Weighing:
     def symmetries(self) -> Symmetries:
         return Symmetries.of(self.mode, self._axes)
 
+    @cached_property
+    def cones(self) -> Cones:
+        cones = Cones.of(self.mode, self.laplace)
+        return cones._replace(parts=[]) if cones.parts and self.symmetries.rings else cones
+
     def log_mass(self, terms: Terms, value: Tensor) -> float:
         """By Laplace's method, from the objective's ``value`` at the mode."""
         correction = GroupQuadrature.of(Terms(self.mode.model, terms.networks))
@@ -83,12 +89,12 @@ class Weighing:
             objective = min(objective, kernel.tuned(here), key=lambda one: one.work)
         laplace, correction = self._corrected(terms, objective, here)
 
-        def log_density(latents: Tensor) -> Tensor:
-            mode.search.bar.update(len(latents))
-            found = objective.each(self.whole(latents), here)
+        def log_density(points: Tensor) -> Tensor:
+            mode.search.bar.update(len(points))
+            found = objective.each(self.whole(latents := self.cones.latents(points)), here)
             failed = latents.new_full((1,), -torch.inf)
             values = torch.cat([s.value + correction(s) if s else failed for _, s in found])
-            return values + self.symmetries.log_hold(latents)
+            return values + self.symmetries.log_hold(latents) + self.cones.log_jacobian(points)
 
         # Where values cost next to nothing, each point of the design can be another.
         spare = min(2 * points, budget.IMPORTANCE / 10 / objective.work)
@@ -110,10 +116,10 @@ class Weighing:
             # Far from its start, a rule is slow to settle, and can give millions of nats.
             defence = defence._replace(rise=HOPELESS, has_hope=partial(self._has_hope, objective))
         given = log_density, modes, wanted, most, longest, self._constrained, defence
-        sample = integrate.importance_sample(*given)
+        sample = self.cones.of_latents(integrate.importance_sample(*given))
         if finer := self._finer(objective, sample):
             objective = finer
-            sample = integrate.importance_sample(*given)
+            sample = self.cones.of_latents(integrate.importance_sample(*given))
         if sample.effective_size >= min(FEWEST_EFFECTIVE, len(sample.points) / 3):
             return sample, None, []
         is_ample = longest >= min(_AMPLE * size, _MOST_EVALUATIONS)
@@ -134,9 +140,15 @@ class Weighing:
     def design(self, sample: Sample, points: int) -> Tensor:
         return self.whole(integrate.design(sample, points, self._constrained))
 
-    def _has_hope(self, objective: Costed, latents: Tensor) -> Tensor:
+    def turned_design(self, sample: Sample, points: int) -> Tensor:
+        """All the way round any loadings' symmetries."""
+        found = integrate.design(self.symmetries.turned(sample), points, self._constrained)
+        return self.whole(self.symmetries.flipped(found))
+
+    def _has_hope(self, objective: Costed, points: Tensor) -> Tensor:
         """Unless they are far below the mode under its own pseudo-likelihood."""
-        values = objective.hasty().values(self.whole(latents), here := self.mode.here)
+        thetas, here = self.whole(self.cones.latents(points)), self.mode.here
+        values = objective.hasty().values(thetas, here)
         return (values > here.value - 2 * HOPELESS) | values.isinf()
 
     def _finer(self, objective: Costed, sample: Sample) -> Costed | None:
@@ -155,7 +167,7 @@ class Weighing:
     ) -> tuple[Sample, bool]:
         """With whether it is rough."""
         mode, axes = self.mode, self._axes
-        surrogate = Surrogate(mode, objective, laplace, self.whole)
+        surrogate = Surrogate(mode, objective, laplace, self.cones, self.whole)
         about, quadratic, height, is_rough = surrogate.fitted(axes)
         gaussian = quadratic.newton(about)
         log_height = self.log_mass(terms, height) - self.laplace.log_volume
@@ -166,7 +178,7 @@ class Weighing:
             if found := self._of_swap(swap, log_density, gaussian, is_defended=True):
                 shift = log_height - log_density(about.mean[None])
                 sample, is_rough = Sample(found.points, found.log_ratios + shift), False
-        return sample._replace(points=surrogate.latents(sample.points)[0]), is_rough
+        return self.cones.of_latents(sample), is_rough
 
     def _of_swap(
         self,

@@ -30,6 +30,10 @@ _ON_A_SAMPLE = (
     "The hyperparameters were fitted on {:,} of the rows, so their intervals are wider than all "
     "the rows would make them."
 )
+_DUAL = (
+    "The function has too many dimensions for its neighbours. Its mean is the exact GP's, but the "
+    "intervals of the hyperparameters and effects are rough."
+)
 _SECOND = "Neighbours serve one rough layer, so {!r} has few anchors, and is too smooth."
 _FEW_NEIGHBOURS = (
     "The function has too many dimensions for its neighbours, so its mean can be off the exact "
@@ -118,7 +122,7 @@ class Scaling:
         if drawing.is_checked and any(map(found.rough.is_added_to, local.anchors.excess)):
             draws = replace(draws, doubt=checks.TOO_ROUGH)
         if self.problem.is_large or not found.neighbours:
-            caveats = [] if found.neighbours or found.is_dual else [_FEW_NEIGHBOURS]
+            caveats = [] if found.neighbours else [_DUAL if found.is_dual else _FEW_NEIGHBOURS]
             return self._with_caveats(draws, *caveats, *map(_SECOND.format, local.anchors.excess))
         cavity = conditional.pseudo.cavity(conditional.marginals)
         return replace(draws, faults=checks.about_calibration(self.whole, mode.theta, cavity))
@@ -140,7 +144,10 @@ class Scaling:
         count = min((rows := self.problem.rows).total, budget.ROWS_FOR_A_CONTEST)
         if not (local := Local.find(mode, count / len(mode.model.data.inputs), rows.ranks)):
             return None
-        model, bases = self.model.on(rows.sample(count)), Drawing(mode, 0).held(local.anchors)
+        anchors = (
+            local.ample if count * local.ample.count <= budget.DENSE_ENTRIES else local.anchors
+        )
+        model, bases = self.model.on(rows.sample(count)), Drawing(mode, 0).held(anchors)
         return (
             replace(local, is_loose=True).solved(model, mode.theta, bases, mode.objective).plug_in
         )
