@@ -101,8 +101,8 @@ class Quadratic(NamedTuple):
 
     @property
     def is_near(self) -> bool:
-        """Whether no axis is much wider than the Gaussian's."""
-        return bool(torch.linalg.eigvalsh(self.bend)[0] > 0.5)
+        """Whether it is within an sd of the Gaussian, and nowhere much wider."""
+        return bool(self.slope.norm() < 1 and torch.linalg.eigvalsh(self.bend)[0] > 0.5)
 
     def newton(self, gaussian: Proposal) -> Proposal:
         """A bounded step toward its own Gaussian."""

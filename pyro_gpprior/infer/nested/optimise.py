@@ -150,7 +150,7 @@ class Search:
         values, vectors = torch.linalg.eigh(scale[:, None] * (curvature + curvature.T) / 2 * scale)
         if (is_ridge := values.abs() < _RIDGE).any():
             values[is_ridge] = self._along(objective, here, (scale[:, None] * vectors).T[is_ridge])
-        values = torch.where(values > _RIDGE / 20, values, _LEAST_CURVATURE)
+        values = torch.where(values > _RIDGE**2, values, _LEAST_CURVATURE)
         self.measured, self._pairs = scale[:, None] * (vectors / values @ vectors.T) * scale, []
 
     def best_of(self, objective: Costed, starts: Tensor, near: Solution | None = None) -> None:
@@ -171,7 +171,8 @@ class Search:
 
     def _along(self, objective: Costed, here: Solution, steps: Tensor) -> Tensor:
         """The curvature by central differences, since those along the axes fall off a ridge."""
-        lengths = (_LONGEST_DIFFERENCE / steps.abs().amax(1)).clamp_max(2)
+        # Up to the least sd that a ridge has. A rule would hardly stir for a much shorter step.
+        lengths = (_LONGEST_DIFFERENCE / steps.abs().amax(1)).clamp_max(_RIDGE**-0.5)
         thetas = self.theta.repeat(2 * len(steps), 1)
         thetas[:, self.axes] += torch.cat([lengths[:, None] * steps, -lengths[:, None] * steps])
         ahead, behind = objective.slopes(thetas, here)[1][:, self.axes].chunk(2)
