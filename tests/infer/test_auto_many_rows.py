@@ -153,14 +153,21 @@ def test_a_learned_layer_is_saved_whole_and_predicts_the_same_in_batches(learned
 
 
 @pytest.mark.slow
-def test_neighbours_correct_what_is_too_fine_for_the_layer(tmp_path):
-    levels = torch.randn(40, 40)
+def test_neighbours_correct_what_is_too_fine_for_the_layer(tmp_path, monkeypatch):
+    """The layer must also make up for each draw of an intercept, which neighbours give."""
+    monkeypatch.setattr(budget, "ROWS_FOR_NEIGHBOURS", 300)
+    monkeypatch.setattr(budget, "ROWS_FOR_A_CONTEST", 2000)
+    monkeypatch.setattr("pyro_gpprior.infer.svi.scaling._FEW_DIMENSIONS", 0)
+    levels, f = torch.randn(40, 40), auto(matern(1.5), 2, lengthscale=LENGTHSCALE)
 
     def table(rows):
         x = points(rows, 2, 2).float()
         return x, noisy(levels[*((x + 2) * 10).long().clamp_max(39).T], 0.05)
 
-    model = regression(auto(matern(1.5), 2, lengthscale=LENGTHSCALE), None)
+    def model(x, y=None):
+        level = pyro.sample("level", dist.Normal(0.0, 1.0))
+        regression(lambda x: level + f(x), None)(x, y)
+
     svi(model, *table(30_000), num_steps=200, num_samples=200).save(tmp_path / "fit")
     posterior, (new, target) = Posterior.load(tmp_path / "fit", model), table(2000)
     mean, sd = posterior.predict_moments(new, **QUIET)["y"]

@@ -5,13 +5,17 @@ certain. The effects therefore take their Gaussian from the model as written, an
 weights keep their conditional given those.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from ...gaussian.split_design import FEW_LEVELS
 from ...latent.model import LatentModel
+from ...network.chosen import Chosen
+from ...network.neighbours import LocalProcess
+from ...network.network import Network
 from ..nested.plug_in import PlugIn
 
 
@@ -28,15 +32,16 @@ class Redrawn(NamedTuple):
     regression: Tensor
 
     @classmethod
-    def of(cls, learned: PlugIn, written: PlugIn) -> "Redrawn":
+    def of(cls, learned: PlugIn, bases: Mapping[str, Chosen], written: PlugIn) -> "Redrawn":
+        """``bases`` are the learned ones, with any local correction."""
         (places, own), (others, theirs) = map(_covariances, (learned, written))
         regression = torch.linalg.solve(own[places], own.T)
-        for name, network in learned.terms.networks.items():
-            assert network is not None
-            for index, part in enumerate(network.basis.parts):  # type: ignore[attr-defined]
-                if "local" in getattr(part, "state", ()):  # A correction keeps only a share of it.
-                    is_own = network.column_blocks() == index
-                    learned.terms.own(regression, name)[:, is_own] /= part.state["local"][0]
+        for name, chosen in bases.items():
+            blocks = cast(Network, learned.terms.networks[name]).column_blocks()
+            for index, state in enumerate(chosen.states):
+                if "local" in state:  # The correction keeps only a share of the layer.
+                    trust = LocalProcess(state["metric"], state["local"]).trust
+                    learned.terms.own(regression, name)[:, blocks == index] /= trust
         root = torch.linalg.cholesky(theirs[others])
         return cls(places, written.mean[0, others], root, regression)
 

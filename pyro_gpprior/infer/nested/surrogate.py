@@ -72,16 +72,12 @@ class Surrogate:
         mode, theta = self.mode, self.thetas(gaussian.mean[None])[0]
         if not mode.moving_features().any():
             return None
-        shorter, scales = theta.clone(), starts.lengthscales(mode.model, ())
-        shorter[axes] -= (
-            _SHORTER
-            * gaussian.root.norm(dim=1)
-            * torch.isin(torch.tensor(axes), torch.tensor(scales))
-        )
+        shorter, sds = theta.clone(), torch.zeros_like(theta)
+        sds[axes], scales = gaussian.root.norm(dim=1), starts.lengthscales(mode.model, ())
+        shorter[scales] -= _SHORTER * sds[scales]
         terms = mode.terms(mode.anchors(most, [shorter]))
-        if (
-            here := Costed.in_weight_space(terms).like(self.objective).at(theta, mode.here)
-        ) is None:
+        objective = Costed.in_weight_space(terms).like(self.objective)
+        if (here := objective.at(theta, mode.here)) is None:
             return None
         solved = cast(WeightConditional, here.conditional)
         return PriorSwap.of(mode.model, theta, terms, solved.factor, solved.weights, _FAINT)

@@ -243,7 +243,8 @@ class NestedFit:
         is_wanted = fixed_effects(self.model) and not wants_only_predictions(self.model)
         if not (is_wanted and (written := self._scaling.as_written(mode))):
             return learned
-        return learned._replace(found=learned.found.but(finish=Redrawn.of(learned.found, written)))
+        finish = Redrawn.of(learned.found, learned.bases, written)
+        return learned._replace(found=learned.found.but(finish=finish))
 
     def train(self, learning: Learning, rival: float = -math.inf) -> Learner | None:
         """``None`` if it is unlikely to reach a ``rival`` log density of the held-out rows."""

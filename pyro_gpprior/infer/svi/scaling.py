@@ -144,13 +144,10 @@ class Scaling:
         count = min((rows := self.problem.rows).total, budget.ROWS_FOR_A_CONTEST)
         if not (local := Local.find(mode, count / len(mode.model.data.inputs), rows.ranks)):
             return None
-        anchors = (
-            local.ample if count * local.ample.count <= budget.DENSE_ENTRIES else local.anchors
-        )
-        model, bases = self.model.on(rows.sample(count)), Drawing(mode, 0).held(anchors)
-        return (
-            replace(local, is_loose=True).solved(model, mode.theta, bases, mode.objective).plug_in
-        )
+        has_room = count * local.ample.count <= budget.DENSE_ENTRIES
+        bases = Drawing(mode, 0).held(local.ample if has_room else local.anchors)
+        model, local = self.model.on(rows.sample(count)), replace(local, is_loose=True)
+        return local.solved(model, mode.theta, bases, mode.objective).plug_in
 
     def coordinates(self, mode: Mode, local: Local) -> Tensor:
         """Of this rank's own rows."""
