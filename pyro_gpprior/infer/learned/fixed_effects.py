@@ -24,31 +24,39 @@ def fixed_effects(model: LatentModel) -> list[str]:
 
 
 class Redrawn(NamedTuple):
-    """The weights at ``places`` get this ``mean`` and ``root``, and the rest follow them."""
+    """The weights at ``places`` get this ``mean`` and ``root``, and the rest follow them.
+
+    A draw goes back to their old ``centre`` by the ``regression``, and on from there by ``gains``.
+    """
 
     places: Tensor
+    centre: Tensor
     mean: Tensor
     root: Tensor
     regression: Tensor
+    gains: Tensor
 
     @classmethod
     def of(cls, learned: PlugIn, bases: Mapping[str, Chosen], written: PlugIn) -> "Redrawn":
         """``bases`` are the learned ones, with any local correction."""
         (places, own), (others, theirs) = map(_covariances, (learned, written))
         regression = torch.linalg.solve(own[places], own.T)
+        gains = regression.clone()
         for name, chosen in bases.items():
             blocks = cast(Network, learned.terms.networks[name]).column_blocks()
             for index, state in enumerate(chosen.states):
                 if "local" in state:  # The correction keeps only a share of the layer.
                     trust = LocalProcess(state["metric"], state["local"]).trust
-                    learned.terms.own(regression, name)[:, blocks == index] /= trust
+                    learned.terms.own(gains, name)[:, blocks == index] /= trust
         root = torch.linalg.cholesky(theirs[others])
-        return cls(places, written.mean[0, others], root, regression)
+        return cls(
+            places, learned.mean[0, places], written.mean[0, others], root, regression, gains
+        )
 
     def __call__(self, weights: Tensor) -> Tensor:
         """For ``(draws, weights)``."""
         new = self.mean + torch.randn_like(old := weights[:, self.places]) @ self.root.T
-        return weights + (new - old) @ self.regression
+        return weights + (self.centre - old) @ self.regression + (new - self.centre) @ self.gains
 
 
 def _covariances(found: PlugIn) -> tuple[Tensor, Tensor]:

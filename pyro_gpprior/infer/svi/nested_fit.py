@@ -240,10 +240,12 @@ class NestedFit:
         return scaling.by_neighbours(mode, local) if local else scaling.swept(mode, anchors)
 
     def _with_effects_as_written(self, mode: Mode, learned: Learned) -> Learned:
-        is_wanted = fixed_effects(self.model) and not wants_only_predictions(self.model)
-        if not (is_wanted and (written := self._scaling.as_written(mode))):
+        if not fixed_effects(self.model):
             return learned
-        finish = Redrawn.of(learned.found, learned.bases, written)
+        written = None if wants_only_predictions(self.model) else self._scaling.as_written(mode)
+        if not (written or learned.is_corrected):  # A correction needs the gains in any case.
+            return learned
+        finish = Redrawn.of(learned.found, learned.bases, written or learned.found)
         return learned._replace(found=learned.found.but(finish=finish))
 
     def train(self, learning: Learning, rival: float = -math.inf) -> Learner | None:
