@@ -47,6 +47,10 @@ def in_groups(f):
     return regression(lambda x: f(x, group=torch.arange(len(x)) % 3), None)
 
 
+def in_many_groups(f):
+    return regression(lambda x: f(x, group=torch.arange(len(x)) % 12), None)
+
+
 def counts(f):
     def model(x, y=None):
         spread = pyro.sample("spread", dist.HalfNormal(1.0))

@@ -63,12 +63,14 @@ class Design:
     """``offset`` is ``(batch, rows, channels)``. A part's ``values`` are ``(batch, rows, width)``.
 
     A symmetric matrix of the weights is ``(batch, blocks.size, blocks.columns)``. Values that the
-    batch shares may have one entry for it.
+    batch shares may have one entry for it. Where anchors are too few, each row's predictors have
+    the covariance ``missed`` besides.
     """
 
     pattern: Pattern
     offset: Tensor
     values: Sequence[Tensor]
+    missed: Tensor | None = None
 
     def times(self, weights: Tensor) -> Tensor:
         """:math:`A U`, from ``(batch, weights, n)`` to ``(batch, rows, channels, n)``."""

@@ -90,6 +90,7 @@ class NeighbourSolver(Solver):
     cells: Cells
     # Whether a rule will condition it several times.
     is_reused: bool = False
+    missed: Tensor | None = None
 
     @cached_property
     @torch.enable_grad()

@@ -77,6 +77,11 @@ class Conditional(ABC):
     mean: Tensor
     complexity: Tensor
 
+    @property
+    def inner(self) -> "Conditional":
+        """That of the solver, which is without what its design misses."""
+        return self
+
     @cached_property
     @torch.no_grad()
     def marginals(self) -> Marginals:
@@ -91,6 +96,9 @@ class Conditional(ABC):
 
 
 class Solver(ABC):
+    # As a design has it. It is left to ``missed.conditioned``.
+    missed: Tensor | None = None
+
     def admissible(self, pseudo: PseudoLikelihood, mean: Tensor) -> PseudoLikelihood:
         """The nearest that it can take, with the same gradient at ``mean``."""
         return pseudo

@@ -93,7 +93,7 @@ class Factor:
 
 class WeightSolver(Solver):
     def __init__(self, design: Design) -> None:
-        self.design, self.offset = design, design.offset
+        self.design, self.offset, self.missed = design, design.offset, design.missed
 
     def statistics(self, pseudo: PseudoLikelihood) -> tuple[Tensor, Tensor]:
         """The pseudo-likelihood's precision and shift in the weights, which add up over rows."""

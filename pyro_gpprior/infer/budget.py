@@ -66,10 +66,10 @@ DENSE_ENTRIES, WEIGHTS_BY_NEIGHBOURS = 2**25, 6000
 # Of the precision's blocks for the groups.
 GROUPED_ENTRIES = 2**26
 # Of all the groups together: a thousand draws of them take a gigabyte.
-_GROUPED_WEIGHTS, _FEWEST_WEIGHTS_OF_A_GROUP = 250_000, 8
+GROUPED_WEIGHTS, _FEWEST_WEIGHTS_OF_A_GROUP = 250_000, 8
 
 
 def weights_of_a_group(count: int) -> int:
     """The most that each of ``count`` groups can have."""
-    most = min(_GROUPED_WEIGHTS / count, (GROUPED_ENTRIES / 8 / count) ** 0.5)
+    most = min(GROUPED_WEIGHTS / count, (GROUPED_ENTRIES / 8 / count) ** 0.5)
     return max(int(most), _FEWEST_WEIGHTS_OF_A_GROUP)

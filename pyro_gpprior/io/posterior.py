@@ -324,7 +324,7 @@ def _check_basis(layer: str, tensors: dict[str, Tensor], weight: Tensor | None) 
             widths += [int(value)] * (name == "width")
         elif name in ("anchors", "frequencies"):
             require(value.ndim > 1 and value.numel(), f"{what} of shape {tuple(value.shape)}")
-            sizes.append(len(value) if name == "anchors" else 2 * value.shape[-1])
+            sizes.append(value.shape[-2] if name == "anchors" else 2 * value.shape[-1])
         elif name == "outputs":
             rows = len(tensors[f"{block}/rows"])
             require(len(value) <= 8 and value.sum() == rows, f"{what} that do not share its rows")

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from ..gaussian.missed import conditioned
 from ..gaussian.solver import Conditional, Marginals, PseudoLikelihood, Solver
 from . import rules
 from .model import LatentModel, Point
@@ -81,7 +82,7 @@ class Marginal:
         with torch.no_grad():
             fixed, is_settled = point.detach(), True
             if model.is_conjugate:
-                conditional = solver.condition(rules.conjugate(model, fixed)[0])
+                conditional = conditioned(solver, rules.conjugate(model, fixed)[0])
                 nodes, weights = conditional.mean[:, None], 1.0
                 value = model.log_likelihoods(fixed, nodes).sum((1, 2))
                 if with_gradient:
@@ -170,7 +171,7 @@ class Marginal:
             )
             here, last = _chosen(is_taken, (there, step), (here, last))
         if not (is_taken | ~_bound(here).isfinite()).all():
-            conditional = solver.condition(here.pseudo)
+            conditional = conditioned(solver, here.pseudo)
         return conditional, here.update, not is_open.any()
 
     def _update(self, point: Point, near: Conditional, order: int | None) -> rules.Update:
@@ -180,7 +181,7 @@ class Marginal:
     def _state(
         self, point: Point, solver: Solver, pseudo: PseudoLikelihood
     ) -> tuple[Conditional, _State]:
-        conditional = solver.condition(pseudo)
+        conditional = conditioned(solver, pseudo)
         update = self._update(point, conditional, self.order)
         update = update._replace(pseudo=solver.admissible(update.pseudo, conditional.mean))
         return conditional, _State(pseudo, conditional.marginals, conditional.complexity, update)

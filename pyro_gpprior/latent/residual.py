@@ -119,7 +119,8 @@ class Rough:
         own = Residual(
             self.channel, self.columns(terms).flatten(), covariance, variance, point.theta
         )
-        return NeighbourSolver(terms.design(point), own, cells, not self.model.is_conjugate)
+        design = terms.design(point)
+        return NeighbourSolver(design, own, cells, not self.model.is_conjugate, design.missed)
 
 
 @torch.no_grad()

@@ -19,8 +19,10 @@ from ..gaussian.blocks import Blocks
 from ..gaussian.design import Design, Part, Pattern
 from ..gaussian.segments import Segments
 from ..gaussian.weight_space import WeightSolver
+from ..network.backend import total
 from ..network.groups import grouped_shapes
 from ..network.network import OUTPUT_SITES, Network
+from ..network.wide import WideKernel
 from .model import LatentModel, Point
 
 
@@ -106,7 +108,8 @@ class Terms:
             values.append(
                 torch.cat([v.expand(count, -1, -1) for v in own], 2) if own[1:] else own[0]
             )
-        return Design(self.pattern, point.offset, values)
+        missed = [self._missed(point, s, features[s]) for s in calls if self._is_short(s)]
+        return Design(self.pattern, point.offset, values, total(missed) if missed else None)
 
     def solver(self, point: Point) -> WeightSolver:
         return WeightSolver(self.design(point))
@@ -224,13 +227,39 @@ class Terms:
         if (network := self.networks[call.layer]) is None:
             return None
         x, setting, hidden = self.model.setting(point, source)
-        matrix = network.features(x, network.basis.setting(setting), hidden)
+        setting = network.basis.setting(setting)
+        if groups := call.event.groups:
+            setting = network.basis.in_groups(setting, groups.index)
+        matrix = network.features(x, setting, hidden)
         if call.event.is_split:
             matrix = matrix * (network.column_blocks().to(x.device) == call.part)
         matrix = matrix[(None,) * (len(call.batch) + 3 - matrix.ndim)]
         if self.model.has_own_kernels(source):
             matrix = matrix.expand(-1, *call.batch, -1, -1)
         return matrix.flatten(1, -2)
+
+    def _is_short(self, source: int) -> bool:
+        network = self.networks[self.model.calls[source].layer]
+        return bool(network and network.basis.is_short) and not self.model.is_factorised
+
+    def _missed(self, point: Point, source: int, features: Any) -> Tensor:
+        """The covariance of what a call's features miss of each row's predictors."""
+        call, index = self.model.calls[source], self.model.reads[source].index
+        basis = cast(Network, self.networks[call.layer]).basis
+        x, setting, _ = self.model.setting(point, source)
+        x = x[(None,) * (len(call.batch) + 3 - x.ndim)]
+        blocks = (basis.architecture.blocks[block] for block in call.blocks)
+        whole = total(
+            WideKernel(block, basis.setting(setting)).variance(x, with_bias=True)
+            for block in blocks
+        )
+        if self.model.has_own_kernels(source):
+            whole = whole.expand(-1, *call.batch, -1)
+        left = (whole.flatten(1) - features.square().sum(2)).clamp_min(0)
+        coefficients = point.coefficients[source]
+        scaled = coefficients * left[:, self.located(source)[1]]
+        is_same = index[:, :, None] == index[:, None]
+        return (scaled[:, :, :, None] * coefficients[:, :, None] * is_same).sum(-1)
 
     def _values(self, point: Point, piece: _Piece, features: Tensor | None) -> Tensor:
         coefficients = point.coefficients[piece.source][:, :, piece.channel]

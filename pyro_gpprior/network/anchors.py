@@ -23,7 +23,7 @@ _JITTER, _SAFE_JITTER = 1e-11, 1e-8
 _MOST_IN_A_ROW, _MOST_AN_ANCHOR = 0.03, 0.01
 _CANDIDATES, _ROWS_A_CODE = 192, 64
 # An update can afford to miss less.
-_MOST_IN_A_NEW_ROW = 1e-3
+MOST_IN_A_NEW_ROW = 1e-3
 _MOST_ENTRIES_KEPT = 2**23
 _FACTORS = WeakIdKeyDictionary()
 
@@ -35,16 +35,14 @@ class AnchoredBlock:
     :math:`g` (Matheron's rule), so a draw is a function, and far from them a draw of the prior.
     """
 
-    def __init__(self, block: Block, anchors: Tensor, is_truncated: bool = False) -> None:
-        """If it ``is_truncated``, the fit left what they miss to other terms, so draws omit it."""
-        self.block, self.anchors, self.size = block, anchors, len(anchors)
+    def __init__(self, block: Block, anchors: Tensor) -> None:
+        self.block, self.anchors, self.size = block, anchors, anchors.shape[-2]
         self._factor, self._features = _factor_of(block, anchors), _LastResult()
         # A line or a plane has a quadrature, which needs far fewer units than a random draw.
         is_small = sum(factor.size for factor in block.factors) <= 2
         self.prior_width = min(max(16 * self.size, 256), 2048) if is_small else 2048
         if block.has_tasks and len(block.factors) == 1:
             self.prior_width = block.factors[0].size  # That is exact.
-        self.prior_width *= not is_truncated
 
     def features(self, x: Tensor, setting: Setting) -> Tensor:
         kernel, z = WideKernel(self.block, setting), self.anchors.to(x.device)
@@ -81,7 +79,7 @@ class AnchoredBlock:
         """
         block, worst, size = self, 0.0, _CANDIDATES // 4 if len(precision) > 1 else _CANDIDATES
         for some, own in zip(x.split(size), precision.split(size, -1), strict=True):
-            allowed = min(_MOST_IN_A_NEW_ROW, _MOST_AN_ANCHOR * block.size / rows)
+            allowed = min(MOST_IN_A_NEW_ROW, _MOST_AN_ANCHOR * block.size / rows)
             block, missed = block._bordered(
                 WideKernel(self.block, setting), some, own, allowed, most
             )
@@ -118,7 +116,7 @@ class AnchoredBlock:
 
     def root(self, kernel: WideKernel, z: Tensor) -> Tensor:
         """:math:`L`, for its anchors ``z``."""
-        return self._factor((z, *kernel.setting.values.values()), lambda: _root(kernel, z))
+        return self._factor((z, *kernel.setting.values.values()), lambda: root_of(kernel, z))
 
 
 class _LastResult:
@@ -216,7 +214,7 @@ def _with_rare_codes(block: Block, x: Tensor, precision: Tensor) -> tuple[Tensor
     return x, precision
 
 
-def _root(kernel: WideKernel, z: Tensor) -> Tensor:
+def root_of(kernel: WideKernel, z: Tensor) -> Tensor:
     gram = kernel(z, z)
     diagonal = gram.diagonal(dim1=-2, dim2=-1)
 

@@ -13,6 +13,8 @@ from .blocks import Factor, Values
 HIDDEN_SITES = ("hidden_weight", "hidden_bias")
 # Among a draw's weights, those for what inducing points miss. No site holds them.
 RESIDUAL = "residual_weight"
+# Among a setting's values, where the features differ by group.
+GROUP_INDEX = "group index"
 
 Weights = Mapping[str, Tensor]
 
@@ -29,6 +31,10 @@ class Basis(ABC):
     held: Values | None = None
     # The blocks whose fitted features hold the training rows, and are all of a fitted draw.
     local: frozenset[int] = frozenset()
+    # Whether it stands for the wide limit, but misses enough of it for a fit to allow for.
+    is_short: bool = False
+    # The anchors that each group has for itself.
+    own_anchors: int = 0
 
     def __init__(self, architecture: Architecture, widths: tuple[int, ...], seed: int = 0) -> None:
         self.architecture, self.widths, self.seed = architecture, widths, seed
@@ -47,6 +53,12 @@ class Basis(ABC):
 
     def setting(self, models: Setting) -> Setting:
         return models if self.held is None else self.architecture.setting(self.held)
+
+    def in_groups(self, setting: Setting, index: Tensor) -> Setting:
+        """For rows of these groups."""
+        if not self.own_anchors:
+            return setting
+        return Setting({**setting.values, GROUP_INDEX: index}, setting.units)
 
     def functions(
         self, setting: Setting, weights: Weights, outputs: Sequence[Tensor]

@@ -22,6 +22,7 @@ from .learned import LearnedBlock
 from .local import PRIOR_WIDTH, ROW_STATE, Kriging, LocalBlock
 from .matern import fine_unit, smoothness
 from .network import Network
+from .own_anchors import OwnAnchors, anchored
 from .pointwise import PointwiseBlock
 from .units import Unit
 
@@ -45,7 +46,7 @@ class Part(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Chosen:
-    """Plain tensors, which a file can hold. ``held`` is as :attr:`Basis.held`.
+    """Plain tensors, which a file can hold. ``held`` and ``is_short`` are as in :class:`Basis`.
 
     Once it ``is_complete``, each block's weights are followed by those of its prior network.
     """
@@ -53,6 +54,7 @@ class Chosen:
     states: Sequence[State]
     held: Values | None = None
     is_complete: bool = False
+    is_short: bool = False
     _networks: dict[tuple[Architecture, int | None], Network] = field(
         default_factory=dict, init=False, repr=False
     )
@@ -106,7 +108,7 @@ class Chosen:
     @property
     def description(self) -> str:
         if all(state.keys() == {"anchors"} for state in self.states):
-            return " + ".join(str(len(state["anchors"])) for state in self.states) + " anchors"
+            return " + ".join(map(_count, self.states)) + " anchors"
         return " and ".join(map(_describe, self.states))
 
     def tensors(self) -> dict[str, Tensor]:
@@ -137,7 +139,9 @@ class ChosenBasis(Basis):
         widths = tuple(part.size + part.prior_width * chosen.is_complete for part in self.parts)
         super().__init__(architecture, widths)
         self.held, self.fitted = chosen.held, tuple(part.size for part in self.parts)
-        self.local = frozenset(local)
+        self.local, self.is_short = frozenset(local), chosen.is_short and not chosen.is_complete
+        anchors = (state["anchors"] for state in chosen.states if "anchors" in state)
+        self.own_anchors = sum(z.shape[1] for z in anchors if z.ndim > 2)
 
     @property
     def factor_entries(self) -> int:
@@ -203,6 +207,8 @@ def _features(part: Part, prior: FinitePart | None, x: Tensor, setting: Setting)
         return part.features(x, setting)
     if isinstance(part, LocalBlock):
         return torch.cat([part.features(x, setting), prior.features(x, setting)], -1)
+    if isinstance(part, OwnAnchors):
+        return part.features(x, setting, prior.features)
     identity = torch.eye(part.size, part.size + prior.size).to(x)
     return part.function(
         setting, identity, lambda rows: pad(prior.features(rows, setting), (part.size, 0))
@@ -214,33 +220,37 @@ def _local_blocks(architecture: Architecture, chosen: Chosen) -> dict[int, Part]
     own = {index: state for index, state in enumerate(chosen.states) if "neighbours" in state}
     if not own:
         return {}
-    anchored = [AnchoredBlock(architecture.blocks[i], state["anchors"]) for i, state in own.items()]
-    priors = [FinitePart(architecture, one.block, PRIOR_WIDTH, 0).features for one in anchored]
+    blocks = [AnchoredBlock(architecture.blocks[i], state["anchors"]) for i, state in own.items()]
+    priors = [FinitePart(architecture, one.block, PRIOR_WIDTH, 0).features for one in blocks]
     first, setting = own[min(own)], architecture.setting(chosen.held or {})
     sizes = first["outputs"].tolist() if "outputs" in first else len(first["rows"])
     names = [name for name in ROW_STATE if name in first]
     parts = zip(*(first[name].split(sizes) for name in names), strict=True)
     states = ({**first, **dict(zip(names, one, strict=True))} for one in parts)
-    outputs = [Kriging(anchored, priors, setting, one, first.get("narrowing")) for one in states]
+    outputs = [Kriging(blocks, priors, setting, one, first.get("narrowing")) for one in states]
     count = int(first["neighbours"])
-    widths = [one.prior_width * ("is_grouped" in first) for one in anchored]
+    widths = [one.prior_width * ("is_grouped" in first) for one in blocks]
     return {index: LocalBlock(outputs, k, count, widths[k]) for k, index in enumerate(own)}
 
 
 def _part(architecture: Architecture, block: Block, state: State) -> Part:
     if "is_pointwise" in state:
-        return PointwiseBlock(AnchoredBlock(block, state["anchors"]))
+        return PointwiseBlock(anchored(block, state["anchors"]))
     if "anchors" in state:
-        return AnchoredBlock(block, state["anchors"], "is_truncated" in state)
+        return anchored(block, state["anchors"])
     if "frequencies" in state:
         return LearnedBlock(block, state)
     return FinitePart(architecture, block, int(state["width"]), 0)
 
 
+def _count(state: State) -> str:
+    return f"{state['anchors'].shape[-2]}{' own' * (state['anchors'].ndim > 2)}"
+
+
 def _describe(state: State) -> str:
     if "anchors" in state:
         local = f" plus {int(state['neighbours'])} neighbours" if "neighbours" in state else ""
-        return f"{len(state['anchors'])} anchors{local}"
+        return f"{_count(state)} anchors{local}"
     if "frequencies" in state:
         local = " with a local correction" * ("residuals" in state)
         return f"{state['frequencies'].shape[-1]} learned frequencies{local}"

@@ -56,13 +56,14 @@ class Groups:
         matrix, hidden = stacked(network, weights), {s: weights[s] for s in network.basis.shapes}
         is_small = matrix.numel() // self.count * len(self.index) <= _VALUES_AT_ONCE
         if (is_small or matrix.requires_grad) and not self.needs_seed(network):
-            features = network.features(x, setting, hidden)
+            features = network.features(x, network.basis.in_groups(setting, self.index), hidden)
             return by_block(network, features, matrix.to(x)[..., self.index, :, :], row_by_row)
 
         def of_rows(rows: Tensor) -> dict[int, Tensor]:
             present, index = self.index[rows].unique_consecutive(return_inverse=True)
             own = self._weights_of(present, network, matrix, weights).to(x)
-            features = network.features(x[..., rows, :], setting, hidden)
+            of_these = network.basis.in_groups(setting, self.index[rows])
+            features = network.features(x[..., rows, :], of_these, hidden)
             times = Segments(index, len(present)).times
             return dict(enumerate(by_block(network, features, own, times)))
 
@@ -74,8 +75,8 @@ class Groups:
     def _chunks(self, order: Tensor, network: Network, matrix: Tensor) -> Iterator[Tensor]:
         """Of the sorted rows, so that neither their features nor their weights are too many."""
         ordered, copies = self.index[order], math.prod(matrix.shape[:-3]) * matrix.shape[-1]
-        is_first = ordered.diff(prepend=ordered[:1]) > 0
-        costs = (sum(network.widths) * (1 + copies * is_first) + copies).cumsum(0)
+        is_first, each = ordered.diff(prepend=ordered[:1]) > 0, copies + network.basis.own_anchors
+        costs = (sum(network.widths) * (1 + each * is_first) + copies).cumsum(0)
         sizes = (costs // _VALUES_AT_ONCE).unique_consecutive(return_counts=True)[1]
         yield from order.split(sizes.tolist())
 

@@ -43,7 +43,5 @@ class PointwiseBlock:
 
 
 def _sd_of_the_rest(kernel: WideKernel, x: Tensor, known: Tensor) -> Tensor:
-    # Each row is a batch of its own, in front of the setting's.
-    rows = x[(None,) * (known.ndim - x.ndim)].movedim(-2, 0)[..., None, :]
-    variance = kernel(rows, rows)[..., 0].movedim(0, -2)
-    return (variance - known.square().sum(-1, keepdim=True)).clamp_min(0).sqrt()
+    variance = kernel.variance(x[(None,) * (known.ndim - x.ndim)])
+    return (variance - known.square().sum(-1)).clamp_min(0).sqrt()[..., None]

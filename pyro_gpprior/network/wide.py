@@ -50,9 +50,10 @@ class WideKernel(NamedTuple):
             parts.append(part)
         return product([self.block.amplitude(values, x1) ** 2, *parts])
 
-    def variance(self, x: Tensor) -> Tensor:
-        """``(rows,)``, for a setting without a batch."""
-        return self(*[x[:, None]] * 2)[:, 0, 0]
+    def variance(self, x: Tensor, *, with_bias: bool = False) -> Tensor:
+        """``(..., rows)``, for an ``x`` with at least as many axes as the setting's batch."""
+        rows = x.movedim(-2, 0)[..., None, :]  # Each is a batch of its own, before the setting's.
+        return self(rows, rows, with_bias=with_bias)[..., 0, 0].movedim(0, -1)
 
     def coordinates(self, x: Tensor) -> Tensor:
         """``(..., rows, size)``, in which rows that are near each other are strongly correlated."""

@@ -1,5 +1,6 @@
 """One contract for every solver, against dense algebra on all the rows and channels at once."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from pyro_gpprior.gaussian.blocks import Blocks
 from pyro_gpprior.gaussian.design import Design, Part, Pattern
 from pyro_gpprior.gaussian.function_space import KernelSolver
+from pyro_gpprior.gaussian.missed import conditioned
 from pyro_gpprior.gaussian.segments import Segments
 from pyro_gpprior.gaussian.solver import PseudoLikelihood
 from pyro_gpprior.gaussian.weight_space import WeightSolver
@@ -138,6 +140,28 @@ def test_a_conditional_is_that_of_dense_algebra(kind, seed, batch, rows, channel
     assert_close(
         torch.autograd.grad(found.surrogate(), prior.leaves),
         torch.autograd.grad(log_normaliser.sum(), prior.leaves),
+    )
+
+
+@settings(max_examples=20)
+@given(seed=st.integers(0, 1000), batch=st.integers(1, 2), channels=st.integers(1, 3))
+def test_what_a_design_misses_counts_as_weights_of_each_rows_own(seed, batch, channels):
+    torch.manual_seed(seed)
+    prior = Prior(batch, rows := 5, channels, [(3, 2), (1, 2)])
+    roots, known = randn(batch, rows, channels, channels).requires_grad_(), prior.matrix()
+    solver = WeightSolver(replace(prior.by_weights([0]).design, missed=roots @ roots.mT))
+    prior.matrix = lambda: torch.cat([known, torch.stack([torch.block_diag(*r) for r in roots])], 2)
+    prior.size += rows * channels
+    pseudo = pseudo_likelihood(prior, 0.5)
+    with torch.no_grad():
+        found = conditioned(solver, pseudo)
+    mean, covariance, log_normaliser, at_mean = dense(prior, pseudo)
+    own = covariance.view(batch, rows, channels, rows, channels).diagonal(dim1=1, dim2=3)
+    assert_close(found.marginals, (mean, own.movedim(-1, 1)))
+    assert_close(found.complexity, at_mean - log_normaliser)
+    assert_close(
+        torch.autograd.grad(found.surrogate(), [*prior.leaves, roots]),
+        torch.autograd.grad(log_normaliser.sum(), [*prior.leaves, roots]),
     )
 
 

@@ -538,12 +538,3 @@ def test_an_intercept_and_a_slope_beside_a_learned_layer_are_the_exact_gps(monke
     assert_matches(posterior.samples["effects"], *gp_posterior(covariance, y, NOISE), DRAWS / 2)
     draws = means(posterior, x[-NEW:])
     assert rms(draws - truth[-NEW:]) < 1.5 * NOISE
-
-
-def test_rough_groups_whose_missed_detail_would_inflate_the_noise_are_refused(monkeypatch):
-    monkeypatch.setattr(budget, "GROUPED_ENTRIES", 8 * 60 * 40**2)
-    x, f = points(60 * 10, 1, 1), auto(kernel := matern(0.5, 1.0), num_groups=60)
-    covariance = gram(kernel, x) * same(group := torch.arange(len(x)) % 60)
-    y = torch.linalg.cholesky(covariance) @ torch.randn(len(x)).double() + NOISE * torch.randn(600)
-    with pytest.raises(RuntimeError, match="far more anchors"):
-        svi(regression(lambda x: f(x, group=group), None), x, y, num_samples=10)

@@ -14,7 +14,7 @@ from ...nn.events import LayerEvaluated, ZeroResults
 from ...program.arguments import Arguments
 from ..data.feed import Feed
 from ..data.rows import Rows, Shuffled
-from ..nested.anchors import terms_on
+from ..nested.anchors import Anchors, terms_on
 from ..nested.draws import held_values
 from ..nested.mode import Mode
 from ..nested.plug_in import PlugIn
@@ -64,7 +64,7 @@ class Learner:
         codes = sum(n for layer in layers for n in layer.network.architecture.codes.values())
         repeats = rows.total / len(model.data.inputs) if codes else 1.0
         anchors = mode.anchors(_ANCHORS_FOR_OTHER_BLOCKS + 2 * codes, (), repeats)
-        rough = PlugIn.at(mode, mode.terms(anchors), mode.here.conditional.pseudo)
+        rough = PlugIn.at(mode, mode.terms(Anchors(anchors.rows)), mode.here.conditional.pseudo)
         self.anchors, self.sources = anchors.rows, {c.layer: i for i, c in enumerate(model.calls)}
         # Classes that are solved for apart add little more than a column each.
         apart = model.shape[1] if model.is_factorised else 1

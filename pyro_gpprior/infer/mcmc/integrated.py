@@ -20,6 +20,7 @@ from torch.linalg import solve_triangular
 
 from ..._util.random import seeded
 from ...gaussian.evidence import Spectrum, by_covariance
+from ...gaussian.missed import blurred, conditioned
 from ...gaussian.solver import PseudoLikelihood, eigh
 from ...gaussian.weight_space import Factor
 from ...gaussian.weights import LogEvidence, TooPrecise
@@ -86,6 +87,7 @@ class Integrated:
     ) -> tuple[Tensor, Tensor]:
         """The weights that are ``white`` sds from their mean, and the log Jacobian of that map."""
         solver, white = self.terms.solver(point), white.to(point.offset)
+        pseudo = blurred(pseudo, solver.missed)
         if not self.is_by_rows:
             gram, shift = solver.statistics(pseudo)
             factor = Factor(self.terms.blocks, gram)
@@ -120,6 +122,7 @@ class Collapsed(Integrated):
         # Features take two factors, and several solves and products. A kernel takes one.
         cells = Costed.in_function_space(model, point, model.shape[0], anchored)
         self._kernels = self._spectrum = None
+        self._missed = 0.0
         cells = cells if self._is_plain else None
         if anchored and cells and cells.work < 2 * Costed.in_weight_space(self.terms).work:
             rows = torch.arange(model.shape[0], device=point.offset.device)
@@ -140,7 +143,7 @@ class Collapsed(Integrated):
     def log_likelihood(self, point: Point) -> Tensor:
         pseudo, at_zero = rules.conjugate(self.model, point)
         if not self._is_plain or (self.terms.blocks.terms and not self._kernels):
-            found = self.terms.solver(point).condition(pseudo)
+            found = conditioned(self.terms.solver(point), pseudo)
             at_mean = ((pseudo.shift + pseudo.gradient(found.mean)) * found.mean).sum() / 2
             return (point.log_rest + at_zero.sum() + at_mean - found.complexity)[0]
         precision = pseudo.precision.flatten().clamp_min(_LEAST_PRECISION)
@@ -149,13 +152,16 @@ class Collapsed(Integrated):
         rest = point.log_rest[0] + (at_zero + shift.square() / precision / 2).sum()
         if self._spectrum:
             noise = (self._roots.square().sum() / precision.sum()).sqrt()
-            evidence = self._spectrum.log_evidence(noise, self._roots * residual)
+            widened = (noise.square() + self._missed).sqrt()
+            evidence = self._spectrum.log_evidence(widened, self._roots * residual)
             return rest + evidence + len(residual) * (noise.log() + math.log(math.tau) / 2)
         noise = precision.rsqrt()
         if self._kernels:
             evidence = by_covariance(self._kernels.covariances(point)[0][0], noise, residual)
         else:
-            evidence = LogEvidence.apply(self.terms.design(point).dense()[0], noise, residual)
+            missed = (design := self.terms.design(point)).missed
+            widened = noise if missed is None else (noise.square() + missed.flatten()).sqrt()
+            evidence = LogEvidence.apply(design.dense()[0], widened, residual)
         return rest + evidence + (noise.log() + math.log(math.tau) / 2).sum()
 
     def weights(self, free: Values, white: Any, mode: Any) -> tuple[Tensor, Tensor]:
@@ -167,7 +173,9 @@ class Collapsed(Integrated):
         if self._kernels:
             covariance = self._kernels.covariances(point)[0][0]
             return Spectrum.of_covariance(self._roots[:, None] * covariance * self._roots)
-        return Spectrum.of_features(self._roots[:, None] * self.terms.design(point).dense()[0])
+        if (design := self.terms.design(point)).missed is not None:  # A spectrum needs it even.
+            self._missed = float((self._roots.square() * design.missed.flatten()).mean())
+        return Spectrum.of_features(self._roots[:, None] * design.dense()[0])
 
 
 class Chart(NamedTuple):

@@ -6,7 +6,8 @@ Their features are the Nyström approximation of the kernel (Williams and Seeger
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import product
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -23,25 +24,31 @@ from ...network.groups import Groups
 from ...network.wide import WideKernel
 from ...nn.design import DEFAULT_WIDTH
 from .. import budget
+from .grouped import Grouped
 
 _MOST_GROUPS_TRIED, _FEW_LEVELS = 4, 32
 # At this excess, a function's mean is about a fifth of an sd off.
 _TOLERABLE = 30
-# With so many anchors a group, an excess of one is then a noise that is a tenth of its sd off.
-_POOLING, _USUAL_ANCHORS = 0.1, 128
 
 
 class Demand(NamedTuple):
-    """The inputs of one call of a layer, and the precision with which the rows know each."""
+    """The inputs of one call of a layer, and the precision with which the rows know each.
+
+    ``every`` is as ``grouped_inputs`` gives it, for all the rows that the anchors will serve.
+    """
 
     inputs: Coverage
     precision: Tensor
     groups: Groups | None = None
+    every: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Anchors:
-    """By layer and block. ``excess`` is by layer what they miss, over what they may."""
+    """By layer and block. ``excess`` is by layer what they miss, over what they may.
+
+    Where they are not enough, a fit adds what they miss to each row's noise.
+    """
 
     rows: Mapping[str, list[Tensor]] = field(default_factory=dict)
     excess: Mapping[str, float] = field(default_factory=dict)
@@ -57,7 +64,7 @@ class Anchors:
 
     @property
     def count(self) -> int:
-        return sum(len(anchors) for blocks in self.rows.values() for anchors in blocks)
+        return sum(anchors.shape[-2] for blocks in self.rows.values() for anchors in blocks)
 
     def extended(
         self, calls: Mapping[str, list[Demand]], most: int, repeats: float = 1.0
@@ -65,36 +72,40 @@ class Anchors:
         """Enough for these calls too, up to ``most`` a block. A row stands for ``repeats``."""
         rows, excess = dict(self.rows), dict(self.excess)
         for name, own in calls.items():
-            x, precision = _rows(own)
-            blocks, room, share = own[0].inputs.architecture.blocks, most, 1.0
+            (x, precision), blocks = _rows(own), own[0].inputs.architecture.blocks
+            room, grouped = most, None
             if groups := own[0].groups:
                 room = min(most, budget.weights_of_a_group(groups.count) // len(blocks) or 1)
-                # What they miss in every group adds to the one noise, which all the rows know well.
-                pooled = _POOLING * min(room, _USUAL_ANCHORS) / (2 * len(x)) ** 0.5 / repeats
-                share = max(_share_of_a_group(groups), min(pooled, 1))
-            found: list[Tensor | None] = [*rows.get(name, [None] * len(blocks))]
-            for setting in _members(own[0].inputs):
-                for index, block in enumerate(blocks):
-                    kernel = WideKernel(block, setting)
-                    found[index], left = choose_anchors(
-                        kernel, x, precision, room, found[index], repeats * share
-                    )
-                    excess[name] = max(excess.get(name, 0.0), left)
-            rows[name] = [_or_all(anchors, x, room) for anchors in found if anchors is not None]
+                index = torch.cat([cast(Groups, call.groups).index for call in own])
+                groups = Groups(index, groups.count)
+                grouped = Grouped(x, precision, groups, room, repeats, own[0].every)
+            found: list[Any] = [*rows.get(name, [None] * len(blocks))]
+            for setting, (place, block) in product(_members(own[0].inputs), enumerate(blocks)):
+                kernel = WideKernel(block, setting)
+                found[place], left = (
+                    grouped.anchors(kernel, found[place])
+                    if grouped
+                    else choose_anchors(kernel, x, precision, room, found[place], repeats)
+                )
+                excess[name] = max(excess.get(name, 0.0), left)
+            rows[name] = [_or_all(anchors, x, room) for anchors in found]
         return Anchors(rows, excess)
 
     def bases(self) -> dict[str, Chosen]:
         bases = {}
         for name, (first, *others) in self.rows.items():
             # Stock Pyro must not be able to take the weights for those of the default width.
-            if len(first) + sum(map(len, others)) == DEFAULT_WIDTH:
-                first = torch.cat([first, first[:1]])
-            bases[name] = Chosen([{"anchors": z} for z in (first, *others)])
+            if sum(z.shape[-2] for z in (first, *others)) == DEFAULT_WIDTH:
+                first = torch.cat([first, first[..., -1:, :]], -2)
+            states = [{"anchors": z} for z in (first, *others)]
+            bases[name] = Chosen(states, is_short=self.excess.get(name, 0) > 1)
         return bases
 
 
 @torch.no_grad()
-def demands(model: LatentModel, theta: Tensor, near: Marginals | None) -> dict[str, list[Demand]]:
+def demands(
+    model: LatentModel, theta: Tensor, near: Marginals | None, every: Mapping[str, Tensor]
+) -> dict[str, list[Demand]]:
     """By wide layer, with the likelihood's curvature ``near`` some predictors, or the prior's."""
     found, point = dict[str, list[Demand]](), model.at(theta[None])
     precision = precisions(model, point, near)
@@ -104,7 +115,8 @@ def demands(model: LatentModel, theta: Tensor, near: Marginals | None) -> dict[s
             own = model.precisions(point, precision, source)
             # A robust likelihood's outliers say little now, but may say as much as others.
             inputs = Coverage(call.event.layer.network.architecture, setting.values, x)
-            demand = Demand(inputs, own.clamp_min(own.mean() / 4), call.event.groups)
+            own = own.clamp_min(own.mean() / 4)
+            demand = Demand(inputs, own, call.event.groups, every.get(call.layer))
             found.setdefault(call.layer, []).append(demand)
     return found
 
@@ -154,16 +166,10 @@ def _copies(terms: Terms) -> int:
 
 def _or_all(anchors: Tensor, x: Tensor, most: int) -> Tensor:
     """Rows on a few levels, as of visits or doses, are all taken: that suits any lengthscale."""
-    if len(anchors) > _FEW_LEVELS or len(x) < 4 * len(anchors):
+    if anchors.ndim > 2 or len(anchors) > _FEW_LEVELS or len(x) < 4 * len(anchors):
         return anchors
     levels = torch.cat([anchors, x]).unique(dim=0)
     return levels if len(levels) <= min(1.5 * len(anchors), most) else anchors
-
-
-def _share_of_a_group(groups: Groups) -> float:
-    """Of all the rows, for a typical row's group. A sample may lack some of the groups."""
-    shares = groups.index.bincount() / len(groups.index)
-    return float(shares.square().sum() * shares.count_nonzero() / groups.count)
 
 
 def _rows(calls: list[Demand]) -> tuple[Tensor, Tensor]:

@@ -36,19 +36,37 @@ _MOST_WEIGHTS = 2000
 _GROWTH_THAT_MATTERS = 1.25
 
 
+class TooRough(RuntimeError):
+    def __str__(self) -> str:
+        return (
+            f"NUTS has room for far fewer anchors than {list(self.args[0])} needs, so the draws "
+            "would be too smooth. Use run_svi, which has more ways to fit a rough function, or "
+            "take a smoother kernel or fewer rows."
+        )
+
+
 def choose_bases(
-    program: Program, layers: Collection[str], work: float, repeats: float = 1.0
+    program: Program,
+    layers: Collection[str],
+    work: float,
+    repeats: float = 1.0,
+    *,
+    is_for_a_guide: bool = False,
 ) -> dict[str, Chosen]:
     """For these wide layers. A Gram matrix of their features may take ``work`` multiplications.
 
-    Each of the program's rows stands for ``repeats``.
+    Each of the program's rows stands for ``repeats``. A guide is trained as asked, on whatever
+    there is room for. Otherwise, far too few anchors raise.
     """
     with seeded(0, _STREAM), warnings.catch_warnings(action="ignore"):
         with suppress(Unsuited):
             model = _with_known_inputs(program, layers)
             mode = rough_mode(model)
             trials = Weighing(mode).trials(_TRIALS, _WIDENING)
-            return mode.anchors(_most_anchors(model, work), trials, repeats).bases()
+            anchors = mode.anchors(_most_anchors(model, work), trials, repeats)
+            if anchors.lacking and not is_for_a_guide:
+                raise TooRough(anchors.lacking)
+            return (Anchors(anchors.rows) if is_for_a_guide else anchors).bases()
         return _from_the_prior(program, layers, work)
 
 
@@ -121,7 +139,7 @@ def _from_the_prior(program: Program, wide: Collection[str], work: float) -> dic
         for calls in filter(None, (first, *others)):
             with suppress(ValueError, RuntimeError):
                 anchors = anchors.extended({name: [Demand(c, _precision(c)) for c in calls]}, most)
-        bases |= anchors.bases()
+        bases |= Anchors(anchors.rows).bases()
     return bases
 
 

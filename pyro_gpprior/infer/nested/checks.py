@@ -1,6 +1,7 @@
 """Whether the Gaussian stands for the model's own posterior, and the model for its rows."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import scipy
@@ -33,8 +34,7 @@ TOO_ROUGH = "a layer needs far more anchors than there is room for"
 @torch.no_grad()
 def misfit(model: LatentModel, solution: Solution) -> str | None:
     """Why a solution in weight space is not the latents' posterior about its mode, if it is not."""
-    conditional = solution.conditional
-    assert isinstance(conditional, WeightConditional)
+    conditional = cast(WeightConditional, solution.conditional)
     if model.is_conjugate:
         return None
     if not solution.is_settled:

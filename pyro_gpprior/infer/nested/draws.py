@@ -184,7 +184,7 @@ class Drawing:
     def held(self, anchors: Anchors) -> dict[str, Chosen]:
         """Bases that keep the kernel at the mode, whatever a draw's hyperparameters."""
         values = held_values(self.mode)
-        return {name: Chosen(basis.states, values[name]) for name, basis in anchors.bases().items()}
+        return {name: replace(basis, held=values[name]) for name, basis in anchors.bases().items()}
 
     @property
     def is_checked(self) -> bool:
@@ -220,7 +220,7 @@ class Drawing:
         elif anchors.count <= _FEW_ANCHORS and not any(c.event.groups for c in model.calls):
             # A smooth function extrapolates from faint directions, which a few more anchors catch.
             finer = mode.anchors(min(most, anchors.count * 4 // 3 + 2), repeats=_FINER)
-            anchors = replace(finer, excess=anchors.excess)
+            anchors = replace(anchors, rows=finer.rows)
         return anchors, points
 
     def _points(self, terms: Terms, repeats: float = 1.0) -> int:

@@ -66,12 +66,14 @@ class Local:
         if not (excess := {name: one for name, one in anchors.excess.items() if one > 1}):
             return None
         del excess[layer := max(excess, key=excess.__getitem__)]
-        own, second = list(anchors.rows[layer]), {}
+        own, second = list(anchors.rows[layer]), anchors
         room = int(budget.DENSE_ENTRIES / rows / model.shape[1]) - most
         if excess and (room := min(room, budget.ANCHORS_ON_MANY_ROWS)) > most:
-            more = mode.anchors(room // len(excess), (), repeats)
-            second = {name: more.rows[name] for name in excess if name not in more.lacking}
-        excess = {k: excess[k] for k in anchors.lacking if k != layer and k not in second}
+            second = mode.anchors(room // len(excess), (), repeats)
+        excess, others = {name: second.excess[name] for name in excess}, {}
+        for name in excess:
+            kept = _FEW_ANCHORS if name in second.lacking else None
+            others[name] = [z[..., :kept, :] for z in second.rows[name]]
         blocks = [index for index, z in enumerate(own) if len(z) >= most]
         if not (rough := Rough.of(model, layer, blocks)):
             return None
@@ -82,10 +84,7 @@ class Local:
             features = AnchoredBlock(kernel.block, own[block][:count]).features(x, kernel.setting)
             is_useful = features.square().sum() > _WORTH_KEEPING * kernel.variance(x).sum()
             own[block] = own[block][: count if is_useful else 1]
-        others = {name: [z[:_FEW_ANCHORS] for z in anchors.rows[name]] for name in excess}
-        few, more = (
-            Anchors({**anchors.rows, **second, **others, layer: z}, excess) for z in (own, ample)
-        )
+        few, more = (Anchors({**anchors.rows, **others, layer: z}, excess) for z in (own, ample))
         found = cls(layer, blocks, few, ranks=ranks, ample=more)
         terms = found._terms(model, found.anchors.bases())[1]
         entries = rows * model.shape[1] * len(dense_columns(terms.pattern))
@@ -153,9 +152,6 @@ class Local:
 
         An ``earlier`` solution may be of other rows.
         """
-        for name in self.anchors.excess:
-            states = [{**one, "is_truncated": torch.tensor(True)} for one in bases[name].states]
-            bases = bases | {name: Chosen(states, bases[name].held)}
         rough, terms = self._terms(model, bases)
         objective = self._objective(rough, terms, theta)
         objective = objective.like(near) if near else objective
@@ -173,7 +169,7 @@ class Local:
 @torch.no_grad()
 def _start(rough: Rough, terms: Terms, theta: Tensor, earlier: Solution | None) -> Start:
     """It holds the other channels where an ``earlier`` solve put them, until the rough one fits."""
-    known = earlier and terms.model.shape[1] > 1 and earlier.conditional
+    known = earlier and terms.model.shape[1] > 1 and earlier.conditional.inner
     if not isinstance(known, NeighbourConditional):
         return None
     mean = terms.design(point := terms.model.at(theta[None])).predictors(known.weights[None])

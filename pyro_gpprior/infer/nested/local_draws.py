@@ -224,7 +224,7 @@ class LocalSolution:
 
     @property
     def _conditional(self) -> NeighbourConditional:
-        return cast(NeighbourConditional, self.solution.conditional)
+        return cast(NeighbourConditional, self.solution.conditional.inner)
 
     @cached_property
     @torch.no_grad()

@@ -5,9 +5,10 @@ and then anchors or large cells.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ from ...program.sites import is_observation
 from .. import budget
 from . import starts
 from .anchors import Anchors, Demand, copies, demands, most_anchors, terms_on
+from .grouped import grouped_inputs
 from .optimise import Search
 from .solvers import Costed
 
@@ -153,13 +155,18 @@ class Mode:
         thetas: Iterable[Tensor] = (),
         repeats: float = 1.0,
         start: Anchors | None = None,
+        every: Mapping[str, Tensor] | None = None,
     ) -> Anchors:
-        """Enough at the mode, as those of ``start`` are, and at some other values too."""
-        anchors = start or Anchors().extended(self._demands(self.theta), most, repeats)
+        """Enough at the mode, as those of ``start`` are, and at some other values too.
+
+        Where a row stands for several, groups have their own anchors only given ``every`` input.
+        """
+        every = self._every if every is None and repeats == 1 else every or {}
+        anchors = start or Anchors().extended(self._demands(self.theta, every), most, repeats)
         for theta in thetas if self.model.joint.wide else ():
             with suppress(ValueError, RuntimeError):  # The model refuses a value this far out.
-                more = anchors.extended(self._demands(theta), most, repeats)
-                anchors = Anchors(more.rows, anchors.excess)
+                more = anchors.extended(self._demands(theta, every), most, repeats)
+                anchors = replace(anchors, rows=more.rows)
         return anchors
 
     def terms(self, anchors: Anchors) -> Terms:
@@ -201,7 +208,7 @@ class Mode:
         )
         for _ in range(_MOST_ROUNDS):
             if self.used:
-                missing = self.used.extended(self._demands(self.theta), 0)
+                missing = self.used.extended(self._demands(self.theta, self._every), 0)
                 if missing.are_enough:
                     break
             needed = self.anchors(most)
@@ -210,7 +217,7 @@ class Mode:
             if self.used and needed.count <= self.used.count and not needed.are_enough:
                 break
             if needed.count < budget.FIRST_CELL:
-                needed = self.anchors(most, [self.theta], _FORESIGHT, needed)
+                needed = self.anchors(most, [self.theta], _FORESIGHT, needed, self._every)
             objective = Costed.in_weight_space(self.terms(needed))
             if (cells and objective.work > max(cells.work, budget.SEARCH_STEP)) or not self._go_on(
                 objective
@@ -220,9 +227,13 @@ class Mode:
             self.here = self.search.climb(self.objective, self.here, _MOST_STEPS_TO_REFINE)
         return True
 
-    def _demands(self, theta: Tensor) -> dict[str, list[Demand]]:
+    @cached_property
+    def _every(self) -> dict[str, Tensor]:
+        return grouped_inputs(self.model, self.model.calls)
+
+    def _demands(self, theta: Tensor, every: Mapping[str, Tensor]) -> dict[str, list[Demand]]:
         near = None if self.model.is_conjugate else self.here.conditional.marginals
-        return demands(self.model, theta, near)
+        return demands(self.model, theta, near, every)
 
     def _in_cells(self, most: int) -> Costed | None:
         return Costed.in_function_space(self.model, self.here.point, most)
@@ -304,7 +315,8 @@ def _on_few_anchors(
     """As many as cost what small cells do, unless there ``is_alone`` no such choice."""
     work = budget.SEARCH_STEP if is_alone else math.prod(model.shape) * budget.FIRST_CELL**2 / 2
     most, anchors = most_anchors(model, work * copies(model)), Anchors()
+    every = grouped_inputs(model, model.calls)
     for theta in thetas if model.joint.wide else ():
-        more = anchors.extended(demands(model, theta, None), most, _FORESIGHT)
-        anchors = Anchors(more.rows, anchors.excess or more.excess)
+        more = anchors.extended(demands(model, theta, None, every), most, _FORESIGHT)
+        anchors = replace(anchors, rows=more.rows) if anchors.rows else more
     return Costed.in_weight_space(terms_on(model, anchors.bases())), anchors

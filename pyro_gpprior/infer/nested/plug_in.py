@@ -14,7 +14,8 @@ from torch import Tensor
 from ..._util.checks import base_constraint
 from ...gaussian.blocks import Blocks
 from ...gaussian.design import Design
-from ...gaussian.solver import Marginals, PseudoLikelihood
+from ...gaussian.missed import blurred
+from ...gaussian.solver import Marginals, PseudoLikelihood, times
 from ...gaussian.weight_space import Factor, WeightConditional, WeightSolver
 from ...latent import rules
 from ...latent.mean_field import unseen_averages, with_prior_averages
@@ -55,6 +56,7 @@ class PlugIn:
     def at(cls, mode: Mode, terms: Terms, pseudo: PseudoLikelihood) -> "PlugIn":
         """On the mode's own rows."""
         solver, columns = terms.solver(terms.model.at(mode.theta[None])), moving_columns(mode)
+        pseudo = blurred(pseudo, solver.missed)
         found = cls(terms, mode.theta, *solver.statistics(pseudo), pseudo.shift, columns)
         for _ in range(_MOST_NEWTON_STEPS):
             if found.mean.isfinite().all():
@@ -228,7 +230,11 @@ class Sweep:
         columns = moving_columns(self.mode)
 
         def of_chunk(terms: Terms) -> tuple[Tensor, ...]:
-            design, mean, (value, _, pseudo, *_) = self._near(terms, weights)
+            design, mean, (value, _, own, *_) = self._near(terms, weights)
+            pseudo = blurred(own, design.missed)
+            if design.missed is not None:
+                step = times(design.missed, pseudo.gradient(mean))
+                value = value + (own.gradient(mean) * step).sum() / 2
             cross = _cross(terms, self.theta, columns, weights, pseudo)
             gradient = design.transposed(pseudo.gradient(mean)[..., None])[..., 0]
             return value, gradient, *WeightSolver(design).statistics(pseudo), cross
@@ -245,8 +251,9 @@ def moving_columns(mode: Mode) -> list[int]:
 
 
 def _statistics(theta: Tensor, terms: Terms, pseudo: PseudoLikelihood | None) -> Sequence[Tensor]:
-    point = terms.model.at(theta[None])
-    return terms.solver(point).statistics(pseudo or rules.conjugate(terms.model, point)[0])
+    solver = terms.solver(point := terms.model.at(theta[None]))
+    pseudo = pseudo or rules.conjugate(terms.model, point)[0]
+    return solver.statistics(blurred(pseudo, solver.missed))
 
 
 def _cross(

@@ -205,7 +205,8 @@ def _bases_for_guide(problem: Problem, options: Options) -> dict[str, Chosen]:
             return {}
     rows = len(program.data.inputs)
     batch = options.batch_size or (_USUAL_BATCH if problem.is_large else rows) or 1
-    chosen = choose_bases(program, wide, budget.GUIDE_STEP * max(rows / batch, 1), problem.repeats)
+    work = budget.GUIDE_STEP * max(rows / batch, 1)
+    chosen = choose_bases(program, wide, work, problem.repeats, is_for_a_guide=True)
     bases = problem.rows.ranks.gather(chosen)[0]
     if is_new:
         rewrap_model(guide, lambda model: WithBases(model, bases))

@@ -25,6 +25,7 @@ from ..mcmc.fit import NutsDraws, NutsFit
 from ..mcmc.sampler import NUTS
 from ..mcmc.starts import started
 from ..mcmc.store import Store
+from ..nested.bases import TooRough
 from ..nested.checks import TOO_ROUGH
 from ..posterior import Posterior, fit_of
 from .notes import Notes
@@ -108,8 +109,11 @@ def mended(
     fit = NutsFit(
         problem.model, program, params, NUTS(draws, _WARMUP), running_options, hidden_sites(frozen)
     )
-    if isinstance(first := fit.draws(), Posterior):
-        return first
+    try:
+        if isinstance(first := fit.draws(), Posterior):
+            return first
+    except TooRough:
+        raise NoSoundMethod(f"{because}, and under NUTS {TOO_ROUGH}", rough()) from None
 
     found = first
 
@@ -151,7 +155,9 @@ def _work_of_a_step(problem: Problem, bases: Mapping[str, Chosen]) -> float:
             return sum(layer.network.widths) * budget.KERNEL_ENTRY / 3
         states = bases[layer.name].states if layer.name in bases else []
         # NUTS has no neighbours, and learns no layer.
-        sizes = (len(s["anchors"]) if s.keys() == {"anchors"} else _MOST_ANCHORS for s in states)
+        sizes = (
+            s["anchors"].shape[-2] if s.keys() == {"anchors"} else _MOST_ANCHORS for s in states
+        )
         width = sum(sizes) or _USUAL_ANCHORS
         return width * max(budget.KERNEL_ENTRY / 3, width / 4)
 

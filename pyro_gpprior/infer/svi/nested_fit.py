@@ -172,7 +172,7 @@ class NestedFit:
         scaling = self._scaling
         is_whole = scaling.rows_searched >= self.rows.total and not scaling.reach
         mode = Mode.at(scaling.whole if is_whole else self.model, search)
-        if scaling.reach and (local := scaling.local(mode)) and local.anchors.are_enough:
+        if scaling.reach and (local := scaling.local(mode)) and not local.anchors.lacking:
             draws = scaling.by_neighbours(mode, local)
         elif is_whole or not self.problem.is_large:
             draws = Drawing(mode, self.options.num_samples).draws()

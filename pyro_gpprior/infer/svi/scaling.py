@@ -14,6 +14,7 @@ from ..learned.held_out import HeldOut
 from ..nested import checks, ridges
 from ..nested.anchors import Anchors, copies, most_anchors, terms_on
 from ..nested.draws import Drawing, Draws
+from ..nested.grouped import grouped_inputs, many_groups
 from ..nested.local import Local, reach_for
 from ..nested.mode import Mode
 from ..nested.plug_in import PlugIn, moving_columns
@@ -87,7 +88,8 @@ class Scaling:
         work = budget.FACTORISED_SOLVE if mode.model.is_factorised else budget.SOLVE_ON_MANY_ROWS
         most = most_anchors(mode.model, work / repeats)
         most = min(most, budget.ANCHORS_ON_MANY_ROWS // copies(mode.model))
-        return self.problem.rows.ranks.gather(mode.anchors(most, thetas, repeats))[0]
+        anchors = mode.anchors(most, thetas, repeats, every=self._grouped_inputs)
+        return self.problem.rows.ranks.gather(anchors)[0]
 
     def are_used(self, anchors: Anchors) -> bool:
         """A learned layer fits one function, not one a group."""
@@ -119,11 +121,11 @@ class Scaling:
             draws = replace(
                 draws, doubt=draws.doubt or _doubt(mode, found.objective, found.solution)
             )
-        if drawing.is_checked and any(map(found.rough.is_added_to, local.anchors.excess)):
+        if drawing.is_checked and any(map(found.rough.is_added_to, local.anchors.lacking)):
             draws = replace(draws, doubt=checks.TOO_ROUGH)
         if self.problem.is_large or not found.neighbours:
             caveats = [] if found.neighbours else [_DUAL if found.is_dual else _FEW_NEIGHBOURS]
-            return self._with_caveats(draws, *caveats, *map(_SECOND.format, local.anchors.excess))
+            return self._with_caveats(draws, *caveats, *map(_SECOND.format, local.anchors.lacking))
         cavity = conditional.pseudo.cavity(conditional.marginals)
         return replace(draws, faults=checks.about_calibration(self.whole, mode.theta, cavity))
 
@@ -167,12 +169,17 @@ class Scaling:
         ]
         return rows.ranks.gather(scores)[0]
 
+    @cached_property
+    def _grouped_inputs(self) -> dict[str, Tensor]:
+        joint, rows = self.model.joint, self.problem.rows
+        if not many_groups(self.model) or rows.total > 2 * budget.GROUPED_WEIGHTS:
+            return {}
+        return grouped_inputs(self.model, joint.calls(joint.start, rows.sample(rows.total)))
+
     def _if_enough(self, mode: Mode, local: Local) -> Mode | None:
         """The mode by neighbours, if they give the model's own posterior and need no contest."""
         z = local.on(mode.model).coordinates(mode.theta)
-        if not local.anchors.are_enough or (
-            self.problem.is_large and dimension(z) > _FEW_DIMENSIONS
-        ):
+        if local.anchors.lacking or (self.problem.is_large and dimension(z) > _FEW_DIMENSIONS):
             return None
         models, bases = self._patches(mode, local), Drawing(mode, 0).held(local.anchors)
         found = local.solved(models[0], mode.theta, bases, mode.objective)

@@ -61,6 +61,8 @@ def with_anchors(
     precision = precision[:, *[None] * len(call.batch), is_seen]
     x, setting = model.setting(point, source, 0)[0], model.setting(point, source)[1]
     groups, parts, states = call.event.layer.num_groups, list(basis.parts), list(chosen.states)
+    if call.event.groups:
+        setting = basis.in_groups(setting, call.event.groups.index[read[is_seen]])
     most = 2 * budget.weights_of_a_group(groups) if groups else math.inf
     for own in x.reshape(-1, *x.shape[-2:])[:, read[is_seen]] if is_seen.any() else ():
         for index in call.blocks:
