@@ -26,6 +26,12 @@ pytestmark = [
 ]
 SHORT = {"num_samples": 6, "warmup_steps": 20, "max_tree_depth": 2, "num_chains": 1}
 MANY = {"EXACT_ROWS": 150, "SAMPLED_ROWS": 120, "ROWS_FOR_NEIGHBOURS": 10**9}
+FACTORED = {
+    "EXACT_ROWS": 600,
+    "SAMPLED_ROWS": 500,
+    "ROWS_FOR_NEIGHBOURS": 200,
+    "ANCHORS_ON_MANY_ROWS": 10,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +54,7 @@ def in_groups(f):
 
 
 def in_many_groups(f):
-    return regression(lambda x: f(x, group=torch.arange(len(x)) % 12), None)
+    return regression(lambda x: f(x, group=(97 * x[:, 0]).long() % 12), None)
 
 
 def counts(f):
@@ -98,6 +104,18 @@ CASES = {
         *(nested, (30, 1), {}, ""),
     ),
     "groups": (lambda: in_groups(layer(num_groups=3)), nested, (30, 1), {}, "integrated"),
+    "own anchors": (
+        lambda: in_many_groups(layer(kernel=matern(0.5), num_groups=12)),
+        *(nested, (36, 1), {}, "own anchors"),
+    ),
+    "too few anchors": (
+        lambda: regression(layer(kernel=matern(0.5, 20.0)), 0.3),
+        *(nested, (300, 1), {"SOLVE": 300 * 40**2, "SMALLEST_DESIGN": 0}, "40 anchors"),
+    ),
+    "factored": (
+        lambda: regression(layer(kernel=rbf(3.0), dim=8), None),
+        *(briefly(), (700, 8), FACTORED, "96 neighbours"),
+    ),
     "counts": (lambda: counts(layer()), nested, (30, 1), {}, ""),
     "neighbours": (
         lambda: with_many_levels(layer(kernel=matern(0.5, 0.7), dim=2)),
@@ -152,10 +170,12 @@ def test_a_fit_follows_its_inputs(case, default, device, monkeypatch, tmp_path):
     posterior.summary()
     posterior.to_arviz()
     assert posterior.log_predictive(x, y, batch_size=len(x) // 2).isfinite().all()
-    options = {"group": [0, 1, 5]} if case == "groups" else {}
+    options = {"group": [0, 1, 15]} if case in ("groups", "own anchors") else {}
     at = x[:3].clone().requires_grad_()
     posterior.function("f")(at, **options).sum().backward()
     assert at.grad.isfinite().all()
+    if case == "own anchors":
+        posterior.update(x[:4] + 0.1, y[:4]).predict_moments(x)
     if case in ("anchors", "frozen"):
         assert posterior.update(x[:4] + 0.1, y[:4]).predict_moments(x)["y"][0].device == device
         gp.plots.calibration(posterior, x, y)

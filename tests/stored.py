@@ -297,7 +297,34 @@ def rough_with_many_levels():
     return model
 
 
+def with_own_anchors(model):
+    posterior = svi(model)
+    assert "own anchors" in posterior.method
+    return posterior
+
+
+def in_many_groups():
+    f = layer("plain", "auto", num_groups=12, lengthscale=0.3)
+    return observed(lambda x: f(x, group=torch.arange(len(x)) % 12))
+
+
+def by_all_the_rows(model):
+    """As if neighbours were too few for the mean."""
+    with (
+        lowered_thresholds(),
+        mock.patch.multiple("pyro_gpprior.infer.budget", EXACT_ROWS=140, SAMPLED_ROWS=130),
+        mock.patch("pyro_gpprior.infer.nested.local_draws.LocalSolution.neighbours", None),
+        mock.patch("pyro_gpprior.infer.budget.ROWS_FOR_NEIGHBOURS", 100),
+        mock.patch("pyro_gpprior.infer.learned.learning.Learning.leads", return_value=False),
+    ):
+        posterior = svi(model, **waves(150))
+    assert "96 neighbours" in posterior.method
+    return posterior
+
+
 THIRD_POSTERIORS = {
+    "all_the_rows": (by_all_the_rows, lambda: observed(layer("plain", "auto", lengthscale=0.3))),
+    "own_anchors": (with_own_anchors, in_many_groups),
     "levels": (by_neighbours, rough_with_many_levels),
     "neighbours": (by_neighbours, rough_with_a_level),
     "seeded": (lambda model: svi(model, **waves(20)), rough_with_a_level),

@@ -259,7 +259,7 @@ class NeighbourConditional(Conditional):
         """
         vectors, channel = self._unmixing.mT @ vectors, self.solver.residual.channel
         own = vectors[:, channel] / self.rows.scale[:, None]
-        own = self.precision_times(own, self.solver.factored(self.rows))
+        own = self._precision_times(own)
         vectors[:, channel] = 0
         return self.solver.design.transposed((vectors + self.rows.by_channel(own))[None])[0]
 
@@ -274,15 +274,10 @@ class NeighbourConditional(Conditional):
         """What draws of the weights add to the predictors, as ``(1, rows, channels, count)``."""
         return (self.loadings @ self.spread.new_empty(self.spread.shape[1], count).normal_())[None]
 
-    def covariance_times(self, vectors: Tensor) -> Tensor:
-        """That of the weights."""
-        split = self.solver.split
-        return self._factor.solve(vectors[None, split.order])[0, split.ranks]
-
-    def precision_times(self, vectors: Tensor, cells: Iterable[_Factored]) -> Tensor:
+    def _precision_times(self, vectors: Tensor) -> Tensor:
         """That of the targets, given the weights."""
         total = torch.zeros_like(whole := padded(vectors))
-        for index, _, whitener in cells:
+        for index, _, whitener in self.solver.factored(self.rows):
             part = whitener.mT @ (whitener @ whole[index])
             total.index_add_(0, self._places(index), part.flatten(0, 1))
         return self.solver.cells.total(total)[0][:-1]

@@ -27,8 +27,9 @@ OTHER_MODES = 1.5e10
 IMPORTANCE, LONG_IMPORTANCE = 3e10, 2e11
 # Where there can be no such sample, the gradients that find their mean.
 SKEWNESS = 4e11
-# The solves at the points of their design: at its full size, and at its smallest.
-DESIGN, SMALLEST_DESIGN = 5e10, 3e11
+# The solves at the points of their design: at its full size, at its smallest, and where one solve
+# cannot take its place. That last allows an anchor for each of so many rows.
+DESIGN, SMALLEST_DESIGN, NEEDED_DESIGN, ROWS_FOR_A_DESIGN = 5e10, 3e11, 5e12, 5000
 
 # To find a curved ridge, and to follow it.
 RIDGES = 2e12
@@ -42,8 +43,8 @@ FACTORISED_SOLVE = 2e10
 ANCHORS_ON_MANY_ROWS = 2048
 # Beyond, neighbours in many dimensions are too slow to be tried beside a learned layer.
 ROWS_FOR_A_CONTEST = 200_000
-# Where neighbours are too few for the mean, it comes from all the rows, up to these.
-ROWS_FOR_AN_EXACT_MEAN = 20_000
+# Where cells or neighbours are too few, the covariance of all the rows is factored, up to these.
+ROWS_TO_FACTOR = 20_000
 # That of a learned layer. Past it, Adam's weights stay, and some rows stand for all.
 LEARNED_SOLVE, ROWS_FOR_SPREAD = 4e11, 60_000
 

@@ -1,8 +1,10 @@
 """The predictors' prior covariance, in which an infinitely wide layer needs no basis."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from ..gaussian.design import Design
@@ -35,35 +37,45 @@ class Kernels:
 
         A factorised model has ``(batch or 1, channels, rows, rows)``.
         """
-        model, parts = self.model, []
-        if self._others.pattern.parts:
-            design = self._others.design(point)
-            parts.append([self._products(design, rows) for rows in self.cells])
-        for source, read in self._rows.items():
-            (x, setting, _), call = model.setting(point, source), model.calls[source]
-            kernels = (
-                wide_kernel(call.event.layer.network, call.blocks, x[..., read[rows], :], setting)
-                for rows in self.cells
-            )
-            kernels = (kernel.reshape(-1, *kernel.shape[-2:]) for kernel in kernels)
-            if self._is_plain(point, source):
-                parts.append([one[:, None] if model.is_factorised else one for one in kernels])
-                continue
-            # The products of the coefficients of two predictors, where they read the same level.
-            design = self._wide[source].design(point)
-            pairs = zip(self.cells, kernels, strict=True)
-            parts.append([self._products(design, rows, kernel) for rows, kernel in pairs])
-        return [sum(others, first) for first, *others in zip(*parts, strict=True)]
+        return list(map(self.between(point), self.cells, self.cells))
 
-    def _products(self, design: Design, rows: Tensor, kernel: Tensor | None = None) -> Tensor:
-        """Of some rows of a design, times a ``kernel`` of those rows."""
-        matrix, shape = design.dense(rows), (len(rows), self.model.shape[1])
+    def between(self, point: Point) -> Callable[[Tensor, Tensor], Tensor]:
+        """The same, of any rows with any others."""
+        parts = [self._of_wide(point, source) for source in self._rows]
+        if self._others.pattern.parts:
+            parts.append(partial(self._products, self._others.design(point)))
+        return lambda rows, others: total(part(rows, others) for part in parts)
+
+    def _of_wide(self, point: Point, source: int) -> Callable[[Tensor, Tensor], Tensor]:
+        model, read = self.model, self._rows[source]
+        (x, setting, _), call = model.setting(point, source), model.calls[source]
+        design = None if self._is_plain(point, source) else self._wide[source].design(point)
+
+        def covariance(rows: Tensor, others: Tensor) -> Tensor:
+            own, network = x[..., read[rows], :], call.event.layer.network
+            theirs = own if others is rows else x[..., read[others], :]
+            kernel = wide_kernel(network, call.blocks, own, setting, theirs)
+            kernel = kernel.reshape(-1, *kernel.shape[-2:])
+            if design is None:
+                return kernel[:, None] if model.is_factorised else kernel
+            # The products of the coefficients of two predictors, where they read the same level.
+            return self._products(design, rows, others, kernel)
+
+        return covariance
+
+    def _products(
+        self, design: Design, rows: Tensor, others: Tensor, kernel: Tensor | None = None
+    ) -> Tensor:
+        """Of some rows of a design with others, times a ``kernel`` of those."""
+        channels = self.model.shape[1]
+        both = design.dense(rows if others is rows else torch.cat([rows, others]))
+        left, right = both[:, : len(rows) * channels], both[:, -len(others) * channels :]
         if self.model.is_factorised:
-            matrix = matrix.unflatten(1, shape).transpose(1, 2)
-            return matrix @ matrix.mT * (1 if kernel is None else kernel[:, None])
+            left, right = (v.unflatten(1, (-1, channels)).transpose(1, 2) for v in (left, right))
+            return left @ right.mT * (1 if kernel is None else kernel[:, None])
         if kernel is None:
-            return matrix @ matrix.mT
-        factors = (matrix @ matrix.mT).view(len(matrix), *shape, *shape)
+            return left @ right.mT
+        factors = (left @ right.mT).view(len(both), len(rows), channels, len(others), channels)
         return (factors * kernel[:, :, None, :, None]).flatten(3).flatten(1, 2)
 
     def _is_plain(self, point: Point, source: int) -> bool:
@@ -77,10 +89,16 @@ class Kernels:
         return bool(((coefficients == first) & (first.abs() == 1)).all())
 
 
-def wide_kernel(network: Network, blocks: Sequence[int], x: Tensor, setting: Setting) -> Tensor:
+def wide_kernel(
+    network: Network,
+    blocks: Sequence[int],
+    x: Tensor,
+    setting: Setting,
+    others: Tensor | None = None,
+) -> Tensor:
     """That of some blocks of an infinitely wide layer, with their output biases."""
     kernels = (WideKernel(network.architecture.blocks[index], setting) for index in blocks)
-    return total(kernel(x, x, with_bias=True) for kernel in kernels)
+    return total(kernel(x, x if others is None else others, with_bias=True) for kernel in kernels)
 
 
 def kernel_rows(model: LatentModel, wide: Collection[str]) -> dict[int, Tensor] | None:

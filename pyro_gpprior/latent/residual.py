@@ -1,8 +1,7 @@
 """A model in which the rough blocks of a layer have few anchors, and neighbours do the rest."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations_with_replacement, zip_longest
 
 import torch
 from torch import Tensor
@@ -18,7 +17,6 @@ from .terms import Terms
 
 # A draw holds the square of their number.
 _MOST_OUTPUTS = 8
-_TILE, _MOST_TILES_KEPT = 512, 800
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,24 +85,6 @@ class Rough:
         places = terms.own(torch.arange(terms.size), self.layer).view(terms.shapes[self.layer])
         parts = places[:, : sum(network.widths)].split(network.widths, 1)
         return torch.cat([parts[index] for index in self.blocks], 1)
-
-    def product(self, point: Point) -> Callable[[Tensor], Tensor]:
-        """That with the covariance of all the rows, a tile at a time."""
-        kernel, x, coefficients = self.at(point)
-        sets = ((self.outputs == output).nonzero().flatten() for output in self.outputs.unique())
-        pairs = [p for rows in sets for p in combinations_with_replacement(rows.split(_TILE), 2)]
-        kept = [kernel(x[a], x[b]).float() for a, b in pairs[:_MOST_TILES_KEPT]]
-
-        def times(columns: Tensor) -> Tensor:
-            columns, total = coefficients[:, None] * columns, torch.zeros_like(columns)
-            for (a, b), known in zip_longest(pairs, kept):
-                tile = kernel(x[a], x[b]) if known is None else known.double()
-                total[a] += tile @ columns[b]
-                if a is not b:
-                    total[b] += tile.T @ columns[a]
-            return coefficients[:, None] * total
-
-        return times
 
     def solver(self, terms: Terms, cells: Cells, point: Point) -> NeighbourSolver:
         kernel, x, coefficients = self.at(point)

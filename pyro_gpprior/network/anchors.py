@@ -14,6 +14,7 @@ from .._util.tracing import is_tracing
 from .architecture import Setting
 from .blocks import Block
 from .chunks import Function
+from .cosine_sum import is_transformed
 from .wide import WideKernel
 
 # As shares of the largest variance. The second serves where rounding defeats the first.
@@ -21,7 +22,7 @@ _JITTER, _SAFE_JITTER = 1e-11, 1e-8
 # What the anchors may miss, over the noise's variance: in any row, and in all for each anchor.
 # The posterior mean is then off by about a fiftieth of its standard deviation.
 _MOST_IN_A_ROW, _MOST_AN_ANCHOR = 0.03, 0.01
-_CANDIDATES, _ROWS_A_CODE = 192, 64
+_CANDIDATES, _ROWS_A_CODE, _MANY = 192, 64, 1000
 # An update can afford to miss less.
 MOST_IN_A_NEW_ROW = 1e-3
 _MOST_ENTRIES_KEPT = 2**23
@@ -48,7 +49,10 @@ class AnchoredBlock:
         kernel, z = WideKernel(self.block, setting), self.anchors.to(x.device)
 
         def features() -> Tensor:
-            root, across = self.root(kernel, z), kernel(x.double(), z)
+            root = self.root(kernel, z)
+            if (index := self._places(x)) is not None:
+                return root[..., index, :]
+            across = kernel(x.double(), z)
             return torch.linalg.solve_triangular(root.mT, across, upper=True, left=False)
 
         is_small = x[..., 0].numel() * self.size <= _MOST_ENTRIES_KEPT
@@ -85,6 +89,13 @@ class AnchoredBlock:
             )
             worst = max(worst, missed)
         return block, worst
+
+    def _places(self, x: Tensor) -> Tensor | None:
+        """If there is an anchor for each of many rows, their features are rows of the factor."""
+        if not (x.ndim == 2 and is_constant(x) and _MANY < self.size <= len(x) < 2 * self.size):
+            return None
+        distinct, index = x.double().unique(dim=0, return_inverse=True)
+        return index if distinct.equal(self.anchors.to(x.device)) else None
 
     def _bordered(
         self, kernel: WideKernel, x: Tensor, precision: Tensor, allowed: float, most: float
@@ -212,6 +223,11 @@ def _with_rare_codes(block: Block, x: Tensor, precision: Tensor) -> tuple[Tensor
         copies[:, column] = codes
         x, precision = torch.cat([x, copies]), torch.cat([precision, precision[rows]])
     return x, precision
+
+
+def is_constant(x: Tensor) -> bool:
+    """Whether only the values at these inputs are wanted, and no derivative or graph."""
+    return not (x.requires_grad or is_transformed(x) or is_tracing())
 
 
 def root_of(kernel: WideKernel, z: Tensor) -> Tensor:

@@ -63,7 +63,7 @@ class Kriging:
 
     With a ``narrowing``, it ``is_dual``. The mean is then :math:`k(x, X) t` over all the rows, and
     :math:`w` and :math:`b` are about their own means. All the rows leave less than a few do, so
-    :math:`d` is multiplied by its first value, where its share of the prior's is up to the second.
+    :math:`d`, as a share of the prior's variance, is taken to that power.
     """
 
     def __init__(
@@ -121,10 +121,7 @@ class Kriging:
         left = variance - own[..., :width].square().sum((0, 2))
         left = left - (across.sum(2) * solved.sum(2)).sum(1)
         if self.narrowing is not None:
-            factor, usual = self.narrowing.tolist()
-            left = left * (
-                factor + (1 - factor) * ((left / variance - usual) / (1 - usual)).clamp(0, 1)
-            )
+            left = variance * (left / variance).clamp_min(1e-300) ** float(self.narrowing)
         features = own - ((weights := scale[..., None] * solved).mT @ theirs).transpose(0, 1)
         fitted, prior = features.split([self._dense - PRIOR_WIDTH, PRIOR_WIDTH], 2)
         # At an anchor both are only rounding, and the slope of their ratio would be anything.

@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._util.tracing import is_tracing
 from ..gaussian.segments import Segments
 from ..gaussian.solver import inverse_of_root
-from .anchors import MOST_IN_A_NEW_ROW, AnchoredBlock, root_of
+from .anchors import MOST_IN_A_NEW_ROW, AnchoredBlock, is_constant, root_of
 from .architecture import Setting
 from .bases import GROUP_INDEX
 from .blocks import Block
-from .cosine_sum import is_transformed
 from .wide import WideKernel
 
 
@@ -41,8 +39,7 @@ class OwnAnchors(AnchoredBlock):
         known = rows.times(across, inverses.mT)
         if prior is None:
             return known
-        is_plain = not (x.requires_grad or is_transformed(x) or is_tracing())
-        if is_plain and (z[index] == x[..., None, :]).all(-1).any(-1).all():
+        if is_constant(x) and (z[index] == x[..., None, :]).all(-1).any(-1).all():
             return pad(known, (0, self.prior_width))  # They leave nothing at the fitted rows.
         at_anchors = prior(z.flatten(0, 1), setting).unflatten(-2, z.shape[:2])
         return torch.cat([known, prior(x, setting) - rows.times(known, inverses @ at_anchors)], -1)

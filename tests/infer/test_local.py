@@ -254,6 +254,9 @@ def test_where_neighbours_are_too_few_the_mean_comes_from_all_the_rows(monkeypat
     draws, (mean, sd) = means(posterior, x[2000:], group[2000:]), gp_posterior(covariance, y, NOISE)
     assert rms((draws.mean(0) - mean) / sd) < 1.6 / DRAWS**0.5
     assert abs((draws.std(0) / sd).mean() - 1) < 0.025
+    level = torch.full((2001, 2001), 4.0).double()
+    level[:2000, :2000] = covariance[:2000, :2000]
+    assert_matches(posterior.samples["level"][:, None], *gp_posterior(level, y, NOISE), DRAWS)
 
 
 def test_draws_of_the_function_follow_a_level_and_a_scale_that_are_hyperparameters():

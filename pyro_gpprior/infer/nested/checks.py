@@ -28,6 +28,10 @@ _VALLEY, _RIVAL = 0.5, 5.0
 _RIVALLED_SHARE, _WIDEST_SCAN = 0.05, 10.0
 UNSETTLED = "the Gaussian approximation of its latents does not settle"
 PEAKS = "a row's likelihood has several peaks"
+HELD_INPUTS = (
+    "a latent shapes a layer's inputs, and a solve for each of its values costs too much (for a "
+    "point estimate, make it a pyro.param)"
+)
 TOO_ROUGH = "a layer needs far more anchors than there is room for"
 
 

@@ -50,8 +50,8 @@ _AT_THE_MODE = "a Gaussian at the hyperparameters' mode"
 _BY_DESIGN = "the Gaussian latents integrated out at {} points of the hyperparameters"
 _LACKING = "The layer {!r} needs more anchors than there is room for, so it is too smooth."
 _WITHOUT_SPREAD = (
-    "The latents that shape a layer's inputs, or the kernel of a layer of a given width, are held "
-    'at their mode, so their draws have no spread. To infer them, use the width "auto" or run_nuts.'
+    "The latents that shape the features of a layer are held at their mode, so their draws have no "
+    'spread. To infer them, use the width "auto" or run_nuts.'
 )
 
 
@@ -102,6 +102,8 @@ class Drawing:
         if here and not doubt and (points or self._is_refined_alone(terms, mode)):
             found = self._by_design(terms, along, points)
         found = replace(found, bases=anchors.bases()) if found else self.plugged_in(anchors, modes)
+        if found.doubt == checks.HELD_INPUTS and _is_noiseless(terms, mode.here):
+            found = replace(found, doubt=None)  # Such rows leave it next to no spread.
         near = mode.here.conditional
         faults = checks.about_calibration(model, mode.theta, near.pseudo.cavity(near.marginals))
         is_plain = len(along) == 1 and along[0] is mode and self.is_checked
@@ -178,7 +180,8 @@ class Drawing:
         samples = _latents(found, thetas, swap, [*mirrors(mode.model, mode.theta)])
         caveats = [_WITHOUT_SPREAD] if is_held[: len(self.weighing.laplace.mean)].any() else []
         solved = _solved(found.terms, [found.factor]) if isinstance(found, PlugIn) else None
-        doubt = ROTATING if self.weighing.symmetries.rings else None
+        doubt = checks.HELD_INPUTS if self.is_checked and mode.shapes_inputs else None
+        doubt = ROTATING if self.weighing.symmetries.rings else doubt
         return Draws(samples, bases, found.theta, _AT_THE_MODE, [], caveats, solved, doubt)
 
     def held(self, anchors: Anchors) -> dict[str, Chosen]:
@@ -238,7 +241,8 @@ class Drawing:
                 if w > 1
             )
         # Few weights say little of their kernel, however many the rows.
-        is_costly = work * _FEWEST_POINTS > budget.SMALLEST_DESIGN and terms.size > _FEW_WEIGHTS
+        most_work = budget.NEEDED_DESIGN if mode.shapes_inputs else budget.SMALLEST_DESIGN
+        is_costly = work * _FEWEST_POINTS > most_work and terms.size > _FEW_WEIGHTS
         if is_costly or _is_noiseless(terms, mode.here):
             return 0
         points = min(max(int(budget.DESIGN / work), _FEWEST_POINTS), most, self.count)

@@ -1,7 +1,7 @@
 """From one solve by neighbours to a basis that holds the rows, and draws of its weights."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import accumulate
 from typing import NamedTuple, cast
@@ -10,10 +10,12 @@ import numpy as np
 import scipy
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ...gaussian.conjugate_gradients import exactly_solved
 from ...gaussian.neighbours import JITTER, NeighbourConditional
-from ...gaussian.solver import Marginals
+from ...gaussian.solver import Marginals, cholesky
+from ...latent.exact import MOST_SIGNAL, factored
+from ...latent.kernels import kernel_rows
 from ...latent.marginal import Solution
 from ...latent.model import LatentModel
 from ...latent.residual import Rough
@@ -30,11 +32,7 @@ from .swapping import PriorSwap
 NEIGHBOURS, _NEIGHBOURS_OTHERWISE, _PROBES = (64, 128, 256), 96, 100
 # In posterior sds, as a root mean square: what twice as many neighbours should change, and may.
 _NEGLIGIBLE, _TOLERABLE = 0.03, 0.07
-# Over the noise's variance. Beyond, the rounding of a kernel that is kept in float32 would show.
-_MOST_SIGNAL = 2e4
 _DRAWS_TO_SCORE, _STRIDE = 256, 1e-4
-# One in so many probes gets an exact variance.
-_SPARED = 4
 
 
 class _LeftOut(NamedTuple):
@@ -46,10 +44,12 @@ class _LeftOut(NamedTuple):
 
 
 class _Exact(NamedTuple):
-    """As a :class:`Kriging` that is dual takes them."""
+    """As a :class:`Kriging` that is dual takes them, and the weights' Gaussian."""
 
     dual: Tensor
     narrowing: Tensor
+    gram: Tensor
+    mean: Tensor
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,9 @@ class LocalSolution:
     @cached_property
     def neighbours(self) -> int | None:
         """The fewest that give the model's own posterior at rows that are left out, if any do."""
+        left_out = cache(self._left_out(self._conditional.spread))
         for count in NEIGHBOURS:
-            own, better = self._left_out(count), self._left_out(2 * count)
+            own, better = left_out(count), left_out(2 * count)
             variance = better.deviations.square().sum(1) + better.left
             if (error := ((own.mean - better.mean) ** 2 / variance).mean().sqrt()) < _NEGLIGIBLE:
                 return count
@@ -89,10 +90,11 @@ class LocalSolution:
 
     @property
     def can_be_dual(self) -> bool:
-        (rows, channels), outputs = self.terms.model.shape, self.terms.shapes[self.rough.layer][0]
-        is_affordable = channels == 1 and rows <= budget.ROWS_FOR_AN_EXACT_MEAN * outputs**0.5
+        model = self.terms.model
+        is_affordable = model.shape[1] == 1 and model.shape[0] <= budget.ROWS_TO_FACTOR
+        is_affordable &= kernel_rows(model, model.joint.wide) is not None
         variance, scale = self._conditional.solver.residual.variance, self._conditional.rows.scale
-        return is_affordable and bool(variance * scale.square().max() < _MOST_SIGNAL)
+        return is_affordable and bool(variance * scale.square().max() < MOST_SIGNAL)
 
     @property
     def is_dual(self) -> bool:
@@ -102,12 +104,8 @@ class LocalSolution:
     def weights(self, thetas: Tensor, swap: PriorSwap | None = None) -> Tensor:
         """A draw for each of ``thetas``, on the ``bases``."""
         weights, steps = self.plug_in.weights(thetas, swap), self.plug_in.steps(thetas)
-        if self._exact is None:
-            return self._widened(weights, self._fitted(weights, steps))
-        conditional, deviations = self._conditional, weights - self.plug_in.mean
-        pulls = conditional.rows.by_channel(self._exact.dual[:, None])
-        mean = conditional.solver.design.transposed(pulls[None]).flatten()
-        return self._widened(mean + deviations, self._fitted(deviations, steps))
+        own = weights - self.plug_in.mean if self.is_dual else weights
+        return self._widened(weights, self._fitted(own, steps))
 
     @torch.no_grad()
     def marginals(self, model: LatentModel) -> Marginals:
@@ -126,19 +124,16 @@ class LocalSolution:
         order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
         return order < min(_PROBES, count // 4)
 
-    @cached_property
-    def _left_out(self) -> Callable[[int], "_LeftOut"]:
-        """The probed rows from so many neighbours among the others."""
+    def _left_out(self, spread: Tensor) -> Callable[[int], "_LeftOut"]:
+        """The probed rows from so many neighbours among the others, for the weights' ``spread``."""
         (state, outputs), layer, is_probed = self._state(None), self.rough.layer, self._is_probed
         state |= {k: v[~is_probed] for k, v in state.items() if k in ROW_STATE}
         bases, probes = self._with(state, outputs[~is_probed], 0), self._distinct[0][is_probed, 1:]
         architecture = self.terms.model.joint.layers[layer].network.architecture
         block = ChosenBasis(architecture, bases[layer]).parts[self.rough.blocks[0]]
-        spread, mean = self._conditional.spread.T, self.plug_in.mean
-        weights = torch.cat([mean, mean + spread])
+        weights = self._conditional.weights + pad(spread.T, (0, 0, 1, 0))
         weights = self._fitted(weights, weights.new_zeros(len(weights), len(self.columns)))
 
-        @cache
         @torch.no_grad()
         def at(count: int) -> _LeftOut:
             values, left = [], []
@@ -155,28 +150,32 @@ class LocalSolution:
     @cached_property
     @torch.no_grad()
     def _exact(self) -> "_Exact | None":
-        """The same solve gives the exact variances of some rows that are left out."""
+        """The same factor gives the exact variances of some rows that are left out."""
         if not self.can_be_dual or self.is_hasty or self.neighbours:
             return None
-        conditional, (distinct, places, gain) = self._conditional, self._distinct
-        rows = self.terms.model.shape[0]
-        probes = self._is_probed.nonzero().flatten()[::_SPARED].to(places)
-        precisions = (own := gain * (places[:, None] == probes)).square().sum(0)
-        right = torch.column_stack([conditional.rows.target / rows**0.5, own / precisions.sqrt()])
-        found = exactly_solved(conditional, self.rough.product(self.solution.point), right)
-        if found is None:
+        (distinct, places, gain), design = self._distinct, self._conditional.solver.design
+        rows = self._conditional.rows
+        whole = factored(self.terms.model, self.solution.point, rows.scale)
+        dual = whole.deviations(whole.whitened(rows.target[:, None]))
+        own = gain * (places[:, None] == self._is_probed.nonzero().flatten().to(places))
+        precisions = own.square().sum(0)
+        exact = 1 / whole.whitened(own).square().sum(0) - 1 / precisions
+        white = whole.whitened(rows.scale[:, None] * design.dense()[0])
+        identity = torch.eye(self.terms.size).to(white)
+        if not (spread := cholesky(identity - white.T @ white)).isfinite().all():
             return None
-        exact = (1 / (found * right).sum(0)[1:] - 1) / precisions
-        _, deviations, left = (v[::_SPARED] for v in self._left_out(_NEIGHBOURS_OTHERWISE))
-        spread = conditional.spread * self._is_other[:, None].to(own)
-        others = own.T @ conditional.rows.of(conditional.solver.design.times(spread[None])[0])
-        others /= precisions[:, None]
+        _, deviations, left = self._left_out(spread)(_NEIGHBOURS_OTHERWISE)
+        others = design.times((spread * self._is_other[:, None].to(own))[None])[0]
+        others = own.T @ rows.of(others) / precisions[:, None]
+        exact -= (deviations + others).square().sum(1)
         # The weights have seen every row, so one that is an anchor is not left out.
-        shares = (left > 0.01 * left.median()) / exact
-        factor = shares @ (exact - (deviations + others).square().sum(1)) / (shares @ left)
-        usual = left.max() / self.rough.at(self.solution.point)[0].variance(distinct[:1, 1:])[0]
-        narrowing = torch.stack([factor.clamp(0.05, 1), usual.clamp_max(0.9)])
-        return _Exact(found[:, 0] * rows**0.5, narrowing.cpu())
+        is_kept = (left > 0.01 * left.median()) & (exact > 0)
+        variance = self.rough.at(self.solution.point)[0].variance(distinct[self._is_probed, 1:])
+        local, wanted = ((one / variance)[is_kept].log() for one in (left, exact))
+        narrowing = (local @ wanted / (local @ local)).nan_to_num(1).clamp(1, 2)
+        mean = design.transposed(rows.by_channel(dual)[None])[..., 0]
+        gram = spread.cholesky_inverse() - identity
+        return _Exact(dual[:, 0], narrowing.cpu(), gram[None], mean)
 
     def _fitted(self, weights: Tensor, steps: Tensor) -> Tensor:
         """``(draws, outputs, size)``: the weights of each output's kriging, but for its prior's."""
@@ -254,7 +253,13 @@ class LocalSolution:
         conditional, (predictors, gradient) = self._conditional, self._slopes
         if self.columns:
             gradient = gradient - conditional.pulled(conditional.pseudo.precision[0] @ predictors)
-        return PlugIn(self.terms, self.theta, *conditional.statistics, gradient[None], self.columns)
+        found = PlugIn(
+            self.terms, self.theta, *conditional.statistics, gradient[None], self.columns
+        )
+        if self._exact is None:
+            return found
+        cross = found.sensitivity + self._exact.gram @ found.sensitivity
+        return replace(found, gram=self._exact.gram, cross=cross, centre=self._exact.mean)
 
     @cached_property
     @torch.no_grad()

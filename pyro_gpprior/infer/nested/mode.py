@@ -189,6 +189,12 @@ class Mode:
             ),
         )
 
+    @cached_property
+    def shapes_inputs(self) -> bool:
+        """Whether a latent moves a layer's inputs, which no one solve can follow."""
+        is_moving = self.model.moving(self.theta, lambda point: [one[X] for one in point.inputs])
+        return bool(is_moving[: self.model.joint.latents.size].any())
+
     def moving_design(self) -> tuple[Tensor, Tensor]:
         """Which entries of theta change the predictors' offset, and which their coefficients."""
         moving = self.model.moving

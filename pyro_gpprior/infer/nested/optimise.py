@@ -119,6 +119,10 @@ class Search:
         """What a Newton step would gain."""
         return float(self._newton(gradient := self._gradient(here)[0]) @ gradient) / 2
 
+    def move(self, theta: Tensor, covariance: Tensor) -> None:
+        """To a mode that another method has found and measured."""
+        self.theta, self.measured, self._pairs = theta, covariance, []
+
     def rescale(self, factor: float) -> None:
         """Multiply the estimate of the inverse Hessian."""
         self._scale = self._scale and factor * self._scale

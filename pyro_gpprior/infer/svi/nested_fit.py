@@ -110,7 +110,7 @@ class NestedFit:
                 with self._journal():
                     mode = Mode.start(self.model, bar)
                     mode = self.climb(mode)
-                rows = len(mode.model.data.inputs)
+                rows = max(len(mode.model.data.inputs), scaling.rows_searched)
             except KeyboardInterrupt:
                 if mode is None:
                     raise

@@ -13,11 +13,12 @@ from .. import budget
 from ..learned.held_out import HeldOut
 from ..nested import checks, ridges
 from ..nested.anchors import Anchors, copies, most_anchors, terms_on
-from ..nested.draws import Drawing, Draws
+from ..nested.draws import Drawing, Draws, wants_only_predictions
 from ..nested.grouped import grouped_inputs, many_groups
 from ..nested.local import Local, reach_for
 from ..nested.mode import Mode
 from ..nested.plug_in import PlugIn, moving_columns
+from ..nested.scoring import can_be_scored, exact_mode
 from ..nested.solvers import Costed
 from .problem import Problem
 
@@ -32,10 +33,10 @@ _ON_A_SAMPLE = (
     "the rows would make them."
 )
 _DUAL = (
-    "The function has too many dimensions for its neighbours. Its mean is the exact GP's, but the "
-    "intervals of the hyperparameters and effects are rough."
+    "The function has too many dimensions for its neighbours. Its mean is the exact GP's, but its "
+    "sd can be off by a tenth or so."
 )
-_SECOND = "Neighbours serve one rough layer, so {!r} has few anchors, and is too smooth."
+_SECOND = "Neighbours serve one rough layer, so the detail of {!r} is left to its prior."
 _FEW_NEIGHBOURS = (
     "The function has too many dimensions for its neighbours, so its mean can be off the exact "
     "GP's by a tenth of an sd or more. Check its intervals on held-out rows."
@@ -66,7 +67,8 @@ class Scaling:
         if (local := self.local(mode)) and (found := self._if_enough(mode, local)):
             return found
         if not problem.is_large:
-            if mode.model.shape[0] <= budget.EXACT_ROWS:
+            is_scored = not mode.objective.is_whole and self._scored(mode)
+            if mode.model.shape[0] <= budget.EXACT_ROWS and not is_scored:
                 mode.refine(measures=True)
             return mode
         if not self.are_used(anchors := self.anchors(mode)):
@@ -80,6 +82,8 @@ class Scaling:
         return mode.on_more_rows(Costed.in_weight_space(terms_on(more, anchors.bases())), anchors)
 
     def local(self, mode: Mode) -> Local | None:
+        if mode.shapes_inputs and self.problem.rows.total <= budget.ROWS_FOR_A_DESIGN:
+            return None
         return Local.find(mode, self.problem.repeats, self.problem.rows.ranks)
 
     def anchors(self, mode: Mode, thetas: Iterable[Tensor] = ()) -> Anchors:
@@ -105,8 +109,9 @@ class Scaling:
         earlier = None
         if not self.reach:
             searched = local.climb(mode, self._patches(mode, local))
-            mode, earlier = Mode.at(self.model, searched.search), searched.here
             self.rows_searched = len(searched.model.data.inputs)
+            self._scored(searched)
+            mode, earlier = Mode.at(self.model, searched.search), searched.here
         drawing, local = Drawing(mode, self.count), replace(local, reach=self.reach or 1)
         given = mode.objective.tuned(mode.here), moving_columns(mode), earlier
         found = local.solved(self.whole, mode.theta, drawing.held(local.anchors), *given)
@@ -186,7 +191,21 @@ class Scaling:
         if not (count := found.solution.is_settled and found.neighbours):
             return None
         self.reach = reach_for(count)
-        return replace(local, reach=self.reach).climb(mode, models)
+        mode = replace(local, reach=self.reach).climb(mode, models)
+        if self.reach > 1 or not local.anchors.are_enough:
+            self._scored(mode)
+        return mode
+
+    def _scored(self, mode: Mode) -> bool:
+        """Whether the exact GP has finished its search."""
+        model, rows = self.model, self.problem.rows
+        size = model.shape[0] * self.problem.repeats
+        if wants_only_predictions(model) or not can_be_scored(model, size):
+            return False
+        if found := rows.ranks.gather(exact_mode(mode.search, self.whole))[0]:
+            mode.search.move(*found)
+            self.rows_searched = rows.total
+        return bool(found)
 
     def _patches(self, mode: Mode, local: Local) -> list[LatentModel]:
         is_large, keys = self.problem.is_large, self.problem.rows.keys
