@@ -161,13 +161,14 @@ def errors(found, exact):
     return rms(gaps), gaps.abs().max().item(), f"{ratios.min():.2f} to {ratios.max():.2f}"
 
 
+# The inputs, Matérn's nu and the lengthscale.
+CASES = [(1, 0.5, 0.01), (2, 0.5, 0.3), (2, 1.5, 0.15), (4, 0.5, 0.8), (10, 1.5, 3.0)]
 ERRORS = ["mean error", "largest", "sd ratios"]
 
 
 def exact(rows=5000, inputs="1,2,4,10", likelihoods="gaussian,poisson,bernoulli"):
     """Against the exact GP on its own draws, at the true hyperparameters."""
-    cases = [(1, 0.5, 0.01), (2, 0.5, 0.3), (2, 1.5, 0.15), (4, 0.5, 0.8), (10, 1.5, 3.0)]
-    cases, found = [case for case in cases if str(case[0]) in inputs.split(",")], []
+    cases, found = [case for case in CASES if str(case[0]) in inputs.split(",")], []
     for (size, nu, lengthscale), likelihood in product(cases, likelihoods.split(",")):
         pyro.set_rng_seed(0)
         x, new = (4 * torch.rand(rows + NEW_ROWS, size) - 2).split(rows)
@@ -181,6 +182,42 @@ def exact(rows=5000, inputs="1,2,4,10", likelihoods="gaussian,poisson,bernoulli"
         )
         print(found[-1], flush=True)
     print_table(["inputs", "nu", "rows", "basis", "seconds", *ERRORS], found)
+
+
+def exact_hyperparameters(x, y, nu, start):
+    """The mean and sd of their logs, by Laplace's method and Newton's on dense algebra."""
+    distances, y = (2 * nu) ** 0.5 * torch.cdist(x.double(), x.double()), y.double()
+    theta = (start := torch.tensor(start).double().log()).clone()
+    for _ in range(3):
+        (lengthscale, variance, noise), slope = theta.exp(), start - theta
+        r = distances / lengthscale
+        kernel, change = (variance * (-r).exp() * v for v in ((1, r) if nu < 1 else (1 + r, r**2)))
+        total = kernel + LEVEL_SD**2 + noise**2 * torch.eye(len(x))
+        dual = (inverse := torch.linalg.cholesky(total).cholesky_inverse()) @ y
+        pulls = torch.stack([change @ dual, kernel @ dual, 2 * noise**2 * dual])
+        traces = (inverse * change).sum(), (inverse * kernel).sum(), 2 * noise**2 * inverse.trace()
+        slope[2] = 1 - noise**2
+        covariance = (pulls @ inverse @ pulls.T / 2 + torch.eye(3)).inverse()
+        theta += covariance @ (slope + (pulls @ dual - torch.stack(traces)) / 2)
+    return theta, covariance.diagonal().sqrt()
+
+
+def hyperparameters(rows=5000, inputs="2,4,10"):
+    """The lengthscale, variance and noise of Gaussian rows, against the exact GP's."""
+    found = []
+    for size, nu, lengthscale in (case for case in CASES if str(case[0]) in inputs.split(",")):
+        pyro.set_rng_seed(0)
+        x = 4 * torch.rand(rows, size) - 2
+        y = waves(x, nu, lengthscale).float() + NOISE * torch.randn(rows)
+        posterior, seconds = timed(run_svi, field_model(x, nu, lengthscale), x, y, **QUIET)
+        draws = [
+            posterior.samples[k].flatten() for k in ("f.lengthscale", "f.outputscale", "noise")
+        ]
+        sd, mean = torch.std_mean(torch.stack(draws).log(), 1)
+        wanted = exact_hyperparameters(x, y, nu, [lengthscale, 1, NOISE])
+        basis = posterior.method.rpartition("with ")[2]
+        found.append([size, nu, basis, seconds, *errors((mean, sd), wanted)])
+    print_table(["inputs", "nu", "basis", "seconds", *ERRORS], found)
 
 
 def series(rows=100_000, lengthscales=5000):
@@ -275,4 +312,4 @@ def fit_a_share(rank, count, rows, folder):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     threadpool_limits(1)
-    run_chosen(__doc__, [satellite, trees, exact, series, scaling, ranks])
+    run_chosen(__doc__, [satellite, trees, exact, hyperparameters, series, scaling, ranks])

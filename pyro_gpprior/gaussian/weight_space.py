@@ -66,6 +66,11 @@ class Factor:
         r""":math:`L^{-\top} \epsilon`, whose covariance is :math:`(I + P)^{-1}`."""
         return self._unwhitened(*self.blocks.split(white))
 
+    def covariance_with(self, places: Tensor) -> Tensor:
+        """``(weights, places)``: some columns of the inverse, for a batch of one."""
+        every = torch.arange(len(self.blocks.place), device=self.shared_root.device)
+        return self.solve((every[None, :, None] == places.to(every)).to(self.shared_root))[0]
+
     def covariance(self) -> Tensor:
         """The entries of the inverse that the precision has too, in the form of ``gram``."""
         blocks, root = self.blocks, self.shared_root

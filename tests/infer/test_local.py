@@ -517,7 +517,9 @@ def test_a_second_rough_layer_without_room_is_refused_with_a_rough_fit(monkeypat
     for name, size in {"EXACT_ROWS": 500, "SAMPLED_ROWS": 500, "ANCHORS_ON_MANY_ROWS": 100}.items():
         monkeypatch.setattr(budget, name, size)
     model, _, y = two_rough_layers(x := points(ROWS + NEW, 3, 2))
-    with pytest.raises(RuntimeError, match=r"far more anchors.*a sum of kernels") as caught:
+    with pytest.raises(
+        RuntimeError, match=r"'g' needs far more anchors.*a sum of kernels"
+    ) as caught:
         svi(model, x[:ROWS], y, num_steps=2, num_samples=10)
     assert "128 anchors for 'g'" in caught.value.posterior.method
 

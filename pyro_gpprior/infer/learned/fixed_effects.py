@@ -63,4 +63,4 @@ def _covariances(found: PlugIn) -> tuple[Tensor, Tensor]:
     """The effects' places, and the covariance of every weight with them."""
     every = torch.arange(found.terms.size, device=found.mean.device)
     places = torch.cat([found.terms.own(every, k) for k in fixed_effects(found.terms.model)])
-    return places, found.factor.solve((every[None, :, None] == places).double())[0]
+    return places, found.factor.covariance_with(places)

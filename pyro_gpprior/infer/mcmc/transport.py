@@ -55,7 +55,7 @@ class Transport:
         is_scaled = ~torch.isin(every, dense)
         for own in sorted(left.values(), key=len):
             dense = torch.cat([dense, own]) if len(dense) + len(own) <= most else dense
-        covariance = self._factor.solve((every[None, :, None] == dense).double())[0]
+        covariance = self._factor.covariance_with(dense)
         self._dense, self._precision = dense, covariance[dense].inverse()
         self._regression = covariance @ self._precision
         self._gram = self._diagonal(point).index_fill(0, dense, 0)

@@ -32,7 +32,11 @@ HELD_INPUTS = (
     "a latent shapes a layer's inputs, and a solve for each of its values costs too much (for a "
     "point estimate, make it a pyro.param)"
 )
-TOO_ROUGH = "a layer needs far more anchors than there is room for"
+TOO_ROUGH = "far more anchors than there is room for"
+
+
+def too_rough(layers: Sequence[str]) -> str:
+    return f"the layer {layers[0]!r} needs {TOO_ROUGH}"
 
 
 @torch.no_grad()

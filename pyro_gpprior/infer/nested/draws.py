@@ -118,8 +118,8 @@ class Drawing:
     def on(self, anchors: Anchors, draws: Draws) -> Draws:
         """With what follows if those are far too few."""
         faults = [*map(_LACKING.format, anchors.lacking), *draws.faults]
-        is_unsound = anchors.lacking and self.is_checked
-        return replace(draws, faults=faults, doubt=checks.TOO_ROUGH if is_unsound else draws.doubt)
+        doubt = checks.too_rough(anchors.lacking) if anchors.lacking and self.is_checked else None
+        return replace(draws, faults=faults, doubt=doubt or draws.doubt)
 
     def swept(self, anchors: Anchors, rows: Rows, widened: Callable[[Tensor], Anchors]) -> Draws:
         """From sweeps over all of many ``rows``. The anchors are ``widened`` for some thetas."""

@@ -158,8 +158,7 @@ class PriorSwap:
     @cached_property
     def _covariance(self) -> Tensor:
         """Of all the weights with those."""
-        units = torch.arange(len(self.mean))[:, None] == self._columns
-        return self.factor.solve(units.to(self.mean)[None])[0]
+        return self.factor.covariance_with(self._columns)
 
     @cached_property
     def _root(self) -> Tensor:

@@ -26,7 +26,7 @@ from ..mcmc.sampler import NUTS
 from ..mcmc.starts import started
 from ..mcmc.store import Store
 from ..nested.bases import TooRough
-from ..nested.checks import TOO_ROUGH
+from ..nested.checks import TOO_ROUGH, too_rough
 from ..posterior import Posterior, fit_of
 from .notes import Notes
 from .options import Options
@@ -82,7 +82,7 @@ def mended(
     notes: Notes | None,
 ) -> Posterior:
     """``rough`` gives the best approximation, from which NUTS takes any point parameters."""
-    if reason == TOO_ROUGH:  # NUTS has room for still fewer.
+    if reason.endswith(TOO_ROUGH):  # NUTS has room for still fewer.
         raise NoSoundMethod(reason, rough(), _FEWER_ANCHORS)
     because = f"nested inference is unsound because {reason}"
     logger.info("run_svi goes on with NUTS: %s.", because)
@@ -112,8 +112,9 @@ def mended(
     try:
         if isinstance(first := fit.draws(), Posterior):
             return first
-    except TooRough:
-        raise NoSoundMethod(f"{because}, and under NUTS {TOO_ROUGH}", rough()) from None
+    except TooRough as error:
+        cause = f"{because}, and under NUTS {too_rough(error.args[0])}"
+        raise NoSoundMethod(cause, rough()) from None
 
     found = first
 

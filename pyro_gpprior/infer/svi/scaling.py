@@ -126,8 +126,10 @@ class Scaling:
             draws = replace(
                 draws, doubt=draws.doubt or _doubt(mode, found.objective, found.solution)
             )
-        if drawing.is_checked and any(map(found.rough.is_added_to, local.anchors.lacking)):
-            draws = replace(draws, doubt=checks.TOO_ROUGH)
+        if drawing.is_checked and (
+            added := [*filter(found.rough.is_added_to, local.anchors.lacking)]
+        ):
+            draws = replace(draws, doubt=checks.too_rough(added))
         if self.problem.is_large or not found.neighbours:
             caveats = [] if found.neighbours else [_DUAL if found.is_dual else _FEW_NEIGHBOURS]
             return self._with_caveats(draws, *caveats, *map(_SECOND.format, local.anchors.lacking))
