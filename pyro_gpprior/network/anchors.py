@@ -191,8 +191,10 @@ def choose_anchors(
         excess = float(torch.maximum(missed.max() / _MOST_IN_A_ROW, in_all))
         if not excess > 1 or count >= len(factor):
             return (anchors if count else x[:1]), excess
-        if len(x) <= most and count > 0.6 * len(x):
-            return x.unique(dim=0), 0.0  # Finding the few to leave out would cost more.
+        if 0.6 * len(x) < count and len(every := torch.cat([anchors, x]).unique(dim=0)) <= min(
+            most, len(x)
+        ):
+            return every, 0.0  # Finding the few to leave out would cost more.
         odds = missed.cpu() * (missed.cpu() > allowed / 2)
         rows = torch.multinomial(odds, min(_CANDIDATES, int((odds > 0).sum())), generator=generator)
         known, scale = factor[:count], precision[rows].sqrt()

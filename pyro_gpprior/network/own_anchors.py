@@ -41,8 +41,10 @@ class OwnAnchors(AnchoredBlock):
             return known
         if is_constant(x) and (z[index] == x[..., None, :]).all(-1).any(-1).all():
             return pad(known, (0, self.prior_width))  # They leave nothing at the fitted rows.
-        at_anchors = prior(z.flatten(0, 1), setting).unflatten(-2, z.shape[:2])
-        return torch.cat([known, prior(x, setting) - rows.times(known, inverses @ at_anchors)], -1)
+        places = (is_new := _is_new(z)).flatten().cumsum(0) - 1
+        at_anchors = prior(z[is_new], setting)[..., places.view_as(is_new), :]
+        explained = rows.times(rows.times(known, inverses), at_anchors)
+        return torch.cat([known, prior(x, setting) - explained], -1)
 
     def extended(
         self, x: Tensor, setting: Setting, precision: Tensor, rows: float, most: float
@@ -50,7 +52,7 @@ class OwnAnchors(AnchoredBlock):
         """The rows that are missed take the places of their groups' repeats, and then new ones."""
         z, groups = self.anchors.to(x.device), setting.values[GROUP_INDEX]
         is_missed = (self._missed(x, setting, precision) > MOST_IN_A_NEW_ROW) | (groups >= len(z))
-        is_kept = torch.cat([z[:, :1, 0].isfinite(), (z[:, 1:] != z[:, :-1]).any(2)], 1)
+        is_kept = _is_new(z)
         new = distinct(x[is_missed], groups[is_missed])
         # Where there is no room for all, those that come first should be spread out.
         new = new[torch.randperm(len(new), generator=torch.Generator().manual_seed(0))]
@@ -64,6 +66,11 @@ class OwnAnchors(AnchoredBlock):
         known = self.features(x, setting)
         variance = WideKernel(self.block, setting).variance(x[(None,) * (known.ndim - x.ndim)])
         return (precision * (variance - known.square().sum(-1))).reshape(-1, len(x)).amax(0)
+
+
+def _is_new(anchors: Tensor) -> Tensor:
+    """``(groups, size)``: which are no repeats."""
+    return pad((anchors[:, 1:] != anchors[:, :-1]).any(2), (1, 0), value=True)
 
 
 def anchored(block: Block, anchors: Tensor) -> AnchoredBlock:

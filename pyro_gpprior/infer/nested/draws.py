@@ -218,7 +218,13 @@ class Drawing:
         fitting = budget.EXACT_ROWS**2 // max(model.shape[0], budget.EXACT_ROWS)
         work = budget.FACTORISED_SOLVE if model.is_factorised else budget.SOLVE
         anchors = mode.anchors(most := min(most_anchors(model, work), fitting // copies(model)))
-        if points := self._points(mode.terms(anchors)):
+        if (points := self._points(mode.terms(anchors))) and mode.shapes_inputs:
+            # The rows move off the anchors, so only values that were not tried show their excess.
+            most = min(most, budget.ROWS_FOR_A_DESIGN)
+            wider = mode.anchors(most, self.weighing.trials(_TRIALS, _WIDENING), start=anchors)
+            wider = mode.measured(wider, self.weighing.trials(_TRIALS // 2, 1.0))
+            return (anchors, 0) if wider.lacking else (wider, self._points(mode.terms(wider)))
+        if points:
             anchors = mode.anchors(most, self.weighing.trials(_TRIALS, _WIDENING), start=anchors)
         elif anchors.count <= _FEW_ANCHORS and not any(c.event.groups for c in model.calls):
             # A smooth function extrapolates from faint directions, which a few more anchors catch.

@@ -73,7 +73,8 @@ class LocalSolution:
     def bases(self) -> dict[str, Chosen]:
         state, outputs = self._state(self._exact.dual if self._exact else None)
         state |= {"narrowing": self._exact.narrowing} if self._exact else {}
-        return self._with(state, outputs, self.neighbours or _NEIGHBOURS_OTHERWISE)
+        count = None if self._exact else self.neighbours
+        return self._with(state, outputs, count or _NEIGHBOURS_OTHERWISE)
 
     @cached_property
     def neighbours(self) -> int | None:
@@ -151,7 +152,9 @@ class LocalSolution:
     @torch.no_grad()
     def _exact(self) -> "_Exact | None":
         """The same factor gives the exact variances of some rows that are left out."""
-        if not self.can_be_dual or self.is_hasty or self.neighbours:
+        # Where a prediction needs many, those of the solve are too few to tell the effects from it.
+        is_cheap = self.terms.model.shape[0] <= budget.EXACT_ROWS
+        if not self.can_be_dual or self.is_hasty or self.neighbours in NEIGHBOURS[: 2 - is_cheap]:
             return None
         (distinct, places, gain), design = self._distinct, self._conditional.solver.design
         rows = self._conditional.rows

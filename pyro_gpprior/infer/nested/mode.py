@@ -169,6 +169,13 @@ class Mode:
                 anchors = replace(anchors, rows=more.rows)
         return anchors
 
+    def measured(self, anchors: Anchors, thetas: Iterable[Tensor]) -> Anchors:
+        """With their excess at these values too."""
+        for theta in thetas:
+            with suppress(ValueError, RuntimeError):
+                anchors = anchors.extended(self._demands(theta, self._every), 0)
+        return anchors
+
     def terms(self, anchors: Anchors) -> Terms:
         return terms_on(self.model, anchors.bases())
 

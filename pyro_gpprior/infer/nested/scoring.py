@@ -13,8 +13,8 @@ from .. import budget
 from .optimise import Search
 
 _MOST_STEPS, _LONGEST_STEP = 8, 1.0
-# A difference, as a share of a stride. And a share of the search's curvature, to keep it proper.
-_DIFFERENCE, _KEPT = 0.01, 0.02
+# A difference, as a share of a stride. And the most curvature that a change of variables adds.
+_DIFFERENCE, _AT_A_BOUND = 0.01, 4.0
 
 
 def can_be_scored(model: LatentModel, rows: float) -> bool:
@@ -28,7 +28,7 @@ def exact_mode(search: Search, model: LatentModel) -> tuple[Tensor, Tensor] | No
     axes, best = list(search.axes), None
     if not axes or search.has_a_network or not can_be_scored(model, model.shape[0]):
         return None
-    sizes, kept = _DIFFERENCE * search.strides, _KEPT * search.covariance.inverse()
+    sizes = _DIFFERENCE * search.strides
     steps = torch.eye(len(search.theta)).to(sizes)[axes]
     theta, step = search.theta, 0 * sizes
     for _ in range(_MOST_STEPS):
@@ -42,13 +42,26 @@ def exact_mode(search: Search, model: LatentModel) -> tuple[Tensor, Tensor] | No
         theta, best = theta + step @ steps, there
         search.losses.append(-float(best.value))
         curvature = best.information / sizes.outer(sizes) + _of_the_prior(model, theta, axes)
-        step = (covariance := (curvature + kept).inverse()) @ (gradient := best.gradient / sizes)
+        step = (covariance := _inverse(curvature, search.covariance)) @ (
+            gradient := best.gradient / sizes
+        )
         # A step of an sd along each axis lands within a fraction of one, and needs no other.
         is_last, step = step @ gradient < len(axes), _bounded(step)
         if is_last:
             theta = theta + step @ steps
             break
     return theta.maximum(model.joint.floor), covariance
+
+
+def _inverse(curvature: Tensor, searched: Tensor) -> Tensor:
+    """Near a bound, as of a scale at zero, the rows have no information but the density curves.
+
+    So the covariance that was ``searched`` limits it, along the directions in which that is wide.
+    """
+    values, vectors = torch.linalg.eigh(searched)
+    root = vectors * values.clamp_min(1 / _AT_A_BOUND).sqrt()
+    values, vectors = torch.linalg.eigh(root.T @ curvature @ root)
+    return (axes := root @ vectors) / values.clamp_min(1) @ axes.T
 
 
 def _bounded(step: Tensor) -> Tensor:

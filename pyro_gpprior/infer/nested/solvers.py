@@ -53,6 +53,11 @@ class Costed:
         prior = sum(
             n * (budget.KERNEL_ENTRY + w / 2) for n, w in zip(features, widths, strict=True)
         )
+        for name, network in terms.networks.items():
+            own = network.basis.own_anchors if network else 0
+            prior += (
+                (model.joint.layers[name].num_groups or 0) * own**2 * (budget.KERNEL_ENTRY + own)
+            )
         columns = sum(part.weights.shape[1] for part in terms.pattern.parts)
         largest = max(*features, model.shape[0] * columns, blocks.size * blocks.columns, 1)
         solve = terms.pattern.work(model.shape[0]) + model.shape[0] * columns * budget.KERNEL_ENTRY
