@@ -237,7 +237,10 @@ def _part(architecture: Architecture, block: Block, state: State) -> Part:
     if "is_pointwise" in state:
         return PointwiseBlock(anchored(block, state["anchors"]))
     if "anchors" in state:
-        return anchored(block, state["anchors"])
+        part = anchored(block, state["anchors"])
+        # The fit left what those anchors miss to other terms, so draws omit it.
+        part.prior_width *= "is_truncated" not in state
+        return part
     if "frequencies" in state:
         return LearnedBlock(block, state)
     return FinitePart(architecture, block, int(state["width"]), 0)

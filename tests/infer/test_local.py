@@ -259,6 +259,17 @@ def test_where_neighbours_are_too_few_the_mean_comes_from_all_the_rows(monkeypat
     assert_matches(posterior.samples["level"][:, None], *gp_posterior(level, y, NOISE), DRAWS)
 
 
+def test_where_many_neighbours_are_needed_the_level_is_the_exact_gps():
+    x, kernel, group = points(1000, 4, 2), matern(1.5, 1.5), torch.arange(1000) % 6
+    joint = torch.full((1001, 1001), 4.0).double()
+    joint[:-1, :-1] += gram(kernel, x) + 0.25 * same(group)
+    y = torch.linalg.cholesky(joint[:-1, :-1]) @ torch.randn(1000).double()
+    y += NOISE * torch.randn(1000)
+    posterior = local(with_effects(auto(kernel, 4)), x, group, y, num_samples=4000)
+    assert "96 neighbours" in posterior.method
+    assert_matches(posterior.samples["level"][:, None], *gp_posterior(joint, y, NOISE), 4000)
+
+
 def test_draws_of_the_function_follow_a_level_and_a_scale_that_are_hyperparameters():
     (x, covariance, truth), group = field(), torch.arange(ROWS + NEW) % 6
     f, y = auto(KERNEL, 2), observed(truth + 1 + 0.5 * torch.randn(6)[group])
@@ -470,6 +481,8 @@ def test_a_rough_noise_beside_a_rough_function_beats_one_noise(monkeypatch):
     one = gp_posterior(covariance, y[:ROWS], rms(noise))
     plain = dist.Normal(one[0], (one[1] ** 2 + rms(noise) ** 2).sqrt()).log_prob(y[ROWS:])
     assert dist.Normal(mean, sd).log_prob(y[ROWS:]).mean() > plain.mean() + 0.05
+    # What its anchors miss keeps its prior.
+    assert abs(values(posterior, x[:1] + 50, name="g").var() / 2 - 1) < 5 * (2 / DRAWS) ** 0.5
 
 
 @pytest.mark.parametrize("kernel", [KERNEL, rbf()], ids=["neighbours", "a sweep"])

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from pyro_gpprior.infer import budget
-from tests.helpers import NOISE, assert_matches, gram, matern, points, regression
-from tests.infer.auto_helpers import auto, noisy, svi
+from tests.helpers import NOISE, assert_matches, gp_posterior, gram, matern, points, regression
+from tests.infer.auto_helpers import DRAWS, auto, noisy, svi, values
 from tests.infer.test_effects import ZERO, axis, moments
 
 KERNEL = matern(1.5, 0.5)
@@ -53,3 +53,21 @@ def test_beside_neighbours_it_is_refused_but_a_parameter_is_fitted(costly, monke
     posterior = svi(regression(lambda x: f(sheared(x, pyro.param("shear", ZERO.clone())))), x, y)
     assert "neighbours" in posterior.method
     assert abs(posterior.params["shear"] - caught.value.posterior.samples["shear"][0]) < 0.03
+
+
+def test_a_rough_function_has_anchors_wherever_the_rows_move_to(monkeypatch):
+    monkeypatch.setattr(budget, "MENDING", 0)
+    x, f = points(140, 1, 2), auto(kernel := matern(0.5))
+    grid = axis(0.5, 1.5, 21)
+    covariances = torch.stack([gram(kernel, one * x) for one in grid])
+    y = noisy(torch.linalg.cholesky(covariances[10])[:120] @ torch.randn(140).double(), 0.2)
+
+    def model(x, y=None):
+        stretch = pyro.sample("stretch", dist.Uniform(ZERO + 0.475, 1.525))
+        regression(lambda x: f(stretch * x), 0.2)(x, y)
+
+    seen = covariances[:, :120, :120] + 0.2**2 * torch.eye(120)
+    weights = dist.MultivariateNormal(0 * y, seen).log_prob(y).softmax(0)
+    means, sds = map(torch.stack, zip(*(gp_posterior(c, y, 0.2) for c in covariances), strict=True))
+    draws = values(svi(model, x[:120], y), x[120:])
+    assert_matches(draws, *moments(weights, means, sds**2), DRAWS)

@@ -13,7 +13,7 @@ from pyro_gpprior.latent import exact
 from pyro_gpprior.latent.model import LatentModel
 from pyro_gpprior.program.arguments import Arguments
 from pyro_gpprior.program.summary import Program
-from tests.helpers import assert_matches, matern, points, rbf, regression
+from tests.helpers import assert_matches, gram, matern, points, rbf, regression
 from tests.infer.auto_helpers import auto, svi
 
 ONE = torch.ones((), dtype=torch.float64)
@@ -94,3 +94,25 @@ def test_a_smooth_function_of_many_inputs_has_the_exact_hyperparameters(method, 
     densities = dist.Normal(0.0, (values + grid[:, None] ** 2).sqrt()).log_prob(along)
     mean = (weights := densities.sum(1).softmax(0)) @ grid
     assert_matches(posterior.samples["noise"], mean, (weights @ (grid - mean) ** 2).sqrt(), 200)
+
+
+def test_a_scale_whose_mode_is_near_zero_keeps_its_spread(monkeypatch):
+    for name, size in {"LARGEST_CELL": 256, "SMALLEST_DESIGN": 0}.items():
+        monkeypatch.setattr(budget, name, size)
+    x, f, group = points(700, 6, 1.7), auto(kernel := rbf(1.5), 6), torch.arange(700) % 50
+    known, same = gram(kernel, x) + 0.1**2 * torch.eye(700), (group[:, None] == group).double()
+    y = torch.linalg.cholesky(known) @ torch.randn(700).double()
+    # With what the groups could explain taken out, the likelihood is highest at no effects.
+    members, precision = same[:, :50], known.inverse()
+    y -= members @ torch.linalg.solve(members.T @ precision @ members, members.T @ precision @ y)
+
+    def model(x, y=None):
+        spread = pyro.sample("spread", dist.HalfNormal(ONE))
+        effects = spread * pyro.sample("z", dist.Normal(0 * ONE, 1).expand([50]).to_event(1))
+        regression(lambda x: f(x) + effects[group], 0.1)(x, y)
+
+    grid = torch.linspace(0.0005, 0.0495, 25).double()
+    densities = (dist.MultivariateNormal(0 * y, known + s**2 * same).log_prob(y) for s in grid)
+    mean = torch.stack(list(densities)).softmax(0) @ grid
+    # A Gaussian in its logarithm is all that one solve has, and that overshoots such a mean.
+    assert 0.5 < svi(model, x, y).samples["spread"].mean() / mean < 2

@@ -62,8 +62,10 @@ def choose_bases(
         with suppress(Unsuited):
             model = _with_known_inputs(program, layers)
             mode = rough_mode(model)
-            trials = Weighing(mode).trials(_TRIALS, _WIDENING)
-            anchors = mode.anchors(_most_anchors(model, work), trials, repeats)
+            most, trials = _most_anchors(model, work), Weighing(mode).trials
+            anchors = mode.anchors(most, trials(_TRIALS, _WIDENING), repeats)
+            if mode.shapes_inputs and not is_for_a_guide:
+                anchors = mode.wider_anchors(anchors, most, lambda share: trials(_TRIALS, share))
             if anchors.lacking and not is_for_a_guide:
                 raise TooRough(anchors.lacking)
             return (Anchors(anchors.rows) if is_for_a_guide else anchors).bases()

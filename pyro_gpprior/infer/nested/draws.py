@@ -13,11 +13,9 @@ from ...gaussian.covariance import Covariance
 from ...gaussian.weight_space import Factor, WeightConditional
 from ...latent.marginal import Solution
 from ...latent.mean_field import unseen_averages, with_prior_averages
-from ...latent.model import LatentModel
 from ...latent.refinement import is_skewed, refined_draws
 from ...latent.terms import Terms
 from ...network.chosen import Chosen
-from ...nn.tags import AT_MODE
 from ...program.replay import join_draws
 from .. import budget
 from ..data.rows import Rows
@@ -30,7 +28,7 @@ from .integrate import Sample
 from .latent_modes import latent_modes, shares
 from .local_draws import LocalSolution
 from .mirrors import Mirror, mirrors
-from .mode import Mode
+from .mode import Mode, wants_only_predictions
 from .plug_in import PlugIn, Sweep
 from .ridges import TOO_COSTLY, pinned, slides
 from .solvers import Costed
@@ -218,15 +216,15 @@ class Drawing:
         fitting = budget.EXACT_ROWS**2 // max(model.shape[0], budget.EXACT_ROWS)
         work = budget.FACTORISED_SOLVE if model.is_factorised else budget.SOLVE
         anchors = mode.anchors(most := min(most_anchors(model, work), fitting // copies(model)))
-        if (points := self._points(mode.terms(anchors))) and mode.shapes_inputs:
-            # The rows move off the anchors, so only values that were not tried show their excess.
-            most = min(most, budget.ROWS_FOR_A_DESIGN)
-            wider = mode.anchors(most, self.weighing.trials(_TRIALS, _WIDENING), start=anchors)
-            wider = mode.measured(wider, self.weighing.trials(_TRIALS // 2, 1.0))
+        if points := self._points(mode.terms(anchors)):
+            most = min(most, budget.ROWS_FOR_A_DESIGN) if mode.shapes_inputs else most
+            wider = mode.wider_anchors(
+                anchors, most, lambda share: self.weighing.trials(_TRIALS, share * _WIDENING)
+            )
+            if not mode.shapes_inputs:
+                return wider, points
             return (anchors, 0) if wider.lacking else (wider, self._points(mode.terms(wider)))
-        if points:
-            anchors = mode.anchors(most, self.weighing.trials(_TRIALS, _WIDENING), start=anchors)
-        elif anchors.count <= _FEW_ANCHORS and not any(c.event.groups for c in model.calls):
+        if anchors.count <= _FEW_ANCHORS and not any(c.event.groups for c in model.calls):
             # A smooth function extrapolates from faint directions, which a few more anchors catch.
             finer = mode.anchors(min(most, anchors.count * 4 // 3 + 2), repeats=_FINER)
             anchors = replace(anchors, rows=finer.rows)
@@ -315,10 +313,6 @@ class Drawing:
         if terms.model.is_conjugate or count < _FEWEST_GRADIENTS:
             return 0
         return count if channels > 1 or is_skewed(mode.model, mode.here) else 0
-
-
-def wants_only_predictions(model: LatentModel) -> bool:
-    return any(AT_MODE in site["infer"] for site in model.joint.program.run.latents.values())
 
 
 def held_values(mode: Mode) -> dict[str, Mapping[str, Tensor]]:

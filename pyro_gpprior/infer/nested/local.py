@@ -1,7 +1,7 @@
 """The fit of a rough function on many rows, by a few anchors plus each row's neighbours."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from .. import budget
 from ..data.ranks import Ranks
 from .anchors import Anchors, terms_on
 from .local_draws import NEIGHBOURS, LocalSolution
-from .mode import Mode, NoDensity
+from .mode import Mode, NoDensity, wants_only_predictions
 from .solvers import Costed
 
 # With more, a block is rough. It then keeps few, if those explain this share of its variance.
@@ -54,6 +54,8 @@ class Local:
     is_loose: bool = False
     # More of them, for where the neighbours prove too few.
     ample: Anchors = field(default_factory=Anchors)
+    # The other layers that lack anchors, if only predictions are wanted. That is far faster.
+    smoothed: Sequence[str] = ()
 
     @classmethod
     def find(cls, mode: Mode, repeats: float, ranks: Ranks) -> "Local | None":
@@ -85,7 +87,8 @@ class Local:
             is_useful = features.square().sum() > _WORTH_KEEPING * kernel.variance(x).sum()
             own[block] = own[block][: count if is_useful else 1]
         few, more = (Anchors({**anchors.rows, **others, layer: z}, excess) for z in (own, ample))
-        found = cls(layer, blocks, few, ranks=ranks, ample=more)
+        smoothed = few.lacking if wants_only_predictions(model) else ()
+        found = cls(layer, blocks, few, ranks=ranks, ample=more, smoothed=smoothed)
         terms = found._terms(model, found.anchors.bases())[1]
         entries = rows * model.shape[1] * len(dense_columns(terms.pattern))
         is_small = entries <= budget.DENSE_ENTRIES and terms.size <= budget.WEIGHTS_BY_NEIGHBOURS
@@ -152,6 +155,9 @@ class Local:
 
         An ``earlier`` solution may be of other rows.
         """
+        for name in self.smoothed:
+            states = [{**one, "is_truncated": torch.tensor(True)} for one in bases[name].states]
+            bases = bases | {name: Chosen(states, bases[name].held)}
         rough, terms = self._terms(model, bases)
         objective = self._objective(rough, terms, theta)
         objective = objective.like(near) if near else objective
@@ -160,6 +166,9 @@ class Local:
         return LocalSolution(rough, terms, bases, objective, solution, columns)
 
     def _terms(self, model: LatentModel, bases: dict[str, Chosen]) -> tuple[Rough, Terms]:
+        bases = {
+            k: replace(v, is_short=False) if k in self.smoothed else v for k, v in bases.items()
+        }
         return (rough := self.on(model)), rough.terms(terms_on(model, bases).networks)
 
     def _objective(self, rough: Rough, terms: Terms, theta: Tensor) -> Costed:

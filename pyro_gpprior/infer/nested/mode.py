@@ -5,7 +5,7 @@ and then anchors or large cells.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -23,7 +23,7 @@ from ...latent.marginal import Solution, Start
 from ...latent.model import LatentModel
 from ...latent.structure import X
 from ...latent.terms import Terms
-from ...nn.tags import Role, role_of
+from ...nn.tags import AT_MODE, Role, role_of
 from ...program.sites import is_observation
 from .. import budget
 from . import starts
@@ -140,11 +140,10 @@ class Mode:
         search.rescale((self.model.shape[0] / model.shape[0]) ** (0.5 if anchors else 1))
         mode.here = here = search.climb(objective, here, _MOST_STEPS_TO_REFINE, _WORTH_A_STEP)
         # With many axes, the climb's own steps have mended the curvature for less.
-        if (
-            len(search.axes) <= _FEW_AXES
-            or 12 * objective.work * len(search.axes) < budget.CURVATURE
-        ):
-            search.measure(objective, mode.here)
+        work = 12 * objective.work * len(search.axes)
+        is_wanted = not (objective.error and (model.is_factorised or wants_only_predictions(model)))
+        if is_wanted and (len(search.axes) <= _FEW_AXES or work < budget.CURVATURE):
+            search.measure(objective, mode.here, is_wanted=True)
         if search.promise(mode.here) > _WORTH_A_STEP:
             mode.here = search.climb(objective, mode.here, _MOST_STEPS_TO_REFINE, _WORTH_A_STEP)
         return mode
@@ -169,12 +168,20 @@ class Mode:
                 anchors = replace(anchors, rows=more.rows)
         return anchors
 
-    def measured(self, anchors: Anchors, thetas: Iterable[Tensor]) -> Anchors:
-        """With their excess at these values too."""
-        for theta in thetas:
-            with suppress(ValueError, RuntimeError):
-                anchors = anchors.extended(self._demands(theta, self._every), 0)
-        return anchors
+    def wider_anchors(
+        self, start: Anchors, most: int, trials: Callable[[float], Tensor]
+    ) -> Anchors:
+        """For some ``trials`` too, which take a share of their usual spread."""
+        for _ in range(_MOST_ROUNDS):
+            found = wider = self.anchors(most, trials(1.0), start=start)
+            # Where rows move off the anchors, only values that were not tried show their excess.
+            for theta in trials(0.6) if self.shapes_inputs else ():
+                with suppress(ValueError, RuntimeError):
+                    found = found.extended(self._demands(theta, self._every), 0)
+            if wider.count == start.count or not (found.lacking and self.shapes_inputs):
+                break
+            start = wider
+        return found
 
     def terms(self, anchors: Anchors) -> Terms:
         return terms_on(self.model, anchors.bases())
@@ -268,6 +275,10 @@ def new_search(
     axes = (torch.ones(len(theta), dtype=torch.bool) & is_free).nonzero().flatten()
     axes = axes if len(axes) <= MOST_HYPERPARAMETERS else axes[axes < model.joint.latents.size]
     return Search(theta, bar, axes.tolist(), is_free)
+
+
+def wants_only_predictions(model: LatentModel) -> bool:
+    return any(AT_MODE in site["infer"] for site in model.joint.program.run.latents.values())
 
 
 def factorised_if_costly(model: LatentModel) -> LatentModel:

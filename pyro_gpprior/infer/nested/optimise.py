@@ -129,11 +129,14 @@ class Search:
         self.measured = None if self.measured is None else factor * self.measured
         self._pairs = [(step * factor**0.5, change / factor**0.5) for step, change in self._pairs]
 
-    def measure(self, objective: Costed, here: Solution) -> None:
-        if not (axes := list(self.axes)) or objective.error:
+    def measure(self, objective: Costed, here: Solution, *, is_wanted: bool = False) -> None:
+        """An objective that drifts is measured only if that ``is_wanted``, and by long steps."""
+        if not (axes := list(self.axes)) or (objective.error and not is_wanted):
             return
         curvature, sizes, left = self.covariance.inverse(), self.strides, torch.arange(len(axes))
-        for _ in range(3):  # Again, where the estimate's step proves far too short or too long.
+        sizes = torch.full_like(sizes, _LONGEST_DIFFERENCE) if objective.error else sizes
+        # Again, where the estimate's step proves far too short or too long.
+        for _ in range(1 if objective.error else 3):
             thetas = self.theta.repeat(len(left), 1)
             thetas[range(len(left)), torch.tensor(axes)[left]] += sizes[left]
             self.bar.update(len(left))

@@ -32,8 +32,8 @@ from ..learned.learner import BATCH_SIZE, Learner, Recipe
 from ..learned.learning import Learned, Learning
 from ..nested import checks, early_stopping
 from ..nested.anchors import Anchors, most_anchors
-from ..nested.draws import Drawing, Draws, wants_only_predictions
-from ..nested.mode import Mode, factorised_if_costly, new_search
+from ..nested.draws import Drawing, Draws
+from ..nested.mode import Mode, factorised_if_costly, new_search, wants_only_predictions
 from ..nested.optimise import Search
 from ..nested.rivals import with_rivals
 from ..nested.weighing import Weighing

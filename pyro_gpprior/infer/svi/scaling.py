@@ -13,10 +13,10 @@ from .. import budget
 from ..learned.held_out import HeldOut
 from ..nested import checks, ridges
 from ..nested.anchors import Anchors, copies, most_anchors, terms_on
-from ..nested.draws import Drawing, Draws, wants_only_predictions
+from ..nested.draws import Drawing, Draws
 from ..nested.grouped import grouped_inputs, many_groups
 from ..nested.local import Local, reach_for
-from ..nested.mode import Mode
+from ..nested.mode import Mode, wants_only_predictions
 from ..nested.plug_in import PlugIn, moving_columns
 from ..nested.scoring import can_be_scored, exact_mode
 from ..nested.solvers import Costed
@@ -36,7 +36,7 @@ _DUAL = (
     "The function has too many dimensions for its neighbours. Its mean is the exact GP's, but its "
     "sd can be off by a tenth or so."
 )
-_SECOND = "Neighbours serve one rough layer, so the detail of {!r} is left to its prior."
+_SECOND = "Neighbours serve one rough layer, so {!r} has few anchors, and its detail is not fitted."
 _FEW_NEIGHBOURS = (
     "The function has too many dimensions for its neighbours, so its mean can be off the exact "
     "GP's by a tenth of an sd or more. Check its intervals on held-out rows."
