@@ -17,6 +17,8 @@ _HALO, _LARGEST_CELL, _SMALLEST_CELL = 24, 32, 4
 # Each search is among this many times the rows of the last, and may miss by this share.
 _GROWTH, _SLACK = 1.25, 0.3
 _PROBES = 256
+# In more, a cell's neighbours leave out much of what the rows say.
+FEW_DIMENSIONS = 3.5
 
 
 class Team(Protocol):

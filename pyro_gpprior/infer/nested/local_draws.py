@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...gaussian.cells import FEW_DIMENSIONS, dimension
 from ...gaussian.neighbours import JITTER, NeighbourConditional
 from ...gaussian.solver import Marginals, cholesky
 from ...latent.exact import MOST_SIGNAL, factored
@@ -152,9 +153,7 @@ class LocalSolution:
     @torch.no_grad()
     def _exact(self) -> "_Exact | None":
         """The same factor gives the exact variances of some rows that are left out."""
-        # Where a prediction needs many, those of the solve are too few to tell the effects from it.
-        is_cheap = self.terms.model.shape[0] <= budget.EXACT_ROWS
-        if not self.can_be_dual or self.is_hasty or self.neighbours in NEIGHBOURS[: 2 - is_cheap]:
+        if not self.can_be_dual or self.is_hasty or self._are_enough():
             return None
         (distinct, places, gain), design = self._distinct, self._conditional.solver.design
         rows = self._conditional.rows
@@ -179,6 +178,13 @@ class LocalSolution:
         mean = design.transposed(rows.by_channel(dual)[None])[..., 0]
         gram = spread.cholesky_inverse() - identity
         return _Exact(dual[:, 0], narrowing.cpu(), gram[None], mean)
+
+    def _are_enough(self) -> bool:
+        """Where a prediction needs many, the solve's can be too few to tell the effects from it."""
+        if self.neighbours in (None, NEIGHBOURS[0]):
+            return self.neighbours is not None
+        is_costly = self.terms.model.shape[0] > budget.EXACT_ROWS
+        return is_costly and dimension(self.rough.coordinates(self.theta)) <= FEW_DIMENSIONS
 
     def _fitted(self, weights: Tensor, steps: Tensor) -> Tensor:
         """``(draws, outputs, size)``: the weights of each output's kriging, but for its prior's."""

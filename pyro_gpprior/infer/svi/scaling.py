@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 from torch import Tensor
 
-from ...gaussian.cells import dimension
+from ...gaussian.cells import FEW_DIMENSIONS, dimension
 from ...latent.marginal import Solution
 from ...latent.model import LatentModel
 from .. import budget
@@ -22,8 +22,6 @@ from ..nested.scoring import can_be_scored, exact_mode
 from ..nested.solvers import Costed
 from .problem import Problem
 
-# In more, a learned layer may beat the model as written.
-_FEW_DIMENSIONS = 3.5
 _ANCHORS_TO_CHECK = 256
 # With fewer, a learned layer takes the effects' errors for noise, or for the function's detail.
 _ROWS_A_LEVEL = 10
@@ -67,7 +65,8 @@ class Scaling:
         if (local := self.local(mode)) and (found := self._if_enough(mode, local)):
             return found
         if not problem.is_large:
-            is_scored = not mode.objective.is_whole and self._scored(mode)
+            is_split = not mode.objective.is_whole and mode.model.shape[0] > budget.LARGEST_CELL
+            is_scored = is_split and self._scored(mode)
             if mode.model.shape[0] <= budget.EXACT_ROWS and not is_scored:
                 mode.refine(measures=True)
             return mode
@@ -186,7 +185,7 @@ class Scaling:
     def _if_enough(self, mode: Mode, local: Local) -> Mode | None:
         """The mode by neighbours, if they give the model's own posterior and need no contest."""
         z = local.on(mode.model).coordinates(mode.theta)
-        if local.anchors.lacking or (self.problem.is_large and dimension(z) > _FEW_DIMENSIONS):
+        if local.anchors.lacking or (self.problem.is_large and dimension(z) > FEW_DIMENSIONS):
             return None
         models, bases = self._patches(mode, local), Drawing(mode, 0).held(local.anchors)
         found = local.solved(models[0], mode.theta, bases, mode.objective)
