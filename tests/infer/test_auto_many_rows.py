@@ -157,7 +157,7 @@ def test_neighbours_correct_what_is_too_fine_for_the_layer(tmp_path, monkeypatch
     """The layer must also make up for each draw of an intercept, which neighbours give."""
     monkeypatch.setattr(budget, "ROWS_FOR_NEIGHBOURS", 300)
     monkeypatch.setattr(budget, "ROWS_FOR_A_CONTEST", 2000)
-    monkeypatch.setattr("pyro_gpprior.infer.svi.scaling._FEW_DIMENSIONS", 0)
+    monkeypatch.setattr("pyro_gpprior.infer.svi.scaling.FEW_DIMENSIONS", 0)
     levels, f = torch.randn(40, 40), auto(matern(1.5), 2, lengthscale=LENGTHSCALE)
 
     def table(rows):
